@@ -1,0 +1,62 @@
+"""Walking and ordering a model's graphs."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+
+
+def op_name(node: ir.Node) -> str:
+    """`Op` for a standard operator, otherwise `domain.Op`."""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    """The graphs that are attributes of `node`."""
+    found = []
+    for attribute in node.attributes.values():
+        if attribute.type is _GRAPH and not attribute.is_ref():
+            found.append(attribute.as_graph())
+        elif attribute.type is _GRAPHS and not attribute.is_ref():
+            found.extend(attribute.as_graphs())
+    return found
+
+
+def walk(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Every node of `graph` and of its subgraphs."""
+    for node in graph:
+        yield node
+        for inner in subgraphs(node):
+            yield from walk(inner)
+
+
+def bodies(model: ir.Model) -> list[ir.Graph]:
+    """The main graph and the body of each local function."""
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
+def count_operators(model: ir.Model) -> Counter[str]:
+    """Nodes by operator, everywhere in the model. Constant nodes are data and do not count."""
+    counts = Counter(op_name(node) for body in bodies(model) for node in walk(body))
+    del counts["Constant"]
+    return counts
+
+
+def _is_sorted(graph: ir.Graph, seen: set[ir.Node]) -> bool:
+    for node in graph:
+        producers = (value.producer() for value in node.inputs if value is not None)
+        if any(producer is not None and producer not in seen for producer in producers):
+            return False
+        if not all(_is_sorted(inner, seen) for inner in subgraphs(node)):
+            return False
+        seen.add(node)
+    return True
+
+
+def sort_model(model: ir.Model) -> None:
+    """Put every graph in topological order. Raises ValueError on a cycle."""
+    for body in bodies(model):
+        if not _is_sorted(body, set()):
+            body.sort()

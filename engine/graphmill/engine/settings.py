@@ -1,0 +1,69 @@
+"""What a user can configure for one model."""
+
+from typing import Any, Literal, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+
+from graphmill.engine.errors import ConfigError, unknown_name
+
+Math = Literal["safe", "finite", "aggressive"]
+MATH_LEVELS: tuple[Math, ...] = get_args(Math)
+
+
+class Options(BaseModel):
+    """Typed options that reject unknown keys. A docstring under a field documents it."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class Group(Options):
+    """Passes that run in turn, again and again until none changes the model."""
+
+    passes: tuple[str, ...] = Field(min_length=1)
+    max_rounds: PositiveInt = 10
+    """The cap on rounds; 1 runs the group once."""
+
+
+class Verification(Options):
+    """How a result is checked against its source."""
+
+    enabled: bool = True
+    inputs: tuple[str, ...] = ()
+    """Local paths of the user's own samples."""
+
+
+class Settings(Options):
+    """Everything that decides one model's result."""
+
+    chain: tuple[str | Group, ...] = ("fold", "patterns")
+    """Stages in order. Neighbouring repeatable passes form a group by themselves."""
+    options: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """Options by pass name. Values may be text, as typed on a command line."""
+    skip: tuple[str, ...] = ()
+    """Rules or passes to leave out."""
+    dims: dict[str, NonNegativeInt] = Field(default_factory=dict)
+    """Named dimensions to fix in the model."""
+    opset: PositiveInt | None = None
+    """Raise the model to this version of the standard operators first."""
+    math: Math = "safe"
+    """What rules may assume about values."""
+    strict: bool = False
+    """Fail the model when a pass is rolled back."""
+    verify: Verification = Field(default_factory=Verification)
+    threads: PositiveInt = 1
+    """CPUs that solvers and onnxruntime may use."""
+
+
+_Parsed = TypeVar("_Parsed", bound=Options)
+
+
+def parse_options(kind: type[_Parsed], values: dict[str, Any], owner: str) -> _Parsed:
+    """Validate `values`, or say in one line which of `owner`'s options is wrong."""
+    if unknown := [key for key in values if key not in kind.model_fields]:
+        raise unknown_name(f"{owner} option", unknown[0], kind.model_fields)
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join([owner, *map(str, first["loc"])])
+        raise ConfigError(f"{key}: {first['msg'].removeprefix('Value error, ')}") from None

@@ -1,0 +1,1 @@
+"""Many models: the command line, job files, stores, the queue, Ray, metrics and reports."""
