@@ -1,0 +1,117 @@
+"""Flags that several commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from graphmill.engine.settings import Settings
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+
+def _together(*options: Callable[[_Command], _Command]) -> Callable[[_Command], _Command]:
+    def decorate(command: _Command) -> _Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+state_flag = click.option(
+    "--state", metavar="DIR", help="Where the queue is kept.  [default: OUTPUT.graphmill]"
+)
+
+settings_flags = _together(
+    click.option("--chain", metavar="PASS,...", help="Passes in order.  [default: fold,patterns]"),
+    click.option("--skip", multiple=True, metavar="RULE", help="Leave out a rule or a pass."),
+    click.option(
+        "--set", "options", multiple=True, metavar="PASS.OPTION=VALUE", help="Set a pass's option."
+    ),
+    click.option("--dim", "dims", multiple=True, metavar="NAME=SIZE", help="Fix a dimension."),
+    click.option("--opset", type=click.IntRange(1), metavar="N", help="Raise the opset first."),
+    click.option(
+        "--math",
+        type=click.Choice(["safe", "finite", "aggressive"]),
+        help="What rules may assume about values.  [default: safe]",
+    ),
+    click.option("--no-verify", is_flag=True, help="Do not compare the result with its source."),
+    click.option("--inputs", multiple=True, metavar="FILE.npz", help="Verify on these inputs."),
+    click.option("--strict", is_flag=True, help="Fail a model when a pass is rolled back."),
+    click.option(
+        "--threads", type=click.IntRange(1), metavar="N", help="CPUs for each model.  [default: 1]"
+    ),
+)
+
+run_flags = _together(
+    click.option(
+        "--workers", type=click.IntRange(1), metavar="N", help="Models at a time.  [default: CPUs]"
+    ),
+    click.option("--address", metavar="RAY_ADDRESS", help="Join this Ray cluster; start none."),
+    state_flag,
+    click.option(
+        "--on-failure",
+        type=click.Choice(["keep", "copy", "omit"]),
+        help="For a failed model, keep the last result, copy the source or leave it out."
+        "  [default: keep]",
+    ),
+    click.option(
+        "--fail-on",
+        type=click.Choice(["any", "new"]),
+        help="Which failures give exit status 1.  [default: any]",
+    ),
+    click.option("--dry-run", is_flag=True, help="Show what would run and why; write nothing."),
+    click.option("--limit", type=click.IntRange(1), metavar="N", help="Try at most N models."),
+    click.option("--prune", is_flag=True, help="Remove our outputs whose source is gone."),
+    json_flag,
+)
+
+
+def take_settings(flags: dict[str, Any]) -> Settings:
+    """Remove the values of `settings_flags` from `flags`, and return what they mean."""
+    from graphmill.engine.settings import Settings, parse_options
+
+    chain = flags.pop("chain")
+    values = {
+        "chain": None if chain is None else _names([chain]),
+        "skip": _names(flags.pop("skip")),
+        "options": _nested(flags.pop("options")),
+        "dims": dict(_pair(text, "--dim", "NAME=SIZE") for text in _names(flags.pop("dims"))),
+        "verify": {"enabled": not flags.pop("no_verify"), "inputs": flags.pop("inputs")},
+        **{name: flags.pop(name) for name in ("opset", "math", "strict", "threads")},
+    }
+    given = {name: value for name, value in values.items() if value is not None}
+    return parse_options(Settings, given, "settings")
+
+
+def _names(lists: Iterable[str]) -> list[str]:
+    return [name.strip() for text in lists for name in text.split(",") if name.strip()]
+
+
+def _pair(text: str, flag: str, form: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise click.BadParameter(f"{text!r} is not {form}", param_hint=flag)
+    return key.strip(), value.strip()
+
+
+def _nested(assignments: Iterable[str]) -> dict[str, Any]:
+    """`a.b.c=1` becomes {a: {b: {c: "1"}}}. Further dots belong to the last key."""
+    options: dict[str, Any] = {}
+    for text in assignments:
+        key, value = _pair(text, "--set", "PASS.OPTION=VALUE")
+        *parents, last = key.split(".", 2)
+        if not parents:
+            raise click.BadParameter(f"{text!r} is not PASS.OPTION=VALUE", param_hint="--set")
+        table = options
+        for parent in parents:
+            table = table.setdefault(parent, {})
+            if not isinstance(table, dict):
+                raise click.BadParameter(f"{parent} is set twice", param_hint="--set")
+        table[last] = value
+    return options

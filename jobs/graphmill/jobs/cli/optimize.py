@@ -1,0 +1,55 @@
+"""`graphmill optimize`. One file is optimized here, and imports nothing that a fleet needs."""
+
+from __future__ import annotations
+
+import gc
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from graphmill.jobs.cli.flags import run_flags, settings_flags, take_settings
+from graphmill.jobs.cli.wording import outcome_text, print_json, say, warnings_of
+
+if TYPE_CHECKING:
+    from graphmill.engine.result import Result
+    from graphmill.engine.settings import Settings
+
+
+@click.command("optimize")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.option("-o", "--output", required=True, metavar="OUTPUT", help="A file, folder or bucket.")
+@settings_flags
+@run_flags
+def command(sources: tuple[str, ...], output: str, **flags: Any) -> None:
+    """Optimize SOURCE and verify the result.
+
+    One file is optimized in this process. A folder, a glob, or an s3://, gs://, az:// or hf://
+    address is optimized on Ray into the folder OUTPUT, and only what has changed is done again.
+    """
+    settings = take_settings(flags)
+    source = Path(sources[0])
+    if len(sources) > 1 or "://" in sources[0] + output or not source.is_file():
+        from graphmill.jobs.cli.fleet import job_of_arguments, run_and_exit
+
+        run_and_exit(job_of_arguments(sources, output, settings), **flags)
+    target = Path(output, source.name) if output.endswith("/") or Path(output).is_dir() else output
+    if flags["dry_run"]:
+        say(f"{source}: would be optimized into {target}")
+        return
+    result = _optimize_here(source, Path(target), settings)
+    for line in (*warnings_of(result), outcome_text(result)):
+        say(f"{source}: {line}")
+    if flags["as_json"]:
+        print_json([result])
+    raise SystemExit(1 if result.status == "failed" else 0)
+
+
+def _optimize_here(source: Path, output: Path, settings: Settings) -> Result:
+    # Imports and graphs make many objects and little garbage: collecting seldom saves time.
+    gc.set_threshold(200_000, 50, 100)
+    from graphmill.engine.pipeline import optimize_file
+
+    result = optimize_file(source, output, settings)
+    gc.freeze()  # nor is a last collection needed at exit
+    return result
