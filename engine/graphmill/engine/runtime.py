@@ -1,0 +1,47 @@
+"""Starting onnxruntime the one way that Graphmill uses it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
+
+def open_session(
+    model: Path | bytes, threads: int = 1, libraries: Sequence[str] = ()
+) -> InferenceSession:
+    """A silent CPU session that runs the graph as it is written.
+
+    `libraries` are shared libraries of custom operators.
+    """
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when onnxruntime is imported
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    # Sessions run only a few times, so whatever they keep for the next run is wasted memory.
+    options.enable_cpu_mem_arena = False
+    options.enable_mem_pattern = False
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    for library in libraries:
+        options.register_custom_ops_library(library)
+    source = model if isinstance(model, bytes) else str(model)
+    return ort.InferenceSession(source, options, ["CPUExecutionProvider"], enable_fallback=False)
+
+
+def runtime_message(error: Exception) -> str:
+    """An onnxruntime error in one line, without its codes and C++ source locations."""
+    text = " ".join(str(error).split())
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", text)
+    text = re.sub(
+        r"\S+\.(?:cc|h|cpp):\d+ (?:[^()]*\(.*?\)(?: const)?(?: \[with .*?\])? )?", "", text
+    )
+    return text.strip()[:300]

@@ -1,0 +1,114 @@
+"""Carrying through onnx-ir what it would drop or refuse: sparse tensors, maps, binary strings.
+
+Each is hidden, serialized, in a form that onnx-ir keeps and that passes take for something
+unknown. Saving reveals it again.
+"""
+
+from collections.abc import Iterator
+
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto
+
+HIDDEN = "graphmill.hidden"
+_SPARSE_INITIALIZER = f"{HIDDEN}.initializer"
+_SPARSE = (AttributeProto.SPARSE_TENSOR, AttributeProto.SPARSE_TENSORS)
+
+Body = GraphProto | FunctionProto
+
+
+def proto_bodies(model: ModelProto) -> Iterator[tuple[Body, int]]:
+    """Every graph and function, with its depth. A body may be edited when it is yielded."""
+    found: list[tuple[Body, int]] = [(body, 0) for body in (model.graph, *model.functions)]
+    for body, depth in found:  # type: ignore[assignment]
+        yield body, depth
+        for node in body.node:
+            for attribute in node.attribute:
+                if attribute.type == AttributeProto.GRAPH and not attribute.ref_attr_name:
+                    found.append((attribute.g, depth + 1))
+                elif attribute.type == AttributeProto.GRAPHS:
+                    found.extend((graph, depth + 1) for graph in attribute.graphs)
+
+
+def proto_tensors(body: Body) -> Iterator[onnx.TensorProto]:
+    """The dense tensors of one body, without those of its subgraphs."""
+    if isinstance(body, GraphProto):
+        yield from body.initializer
+    for attribute in _attributes(body):
+        if attribute.HasField("t"):
+            yield attribute.t
+        yield from attribute.tensors
+
+
+def hide(body: Body) -> None:
+    for declared in _types(body):
+        if _holds_map(declared):
+            name = declared.SerializeToString().hex()
+            declared.CopyFrom(TypeProto(opaque_type=TypeProto.Opaque(domain=HIDDEN, name=name)))
+    for attribute in _attributes(body):
+        if _is_unsupported(attribute):
+            attribute.CopyFrom(_hidden(f"{HIDDEN}:{attribute.name}", attribute.SerializeToString()))
+    if isinstance(body, GraphProto) and body.sparse_initializer:
+        inputs = {value.name for value in body.input}
+        for sparse in body.sparse_initializer:
+            name, data = sparse.values.name, sparse.SerializeToString()
+            if name in inputs:
+                body.metadata_props.add(key=f"{_SPARSE_INITIALIZER}:{name}", value=data.hex())
+            else:
+                attributes = [_hidden(_SPARSE_INITIALIZER, data)]
+                body.node.insert(
+                    0, NodeProto(op_type="Constant", output=[name], attribute=attributes)
+                )
+        body.ClearField("sparse_initializer")
+
+
+def reveal(body: Body) -> None:
+    for declared in _types(body):
+        if declared.opaque_type.domain == HIDDEN:
+            declared.ParseFromString(bytes.fromhex(declared.opaque_type.name))
+    for attribute in _attributes(body):
+        if attribute.name.startswith(f"{HIDDEN}:"):
+            attribute.ParseFromString(bytes.fromhex(attribute.s.decode()))
+    if not isinstance(body, GraphProto):
+        return
+    for index in reversed(range(len(body.node))):
+        node = body.node[index]
+        if node.op_type == "Constant" and [a.name for a in node.attribute] == [_SPARSE_INITIALIZER]:
+            sparse = body.sparse_initializer.add()
+            sparse.ParseFromString(bytes.fromhex(node.attribute[0].s.decode()))
+            sparse.values.name = node.output[0]
+            del body.node[index]
+    for entry in list(body.metadata_props):
+        if entry.key.startswith(_SPARSE_INITIALIZER):
+            body.sparse_initializer.add().ParseFromString(bytes.fromhex(entry.value))
+            body.metadata_props.remove(entry)
+
+
+def _hidden(name: str, data: bytes) -> AttributeProto:
+    return AttributeProto(name=name, type=AttributeProto.STRING, s=data.hex().encode())
+
+
+def _attributes(body: Body) -> Iterator[AttributeProto]:
+    if isinstance(body, FunctionProto):
+        yield from body.attribute_proto
+    for node in body.node:
+        yield from node.attribute
+
+
+def _types(body: Body) -> list[TypeProto]:
+    ends = [*body.input, *body.output] if isinstance(body, GraphProto) else []
+    return [value.type for value in (*ends, *body.value_info)]
+
+
+def _holds_map(declared: TypeProto) -> bool:
+    kind = declared.WhichOneof("value")
+    if kind in ("sequence_type", "optional_type"):
+        return _holds_map(getattr(declared, kind).elem_type)
+    return kind == "map_type"
+
+
+def _is_unsupported(attribute: AttributeProto) -> bool:
+    if attribute.type == AttributeProto.STRINGS:
+        return any(text.decode(errors="replace").encode() != text for text in attribute.strings)
+    if attribute.type == AttributeProto.TYPE_PROTO:
+        return _holds_map(attribute.tp)
+    return attribute.type in _SPARSE and not attribute.ref_attr_name

@@ -1,0 +1,1 @@
+"""Checking that two models give the same answers."""
