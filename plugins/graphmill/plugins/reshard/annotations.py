@@ -1,0 +1,208 @@
+"""Layouts to and from ONNX's multi-device annotations.
+
+A ShardingSpec lists the devices of each shard and has no mesh, so reading one finds a mesh that
+fits. It has no partial sums either: their addends appear as copies, and the node's metadata
+says how many different addends those copies are.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import islice, pairwise
+from math import prod
+
+import onnx_ir as ir
+
+from graphmill.plugins.reshard.layouts import MAX_DEVICES, Layout, LayoutError, Mesh
+from graphmill.plugins.reshard.refine import cuts_of, is_chain, sizes_between
+
+Factors = Sequence[Sequence[int | str | None]]
+"""For each dimension of a tensor, the sizes of the layout's dimensions that are fused in it."""
+
+SUMS_KEY = "graphmill.partial_sums"
+SUMS_VERSION = 1
+
+
+class Irregular(LayoutError):
+    """The annotation is legal, but no layout on a mesh says the same."""
+
+
+def to_spec(layout: Layout, value: ir.Value, factors: Factors | None = None) -> ir.ShardingSpec:
+    """The annotation for `value`. Give `factors` when the layout's shape is a finer view."""
+    if factors is None:
+        declared = layout.shape if value.shape is None else value.shape
+        factors = [[dim if isinstance(dim, int) else dim.value] for dim in declared]
+    if sum(map(len, factors)) != len(layout.shape):
+        raise LayoutError(f"{layout} does not have the dimensions of {value.name}")
+    counts, dims = iter(layout.counts), []
+    for axis, sizes in enumerate(factors):
+        parts = tuple(
+            ir.SimpleShardedDim(size if isinstance(size, int) else ir.SymbolicDim(size), count)
+            for size, count in zip(sizes, counts, strict=False)
+        )
+        if any(part.num_shards > 1 for part in parts):
+            dims.append(ir.ShardedDim(axis, parts))
+    mesh = layout.mesh
+    holders: list[list[int]] = [[] for _ in range(mesh.count(layout.split_axes))]
+    for device in sorted(mesh.devices, key=lambda device: mesh.index(device, layout.partial)):
+        holders[mesh.index(device, layout.split_axes)].append(device)
+    if len(holders) == mesh.size:
+        return ir.ShardingSpec(value, tuple(group[0] for group in holders), (), tuple(dims))
+    groups = tuple(ir.IndexToDeviceGroupMapEntry(~i, tuple(g)) for i, g in enumerate(holders))
+    return ir.ShardingSpec(value, tuple(group.key for group in groups), groups, tuple(dims))
+
+
+def from_spec(
+    spec: ir.ShardingSpec,
+    shape: Sequence[int | None],
+    num_devices: int,
+    dims: Mapping[str, int] | None = None,
+    addends: int = 1,
+) -> Layout:
+    """The layout, with fused dimensions apart. Raises LayoutError for a senseless annotation.
+
+    A size of None is unknown: it is not checked, and the result has a stand-in for it.
+    """
+    parts: dict[int, Sequence[ir.SimpleShardedDim]] = {}
+    for dim in spec.sharded_dims:
+        if not -len(shape) <= dim.axis < len(shape):
+            raise LayoutError(f"axis {dim.axis} is outside a tensor of rank {len(shape)}")
+        if dim.axis % len(shape) in parts:
+            raise LayoutError(f"axis {dim.axis} is sharded twice")
+        if min((part.num_shards for part in dim.simple_shardings), default=0) < 1:
+            raise LayoutError(f"axis {dim.axis} needs a num_shards of at least 1")
+        parts[dim.axis % len(shape)] = dim.simple_shardings
+    counts = [part.num_shards for listed in parts.values() for part in listed]
+    mesh, splits = _fit_mesh(_holders(spec, prod(counts), num_devices), counts, addends)
+    remaining = iter(splits)
+    cut = {axis: list(islice(remaining, len(listed))) for axis, listed in parts.items()}
+    view, view_splits = [], []
+    for axis, size in enumerate(shape):
+        view += _part_sizes(axis, size, parts.get(axis, [ir.SimpleShardedDim()]), dims or {})
+        view_splits += cut.get(axis, [()])
+    return Layout(mesh, tuple(view), tuple(view_splits), next(remaining))
+
+
+def annotate(
+    node: ir.Node,
+    configuration: ir.ModelConfiguration,
+    layouts: Mapping[ir.Value, Layout],
+    factors: Mapping[ir.Value, Factors] | None = None,
+) -> None:
+    """Say how the node reads its inputs and leaves its outputs, replacing what it said before."""
+    specs = tuple(to_spec(it, value, (factors or {}).get(value)) for value, it in layouts.items())
+    others = (old for old in node.device_configurations if old.configuration is not configuration)
+    node.device_configurations = (*others, ir.NodeDeviceConfiguration(configuration, specs))
+    addends = [
+        layout.mesh.count(layout.partial) if value and (layout := layouts.get(value)) else 1
+        for value in (*node.inputs, *node.outputs)
+    ]
+    sums = _read_sums(node) | {configuration.name: addends}
+    node.metadata_props.pop(SUMS_KEY, None)
+    if sums := {name: counts for name, counts in sums.items() if max(counts, default=1) > 1}:
+        node.metadata_props[SUMS_KEY] = json.dumps({"version": SUMS_VERSION, "addends": sums})
+
+
+def addends_of(node: ir.Node, configuration: str) -> dict[ir.Value | None, int]:
+    """How many addends each of the node's tensors is held as, where the node says so."""
+    counts = _read_sums(node).get(configuration, [])
+    return dict(zip((*node.inputs, *node.outputs), counts, strict=False))
+
+
+def _read_sums(node: ir.Node) -> dict[str, list[int]]:
+    if SUMS_KEY not in node.metadata_props:
+        return {}
+    try:
+        stored = json.loads(node.metadata_props[SUMS_KEY])
+        if stored["version"] == SUMS_VERSION:
+            return {name: list(map(int, counts)) for name, counts in stored["addends"].items()}
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+        pass
+    raise LayoutError(f"its {SUMS_KEY} metadata is not of version {SUMS_VERSION}")
+
+
+def _holders(spec: ir.ShardingSpec, shards: int, num_devices: int) -> list[list[int]]:
+    """The devices of each shard."""
+    if num_devices > MAX_DEVICES:
+        raise LayoutError(f"{num_devices} devices are more than the limit of {MAX_DEVICES}")
+    groups = {entry.key: list(entry.value) for entry in spec.index_to_device_group_map}
+    if len(groups) < len(spec.index_to_device_group_map) or not all(groups.values()):
+        raise LayoutError("a device group is empty or defined twice")
+    holders = [groups.get(key, [key]) for key in spec.device]
+    if not holders:
+        if num_devices % shards:
+            raise Irregular(f"it names no devices for {shards} shards on {num_devices} devices")
+        copies = num_devices // shards
+        holders = [list(range(shard * copies, (shard + 1) * copies)) for shard in range(shards)]
+    devices = [device for group in holders for device in group]
+    if wrong := [device for device in devices if not 0 <= device < num_devices]:
+        raise LayoutError(f"{wrong[0]} is neither a device group nor one of {num_devices} devices")
+    if shards == 1:
+        return [list(dict.fromkeys(devices))]
+    if len(holders) != shards:
+        raise LayoutError(f"it has {shards} shards but lists {len(holders)} devices or groups")
+    if len(set(devices)) < len(devices):
+        raise Irregular("a device holds several shards")
+    if len(set(map(len, holders))) > 1:
+        raise Irregular("its shards have different numbers of copies")
+    return holders
+
+
+def _fit_mesh(
+    holders: list[list[int]], counts: list[int], addends: int
+) -> tuple[Mesh, list[tuple[str, ...]]]:
+    """A mesh, and the axes that make each count, followed by those that make the addends."""
+    if addends < 1 or len(holders[0]) % addends:
+        raise LayoutError(f"{len(holders[0])} devices cannot share {addends} addends equally")
+    copies = len(holders[0]) // addends
+    listed = [device for group in holders for device in group]
+    number = {device: place // copies for place, device in enumerate(listed)}
+    bounds = cuts_of(reversed([*counts, addends]))[::-1]
+    devices = sorted(listed)
+    axes = _row_major_axes([number[device] for device in devices], bounds)
+    if axes is None:  # an order of the user's own
+        devices = listed
+        axes = [*zip([*counts, addends], bounds[1:], strict=True), (copies, 0)]
+    named = {f"d{i}": axis for i, axis in enumerate(axis for axis in axes if axis[0] > 1)}
+    by_weight = sorted(named, key=lambda name: -named[name][1])
+    splits = [
+        tuple(name for name in by_weight if low <= named[name][1] < high)
+        for high, low in pairwise(bounds)
+    ]
+    return Mesh(tuple((name, size) for name, (size, _) in named.items()), tuple(devices)), splits
+
+
+def _row_major_axes(numbers: list[int], bounds: list[int]) -> list[tuple[int, int]] | None:
+    """Sizes and weights of axes such that each place's weighted coordinates sum to its number."""
+    axes: list[tuple[int, int]] = []
+    spelt = [0]
+    while (stride := len(spelt)) < len(numbers):
+        weight, size = numbers[stride], 2
+        while stride * size < len(numbers) and numbers[stride * size] == weight * size:
+            size += 1
+        spelt = [step * weight + number for step in range(size) for number in spelt]
+        cuts = {weight, weight * size, *(cut for cut in bounds if weight < cut < weight * size)}
+        if not weight:
+            axes.append((size, 0))
+        elif is_chain([*cuts, *bounds]):
+            axes += zip(sizes_between(cuts), sorted(cuts), strict=False)
+        else:
+            return None
+    return axes[::-1] if spelt == numbers else None
+
+
+def _part_sizes(
+    axis: int, size: int | None, parts: Sequence[ir.SimpleShardedDim], dims: Mapping[str, int]
+) -> list[int]:
+    stated = [part.dim if isinstance(part.dim, int) else None for part in parts]
+    if stated.count(None) > 1:
+        names = [None if isinstance(part.dim, int) else part.dim.value for part in parts]
+        stated = [dims.get(name or "", known) for name, known in zip(names, stated, strict=True)]
+    known, unknown = prod(s for s in stated if s is not None), stated.count(None)
+    if size is None:
+        return [1 if s is None else s for s in stated]
+    if size % known if unknown and known else size != known:
+        text = " x ".join("?" if s is None else str(s) for s in stated)
+        raise LayoutError(f"axis {axis} has size {size}, not {text}")
+    if unknown > 1:
+        raise Irregular(f"axis {axis} fuses several dimensions of unknown size")
+    return [size // max(known, 1) if s is None else s for s in stated]

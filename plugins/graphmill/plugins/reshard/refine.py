@@ -1,0 +1,144 @@
+"""Reshape layout transfer: one mesh and one shape that describe both sides.
+
+A shape is treated as its cuts, the products of its leading sizes. Shapes have a common
+refinement when their cuts, taken together, each divide the next.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
+from math import prod
+from operator import mul
+
+from graphmill.plugins.reshard.layouts import Layout, LayoutError, Mesh
+
+Span = tuple[int, int, int]
+"""A mesh axis that cuts a dimension: the tensor's cut before it, the mesh's, and its size."""
+
+
+def cuts_of(sizes: Iterable[int]) -> list[int]:
+    return list(accumulate(sizes, mul, initial=1))
+
+
+def is_chain(cuts: Iterable[int]) -> bool:
+    return all(high % low == 0 for low, high in pairwise(sorted(cuts)))
+
+
+def sizes_between(cuts: Iterable[int]) -> tuple[int, ...]:
+    return tuple(high // low for low, high in pairwise(sorted(set(cuts))))
+
+
+def check_fit(source: Layout, target: Layout) -> None:
+    """Raise unless some transfer leads from `source` to `target`."""
+    if source.mesh.size != target.mesh.size:
+        raise LayoutError(
+            f"the source is on {source.mesh.size} devices and the target on {target.mesh.size}; "
+            "both meshes must have the same devices"
+        )
+    if set(source.mesh.devices) != set(target.mesh.devices):
+        raise LayoutError("the source and the target are on different devices")
+    if source.elements != target.elements:
+        raise LayoutError(
+            f"the source has {source.elements} elements and the target {target.elements}; "
+            "a reshape keeps their number"
+        )
+    for axis in target.partial:
+        if axis not in source.partial or source.mesh != target.mesh:
+            raise LayoutError(
+                f"the target is a partial sum over {axis} and the source is not, on that mesh; "
+                "a transfer can keep or finish a sum but not start one"
+            )
+
+
+def unify(source: Layout, target: Layout) -> tuple[Layout, Layout] | None:
+    """Both layouts on one mesh and one shape, or None when the pair is not expandable.
+
+    Every device keeps its elements. No dimension of the result has more than one axis, except
+    that uneven shards, which cannot be refined, are left as they are.
+    """
+    check_fit(source, target)
+    if source.mesh.devices != target.mesh.devices:
+        return None
+    if not (source.even and target.even and source.elements):
+        agreed = source.shape == target.shape and source.mesh == target.mesh
+        return (source, target) if agreed else None
+    refined = _refine([source, target], (), ())
+    return (refined[0], refined[1]) if refined else None
+
+
+def refine(layout: Layout, shape: Sequence[int] = (), mesh: Sequence[int] = ()) -> Layout | None:
+    """The same even tiles on a shape and a mesh at least as fine as these, if there are such."""
+    if shape and prod(shape) != layout.elements:
+        raise LayoutError(f"shape {list(shape)} does not have the elements of {layout}")
+    if mesh and prod(mesh) != layout.mesh.size:
+        raise LayoutError(f"arrangement {list(mesh)} does not have the devices of {layout.mesh}")
+    refined = _refine([layout], shape, mesh) if layout.even and layout.elements else None
+    return refined[0] if refined else None
+
+
+def refine_mesh(mesh: Mesh, cuts: Iterable[int]) -> Mesh:
+    """`mesh` cut finer. The parts of axis x are x.0, x.1 and so on; axes of size 1 go."""
+    axes, known = [], set(cuts)
+    for name, (low, high) in zip(mesh.sizes, pairwise(cuts_of(mesh.sizes.values())), strict=True):
+        sizes = sizes_between(cut for cut in known if low <= cut <= high)
+        for part, size in enumerate(sizes):
+            label = f"{name}.{part}" if len(sizes) > 1 else name
+            while label != name and label in mesh.sizes:
+                label += "_"
+            axes.append((label, size))
+    return Mesh(tuple(axes), mesh.devices)
+
+
+def parts_of(axes: Iterable[str], mesh: Mesh, finer: Mesh) -> tuple[str, ...]:
+    """The axes of `finer` that make up these axes of `mesh`."""
+    bounds = dict(zip(mesh.sizes, pairwise(cuts_of(mesh.sizes.values())), strict=True))
+    starts = list(zip(finer.sizes, cuts_of(finer.sizes.values()), strict=False))
+    return tuple(
+        part for axis in axes for part, cut in starts if bounds[axis][0] <= cut < bounds[axis][1]
+    )
+
+
+def _refine(
+    layouts: Sequence[Layout], shape: Sequence[int], arrangement: Sequence[int]
+) -> list[Layout] | None:
+    spans = [span for layout in layouts for span in _spans(layout)]
+    tensor_cuts = {*cuts_of(shape), *(start for start, _, _ in spans)}
+    mesh_cuts = set(cuts_of(arrangement))
+    for layout in layouts:
+        tensor_cuts.update(cuts_of(layout.shape))
+        mesh_cuts.update(cuts_of(layout.mesh.sizes.values()))
+    known = 0
+    while known < (known := len(tensor_cuts) + len(mesh_cuts)):
+        if not (is_chain(tensor_cuts) and is_chain(mesh_cuts)):
+            return None
+        for start, mesh_start, size in spans:
+            inside = [cut // start for cut in tensor_cuts if start < cut < start * size]
+            if not is_chain([*tensor_cuts, start * size]):
+                return None
+            mesh_cuts.update(mesh_start * part for part in inside)
+            tensor_cuts.update(
+                start * cut // mesh_start
+                for cut in mesh_cuts
+                if mesh_start < cut < mesh_start * size
+            )
+    mesh = refine_mesh(layouts[0].mesh, mesh_cuts)
+    return [_recut(layout, mesh, sorted(tensor_cuts)) for layout in layouts]
+
+
+def _spans(layout: Layout) -> Iterator[Span]:
+    sizes = layout.mesh.sizes
+    mesh_starts = dict(zip(sizes, cuts_of(sizes.values()), strict=False))
+    for start, axes in zip(cuts_of(layout.shape), layout.splits, strict=False):
+        for axis in axes:
+            if sizes[axis] > 1:
+                yield start, mesh_starts[axis], sizes[axis]
+            start *= sizes[axis]
+
+
+def _recut(layout: Layout, mesh: Mesh, cuts: Sequence[int]) -> Layout:
+    axis_at = {}
+    for start, axes in zip(cuts_of(layout.shape), layout.splits, strict=False):
+        for part in parts_of(axes, layout.mesh, mesh):
+            axis_at[start] = (part,)
+            start *= mesh.sizes[part]
+    splits = tuple(axis_at.get(cut, ()) for cut in cuts[:-1])
+    return Layout(mesh, sizes_between(cuts), splits, parts_of(layout.partial, layout.mesh, mesh))
