@@ -26,6 +26,25 @@ class PassReport(BaseModel):
     """Why the pass was rolled back."""
 
 
+class Blame(BaseModel):
+    """A pass or rule that changed the model's answers, and was left out."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    pass_name: str
+    rule: str | None = None
+    plugin: str
+    value: str
+    """The first value that differed."""
+    reason: str
+    reproducer: str | None = None
+    """A small model that shows the fault, relative to the output's folder."""
+
+    def __str__(self) -> str:
+        rule = f"rule {self.rule} of " if self.rule else ""
+        return f"{rule}pass {self.pass_name} (plugin {self.plugin}) is wrong: {self.reason}"
+
+
 class Result(BaseModel):
     """The outcome for one model. Node counts include subgraphs and leave out Constant nodes."""
 
@@ -36,6 +55,10 @@ class Result(BaseModel):
     status: Status
     verification: Verdict = "unverified"
     verification_reason: str | None = None
+    """Why the model is not verified, or what qualifies its being verified."""
+    coverage: float | None = None
+    """The share of the source's nodes that verification ran."""
+    blamed: list[Blame] = Field(default_factory=list)
     error: str | None = None
     cause: str | None = None
     """The kind of failure, from a short fixed list, such as `bad_model` or `verification`."""

@@ -29,7 +29,14 @@ class Verification(Options):
 
     enabled: bool = True
     inputs: tuple[str, ...] = ()
-    """Local paths of the user's own samples."""
+    """Local paths of the user's own samples: `.npz` files, `test_data_set` folders, or folders
+    of either. A sample that does not name a model's inputs is passed over for that model."""
+    required: bool = False
+    """Fail a model that could not be verified."""
+    tolerance: float | None = Field(default=None, gt=0, lt=1)
+    """The relative error allowed in floats, where that of their type is too tight."""
+    libraries: tuple[str, ...] = ()
+    """Local paths of onnxruntime custom-operator libraries."""
 
 
 class Settings(Options):

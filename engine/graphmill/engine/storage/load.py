@@ -2,8 +2,10 @@
 
 import math
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partial
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 import onnx
@@ -12,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from graphmill.engine.errors import ModelError
 from graphmill.engine.storage import wire
-from graphmill.engine.storage.protos import Body, hide, proto_bodies, proto_tensors
+from graphmill.engine.storage.protos import Body, Outline, hide, proto_bodies, proto_tensors
 from graphmill.engine.storage.tensors import DataFile, StoredTensor, replace_tensors
 from graphmill.engine.storage.validate import check_model, impostor
 
@@ -35,22 +37,47 @@ class Origin:
 
 def load_model(path: Path) -> ir.Model:
     """Load the model at `path`, leaving its large tensors on disk. Raises ModelError."""
-    try:
-        return _load(Path(path).absolute())
-    except ModelError as error:
-        raise ModelError(f"{Path(path).name}: {error}") from None
+    with _naming(path):
+        source, origin = _Source(Path(path).absolute()), Origin()
+        for body in source.bodies:
+            origin.node_names.update(node.name for node in body.node)
+            origin.described.update(value.name for value in body.value_info)
+            hide(body)
+        try:
+            model = ir.serde.deserialize_model(source.proto)
+        except (ir.serde.SerdeError, ValueError, TypeError) as error:
+            cause: BaseException = error
+            while cause.__cause__:
+                cause = cause.__cause__
+            raise ModelError(
+                f"the model is invalid: {' '.join(str(cause).split())[:200]}"
+            ) from None
+        replace_tensors(model, source.attach)
+        origin.files = list(dict.fromkeys([source.file, *source.external.values()]))
+        model.meta[ORIGIN] = origin
+        return model
+
+
+def read_outline(path: Path) -> Outline:
+    """The file as it is, checked as `load_model` checks it, but with no graph built from it."""
+    with _naming(path):
+        source = _Source(Path(path).absolute())
+
+    def tensor(proto: onnx.TensorProto) -> ir.TensorProtocol:
+        with _naming(path):
+            return source.attach(ir.serde.deserialize_tensor(proto))
+
+    return Outline(source.proto, tensor)
 
 
 def external_files(path: Path) -> list[str]:
     """Where the model keeps its external data, relative to its folder. Reads no weights."""
-    try:
+    with _naming(path):
         proto, _ = _parse(_find(Path(path)))
         tensors = (tensor for body, _ in proto_bodies(proto) for tensor in proto_tensors(body))
         stored = (t for t in tensors if t.data_location == onnx.TensorProto.EXTERNAL)
         entries = (entry for tensor in stored for entry in tensor.external_data)
         return sorted({_relative(entry.value) for entry in entries if entry.key == "location"})
-    except ModelError as error:
-        raise ModelError(f"{Path(path).name}: {error}") from None
 
 
 def stored_bytes(model: ir.Model) -> int:
@@ -69,43 +96,40 @@ def payload_span(tensor: onnx.TensorProto) -> tuple[int, int, int] | None:
     return _SPAN.unpack_from(data) if len(data) == wire.LARGE_BYTES else None
 
 
-def _load(path: Path) -> ir.Model:
-    file = _find(path)
-    proto, spliced = _parse(file)
-    bodies = list(proto_bodies(proto))
-    check_model(proto, bodies)
-    origin = Origin([file])
-    for body, _ in bodies:
-        origin.node_names.update(node.name for node in body.node)
-        origin.described.update(value.name for value in body.value_info)
-        _check_tensors(body, spliced)
-        hide(body)
-    for owner in (proto, *proto.functions):
-        for opset in owner.opset_import:  # type: ignore[attr-defined]
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"{Path(path).name}: {error}") from None
+
+
+class _Source:
+    """A parsed and checked model file, and the files that hold its weights."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = _find(path)
+        self.external: dict[str, DataFile] = {}
+        self.proto, self._spliced = _parse(self.file)
+        nested = list(proto_bodies(self.proto))
+        check_model(self.proto, nested)
+        self.bodies = [body for body, _ in nested]
+        for body in self.bodies:
+            _check_tensors(body, self._spliced)
+        imports = [self.proto.opset_import, *(f.opset_import for f in self.proto.functions)]
+        for opset in chain.from_iterable(imports):
             if opset.domain == "ai.onnx":
                 opset.domain = ""
-    try:
-        model = ir.serde.deserialize_model(proto)
-    except (ir.serde.SerdeError, ValueError, TypeError) as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise ModelError(f"the model is invalid: {' '.join(str(cause).split())[:200]}") from None
-    locate = cache(partial(_locate, path))
 
-    def store(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    def attach(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        """The tensor that a placeholder or a reference to external data stands for."""
         if isinstance(tensor, ir.ExternalTensor):
-            data = locate(str(tensor.location))
-            files[data] = None
-            return _external(tensor, data)
-        span = spliced and isinstance(tensor, ir.TensorProtoTensor) and payload_span(tensor.raw)
-        return StoredTensor(tensor, file, span[0]) if span else tensor
-
-    files = {file: None}
-    replace_tensors(model, store)
-    origin.files = list(files)
-    model.meta[ORIGIN] = origin
-    return model
+            if (location := str(tensor.location)) not in self.external:
+                self.external[location] = _locate(self.file.path, location)
+            return _external(tensor, self.external[location])
+        inline = self._spliced and isinstance(tensor, ir.TensorProtoTensor)
+        span = payload_span(tensor.raw) if inline else None
+        return StoredTensor(tensor, self.file, span[0]) if span else tensor
 
 
 def _find(path: Path) -> DataFile:

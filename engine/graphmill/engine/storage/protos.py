@@ -4,9 +4,11 @@ Each is hidden, serialized, in a form that onnx-ir keeps and that passes take fo
 unknown. Saving reveals it again.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import onnx
+import onnx_ir as ir
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto
 
 HIDDEN = "graphmill.hidden"
@@ -14,6 +16,15 @@ _SPARSE_INITIALIZER = f"{HIDDEN}.initializer"
 _SPARSE = (AttributeProto.SPARSE_TENSOR, AttributeProto.SPARSE_TENSORS)
 
 Body = GraphProto | FunctionProto
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A model as protobuf, without the data of its large tensors."""
+
+    proto: ModelProto
+    tensor: Callable[[onnx.TensorProto], ir.TensorProtocol]
+    """Gives any tensor of `proto` with its data, which is read when it is used."""
 
 
 def proto_bodies(model: ModelProto) -> Iterator[tuple[Body, int]]:

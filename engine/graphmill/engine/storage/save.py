@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from graphmill.engine.storage import wire
 from graphmill.engine.storage.load import MAX_FILE_BYTES, ORIGIN, Origin
-from graphmill.engine.storage.protos import Body, proto_bodies, proto_tensors, reveal
+from graphmill.engine.storage.protos import Body, Outline, proto_bodies, proto_tensors, reveal
 from graphmill.engine.storage.tensors import chunks, replace_tensors
 
 MAX_INLINE_BYTES = MAX_FILE_BYTES - 2**24
@@ -80,6 +80,18 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     for stub, tensor in _stubs(proto, tensors):
         stub.raw_data = tensor.tobytes()
     return proto
+
+
+def outline_model(model: ir.Model) -> Outline:
+    """The model as it would be saved, with its weights left where they are."""
+    proto, tensors = _outline(model)
+
+    def tensor(stub: onnx.TensorProto) -> ir.TensorProtocol:
+        if len(data := stub.raw_data) == wire.LARGE_BYTES:
+            return tensors[int.from_bytes(data, "little")]
+        return ir.serde.deserialize_tensor(stub)
+
+    return Outline(proto, tensor)
 
 
 def _outline(model: ir.Model) -> tuple[onnx.ModelProto, list[ir.TensorProtocol]]:
