@@ -7,6 +7,7 @@ import click
 
 COMMANDS = {
     "optimize": ("optimize", "Optimize a model, or a folder, bucket or hub repository of them."),
+    "reshard": ("reshard", "Explain how to move a sharded tensor to another shape or layout."),
 }
 
 
