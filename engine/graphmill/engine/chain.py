@@ -11,7 +11,7 @@ from graphmill.engine.context import Context
 from graphmill.engine.errors import ConfigError, ModelError, unknown_name
 from graphmill.engine.graphs import count_operators, sort_model
 from graphmill.engine.host import Pass, Registry
-from graphmill.engine.prepare import prepare
+from graphmill.engine.prepare import finish, prepare, unused_dims
 from graphmill.engine.result import PassReport
 from graphmill.engine.settings import Group, Options, Settings, parse_options
 
@@ -35,7 +35,9 @@ class PassFailed(ModelError):
 
     def __init__(self, name: str, error: Exception) -> None:
         self.name = name
-        self.reason = " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+        self.reason = " ".join(
+            [f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]
+        )
         super().__init__(f"pass {name} raised {self.reason}")
 
 
@@ -69,7 +71,9 @@ def _groups(settings: Settings, registry: Registry) -> Iterator[Group]:
         if together:
             yield Group(passes=tuple(map(str, stages)))
         else:
-            yield from (s if isinstance(s, Group) else Group(passes=(s,), max_rounds=1) for s in stages)
+            yield from (
+                s if isinstance(s, Group) else Group(passes=(s,), max_rounds=1) for s in stages
+            )
 
 
 def run_chain(load: Callable[[], ir.Model], settings: Settings, registry: Registry) -> Outcome:
@@ -81,12 +85,16 @@ def run_chain(load: Callable[[], ir.Model], settings: Settings, registry: Regist
     stages = plan_chain(settings, registry)
     errors: dict[str, str] = {}
     while True:
-        ctx = Context(prepare(load(), settings), settings, registry)
+        model = load()
+        passed_over = unused_dims(model.graph, settings.dims)
+        ctx = Context(prepare(model, settings), settings, registry)
         reports = {
             step.name: PassReport(name=step.name, error=errors.get(step.name))
             for stage in stages
             for step, _ in stage.steps
         }
+        for report in list(reports.values())[:1]:
+            report.warnings += passed_over
         try:
             for stage in stages:
                 _run_stage(ctx, stage, reports)
@@ -95,6 +103,7 @@ def run_chain(load: Callable[[], ir.Model], settings: Settings, registry: Regist
                 raise
             errors[failure.name] = failure.reason
         else:
+            finish(ctx.model)
             return Outcome(ctx, list(reports.values()))
 
 
@@ -128,6 +137,7 @@ def _run_pass(ctx: Context, step: Pass, options: Options, report: PassReport) ->
         if step.edits and not step.rules:  # edited by hand, so nothing kept order or facts
             sort_model(ctx.model)
             ctx._shapes = None
+            ctx._ledger.adopt(ctx.model)
     except (ModelError, MemoryError):
         raise
     except Exception as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ import onnx_ir as ir
 from graphmill.engine.errors import unknown_name
 from graphmill.engine.result import PassReport
 from graphmill.engine.rewrite.driver import rewrite
+from graphmill.engine.rewrite.editor import Ledger
 from graphmill.engine.settings import MATH_LEVELS, Options, Settings
 from graphmill.engine.shapes.inference import Shapes
 
@@ -36,6 +38,10 @@ class Context:
     _files: dict[str, str | bytes | ir.Model] = field(default_factory=dict)
     _runners: dict[str, Runner] = field(default_factory=dict)
     _shapes: Shapes | None = None
+
+    @cached_property
+    def _ledger(self) -> Ledger:
+        return Ledger(self.model)
 
     @property
     def shapes(self) -> Shapes:

@@ -32,6 +32,22 @@ def walk(graph: ir.Graph) -> Iterator[ir.Node]:
             yield from walk(inner)
 
 
+def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """`graph`, then its subgraphs at every depth."""
+    yield graph
+    for node in graph:
+        for inner in subgraphs(node):
+            yield from all_graphs(inner)
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """The inputs of `node`, and the values from outside that its subgraphs use, once per use."""
+    found = [value for value in node.inputs if value is not None]
+    for graph in subgraphs(node):
+        found += [value for inner in graph for value in reads(inner) if value.graph is not graph]
+    return found
+
+
 def bodies(model: ir.Model) -> list[ir.Graph]:
     """The main graph and the body of each local function."""
     return [model.graph, *(function.graph for function in model.functions.values())]

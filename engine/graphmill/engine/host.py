@@ -64,7 +64,9 @@ class Registry:
     """Help text by metric name."""
     versions: dict[str, str] = field(default_factory=dict)
     """Version by plugin name."""
-    _manager: pluggy.PluginManager = field(default_factory=lambda: pluggy.PluginManager("graphmill"))
+    _manager: pluggy.PluginManager = field(
+        default_factory=lambda: pluggy.PluginManager("graphmill")
+    )
     _plugin: str = ""
 
     def transform(

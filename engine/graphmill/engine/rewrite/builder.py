@@ -1,0 +1,247 @@
+"""What a rule works with: facts about the graph, and a way to make nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphmill.engine.constants import derived
+from graphmill.engine.operators import signature
+from graphmill.engine.rewrite.editor import growth_bytes
+from graphmill.engine.settings import MATH_LEVELS, Math
+from graphmill.engine.shapes.dims import Dim
+from graphmill.engine.shapes.site import Array, Fact, Shape, Site, Unknown
+
+if TYPE_CHECKING:
+    from graphmill.engine.context import Context
+
+Value = ir.Value
+Ints = list[int]
+
+
+class Builder:
+    """Questions raise Unknown where the answer is not proved, and the rule then declines.
+
+    `b.Transpose(x, perm=[1, 0])` makes a node. Nothing changes until the rule returns.
+    """
+
+    node: ir.Node
+    """The root of the match."""
+
+    def __init__(self, ctx: Context, opsets: Mapping[str, int], options: Any) -> None:
+        self.options = options
+        """The options of the pass that the rule belongs to."""
+        self.opset = opsets.get("", 0)
+        self.memo: dict[str, Any] = {}
+        """Scratch space that lasts for one sweep over the graph, keyed by rule name."""
+        self._ctx, self._opsets, self._shapes = ctx, opsets, ctx.shapes
+        self._made: list[ir.Node] = []
+        self._behind: set[ir.Node] = set()
+        self._scopes: list[ir.Graph] = []
+        self._fills: dict[Value, Any] = {}
+
+    @property
+    def result(self) -> Value:
+        """The root's first output."""
+        return self.node.outputs[0]
+
+    @property
+    def in_function(self) -> bool:
+        return self._scopes[0] is not self._ctx.model.graph
+
+    def is_model_output(self, value: Value) -> bool:
+        return value.is_graph_output() and value.graph is self._ctx.model.graph
+
+    def allows(self, math: Math) -> bool:
+        return MATH_LEVELS.index(self._ctx.settings.math) >= MATH_LEVELS.index(math)
+
+    def site(self, of: ir.Node | Value | None = None) -> Site:
+        """The root, a node or a value's producer, with its attributes and input facts."""
+        node = self.node if of is None else of.producer() if isinstance(of, Value) else of
+        if node is None:
+            raise Unknown
+        return self._shapes.infer(node, self._opsets)
+
+    def fact(self, value: Value) -> Fact:
+        return self._shapes.fact(value)
+
+    def dtype(self, value: Value) -> ir.DataType:
+        if (dtype := self.fact(value).dtype) is None:
+            raise Unknown
+        return dtype
+
+    def shape(self, value: Value) -> Shape:
+        if (shape := self.fact(value).shape) is None:
+            raise Unknown
+        return shape
+
+    def elements(self, value: Value) -> list[Dim]:
+        """The symbolic contents of a small integer tensor, flattened."""
+        if (elements := self.fact(value).elements) is None:
+            raise Unknown
+        return list(elements)
+
+    def tensor(self, value: Value) -> ir.TensorProtocol:
+        """A constant, still unread."""
+        if (tensor := self.fact(value).tensor) is None:
+            raise Unknown
+        return tensor
+
+    def array(self, value: Value) -> Array:
+        """A constant's contents. Look at its size first."""
+        return self.tensor(value).numpy()
+
+    def fill(self, value: Value) -> Any:
+        """The one number that every element of `value` is, whatever its shape."""
+        if value not in self._fills:
+            self._fills[value] = self._find_fill(value)
+        if (number := self._fills[value]) is None:
+            raise Unknown
+        return number
+
+    def _find_fill(self, value: Value) -> Any:
+        while (node := value.producer()) and node.op_type in _KEEP_FILL and not node.domain:
+            value = node.inputs[0] or value
+        tensor = self.fact(value).tensor
+        if node and node.op_type == "ConstantOfShape" and not node.domain:
+            if (attr := node.attributes.get("value")) is None:
+                return np.float32(0)
+            tensor = attr.value
+        if tensor is None or not tensor.size or tensor.dtype is ir.DataType.STRING:
+            return None
+        flat = tensor.numpy().reshape(-1)
+        for part in (flat[:64], flat):  # weights differ early, and then stay unread
+            if part[1:].tobytes() != part[:-1].tobytes():
+                return None
+        return flat[0]
+
+    def is_private(self, *values: Value) -> bool:
+        """Whether each value has one reader, so that its producer goes when that reader does."""
+        return all(len(v._uses) == 1 and not v.is_graph_output() for v in values)
+
+    def is_available(self, value: Value) -> bool:
+        """Whether `value` is in scope and computed before the root."""
+        node = value.producer()
+        return value.graph in self._scopes and (node is None or node in self._behind)
+
+    def is_ahead(self, node: ir.Node) -> bool:
+        """Whether `node` comes after the root in the same graph, so a rule may replace it too."""
+        return node.graph is self.node.graph and node not in self._behind
+
+    def constant(self, data: Any, dtype: ir.DataType | None = None) -> Value:
+        """A new constant from a tensor, an array or numbers. Integers default to int64."""
+        if not hasattr(data, "numpy"):
+            empty = isinstance(data, list | tuple) and not data
+            array = np.asarray(data, dtype.numpy() if dtype else np.int64 if empty else None)
+            data = ir.Tensor(array)
+        return Value(const_value=data)
+
+    def computed(
+        self,
+        compute: Callable[..., Array],
+        *sources: ir.TensorProtocol,
+        dtype: ir.DataType | None = None,
+        shape: Sequence[int] | None = None,
+    ) -> Value:
+        """The constant `compute(*arrays)`, by default of the first source's type and shape.
+
+        A large one costs no memory until the model is saved.
+        """
+        dtype = dtype or sources[0].dtype
+        dims = tuple(sources[0].shape.numpy() if shape is None else shape)
+        return self.constant(derived(compute, sources, dtype, dims))
+
+    def sizes(self, dims: Sequence[Dim], *sources: Value) -> Value:
+        """A shape tensor holding `dims`, each a number or a dimension of one of `sources`."""
+
+        def origin(dim: Dim) -> Value | None:
+            if isinstance(dim, int):
+                return None
+            if not (having := [s for s in sources if dim in (self.fact(s).shape or ())]):
+                raise Unknown
+            return having[0]
+
+        parts = []
+        for source, run in groupby(dims, origin):
+            if source is None:
+                parts.append(self.constant(list(run)))
+                continue
+            axes, whole = [self.shape(source).index(dim) for dim in run], self.Shape(source)
+            is_all = axes == list(range(len(self.shape(source))))
+            parts.append(whole if is_all else self.Gather(whole, self.constant(axes)))
+        return self.Concat(*parts, axis=0) if len(parts) > 1 else (parts or [self.constant([])])[0]
+
+    def growth_bytes(self, replaced: Mapping[Value, Value]) -> int:
+        """About how much larger the file would be if the rule returned this."""
+        return growth_bytes(self._made, replaced)
+
+    def has(self, op_type: str, name: str | None = None) -> bool:
+        """Whether the model's opset has this operator, with this attribute or input."""
+        known = signature("", op_type, self.opset)
+        return bool(known and (name is None or name in known.defaults or name in known.inputs))
+
+    def make(
+        self, op_type: str, *inputs: Value | None, outputs: int = 1, **settings: Any
+    ) -> Sequence[Value]:
+        """A node's outputs. A keyword becomes an attribute or an input, as the opset has it.
+
+        Declines if the opset lacks the operator, a keyword or one of the inputs' types.
+        `domain.Op` makes an operator of a domain that the model imports.
+        """
+        domain, _, op_type = op_type.rpartition(".")
+        known = signature(domain, op_type, self._opsets.get(domain))
+        if domain not in self._opsets or (known is None and not domain):
+            raise Unknown
+        operands, attributes = list(inputs), []
+        for name, setting in settings.items():
+            if setting is None:
+                continue
+            if known and name in known.inputs:
+                index = known.inputs.index(name)
+                operands += [None] * (index + 1 - len(operands))
+                operands[index] = setting if isinstance(setting, Value) else self.constant(setting)
+            elif known and name not in known.defaults:
+                raise Unknown
+            else:
+                kind = ir.AttributeType(int(known.schema.attributes[name].type)) if known else None
+                attributes.append(ir.convenience.convert_attribute(name, setting, kind))
+        while operands and operands[-1] is None:
+            operands.pop()
+        if known and not known.accepts([value and self.fact(value).dtype for value in operands]):
+            raise Unknown
+        return self._add(ir.Node(domain, op_type, operands, attributes, num_outputs=outputs))
+
+    def copy(self, of: ir.Node | Value, *inputs: Value | None, **settings: Any) -> Value:
+        """The first output of a node like this one, with other inputs and some other attributes."""
+        node = self.site(of).node
+        kept = {name: attr for name, attr in node.attributes.items() if name not in settings}
+        name = f"{node.domain}.{node.op_type}"
+        return self.make(name, *inputs, outputs=len(node.outputs), **kept, **settings)[0]
+
+    def inline(self, graph: ir.Graph) -> list[Value]:
+        """The outputs of a copy of an input-less subgraph, placed at the root."""
+        copy = graph.clone(allow_outer_scope_values=True)
+        outputs, nodes = list(copy.outputs), list(copy)
+        copy.outputs.clear()
+        copy.initializers.clear()
+        copy.remove(nodes)
+        for node in nodes:
+            self._add(node)
+        return outputs
+
+    def _add(self, node: ir.Node) -> Sequence[Value]:
+        self._made.append(node)
+        self.site(node)
+        return node.outputs
+
+    def __getattr__(self, op_type: str) -> Callable[..., Value]:
+        if not op_type[0].isupper():
+            raise AttributeError(op_type)
+        return lambda *inputs, **settings: self.make(op_type, *inputs, **settings)[0]
+
+
+_KEEP_FILL = {"Expand", "Flatten", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze"}

@@ -1,0 +1,183 @@
+"""Applying rules until none matches.
+
+A sweep visits nodes in order, so facts are fresh and a pattern's operands are already simplified;
+the nodes that a rule makes are visited next. Edits can free earlier nodes to match, so sweeps
+repeat until one changes nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from graphmill.engine.graphs import all_graphs, bodies, op_name, reads, subgraphs, walk
+from graphmill.engine.operators import NEWEST_OPSET, OLDEST_OPSET
+from graphmill.engine.rewrite.builder import Builder
+from graphmill.engine.rewrite.editor import Editor, can_take_over, growth_bytes, is_unread
+from graphmill.engine.rewrite.rule import Replacement, Rule
+from graphmill.engine.settings import Options
+from graphmill.engine.shapes.site import Unknown
+
+if TYPE_CHECKING:
+    from graphmill.engine.context import Context
+
+MAX_SWEEPS = 20
+MAX_EDITS_PER_NODE = 50
+
+
+def rewrite(ctx: Context, rules: Sequence[Rule], options: Options) -> None:
+    for body in bodies(ctx.model):
+        opset = body.opset_imports.get("", NEWEST_OPSET)
+        if not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+            ctx.warn(f"rules know opsets {OLDEST_OPSET} to {NEWEST_OPSET}, so left {opset} alone")
+            continue
+        _Driver(ctx, body, rules, options).run()
+
+
+class _Driver:
+    def __init__(self, ctx: Context, body: ir.Graph, rules: Sequence[Rule], options: Options):
+        self._ctx, self._body, self._options = ctx, body, options
+        self._editor = Editor(ctx.model, body, ctx.shapes, ctx._ledger)
+        self._entries = [(rule, side) for rule in rules for side in range(len(rule.patterns))]
+        self._by_op: dict[str, list[tuple[Rule, int]]] = {}
+        self._edits = 0
+        self._max_edits = MAX_EDITS_PER_NODE * (sum(1 for _ in walk(body)) + 20)
+
+    def run(self) -> None:
+        nodes = [node for graph in all_graphs(self._body) for node in graph]
+        dead = self._editor.remove_dead(nodes) + self._editor.remove_unread_initializers()
+        self._ctx.count("dead-code", dead)
+        for _ in range(MAX_SWEEPS):
+            before = self._edits
+            self._sweep(Builder(self._ctx, self._body.opset_imports, self._options), self._body)
+            if self._edits == before:
+                break
+            self._editor.remove_unread_initializers()
+        else:
+            self._ctx.warn(f"rules still matched after {MAX_SWEEPS} sweeps")
+
+    def _sweep(self, b: Builder, graph: ir.Graph) -> None:
+        b._scopes.append(graph)
+        pending = list(graph)[::-1]
+        while pending:
+            node = pending.pop()
+            if node.graph is None or node in b._behind:
+                continue
+            b.site(node)
+            if (added := self._try_rules(b, node)) is not None:
+                pending += [node, *added[::-1]]
+                continue
+            for inner in subgraphs(node):
+                self._sweep(b, inner)
+            b._behind.add(node)
+        b._scopes.pop()
+
+    def _try_rules(self, b: Builder, node: ir.Node) -> list[ir.Node] | None:
+        """Apply the first rule that takes `node`, and give the nodes to visit before it."""
+        if (name := op_name(node)) not in self._by_op:
+            self._by_op[name] = [
+                (rule, side)
+                for rule, side in self._entries
+                if name in (rule.patterns[side].roots() or (name,))
+            ]
+        b.node = node
+        for rule, side in self._by_op[name] if node.outputs else ():
+            try:
+                for roots, found in rule.matches(b, side):
+                    try:
+                        added = self._commit(b, _by_value(rule.apply(b, found), roots))
+                    except Unknown:
+                        self._editor.discard(b._made)
+                        b._made = []
+                        continue
+                    self._ctx.count(rule.name)
+                    self._edits += 1
+                    if self._edits > self._max_edits:
+                        raise RuntimeError("rules keep undoing each other")
+                    return added
+            except Exception as error:
+                error.add_note(f"(rule {rule.name}, node {node.name or name})")
+                raise
+        return None
+
+    def _commit(self, b: Builder, replaced: dict[ir.Value, ir.Value]) -> list[ir.Node]:
+        root, ledger = b.node, self._ctx._ledger
+        replaced = {old: new for old, new in replaced.items() if _is_progress(old, new, root)}
+        if not replaced or (self._ctx.model.device_configurations and _is_annotated(replaced)):
+            raise Unknown
+        made = _needed(b._made, replaced)
+        hoisted = _hoisted(b, made, replaced)
+        growth = growth_bytes(made, replaced)
+        if not ledger.affords(growth):
+            raise Unknown
+        ledger.growth_bytes += growth
+        self._editor.discard(set(b._made).difference(made))
+        b._made = []
+        assert root.graph is not None
+        root.graph.insert_before(root, hoisted)
+        return hoisted + self._editor.commit(root, made, replaced)
+
+
+def _by_value(replacement: Replacement, roots: list[ir.Node]) -> dict[ir.Value, ir.Value]:
+    if replacement is None:
+        raise Unknown
+    if isinstance(replacement, Mapping):
+        return dict(replacement)
+    olds = roots[0].outputs if len(roots) == 1 else [root.outputs[0] for root in roots]
+    news = [replacement] if isinstance(replacement, ir.Value) else replacement
+    replaced = {old: new for old, new in zip(olds, news, strict=False) if new is not None}
+    if any(out not in replaced and not is_unread(out) for root in roots for out in root.outputs):
+        raise Unknown  # the root would have to stay for its other outputs
+    return replaced
+
+
+def _is_progress(old: ir.Value, new: ir.Value, root: ir.Node) -> bool:
+    """An output that only copies, or is a constant, needs its node for the sake of its name."""
+    if new is old or is_unread(old):
+        return False
+    if not old.is_graph_output():
+        return True
+    if old.graph is not root.graph or old.producer() is None:
+        return False
+    if root.op_type == "Identity":
+        return new.graph is None or can_take_over(new, old)
+    return root.op_type != "Constant"
+
+
+def _is_annotated(replaced: Mapping[ir.Value, ir.Value]) -> bool:
+    """Device annotations describe particular nodes and values, and would be lost with them."""
+    makers = [node for old in replaced if (node := old.producer())]
+    near = [*makers, *(n for node in makers for n in node.predecessors())]
+    near += [node for old in replaced for node in old.consumers()]
+    return any(node.device_configurations for node in near)
+
+
+def _needed(made: list[ir.Node], replaced: Mapping[ir.Value, ir.Value]) -> list[ir.Node]:
+    wanted, needed = set(replaced.values()), []
+    for node in reversed(made):
+        if wanted.intersection(node.outputs):
+            wanted.update(reads(node))
+            needed.append(node)
+    return needed[::-1]
+
+
+def _hoisted(
+    b: Builder, made: list[ir.Node], replaced: Mapping[ir.Value, ir.Value]
+) -> list[ir.Node]:
+    """Later nodes that the replacement reads, in order, which must move ahead of the root."""
+    order: dict[ir.Node, None] = {}
+    pending = [(v, False) for v in (*replaced.values(), *(v for n in made for v in reads(n)))]
+    while pending:
+        value, is_ready = pending.pop()
+        node = value.producer()
+        if value in replaced or node is b.node:
+            raise Unknown  # the replacement would depend on itself
+        if node is None or node in order or not b.is_ahead(node):
+            continue
+        if is_ready:
+            order[node] = None
+        else:
+            pending += [(value, True), *((read, False) for read in reads(node))]
+    return list(order)

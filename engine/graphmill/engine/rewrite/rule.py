@@ -1,0 +1,107 @@
+"""A rule: patterns, and a function that turns their match into a replacement."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any, overload
+
+import onnx_ir as ir
+
+from graphmill.engine.rewrite.pattern import Bindings, Pattern, Var
+from graphmill.engine.settings import Math
+
+if TYPE_CHECKING:
+    from graphmill.engine.rewrite.builder import Builder
+
+Replacement = ir.Value | Sequence[ir.Value | None] | Mapping[ir.Value, ir.Value] | None
+"""For the root's output, for each output (of each root), or by value replaced. None declines."""
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """Made by `rule`."""
+
+    name: str
+    patterns: tuple[Pattern, ...]
+    to: Var | Function
+    when: Function | None
+    math: Math
+    summary: str
+
+    def matches(self, b: Builder, side: int) -> Iterator[tuple[list[ir.Node], Bindings]]:
+        """The roots and captures of each match in which `b.node` is the root of pattern `side`."""
+        for found in self.patterns[side].match(b, b.node.outputs[0], {}):
+            if len(self.patterns) == 1:
+                yield [b.node], found
+                continue
+            other = self.patterns[1 - side]
+            for node in _candidates(other, found):
+                if node is not b.node and b.is_ahead(node):
+                    roots = [node, b.node] if side else [b.node, node]
+                    yield from ((roots, both) for both in other.match(b, node.outputs[0], found))
+
+    def apply(self, b: Builder, found: Bindings) -> Replacement:
+        if self.when and not _call(self.when, b, found):
+            return None
+        return found[self.to.name] if isinstance(self.to, Var) else _call(self.to, b, found)  # type: ignore[no-any-return]
+
+
+def _candidates(pattern: Pattern, found: Bindings) -> Iterator[ir.Node]:
+    """Nodes that could be a second root: those as far below a shared value as the pattern says."""
+    paths = [(name, depth) for name, depth in pattern.paths() if name in found and depth]
+    for name, depth in paths:
+        if name == paths[0][0]:
+            nodes = list(found[name].consumers())
+            for _ in range(depth - 1):
+                nodes = list(dict.fromkeys(after for node in nodes for after in node.successors()))
+            yield from nodes
+
+
+@cache
+def _parameters(function: Function) -> list[str]:
+    return list(inspect.signature(function).parameters)[1:]
+
+
+def _call(function: Function, b: Builder, found: Bindings) -> Any:
+    return function(b, *(found.get(name) for name in _parameters(function)))
+
+
+@overload
+def rule(
+    name: str, *patterns: Pattern, when: Function | None = None, math: Math = "safe"
+) -> Callable[[Function], Rule]: ...
+@overload
+def rule(
+    name: str,
+    *patterns: Pattern,
+    to: Var | Function,
+    when: Function | None = None,
+    math: Math = "safe",
+) -> Rule: ...
+def rule(
+    name: str,
+    *patterns: Pattern,
+    to: Var | Function | None = None,
+    when: Function | None = None,
+    math: Math = "safe",
+) -> Rule | Callable[[Function], Rule]:
+    """Define a rule, with `to=` or as a decorator.
+
+    `to` is a capture, or like `when` a function of a Builder and of captures by their names.
+    A second pattern is a second root, which shares a captured value with the first.
+    `math` is the lowest `--math` level at which the rule holds.
+    """
+    if len(patterns) not in (1, 2):
+        raise ValueError(f"rule {name} needs one pattern or two")
+    if len(patterns) == 2 and not dict(patterns[0].paths()).keys() & dict(patterns[1].paths()):
+        raise ValueError(f"the two patterns of rule {name} share no captured value")
+
+    def define(target: Var | Function) -> Rule:
+        summary = "" if isinstance(target, Var) else (target.__doc__ or "").partition("\n")[0]
+        return Rule(name, patterns, target, when, math, summary)
+
+    return define if to is None else define(to)

@@ -1,0 +1,1 @@
+"""Proved types, shapes and small integer values."""

@@ -1,0 +1,266 @@
+"""Dimensions as polynomials over symbols. `==` means "proved equal".
+
+Nothing here orders symbols by anything but identity, so no order may reach a model.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
+from weakref import WeakValueDictionary
+
+MAX_TERMS = 32
+MAX_DEGREE = 8
+Bounds = tuple[float, float]
+
+
+class Symbol:
+    """An integer known only at run time: a named size, an unknown, or `kind(*args)`."""
+
+    __slots__ = ("__weakref__", "args", "bounds", "is_size", "kind")
+
+    def __init__(self, kind: str, args: frozenset[Dim] | tuple[Dim, ...], bounds: Bounds) -> None:
+        self.kind, self.args, self.bounds = kind, args, bounds
+        self.is_size: bool = kind != "data" and all(map(is_size, args))
+
+    def __repr__(self) -> str:
+        args = map(str, self.args) if isinstance(self.args, tuple) else sorted(map(str, self.args))
+        return f"{self.kind}({', '.join(args)})" if self.args else self.kind.removeprefix("$")
+
+
+Monomial = tuple[Symbol, ...]
+
+
+class Poly:
+    """A polynomial with integer coefficients that is not a constant."""
+
+    __slots__ = ("_hash", "terms")
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = terms
+        self._hash = hash(frozenset(terms.items()))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Poly) and self.terms == other.terms)
+
+    def __add__(self, other: Dim) -> Dim:
+        terms = dict(self.terms)
+        for monomial, factor in _terms(other).items():
+            terms[monomial] = terms.get(monomial, 0) + factor
+        return _dim(terms)
+
+    def __mul__(self, other: Dim) -> Dim:
+        terms: dict[Monomial, int] = {}
+        for left, a in self.terms.items():
+            for right, b in _terms(other).items():
+                monomial = tuple(sorted(left + right, key=id))
+                terms[monomial] = terms.get(monomial, 0) + a * b
+        return _dim(terms)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __repr__(self) -> str:
+        def text(monomial: Monomial, factor: int) -> str:
+            names = sorted(map(repr, monomial))
+            return "*".join(names if factor == 1 and names else [str(factor), *names])
+
+        return " + ".join(sorted((text(*term) for term in self.terms.items()), reverse=True))
+
+
+Dim: TypeAlias = int | Poly
+_INTERNED: WeakValueDictionary[object, Symbol] = WeakValueDictionary()
+
+
+def _terms(dim: Dim) -> dict[Monomial, int]:
+    return dim.terms if isinstance(dim, Poly) else {(): int(dim)}
+
+
+def _dim(terms: dict[Monomial, int]) -> Dim:
+    terms = {monomial: factor for monomial, factor in terms.items() if factor}
+    if not any(terms):
+        return terms.get((), 0)
+    if len(terms) > MAX_TERMS or max(map(len, terms)) > MAX_DEGREE:
+        return unknown_value(-math.inf, math.inf)
+    return Poly(terms)
+
+
+def _symbol(kind: str, args: frozenset[Dim] | tuple[Dim, ...], limits: Bounds) -> Poly:
+    return Poly({(_INTERNED.setdefault((kind, args), Symbol(kind, args, limits)),): 1})
+
+
+def _lone(dim: Dim, kind: str) -> Symbol | None:
+    """The symbol that `dim` is, if it is one of this kind."""
+    match list(_terms(dim).items()):
+        case [((symbol,), 1)] if symbol.kind == kind:
+            return symbol
+    return None
+
+
+def named(name: str) -> Poly:
+    """The input dimension of this name."""
+    return _symbol(f"${name}", (), (0, math.inf))
+
+
+def unknown() -> Poly:
+    """A size equal to no other."""
+    return Poly({(Symbol("?", (), (0, math.inf)),): 1})
+
+
+def unknown_value(low: float, high: float) -> Poly:
+    """An integer that comes from data, and may be anything in this range."""
+    return Poly({(Symbol("data", (), (low, high)),): 1})
+
+
+def symbols(dim: Dim) -> set[Symbol]:
+    return {symbol for monomial in _terms(dim) for symbol in monomial}
+
+
+def is_size(dim: Dim) -> bool:
+    """Whether `dim` is made of tensor sizes and modest factors, and so taken not to overflow."""
+    return all(abs(f) < 2**31 and all(s.is_size for s in m) for m, f in _terms(dim).items())
+
+
+def bounds(dim: Dim) -> Bounds:
+    """The least and the greatest value that `dim` could have."""
+    low: float = 0
+    high: float = 0
+    for monomial, factor in _terms(dim).items():
+        ends: list[float] = [factor]
+        for symbol in monomial:
+            ends = [a * b if a and b else 0 for a in (min(ends), max(ends)) for b in symbol.bounds]
+        low, high = low + min(ends), high + max(ends)
+    return low, high
+
+
+def at_least(a: Dim, b: Dim) -> bool:
+    """Whether `a >= b` is proved."""
+    if bounds(a - b)[0] >= 0:
+        return True
+    larger, smaller = _lone(a, "max"), _lone(b, "min")
+    gaps = [x - b for x in larger.args] if larger else []
+    gaps += [a - x for x in smaller.args] if smaller else []
+    return any(bounds(gap)[0] >= 0 for gap in gaps)
+
+
+def _extreme(kind: str, pick: Callable[..., float], a: Dim, b: Dim) -> Dim:
+    (low_a, high_a), (low_b, high_b) = bounds(a), bounds(b)
+    return _symbol(kind, frozenset((a, b)), (pick(low_a, low_b), pick(high_a, high_b)))
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return b if at_least(a, b) else a if at_least(b, a) else _extreme("min", min, a, b)
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    return a if at_least(a, b) else b if at_least(b, a) else _extreme("max", max, a, b)
+
+
+def broadcast(a: Dim, b: Dim) -> Dim:
+    """The size that `a` and `b` broadcast to, given that they do."""
+    if a == b or b == 1:
+        return a
+    if a == 1:
+        return b
+    if isinstance(a, int) or isinstance(b, int):
+        return a if isinstance(a, int) else b
+    parts: set[Dim] = set()
+    for dim in (a, b):
+        parts.update(nested.args if (nested := _lone(dim, "broadcast")) else [dim])
+    parts -= {part for part in parts if _is_absorbed(part, parts)}
+    return parts.pop() if len(parts) == 1 else _symbol("broadcast", frozenset(parts), (0, math.inf))
+
+
+def _is_absorbed(dim: Dim, others: set[Dim]) -> bool:
+    """min(n, c) and max(n, 1) are 1 wherever n is, so broadcast against n they give n."""
+    least, most = _lone(dim, "min"), _lone(dim, "max")
+    if least:
+        return any(n in others and at_least(c, 1) for n in least.args for c in least.args if c != n)
+    return bool(most and 1 in most.args and others.intersection(most.args))
+
+
+def exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    """The polynomial `q` with `q * b == a`, if there is one."""
+
+    def leading(dim: Dim) -> tuple[Monomial, int]:
+        return max(_terms(dim).items(), key=lambda t: (len(t[0]), [id(s) for s in t[0][::-1]]))
+
+    if b == 0:
+        return None
+    divisor, factor = leading(b)
+    quotient: Dim = 0
+    for _ in range(MAX_TERMS):
+        if a == 0:
+            return quotient
+        monomial, lead = leading(a)
+        rest = list(monomial)
+        for symbol in divisor:
+            if symbol not in rest:
+                return None
+            rest.remove(symbol)
+        if lead % factor:
+            return None
+        term = _dim({tuple(rest): lead // factor})
+        quotient, a = quotient + term, a - term * b
+    return None
+
+
+def floor_divide(a: Dim, b: Dim) -> Dim:
+    """`a // b`, for a positive `b`."""
+    if (exact := exact_quotient(a, b)) is not None:
+        return exact
+    if isinstance(b, Poly):
+        return _symbol("div", (a, b), (min(bounds(a)[0], 0), max(bounds(a)[1], 0)))
+    whole = _dim({monomial: factor // b for monomial, factor in _terms(a).items()})
+    rest = a - whole * b
+    if isinstance(rest, int):
+        return whole
+    low, high = (end if math.isinf(end) else end // b for end in bounds(rest))
+    return whole + _symbol("div", (rest, b), (low, high))
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+_FUNCTIONS: dict[str, Callable[[list[int]], int | None]] = {
+    "min": min,
+    "max": max,
+    "div": lambda args: args[0] // args[1] if args[1] else None,
+    "broadcast": lambda args: next((size for size in args if size != 1), 1),
+}
+
+
+def size_at(dim: Dim, sizes: Mapping[str, int]) -> int | None:
+    """The value of `dim` when the named dimensions have these sizes, if that decides it."""
+
+    def value(symbol: Symbol) -> int | None:
+        if symbol.kind not in _FUNCTIONS:
+            return sizes.get(symbol.kind[1:]) if symbol.kind.startswith("$") else None
+        args = [size for arg in symbol.args if (size := size_at(arg, sizes)) is not None]
+        return _FUNCTIONS[symbol.kind](args) if len(args) == len(symbol.args) else None
+
+    total = 0
+    for monomial, factor in _terms(dim).items():
+        for symbol in monomial:
+            if (size := value(symbol)) is None:
+                return None
+            factor *= size
+        total += factor
+    return total

@@ -1,0 +1,142 @@
+"""The symbolic contents of small integer and boolean tensors: shape arithmetic."""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+
+import numpy as np
+import onnx_ir as ir
+
+from graphmill.engine.shapes.dims import (
+    Dim,
+    at_least,
+    bounds,
+    floor_divide,
+    is_size,
+    maximum,
+    minimum,
+    product,
+    unknown_value,
+)
+from graphmill.engine.shapes.moves import MOVES
+from graphmill.engine.shapes.site import Array, Site, Unknown, boxed, static
+
+RANGES = {
+    ir.DataType.BOOL: (0, 1),
+    ir.DataType.INT32: (-(2**31), 2**31 - 1),
+    ir.DataType.INT64: (-(2**63), 2**63 - 1),
+}
+"""The types whose elements are followed."""
+
+
+def _decide(yes: bool, no: bool) -> Dim | None:
+    return 1 if yes else 0 if no else None
+
+
+def _equal(a: Dim, b: Dim) -> Dim | None:
+    return _decide(a == b, at_least(a, b + 1) or at_least(b, a + 1))
+
+
+def _divide(a: Dim, b: Dim) -> Dim | None:
+    """Div rounds toward zero, which is down only for what is not negative."""
+    positive = at_least(b, 1) if isinstance(b, int) else at_least(b, 0)  # dividing by 0 fails
+    return floor_divide(a, b) if positive and at_least(a, 0) else None
+
+
+_SCALAR: dict[str, Callable[..., Dim | None]] = {
+    "Abs": lambda a: a if at_least(a, 0) else -a if at_least(0, a) else None,
+    "Add": operator.add,
+    "And": minimum,
+    "Div": _divide,
+    "Equal": _equal,
+    "Greater": lambda a, b: _decide(at_least(a, b + 1), at_least(b, a)),
+    "GreaterOrEqual": lambda a, b: _decide(at_least(a, b), at_least(b, a + 1)),
+    "Less": lambda a, b: _decide(at_least(b, a + 1), at_least(a, b)),
+    "LessOrEqual": lambda a, b: _decide(at_least(b, a), at_least(a, b + 1)),
+    "Max": lambda *values: reduce(maximum, values),
+    "Min": lambda *values: reduce(minimum, values),
+    "Mod": lambda a, b: None if (whole := _divide(a, b)) is None else a - whole * b,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Not": lambda a: 1 - a,
+    "Or": maximum,
+    "Sub": operator.sub,
+    "Where": lambda test, a, b: a if test == 1 or a == b else b if test == 0 else None,
+}
+
+
+def _cast(site: Site, shape: list[int], dtype: ir.DataType) -> list[Dim | None]:
+    if dtype is ir.DataType.BOOL and site.fact().dtype is not dtype:
+        return [None if (zero := _equal(e, 0)) is None else 1 - zero for e in site.elements(0)]
+    return list(site.elements(0))
+
+
+def _filled(site: Site, shape: list[int], dtype: ir.DataType) -> list[Dim | None]:
+    return [int(site.attr("value").numpy().item())] * int(np.prod(shape))
+
+
+def _range(site: Site, shape: list[int], dtype: ir.DataType) -> list[Dim | None]:
+    return [site.elements(0)[0] + site.elements(2)[0] * index for index in range(shape[0])]
+
+
+def _whole(combine: Callable[[list[Dim]], Dim]) -> Callable[..., list[Dim | None]]:
+    def rule(site: Site, shape: list[int], dtype: ir.DataType) -> list[Dim | None]:
+        if np.prod(shape) != 1 or not site.elements(0):
+            raise Unknown
+        return [combine(site.elements(0))]
+
+    return rule
+
+
+_TENSOR: dict[str, Callable[[Site, list[int], ir.DataType], list[Dim | None]]] = {
+    "Cast": _cast,
+    "CastLike": _cast,
+    "ConstantOfShape": _filled,
+    "Range": _range,
+    "ReduceProd": _whole(product),
+    "ReduceSum": _whole(sum),
+    "Shape": lambda site, *_: list(site.shape()[site.attr("start") : site.attr("end")]),
+    "Size": lambda site, *_: [product(site.shape())],
+}
+
+
+def _computed(site: Site, shape: list[int], dtype: ir.DataType) -> list[Dim | None]:
+    def read(index: int) -> Array:
+        return boxed(site.elements(index), site.shape(index))
+
+    op = "" if site.node.domain else site.node.op_type
+    if op in _TENSOR:
+        return _TENSOR[op](site, shape, dtype)
+    if op in MOVES:
+        return list(MOVES[op](site, read, shape).flat)
+    if op in _SCALAR:
+        operands = [np.broadcast_to(read(index), shape).flat for index in range(len(site.facts))]
+        return [_SCALAR[op](*values) for values in zip(*operands, strict=True)]
+    raise Unknown
+
+
+def _fitted(element: Dim | None, dtype: ir.DataType) -> Dim:
+    """The element, unless it is not known or may have wrapped around."""
+    low, high = RANGES[dtype]
+    if element is not None:
+        if isinstance(element, int):
+            if low <= element <= high:
+                return element
+        elif is_size(element) or (low <= (ends := bounds(element))[0] and ends[1] <= high):
+            return element
+    return unknown_value(low, high)
+
+
+def opaque_elements(shape: list[int], dtype: ir.DataType) -> tuple[Dim, ...] | None:
+    """Symbols for a few unknown integers, so that sizes made from them are seen to agree."""
+    count = int(np.prod(shape))
+    return tuple(_fitted(None, dtype) for _ in range(count)) if count <= 8 else None
+
+
+def output_elements(site: Site, shape: list[int], dtype: ir.DataType) -> tuple[Dim, ...] | None:
+    """The contents of the node's only output, which is small and of a type in RANGES."""
+    try:
+        elements = _computed(site, static(shape), dtype)
+    except (Unknown, ValueError, IndexError):  # numpy's refusals: the node cannot run either
+        return opaque_elements(shape, dtype)
+    return tuple(_fitted(element, dtype) for element in elements)

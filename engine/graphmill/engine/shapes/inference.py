@@ -1,0 +1,184 @@
+"""Facts for every value of a model. Sound before complete: what is not proved is unknown.
+
+Only the declared inputs are trusted. Declared shapes inside the graph are often stale.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from operator import is_
+
+import onnx_ir as ir
+
+from graphmill.engine.constants import constant
+from graphmill.engine.graphs import bodies, op_name, subgraphs
+from graphmill.engine.operators import refers_to_caller
+from graphmill.engine.shapes import contrib, rules
+from graphmill.engine.shapes.control import CONTROL_FLOW
+from graphmill.engine.shapes.dims import Dim, named, unknown
+from graphmill.engine.shapes.elements import RANGES, opaque_elements, output_elements
+from graphmill.engine.shapes.site import MAX_ELEMENTS, Fact, Shape, ShapeRule, Site, Unknown
+from graphmill.engine.shapes.standard import StandardInference
+
+PLACEHOLDER_NAMES = {None, "", "?", "-1", "*", "None"}
+"""Names that exporters give to any dynamic dimension, and that so make none equal."""
+_PATIENT_DEPTH = 3
+_MALFORMED = (Unknown, IndexError, ValueError, TypeError, ZeroDivisionError)
+"""What a shape rule raises on a node that lacks a fact, or that could not run."""
+
+
+class Shapes:
+    """Proved types, shapes and small values, at the given sizes of named input dimensions."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        dims: Mapping[str, int] | None = None,
+        extra_rules: Mapping[str, ShapeRule] | None = None,
+    ) -> None:
+        self._model = model
+        self._rules = {**rules.RULES, **contrib.RULES, **(extra_rules or {})}
+        self._standard = StandardInference()
+        self._facts = {value: _declared(value, dims or {}) for value in model.graph.inputs}
+        self._sites: dict[ir.Node, Site] = {}
+        self._depth = 0
+        self._is_complete = False
+
+    def dtype(self, value: ir.Value) -> ir.DataType | None:
+        """The element type; None where unknown, or not a tensor."""
+        return self.fact(value).dtype
+
+    def shape(self, value: ir.Value) -> Shape | None:
+        """None where not even the rank is known."""
+        return self.fact(value).shape
+
+    def elements(self, value: ir.Value) -> tuple[Dim, ...] | None:
+        """The flattened contents of a small integer or boolean tensor."""
+        return self.fact(value).elements
+
+    def fact(self, value: ir.Value) -> Fact:
+        if value not in self._facts and value.producer() is not None and not self._is_complete:
+            self._is_complete = True
+            for body in bodies(self._model):
+                for node in body:
+                    self.infer(node, body.opset_imports)
+        return self._known(value)
+
+    def _known(self, value: ir.Value) -> Fact:
+        if (fact := self._facts.get(value)) is None:
+            tensor = constant(value)
+            fact = self._facts[value] = Fact(_dtype(value)) if tensor is None else fact_of(tensor)
+        return fact
+
+    def infer(self, node: ir.Node, opsets: Mapping[str, int]) -> Site:
+        """Bring the facts of `node`'s outputs up to date with those of its inputs."""
+        facts = [value and self._known(value) for value in node.inputs]
+        site = self._sites.get(node)
+        if site is not None and all(map(is_, facts, site.facts)):
+            return site
+        site = Site(node, facts, opsets)
+        if inner := subgraphs(node):
+            outputs = self._through_subgraphs(site, inner, opsets)
+        else:
+            self._sites[node] = site
+            outputs = [] if refers_to_caller(node) else self._outputs(site)
+        for index, value in enumerate(node.outputs):
+            fact = outputs[index] if index < len(outputs) else Fact()
+            if fact.dtype is None:
+                fact = Fact(_dtype(value), fact.shape)
+            if fact != self._facts.get(value):  # else keep its identity, which spares the readers
+                self._facts[value] = fact
+        return site
+
+    def forget(self, node: ir.Node) -> None:
+        """Release what is held for a node that left the graph."""
+        self._sites.pop(node, None)
+        for value in node.outputs:
+            self._facts.pop(value, None)
+
+    def _outputs(self, site: Site) -> list[Fact]:
+        node = site.node
+        if node.op_type == "Constant" and (tensor := constant(node.outputs[0])) is not None:
+            return [fact_of(tensor)]
+        outputs = self._by_rule(site) or self._standard.infer(site, types_only=False)
+        if len(outputs) == 1 and (size := _small(first := outputs[0])) is not None and first.dtype:
+            return [Fact(first.dtype, first.shape, output_elements(site, size, first.dtype))]
+        return outputs
+
+    def _by_rule(self, site: Site) -> list[Fact] | None:
+        name = op_name(site.node)
+        rule = self._rules.get(name)
+        if rule is None or (site.signature is None and name in rules.RULES):
+            return None
+        try:
+            answer = rule(site)
+        except _MALFORMED:
+            return None
+        if answer is None:
+            return None
+        outputs = self._standard.infer(site, types_only=True)
+        given = answer if isinstance(answer, list) else [answer]
+        for index, (typed, found) in enumerate(zip(outputs, given, strict=False)):
+            fact = found if isinstance(found, Fact) else Fact(shape=found)
+            valid = not any(isinstance(dim, int) and dim < 0 for dim in fact.shape or ())
+            outputs[index] = Fact(fact.dtype or typed.dtype, fact.shape if valid else None)
+        return outputs
+
+    def _through_subgraphs(
+        self, site: Site, inner: list[ir.Graph], opsets: Mapping[str, int]
+    ) -> list[Fact]:
+        def infer_body(graph: ir.Graph, inputs: Sequence[Fact]) -> list[Fact]:
+            for value, fact in zip(graph.inputs, inputs, strict=True):
+                self._facts[value] = Fact(fact.dtype or _dtype(value), fact.shape)
+            for node in graph:
+                self.infer(node, opsets)
+            return [self._known(value) for value in graph.outputs]
+
+        self._depth += 1
+        try:
+            if (rule := CONTROL_FLOW.get(op_name(site.node))) is None or not site.signature:
+                raise Unknown
+            return rule(site, infer_body, self._depth <= _PATIENT_DEPTH)
+        except _MALFORMED:
+            for graph in inner:
+                infer_body(graph, [Fact()] * len(graph.inputs))
+            return []
+        finally:
+            self._depth -= 1
+
+
+def fact_of(tensor: ir.TensorProtocol) -> Fact:
+    followed = tensor.dtype in RANGES and tensor.size <= MAX_ELEMENTS
+    elements = tuple(map(int, tensor.numpy().flat)) if followed else None
+    return Fact(tensor.dtype, tuple(tensor.shape.numpy()), elements, tensor)
+
+
+def _small(fact: Fact) -> list[int] | None:
+    """The shape of a tensor whose elements are followed."""
+    if fact.dtype not in RANGES or fact.shape is None:
+        return None
+    sizes = [dim for dim in fact.shape if isinstance(dim, int)]
+    return sizes if len(sizes) == len(fact.shape) and math.prod(sizes) <= MAX_ELEMENTS else None
+
+
+def _dtype(value: ir.Value) -> ir.DataType | None:
+    return (value.type.dtype or None) if isinstance(value.type, ir.TensorType) else None
+
+
+def _declared(value: ir.Value, sizes: Mapping[str, int]) -> Fact:
+    def dim(declared: int | ir.SymbolicDim) -> Dim:
+        if isinstance(declared, int):
+            return declared if declared >= 0 else unknown()
+        name = declared.value
+        return (
+            unknown() if name is None or name in PLACEHOLDER_NAMES else sizes.get(name, named(name))
+        )
+
+    dtype = _dtype(value)
+    if dtype is None or value.shape is None:
+        return Fact(dtype)
+    fact = Fact(dtype, tuple(map(dim, value.shape)))
+    return (
+        fact
+        if (size := _small(fact)) is None
+        else Fact(dtype, fact.shape, opaque_elements(size, dtype))
+    )

@@ -1,0 +1,146 @@
+"""What is known of a value, and a node seen through what is known of its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from graphmill.engine.operators import attribute, signature
+from graphmill.engine.shapes.dims import Dim, unknown
+
+Shape = tuple[Dim, ...]
+Array = NDArray[Any]
+MAX_ELEMENTS = 64
+"""Integer and boolean tensors up to this size are followed element by element."""
+
+
+class Unknown(Exception):
+    """Something needed is not proved. A rule that raises it declines."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fact:
+    """What is proved of one tensor. None is "not known"."""
+
+    dtype: ir.DataType | None = None
+    shape: Shape | None = None
+    elements: tuple[Dim, ...] | None = None
+    """The contents, flattened; booleans are 0 and 1."""
+    tensor: ir.TensorProtocol | None = None
+    """Set for a constant."""
+
+
+class Site:
+    """A node, its attributes and the facts of its inputs. Accessors raise Unknown."""
+
+    __slots__ = ("facts", "node", "opset", "signature")
+
+    def __init__(self, node: ir.Node, facts: Sequence[Fact | None], opsets: Mapping[str, int]):
+        self.node, self.facts = node, facts
+        self.opset = opsets.get(node.domain)
+        self.signature = signature(node.domain, node.op_type, self.opset)
+
+    def attr(self, name: str) -> Any:
+        """The attribute's value, else its default, else None."""
+        return attribute(self.node, name, self.signature)
+
+    def position(self, name: str) -> int | None:
+        """The index of the input that the standard calls `name`, if the node is given it."""
+        if not self.signature or name not in self.signature.inputs:
+            return None
+        index = self.signature.inputs.index(name)
+        return index if self.has(index) else None
+
+    def has(self, index: int) -> bool:
+        return index < len(self.facts) and self.facts[index] is not None
+
+    def fact(self, index: int = 0) -> Fact:
+        if index >= len(self.facts) or (fact := self.facts[index]) is None:
+            raise Unknown
+        return fact
+
+    def shape(self, index: int = 0) -> Shape:
+        if (shape := self.fact(index).shape) is None:
+            raise Unknown
+        return shape
+
+    def array(self, index: int) -> Array:
+        """A constant input."""
+        if (tensor := self.fact(index).tensor) is None:
+            raise Unknown
+        return tensor.numpy()
+
+    def elements(self, index: int) -> list[Dim]:
+        if (elements := self.fact(index).elements) is None:
+            raise Unknown
+        return list(elements)
+
+    def dims(self, name: str) -> list[Dim] | None:
+        """An integer list that is an attribute or an input, as the opset has it; None if absent."""
+        index = self.position(name)
+        return self.attr(name) if index is None else self.elements(index)  # type: ignore[no-any-return]
+
+    def ints(self, name: str) -> list[int] | None:
+        """Like `dims`, where every entry is a known number."""
+        return None if (dims := self.dims(name)) is None else static(dims)
+
+    def axis(self, name: str = "axis", rank: int | None = None) -> int:
+        """An axis attribute, counted from the front."""
+        return normalize([self.attr(name)], len(self.shape()) if rank is None else rank)[0]
+
+    def axes(self, rank: int | None = None) -> list[int] | None:
+        """The `axes`, counted from the front; None if absent."""
+        if (axes := self.ints("axes")) is None:
+            return None
+        return normalize(axes, len(self.shape()) if rank is None else rank)
+
+    def perm(self) -> list[int]:
+        """A Transpose's permutation, which by default reverses the axes."""
+        return self.attr("perm") or list(reversed(range(len(self.shape()))))
+
+    def slices(self) -> dict[int, tuple[Dim, Dim, int]]:
+        """A Slice's start, end and step by axis, as written."""
+        starts, ends = self.dims("starts") or [], self.dims("ends") or []
+        axes = self.axes() or range(len(starts))
+        steps = self.ints("steps") or [1] * len(starts)
+        if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
+            raise Unknown
+        return dict(zip(axes, zip(starts, ends, steps, strict=True), strict=True))
+
+
+def static(dims: Sequence[Dim]) -> list[int]:
+    """The same dimensions, proved to be numbers."""
+    numbers = [dim for dim in dims if isinstance(dim, int)]
+    if len(numbers) != len(dims):
+        raise Unknown
+    return numbers
+
+
+def normalize(axes: Sequence[int], rank: int) -> list[int]:
+    """Axes counted from the front. Invalid or repeated ones are the runtime's to report."""
+    if any(axis is None or not -rank <= axis < rank for axis in axes):
+        raise Unknown
+    normal = [axis % rank for axis in axes]
+    if len(set(normal)) != len(normal):
+        raise Unknown
+    return normal
+
+
+def unknown_shape(rank: int) -> Shape:
+    return tuple(unknown() for _ in range(rank))
+
+
+def boxed(elements: Sequence[Dim], shape: Sequence[Dim]) -> Array:
+    """Symbolic elements as an array that numpy can rearrange."""
+    array = np.empty(len(elements), object)
+    array[:] = elements
+    return array.reshape(static(shape))
+
+
+ShapeRule = Callable[[Site], Shape | Fact | list[Shape | Fact | None] | None]
+"""Gives the first output's shape or Fact, or a list with one per output."""

@@ -1,0 +1,177 @@
+"""Assertions for rules and passes, on models written as ONNX text."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnx.printer
+import onnx_ir as ir
+
+from graphmill.engine.chain import run_chain
+from graphmill.engine.constants import constant
+from graphmill.engine.graphs import op_name, subgraphs
+from graphmill.engine.host import Registry, load_plugins
+from graphmill.engine.operators import COMMUTATIVE, attribute_key, signature
+from graphmill.engine.runtime import open_session
+from graphmill.engine.settings import Settings
+from graphmill.engine.storage.save import to_proto
+
+DEFAULT_OPSET = 18
+Feeds = Mapping[str, Any]
+
+
+def parse_model(text: str, opset: int = DEFAULT_OPSET) -> onnx.ModelProto:
+    """A model from ONNX text, in which the `<ir_version: ...>` header may be left out."""
+    if not text.lstrip().startswith(("<", "#")):
+        text = f'<ir_version: 10, opset_import: ["" : {opset}]> {text}'
+    return onnx.parser.parse_model(text)
+
+
+def run_passes(
+    model: onnx.ModelProto, registry: Registry | None = None, **settings: Any
+) -> tuple[onnx.ModelProto, dict[str, int]]:
+    """The model after the chain, strictly and without verification, and the rules that fired."""
+    source = model.SerializeToString()
+    outcome = run_chain(
+        lambda: ir.serde.deserialize_model(onnx.load_from_string(source)),
+        Settings(strict=True, **settings),
+        registry or load_plugins(),
+    )
+    fired = {name: n for report in outcome.reports for name, n in report.rewrites.items()}
+    return to_proto(outcome.context.model), fired
+
+
+def assert_rewrites(
+    rule: str,
+    before: str,
+    after: str,
+    *,
+    opset: int = DEFAULT_OPSET,
+    feeds: Sequence[Feeds] = (),
+    registry: Registry | None = None,
+    **settings: Any,
+) -> None:
+    """`rule` fires, and the chain turns `before` into `after`, names of inner values aside.
+
+    The result must also pass ONNX's checker, compute the same (on `feeds`, or on random inputs at
+    several sizes) and be left alone by a second run. The chain is `fold` and the rule's pass,
+    unless `settings`, which are those of `Settings`, name one.
+    """
+    registry, settings = _with_chain(rule, registry, settings)
+    source = parse_model(before, opset)
+    result, fired = run_passes(source, registry, **settings)
+    shown = onnx.printer.to_text(result.graph)
+    assert rule in fired, f"{rule} did not fire; these did: {fired}\n{shown}"
+    expected = parse_model(after, settings.get("opset", opset))
+    assert _structure(result) == _structure(expected), f"the result differs:\n{shown}"
+    onnx.checker.check_model(result, full_check=True)
+    assert_same_outputs(source, result, feeds)
+    _, again = run_passes(result, registry, **settings)
+    assert not again, f"a second run changed the result: {again}"
+
+
+def assert_unchanged(
+    rule: str,
+    text: str,
+    *,
+    opset: int = DEFAULT_OPSET,
+    registry: Registry | None = None,
+    **settings: Any,
+) -> None:
+    """`rule` declines this valid model."""
+    registry, settings = _with_chain(rule, registry, settings)
+    source = parse_model(text, opset)
+    onnx.checker.check_model(source)
+    result, fired = run_passes(source, registry, **settings)
+    assert rule not in fired, f"{rule} fired:\n{onnx.printer.to_text(result.graph)}"
+
+
+def assert_same_outputs(
+    source: onnx.ModelProto, result: onnx.ModelProto, feeds: Sequence[Feeds] = ()
+) -> None:
+    """Both models compute the same, wherever `source` runs; it must run somewhere."""
+    old, new = (open_session(model.SerializeToString()) for model in (source, result))
+    refusals = []
+    for feed in (cases := list(feeds or _random_feeds(result))):
+        try:
+            expected = old.run(None, feed)
+        except Exception as error:  # onnxruntime's errors share no base class
+            refusals.append(error)
+            continue
+        for want, got in zip(expected, new.run(None, feed), strict=True):
+            _assert_close(want, got)
+    assert len(refusals) < len(cases), f"the source never ran, so pass feeds: {refusals[0]}"
+
+
+def _assert_close(want: Any, got: Any) -> None:
+    if isinstance(want, list):
+        for want_item, got_item in zip(want, got, strict=True):
+            _assert_close(want_item, got_item)
+    elif want.dtype.kind == "f":
+        tolerance = 1e-2 if want.dtype == np.float16 else 1e-4
+        np.testing.assert_allclose(got, want, tolerance, tolerance / 10, strict=True)
+    else:
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
+def _random_feeds(model: onnx.ModelProto) -> Iterator[Feeds]:
+    """Inputs with every dynamic dimension at 1, then at different larger sizes."""
+    rng = np.random.default_rng(0)
+    weights = {tensor.name for tensor in model.graph.initializer}
+    for (first, step), _ in product([(1, 0), (2, 1), (4, 0)], range(2)):
+        sizes: dict[str, int] = {}
+        feed = {}
+        for value in (value for value in model.graph.input if value.name not in weights):
+            tensor = value.type.tensor_type
+            shape = [
+                dim.dim_value
+                if dim.HasField("dim_value")
+                else sizes.setdefault(dim.dim_param, first + step * len(sizes))
+                for dim in tensor.shape.dim
+            ]
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+            data = rng.uniform(0 if dtype.kind == "u" else -3, 3, shape)
+            feed[value.name] = np.asarray(data > 0 if dtype.kind == "b" else data, dtype)
+        yield feed
+
+
+def _with_chain(
+    rule: str, registry: Registry | None, settings: dict[str, Any]
+) -> tuple[Registry, dict[str, Any]]:
+    registry = registry or load_plugins()
+    owners = [p.name for p in registry.passes.values() if any(r.name == rule for r in p.rules)]
+    assert owners or "chain" in settings, f"no pass has a rule called {rule!r}"
+    return registry, {"chain": tuple(dict.fromkeys(["fold", *owners])), **settings}
+
+
+def _structure(proto: onnx.ModelProto) -> Any:
+    """The model as expressions, free of inner names, node order and operand order."""
+    model = ir.serde.deserialize_model(proto)
+
+    def tensor_text(tensor: ir.TensorProtocol) -> str:
+        array = tensor.numpy()
+        rounded = [f"{x:.5g}" for x in array.flat] if array.dtype.kind == "f" else array.tolist()
+        return f"{tensor.dtype}{array.shape}{rounded}"
+
+    def graph_text(graph: ir.Graph, depth: int) -> str:
+        texts.update({value: f"input {depth}.{i}" for i, value in enumerate(graph.inputs)})
+        work = [node for node in graph if node.op_type != "Constant"]
+        for node in work:
+            known = signature(node.domain, node.op_type, model.opset_imports.get(node.domain))
+            attributes = [a for a in attribute_key(node, known) if isinstance(a[1], str)]
+            operands = [value_text(value) for value in node.inputs]
+            operands = sorted(operands) if node.op_type in COMMUTATIVE else operands
+            inner = [graph_text(body, depth + 1) for body in subgraphs(node)]
+            digest = hash(repr((op_name(node), attributes, operands, inner)))
+            texts.update({value: f"{digest}.{i}" for i, value in enumerate(node.outputs)})
+        return repr((len(work), [value_text(value) for value in graph.outputs]))
+
+    def value_text(value: ir.Value | None) -> str:
+        tensor = constant(value)
+        return texts.get(value, "") if tensor is None else tensor_text(tensor)
+
+    texts: dict[ir.Value | None, str] = {}
+    return [graph_text(g, 0) for g in (model.graph, *(f.graph for f in model.functions.values()))]

@@ -1,0 +1,95 @@
+"""Computing now what would come out the same on every run."""
+
+import numpy as np
+import onnx_ir as ir
+from pydantic import NonNegativeInt
+
+from graphmill.engine import (
+    CONSTANT,
+    Builder,
+    Options,
+    Replacement,
+    Value,
+    evaluate,
+    is_pure,
+    op,
+    reads,
+    rule,
+    static,
+    variables,
+)
+
+(x,) = variables("x")
+MAX_HELD_BYTES = 1 << 24
+
+
+class FoldOptions(Options):
+    max_growth_bytes: NonNegativeInt = 65536
+    """The most that folding one node may add to the file."""
+
+
+@rule("lift-constant", op.Constant(...))
+def lift_constant(b: Builder) -> Value | None:
+    """A Constant node becomes an initializer, except in a function, which can have none."""
+    return None if b.in_function else b.constant(b.tensor(b.result))
+
+
+@rule("fold-shape", op()(...))
+def fold_shape(b: Builder) -> Value | None:
+    """Shape arithmetic whose result does not depend on a dynamic dimension."""
+    fact = b.fact(b.result)
+    if fact.elements is None or fact.tensor is not None:
+        return None
+    numbers = np.array(static(fact.elements), b.dtype(b.result).numpy())
+    return b.constant(numbers.reshape(static(b.shape(b.result))))
+
+
+@rule("fold-constants", op()(...))
+def fold_constants(b: Builder) -> Replacement:
+    """A node that reads only constants. Random operators and quantized weights stay."""
+    node = b.node
+    # A result too large to store may still lead to a small one further on.
+    held: dict[Value, ir.TensorProtocol] = b.memo.setdefault("fold-constants", {})
+    inputs = {}
+    for value in reads(node):
+        if (tensor := held.get(value, b.fact(value).tensor)) is None:
+            return None
+        inputs[value] = tensor
+    if node.op_type in ("Constant", "DequantizeLinear", "If") or not is_pure(node):
+        return None
+    results = evaluate(b.site(), inputs, [b.fact(value) for value in node.outputs])
+    tensors = {old: t for old, t in zip(node.outputs, results, strict=True) if t is not None}
+    held.update({old: t for old, t in tensors.items() if t.size * 8 <= MAX_HELD_BYTES})
+    replaced = {old: b.constant(tensor) for old, tensor in tensors.items()}
+    return replaced if b.growth_bytes(replaced) <= b.options.max_growth_bytes else None
+
+
+@rule("constant-if", op.If(x @ CONSTANT, ...))
+def constant_if(b: Builder, x: Value) -> Replacement:
+    """An If whose condition is known is its branch."""
+    if b.tensor(x).size != 1:
+        return None
+    return b.inline(b.site().attr("then_branch" if b.array(x).item() else "else_branch"))
+
+
+@rule("remove-dropout", op.Dropout(x, ...))
+def remove_dropout(b: Builder, x: Value) -> Replacement:
+    """Outside training, Dropout keeps everything."""
+    if b.site().has(2) and b.site().elements(2) != [0]:
+        return None
+    mask = b.node.outputs[1] if len(b.node.outputs) > 1 else None
+    if mask is None or not (mask.uses() or mask.is_graph_output()):
+        return x
+    if b.opset < 12:
+        return None  # the mask was not defined yet, and runtimes differ
+    return x, b.Expand(b.constant(True), b.Shape(x))
+
+
+RULES = [
+    lift_constant,
+    rule("remove-identity", op.Identity(x), to=x),
+    fold_shape,
+    fold_constants,
+    constant_if,
+    remove_dropout,
+]

@@ -1,0 +1,103 @@
+"""Weights and computations that the graph has twice."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphmill.engine import (
+    COMMUTATIVE,
+    Builder,
+    Replacement,
+    Value,
+    attribute_key,
+    chunks,
+    is_pure,
+    op,
+    op_name,
+    rule,
+)
+
+_GLIMPSE = 64
+
+
+def _glimpse(tensor: ir.TensorProtocol) -> Any:
+    """Enough of the contents to tell nearly all tensors apart, while the rest stays on disk."""
+    flat = tensor.numpy().reshape(-1)
+    if tensor.dtype is ir.DataType.STRING:
+        return tuple(flat)
+    return np.concatenate([flat[:_GLIMPSE], flat[-_GLIMPSE:]]).tobytes()
+
+
+def _digest(tensor: ir.TensorProtocol) -> bytes:
+
+    digest = hashlib.sha256()
+    if tensor.size > 2 * _GLIMPSE and tensor.dtype is not ir.DataType.STRING:
+        for chunk in chunks(tensor):
+            digest.update(chunk)
+    return digest.digest()
+
+
+def _first_like(b: Builder, value: Value, tensor: ir.TensorProtocol) -> Value:
+    """The first initializer met with the same contents; only look-alikes are read in full."""
+    met = b.memo.setdefault("merge-weights", {})
+    key: Any = (value.graph, tensor.dtype, b.shape(value), _glimpse(tensor))
+    if (first := met.setdefault(key, value)) is value:
+        return value
+    if (by_digest := met.get((key,))) is None:
+        by_digest = met[key,] = {_digest(b.tensor(first)): first}
+    return by_digest.setdefault(_digest(tensor), value)  # type: ignore[no-any-return]
+
+
+@rule("merge-weights", op()(...))
+def merge_weights(b: Builder) -> Replacement:
+    """Initializers with the same type, shape and bytes."""
+    seen: set[Value] = b.memo.setdefault("merge-weights-seen", set())
+    replaced = {}
+    for value in b.node.inputs:
+        if value is None or not value.is_initializer() or value in seen:
+            continue
+        seen.add(value)
+        tensor = b.fact(value).tensor
+        if tensor is not None and not isinstance(tensor, ir.LazyTensor):
+            replaced[value] = _first_like(b, value, tensor)
+    return {old: new for old, new in replaced.items() if new is not old} or None
+
+
+def _earlier(b: Builder, table: str, key: Any) -> ir.Node | None:
+    """A node met under this key whose outputs the root can read. Otherwise the root is noted."""
+    met: dict[Any, ir.Node] = b.memo.setdefault(table, {})
+    if (first := met.get(key)) is not None and b.is_available(first.outputs[0]):
+        return first
+    met[key] = b.node
+    return None
+
+
+@rule("merge-repeats", op()(...))
+def merge_repeats(b: Builder) -> Replacement:
+    """The same operator on the same inputs, with the same attributes."""
+    node = b.node
+    if not is_pure(node):
+        return None
+    key = (
+        op_name(node),
+        frozenset(node.inputs) if node.op_type in COMMUTATIVE else node.inputs,
+        attribute_key(node, b.site().signature),
+        tuple(bool(value.name) for value in node.outputs),
+    )
+    first = _earlier(b, "merge-repeats", key)
+    return first and first.outputs
+
+
+@rule("merge-shapes", op()(...))
+def merge_shapes(b: Builder) -> Value | None:
+    """Shape arithmetic that comes to the same sizes by another way."""
+    fact = b.fact(b.result)
+    if fact.elements is None or fact.tensor is not None:
+        return None
+    first = _earlier(b, "merge-shapes", fact)
+    return first and first.outputs[0]
+
+
+RULES = [merge_weights, merge_repeats, merge_shapes]

@@ -1,0 +1,140 @@
+"""Whether anything downstream of a value can tell -0 from +0."""
+
+import onnx_ir as ir
+
+from graphmill.engine import REDUCTIONS, Builder, Value, op_name
+
+_BLIND = frozenset(
+    [
+        "Abs",
+        "ArgMax",
+        "ArgMin",
+        "Cos",
+        "Cosh",
+        "Equal",
+        "Exp",
+        "Greater",
+        "GreaterOrEqual",
+        "IsInf",
+        "IsNaN",
+        "Less",
+        "LessOrEqual",
+        "Log",
+        "LogSoftmax",
+        "NonZero",
+        "Shape",
+        "Sigmoid",
+        "Size",
+        "Softmax",
+        "Softplus",
+    ]
+)
+"""Their results are the same for either zero."""
+_CARRYING = REDUCTIONS | frozenset(
+    [
+        "Add",
+        "Atan",
+        "Attention",
+        "AveragePool",
+        "BatchNormalization",
+        "Ceil",
+        "Clip",
+        "Concat",
+        "Conv",
+        "ConvTranspose",
+        "CumSum",
+        "DepthToSpace",
+        "Dropout",
+        "DynamicQuantizeLinear",
+        "Einsum",
+        "Elu",
+        "Erf",
+        "Expand",
+        "Flatten",
+        "Floor",
+        "Gather",
+        "GatherElements",
+        "GatherND",
+        "Gelu",
+        "Gemm",
+        "GlobalAveragePool",
+        "GlobalMaxPool",
+        "GroupNormalization",
+        "GRU",
+        "HardSigmoid",
+        "HardSwish",
+        "Identity",
+        "InstanceNormalization",
+        "LayerNormalization",
+        "LeakyRelu",
+        "LSTM",
+        "MatMul",
+        "Max",
+        "MaxPool",
+        "Mean",
+        "Min",
+        "Mul",
+        "Neg",
+        "Pad",
+        "PRelu",
+        "Relu",
+        "Reshape",
+        "Resize",
+        "RMSNormalization",
+        "RotaryEmbedding",
+        "Round",
+        "ScatterElements",
+        "ScatterND",
+        "Sin",
+        "Slice",
+        "SpaceToDepth",
+        "Split",
+        "Sqrt",
+        "Squeeze",
+        "Sub",
+        "Sum",
+        "Tanh",
+        "Tile",
+        "Transpose",
+        "Trilu",
+        "Unsqueeze",
+        "Where",
+    ]
+)
+"""Their results differ at most in the sign of a zero."""
+
+
+def _carried_to(b: Builder, node: ir.Node, index: int) -> tuple[Value, ...] | None:
+    """The values that may inherit the difference through this use; None if it can grow."""
+    name = op_name(node)
+    if name in _BLIND:
+        return ()
+    if name in ("Cast", "CastLike"):
+        to = b.fact(node.outputs[0]).dtype or node.attributes.get_int("to")
+        carries = to not in (None, ir.DataType.STRING)
+    elif name == "Pow" and index == 0 and (exponent := node.inputs[1]):
+        tensor = b.fact(exponent).tensor
+        carries = tensor is not None and tensor.size == 1 and tensor.numpy().item() >= 0
+    else:
+        carries = name in _CARRYING or (name == "Div" and index == 0)
+    return tuple(node.outputs) if carries else None
+
+
+def zero_sign_is_free(b: Builder, start: Value) -> bool:
+    """The model's own outputs count as blind, since -0 == +0; those of inner graphs do not."""
+    free: dict[Value, bool] = b.memo.setdefault("zero-sign", {})
+    pending = [start]
+    while pending:
+        value = pending[-1]
+        if value not in free:
+            onward = [_carried_to(b, node, index) for node, index in value.uses()]
+            later = [after for values in onward for after in values or ()]
+            if None in onward or (value.is_graph_output() and not b.is_model_output(value)):
+                free[value] = False
+            elif unvisited := [after for after in later if after not in free]:
+                pending += unvisited
+                continue
+            else:
+                free[value] = all(free[after] for after in later)
+        pending.pop()
+    return free[start]
