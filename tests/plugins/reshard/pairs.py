@@ -2,7 +2,12 @@
 
 import json
 import random
+from functools import lru_cache
 from math import prod
+from pathlib import Path
+
+import numpy as np
+import pytest
 
 from graphmill.plugins.reshard.layouts import Layout, Mesh
 
@@ -76,3 +81,23 @@ def xla_cases(path):
             for side in ("from", "to")
         )
         yield source, target, case
+
+
+def outside_data(name):
+    path = Path(__file__).parents[4] / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"{name} is not beside the checkout")
+    return path
+
+
+@lru_cache(maxsize=4096)
+def holdings(layout):
+    """By device: which addend it holds, and of which elements."""
+    numbers = np.arange(layout.elements).reshape(layout.shape)
+    return {
+        device: (
+            layout.mesh.index(device, layout.partial),
+            numbers[layout.tile(device)].ravel().tolist(),
+        )
+        for device in layout.mesh.devices
+    }

@@ -129,6 +129,8 @@ def _holders(spec: ir.ShardingSpec, shards: int, num_devices: int) -> list[list[
         raise LayoutError("a device group is empty or defined twice")
     holders = [groups.get(key, [key]) for key in spec.device]
     if not holders:
+        if shards > num_devices:
+            raise LayoutError(f"it has more shards than the {num_devices} devices")
         if num_devices % shards:
             raise Irregular(f"it names no devices for {shards} shards on {num_devices} devices")
         copies = num_devices // shards

@@ -16,6 +16,7 @@ from graphmill.plugins.reshard.layouts import Layout, Mesh
 from graphmill.plugins.reshard.refine import (
     cuts_of,
     is_chain,
+    on_one_shape,
     parts_of,
     refine_mesh,
     sizes_between,
@@ -119,21 +120,27 @@ class Space:
 
 def spaces(source: Layout, target: Layout) -> Iterator[Space]:
     """The transfer for each order of digits that both meshes allow: 6 is 2x3 or 3x2."""
+    coarse = source.mesh
+    if not (source.even and target.even):
+        source, target = on_one_shape(source, target)
+        if source.shape != target.shape:
+            return
     mesh_cuts = {*cuts_of(source.mesh.sizes.values()), *cuts_of(target.mesh.sizes.values())}
     if source.mesh.devices != target.mesh.devices or not is_chain(mesh_cuts):
         return
-    if (pairs := _uneven_dimensions(source, target)) is None:
-        return
     source_shape, target_shape = list(source.shape), list(target.shape)
-    for i, j in pairs:
-        source_shape[i] = target_shape[j] = lcm(source.counts[i], target.counts[j])
+    ragged = {
+        dim for side in (source, target) for dim, n in enumerate(side.counts) if side.shape[dim] % n
+    }
+    for dim in ragged:
+        source_shape[dim] = target_shape[dim] = lcm(source.counts[dim], target.counts[dim])
     above = _strides(source_shape)
-    uneven = tuple((above[i + 1], above[i], source.shape[i]) for i, _ in pairs)
+    uneven = tuple((above[dim + 1], above[dim], source.shape[dim]) for dim in sorted(ragged))
     dimensions = (*above, *_strides(target_shape))
     for orders in product(*map(_prime_orders, sizes_between(mesh_cuts))):
-        mesh = refine_mesh(source.mesh, cuts_of(prime for order in orders for prime in order))
+        mesh = refine_mesh(coarse, cuts_of(prime for order in orders for prime in order))
         start, goal = _state(source, source_shape, mesh), _state(target, target_shape, mesh)
-        yield Space(mesh, source.mesh, above[0], start, goal, uneven, dimensions)
+        yield Space(mesh, coarse, above[0], start, goal, uneven, dimensions)
 
 
 def _strides(shape: Sequence[int]) -> list[int]:
@@ -148,18 +155,6 @@ def _state(layout: Layout, shape: Sequence[int], mesh: Mesh) -> State:
         for digit in parts_of(axes, layout.mesh, mesh):
             roles[digit] = stride = stride // mesh.sizes[digit]
     return tuple(roles.values())
-
-
-def _uneven_dimensions(source: Layout, target: Layout) -> list[tuple[int, int]] | None:
-    """Each unevenly cut dimension's index on both sides, or None if the reshape breaks one up."""
-    places, uneven = [], set()
-    for side in (source, target):
-        keys = range(len(side.shape)) if source.shape == target.shape else cuts_of(side.shape)
-        places.append(list(zip(keys, side.shape, strict=False)))
-        uneven |= {p for p, count in zip(places[-1], side.counts, strict=True) if p[1] % count}
-    if any(side.count(place) != 1 for side in places for place in uneven):
-        return None
-    return [(places[0].index(place), places[1].index(place)) for place in sorted(uneven)]
 
 
 def _prime_orders(number: int) -> list[tuple[int, ...]]:

@@ -7,7 +7,7 @@ from itertools import islice
 
 from graphmill.plugins.reshard.digits import Space, spaces
 from graphmill.plugins.reshard.layouts import Layout, LayoutError
-from graphmill.plugins.reshard.refine import check_fit, parts_of, unify
+from graphmill.plugins.reshard.refine import check_fit, on_one_shape, parts_of, unify
 from graphmill.plugins.reshard.search import Move, cheapest
 from graphmill.plugins.reshard.steps import Plan, Step, reduce_scatter
 
@@ -41,14 +41,17 @@ def plan_transfer(source: Layout, target: Layout, collectives_only: bool = False
 
 def plan_exchange(source: Layout, target: Layout) -> Plan:
     """Finish any sums, then send each device just what it lacks. The devices may differ."""
+    first, last = on_one_shape(source, target)  # pieces are then boxes, which copy quickly
+    if (first.mesh, last.mesh) != (source.mesh, target.mesh):
+        first, last = source, target
     summed = tuple(axis for axis in source.partial if axis not in target.partial)
-    start = source if source.shape else replace(source, shape=(1,), splits=((),))
+    start = first if first.shape else replace(first, shape=(1,), splits=((),))
     reductions: list[tuple[Step, ...]] = [()]
     if summed:
         reductions = [(reduce_scatter(start, summed, dim),) for dim in range(len(start.shape))]
     plans = []
     for steps in reductions:
-        exchange = Step("exchange", (), steps[0].target if steps else source, target)
+        exchange = Step("exchange", (), steps[0].target if steps else first, last)
         plans.append(Plan(source, target, (*steps, exchange) if source.elements else ()))
     return min(plans, key=_price)
 

@@ -52,13 +52,14 @@ def check_fit(source: Layout, target: Layout) -> None:
 def unify(source: Layout, target: Layout) -> tuple[Layout, Layout] | None:
     """Both layouts on one mesh and one shape, or None when the pair is not expandable.
 
-    Every device keeps its elements. No dimension of the result has more than one axis, except
-    that uneven shards, which cannot be refined, are left as they are.
+    Every device keeps its elements. No dimension of the result has more than one axis, unless
+    there are uneven shards: their dimensions cannot be refined.
     """
     check_fit(source, target)
     if source.mesh.devices != target.mesh.devices:
         return None
     if not (source.even and target.even and source.elements):
+        source, target = on_one_mesh(*on_one_shape(source, target))
         agreed = source.shape == target.shape and source.mesh == target.mesh
         return (source, target) if agreed else None
     refined = _refine([source, target], (), ())
@@ -73,6 +74,61 @@ def refine(layout: Layout, shape: Sequence[int] = (), mesh: Sequence[int] = ()) 
         raise LayoutError(f"arrangement {list(mesh)} does not have the devices of {layout.mesh}")
     refined = _refine([layout], shape, mesh) if layout.even and layout.elements else None
     return refined[0] if refined else None
+
+
+def reshaped(layout: Layout, shape: Sequence[int]) -> Layout | None:
+    """The same tiles on `shape`, or on the coarsest view of it that can express them, if any."""
+    if layout.shape == tuple(shape):
+        return layout
+    if not layout.elements:
+        return None
+    dims = zip(cuts_of(layout.shape), layout.shape, layout.splits, layout.counts, strict=False)
+    uneven = [(start, size, axes) for start, size, axes, count in dims if size % count]
+    spans = list(_spans(layout))
+    ends = {start * size for start, _, size in spans}
+    cuts = {*cuts_of(shape), *(cut for start, size, _ in uneven for cut in (start, start * size))}
+    cuts |= {start for start, _, _ in spans} - ends
+    broken = any(start < cut < start * size for start, size, _ in uneven for cut in cuts)
+    if broken or not is_chain(cuts | ends):
+        return None
+    mesh_cuts = set(cuts_of(layout.mesh.sizes.values()))
+    for start, mesh_start, size in spans:
+        mesh_cuts |= {mesh_start * cut // start for cut in cuts if start < cut < start * size}
+    mesh = refine_mesh(layout.mesh, mesh_cuts)
+    axis_at = _axis_starts(layout, mesh)
+    view: list[tuple[int, tuple[str, ...]]] = []
+    for low, high in pairwise([*sorted(cuts), 0]):
+        here = [(n, parts_of(axes, layout.mesh, mesh)) for at, n, axes in uneven if at == low]
+        ones = [dim for dim in here if dim[0] == 1]
+        wanted = list(zip(cuts_of(shape), shape, strict=False)).count((low, 1))
+        view += ones + [(1, ())] * (wanted - len(ones))
+        if high:
+            even = (high // low, tuple(axis_at[at] for at in sorted(axis_at) if low <= at < high))
+            view.append(next((dim for dim in here if dim[0] > 1), even))
+    sizes, splits = (tuple(dim[0] for dim in view), tuple(dim[1] for dim in view))
+    return Layout(mesh, sizes, splits, parts_of(layout.partial, layout.mesh, mesh))
+
+
+def on_one_shape(source: Layout, target: Layout) -> tuple[Layout, Layout]:
+    """Both on a view of the target's shape, or as they are where there is none."""
+    finer = reshaped(source, target.shape)
+    second = finer and reshaped(target, finer.shape)
+    first = second and reshaped(source, second.shape)
+    return (first, second) if first and second and first.shape == second.shape else (source, target)
+
+
+def on_one_mesh(source: Layout, target: Layout) -> tuple[Layout, Layout]:
+    """Both on a common refinement of their meshes, or as they are where there is none."""
+    cuts = {*cuts_of(source.mesh.sizes.values()), *cuts_of(target.mesh.sizes.values())}
+    if source.mesh.devices != target.mesh.devices or not is_chain(cuts):
+        return source, target
+    mesh = refine_mesh(source.mesh, cuts)
+
+    def moved(side: Layout) -> Layout:
+        splits = tuple(parts_of(axes, side.mesh, mesh) for axes in side.splits)
+        return Layout(mesh, side.shape, splits, parts_of(side.partial, side.mesh, mesh))
+
+    return moved(source), moved(target)
 
 
 def refine_mesh(mesh: Mesh, cuts: Iterable[int]) -> Mesh:
@@ -124,21 +180,33 @@ def _refine(
     return [_recut(layout, mesh, sorted(tensor_cuts)) for layout in layouts]
 
 
+def _even_dimensions(layout: Layout) -> Iterator[tuple[int, tuple[str, ...]]]:
+    """The cut before each, and its axes."""
+    dims = zip(cuts_of(layout.shape), layout.shape, layout.splits, layout.counts, strict=False)
+    return ((start, axes) for start, size, axes, count in dims if size % count == 0)
+
+
 def _spans(layout: Layout) -> Iterator[Span]:
     sizes = layout.mesh.sizes
     mesh_starts = dict(zip(sizes, cuts_of(sizes.values()), strict=False))
-    for start, axes in zip(cuts_of(layout.shape), layout.splits, strict=False):
+    for start, axes in _even_dimensions(layout):
         for axis in axes:
             if sizes[axis] > 1:
                 yield start, mesh_starts[axis], sizes[axis]
             start *= sizes[axis]
 
 
-def _recut(layout: Layout, mesh: Mesh, cuts: Sequence[int]) -> Layout:
+def _axis_starts(layout: Layout, finer: Mesh) -> dict[int, str]:
+    """Which axis of the finer mesh divides the tensor from each cut on."""
     axis_at = {}
-    for start, axes in zip(cuts_of(layout.shape), layout.splits, strict=False):
-        for part in parts_of(axes, layout.mesh, mesh):
-            axis_at[start] = (part,)
-            start *= mesh.sizes[part]
-    splits = tuple(axis_at.get(cut, ()) for cut in cuts[:-1])
+    for start, axes in _even_dimensions(layout):
+        for part in parts_of(axes, layout.mesh, finer):
+            axis_at[start] = part
+            start *= finer.sizes[part]
+    return axis_at
+
+
+def _recut(layout: Layout, mesh: Mesh, cuts: Sequence[int]) -> Layout:
+    axis_at = _axis_starts(layout, mesh)
+    splits = tuple((axis_at[cut],) if cut in axis_at else () for cut in cuts[:-1])
     return Layout(mesh, sizes_between(cuts), splits, parts_of(layout.partial, layout.mesh, mesh))

@@ -25,6 +25,13 @@ class Replay:
     peak_elements: int
 
 
+def check(plan: Plan) -> None:
+    """Raise WrongPlan unless the plan works and its figures are the ones that a replay counts."""
+    stated = Replay(plan.received, plan.peak_elements)
+    if (counted := simulate(plan)) != stated:
+        raise WrongPlan(f"the plan states {stated}, but the simulator counts {counted}")
+
+
 def simulate(plan: Plan) -> Replay:
     """Raise WrongPlan unless each step is what it says and each device ends with its tile."""
     source, target = plan.source, plan.target
@@ -89,4 +96,4 @@ def _check_pattern(
             equal = len(set(sizes)) == 1 or not (step.source.even and step.target.even)
             right = to_group and sum(sizes) == whole and equal
         if not right:
-            raise WrongPlan(f"device {device}'s messages are not those of a {step.kind}")
+            raise WrongPlan(f"device {device}'s messages are not those of the {step.kind}")

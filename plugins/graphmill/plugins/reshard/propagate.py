@@ -1,0 +1,187 @@
+"""Following layouts through a graph, to find where a tensor has to move."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from math import prod
+
+import onnx_ir as ir
+
+from graphmill.engine import Context, Shapes, op_name, subgraphs
+from graphmill.plugins.reshard.annotations import addends_of, from_spec
+from graphmill.plugins.reshard.layouts import Layout, LayoutError, Mesh
+from graphmill.plugins.reshard.planner import plan_exchange, plan_transfer
+from graphmill.plugins.reshard.refine import on_one_mesh, reshaped
+from graphmill.plugins.reshard.steps import Plan
+from graphmill.plugins.reshard.validate import blaming, label
+
+CARRIERS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose"})
+READS_NO_DATA = frozenset({"Shape", "Size", "Constant"})
+
+
+@dataclass
+class Transfer:
+    value: ir.Value
+    plan: Plan
+    readers: list[ir.Node]
+    """The nodes that share its result; none when only a graph's output needs it."""
+
+
+@dataclass
+class Propagation:
+    """One device configuration of one model, at fixed input sizes."""
+
+    ctx: Context
+    configuration: ir.ModelConfiguration
+    dims: Mapping[str, int]
+    shapes: Shapes
+    collectives_only: bool
+    held: dict[ir.Value, Layout] = field(default_factory=dict)
+    """As produced. Inputs and weights are absent: they are loaded as each reader wants them."""
+    carried: list[ir.Value] = field(default_factory=list)
+    transfers: dict[tuple[ir.Value, Layout], Transfer] = field(default_factory=dict)
+    unplanned: dict[ir.Value, str] = field(default_factory=dict)
+    """Tensors whose transfers are left out, and why."""
+
+    def run(self) -> None:
+        self._visit_graph(self.ctx.model.graph)
+        for value in self.ctx.model.graph.outputs:
+            if layout := self.held.get(value):
+                self._move(value, layout, replace(layout, partial=()), None)
+
+    def _visit_graph(self, graph: ir.Graph) -> None:
+        for node in graph:
+            for body in subgraphs(node):
+                self._visit_graph(body)
+                for value in body.outputs:
+                    self._move(value, self.held.get(value), self._whole(value), node)
+            with blaming(label(node)):
+                self._visit(node)
+
+    def _visit(self, node: ir.Node) -> None:
+        stated = self._stated(node)
+        carries = op_name(node) in CARRIERS
+        for index, value in enumerate(node.inputs):
+            if value is None or op_name(node) in READS_NO_DATA:
+                continue
+            if value in stated:
+                self._move(value, self.held.get(value), stated[value], node)
+            elif not stated and value in self.held and not (carries and index == 0):
+                self._move(value, self.held[value], self._whole(value), node)
+        if carries and (data := node.inputs[0]):
+            self._carry(node, data, stated.get(data, self.held.get(data)), stated)
+        for value in node.outputs:
+            if value in stated:
+                if layout := stated[value]:
+                    self.held[value] = layout
+            elif carries or op_name(node) == "Constant":
+                continue
+            elif stated:
+                self.unplanned[value] = f"{label(node)} does not say how it leaves it"
+            elif layout := self._whole(value):
+                self.held[value] = layout
+
+    def _carry(
+        self,
+        node: ir.Node,
+        data: ir.Value,
+        layout: Layout | None,
+        stated: Mapping[ir.Value, Layout | None],
+    ) -> None:
+        result = node.outputs[0]
+        before, after = self._sizes(data), self._sizes(result)
+        if layout is None:
+            return
+        if before is None or after is None:
+            if layout.split_axes or layout.partial:
+                self.unplanned[result] = "its size is unknown"
+            return
+        if node.op_type == "Transpose":
+            order = node.attributes.get_ints("perm") or range(len(before))[::-1]
+            view = reshaped(layout, before) or self._settle(data, layout, before, node)
+            layout = _transposed(view, before, order)
+        # Where the new shape cannot express the tiles, they stay as they are, and the reshape
+        # becomes part of the next transfer.
+        layout = reshaped(layout, after) or layout
+        if result in stated:
+            self._move(result, layout, stated[result], node)
+        else:
+            self.held[result] = layout
+            self.carried.append(result)
+
+    def _settle(
+        self, value: ir.Value, layout: Layout, shape: tuple[int, ...], reader: ir.Node
+    ) -> Layout:
+        """Move the tensor to the nearest layout that cuts one dimension of its real shape."""
+        choices = []
+        for dim in range(len(shape)):
+            splits = tuple(layout.split_axes if d == dim else () for d in range(len(shape)))
+            choices.append(replace(layout, shape=shape, splits=splits))
+        target = min(
+            choices, key=lambda it: (not it.even, self._plan(layout, it).received_elements)
+        )
+        self._move(value, layout, target, reader)
+        return target
+
+    def _move(
+        self, value: ir.Value, source: Layout | None, target: Layout | None, reader: ir.Node | None
+    ) -> None:
+        if source is None or target is None:
+            return
+        plan = self._plan(source, target)
+        if plan.steps:
+            transfer = self.transfers.setdefault((value, target), Transfer(value, plan, []))
+            if reader is not None and reader not in transfer.readers:
+                transfer.readers.append(reader)
+
+    def _plan(self, source: Layout, target: Layout) -> Plan:
+        if set(source.mesh.devices) != set(target.mesh.devices) and not target.partial:
+            return plan_exchange(source, target)
+        source, target = on_one_mesh(source, target)
+        if self.collectives_only:
+            with suppress(LayoutError):
+                return plan_transfer(source, target, collectives_only=True)
+        return plan_transfer(source, target)
+
+    def _stated(self, node: ir.Node) -> dict[ir.Value, Layout | None]:
+        """What the node's annotations say; None where that cannot be planned with."""
+        stated: dict[ir.Value, Layout | None] = {}
+        for entry in node.device_configurations:
+            if entry.configuration and entry.configuration.name == self.configuration.name:
+                addends = addends_of(node, self.configuration.name)
+                for spec in entry.sharding_specs:
+                    if value := spec.value:
+                        stated[value] = self._layout(spec, value, addends.get(value, 1))
+        return stated
+
+    def _layout(self, spec: ir.ShardingSpec, value: ir.Value, addends: int) -> Layout | None:
+        try:
+            if (sizes := self._sizes(value)) is None:
+                raise LayoutError("its size is unknown")
+            return from_spec(spec, sizes, self.configuration.num_devices, self.dims, addends)
+        except LayoutError as error:
+            self.unplanned[value] = str(error)
+            return None
+
+    def _whole(self, value: ir.Value) -> Layout | None:
+        sizes = self._sizes(value)
+        mesh = Mesh((("d0", self.configuration.num_devices),))
+        return None if sizes is None else Layout.replicated(mesh, sizes)
+
+    def _sizes(self, value: ir.Value) -> tuple[int, ...] | None:
+        shape = self.shapes.shape(value)
+        sizes = tuple(size for size in shape or () if isinstance(size, int))
+        return sizes if sizes == shape else None
+
+
+def _transposed(view: Layout, shape: Sequence[int], order: Sequence[int]) -> Layout:
+    """Permute the dimensions of `shape`, each of which is a run of the view's."""
+    runs, end = [], 0
+    for size in shape:
+        start, end = end, min(end + 1, len(view.shape))
+        while prod(view.shape[start:end]) != size:
+            end += 1
+        runs.append(range(start, end))
+    dims = [*(dim for axis in order for dim in runs[axis]), *range(end, len(view.shape))]
+    sizes, splits = tuple(view.shape[d] for d in dims), tuple(view.splits[d] for d in dims)
+    return replace(view, shape=sizes, splits=splits)
