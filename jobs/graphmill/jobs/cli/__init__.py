@@ -1,4 +1,4 @@
-"""The `graphmill` command. Each subcommand is the `command` of a module, imported only when used."""
+"""The `graphmill` command. Each subcommand is a module's `command`, imported only when used."""
 
 from importlib import import_module
 from typing import Any
@@ -7,6 +7,10 @@ import click
 
 COMMANDS = {
     "optimize": ("optimize", "Optimize a model, or a folder, bucket or hub repository of them."),
+    "run": ("run", "Run a job file."),
+    "status": ("status", "Show what is queued, running, done and failed."),
+    "retry": ("retry", "Queue failed models for the next run."),
+    "cancel": ("cancel", "Cancel queued and running models."),
     "reshard": ("reshard", "Explain how to move a sharded tensor to another shape or layout."),
 }
 

@@ -27,6 +27,12 @@ state_flag = click.option(
     "--state", metavar="DIR", help="Where the queue is kept.  [default: OUTPUT.graphmill]"
 )
 
+queue_arguments = _together(
+    click.argument("target", metavar="JOB.yaml|OUTPUT"),
+    click.argument("patterns", metavar="[PATTERN]...", nargs=-1),
+    state_flag,
+)
+
 settings_flags = _together(
     click.option("--chain", metavar="PASS,...", help="Passes in order.  [default: fold,patterns]"),
     click.option("--skip", multiple=True, metavar="RULE", help="Leave out a rule or a pass."),
@@ -42,6 +48,9 @@ settings_flags = _together(
     ),
     click.option("--no-verify", is_flag=True, help="Do not compare the result with its source."),
     click.option("--inputs", multiple=True, metavar="FILE.npz", help="Verify on these inputs."),
+    click.option("--require-verified", is_flag=True, help="Fail a model that is not verified."),
+    click.option("--tolerance", type=float, help="The difference that verification allows."),
+    click.option("--custom-ops", multiple=True, metavar="LIB.so", help="An operator library."),
     click.option("--strict", is_flag=True, help="Fail a model when a pass is rolled back."),
     click.option(
         "--threads", type=click.IntRange(1), metavar="N", help="CPUs for each model.  [default: 1]"
@@ -77,16 +86,26 @@ def take_settings(flags: dict[str, Any]) -> Settings:
     from graphmill.engine.settings import Settings, parse_options
 
     chain = flags.pop("chain")
+    verify = {
+        "enabled": not flags.pop("no_verify"),
+        "inputs": flags.pop("inputs"),
+        "required": flags.pop("require_verified"),
+        "tolerance": flags.pop("tolerance"),
+        "libraries": flags.pop("custom_ops"),
+    }
     values = {
         "chain": None if chain is None else _names([chain]),
         "skip": _names(flags.pop("skip")),
         "options": _nested(flags.pop("options")),
         "dims": dict(_pair(text, "--dim", "NAME=SIZE") for text in _names(flags.pop("dims"))),
-        "verify": {"enabled": not flags.pop("no_verify"), "inputs": flags.pop("inputs")},
+        "verify": given(verify),
         **{name: flags.pop(name) for name in ("opset", "math", "strict", "threads")},
     }
-    given = {name: value for name, value in values.items() if value is not None}
-    return parse_options(Settings, given, "settings")
+    return parse_options(Settings, given(values), "settings")
+
+
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
 
 
 def _names(lists: Iterable[str]) -> list[str]:

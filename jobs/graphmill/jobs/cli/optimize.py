@@ -10,6 +10,7 @@ import click
 
 from graphmill.jobs.cli.flags import run_flags, settings_flags, take_settings
 from graphmill.jobs.cli.wording import outcome_text, print_json, say, warnings_of
+from graphmill.jobs.cluster import refuse_package_cache
 
 if TYPE_CHECKING:
     from graphmill.engine.result import Result
@@ -34,6 +35,7 @@ def command(sources: tuple[str, ...], output: str, **flags: Any) -> None:
 
         run_and_exit(job_of_arguments(sources, output, settings), **flags)
     target = Path(output, source.name) if output.endswith("/") or Path(output).is_dir() else output
+    refuse_package_cache(str(Path(target).absolute()))
     if flags["dry_run"]:
         say(f"{source}: would be optimized into {target}")
         return
@@ -46,7 +48,7 @@ def command(sources: tuple[str, ...], output: str, **flags: Any) -> None:
 
 
 def _optimize_here(source: Path, output: Path, settings: Settings) -> Result:
-    # Imports and graphs make many objects and little garbage: collecting seldom saves time.
+    # Imports and graphs make many objects and little garbage: it pays to collect seldom.
     gc.set_threshold(200_000, 50, 100)
     from graphmill.engine.pipeline import optimize_file
 

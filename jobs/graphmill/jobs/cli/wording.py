@@ -48,6 +48,7 @@ def outcome_text(result: Result) -> str:
 
 
 def warnings_of(result: Result) -> Iterator[str]:
+    yield from map(str, result.blamed)
     for report in result.passes:
         if report.error:
             yield f"{report.name} was rolled back: {report.error}"

@@ -1,0 +1,104 @@
+"""What `optimize` and `run` share once there is a job: signals, the dry run and the exit status."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+from graphmill.engine.errors import ConfigError
+from graphmill.engine.settings import Settings
+from graphmill.jobs.cli.flags import given
+from graphmill.jobs.cli.progress import Display
+from graphmill.jobs.cli.wording import print_json, say
+from graphmill.jobs.driver import run_job
+from graphmill.jobs.job import Job, Source
+from graphmill.jobs.observer import Observer
+from graphmill.jobs.plan import Plan
+from graphmill.jobs.stores import normalize
+
+
+def job_of_arguments(sources: Sequence[str], output: str, settings: Settings) -> Job:
+    """Several sources, as a shell makes of a glob, keep their places below a common folder."""
+    if output.lower().endswith(".onnx") and not Path(output).is_dir():
+        if len(sources) == 1 and "://" not in sources[0] and not Path(sources[0]).exists():
+            raise ConfigError(f"{sources[0]}: not found")
+        raise ConfigError(f"{output}: only one local file becomes a file; name a folder")
+    listed = [Source(path=source) for source in sources]
+    if len(sources) > 1 and not any("://" in source for source in sources):
+        paths = [Path(normalize(source)) for source in sources]
+        top = os.path.commonpath([path.parent for path in paths])
+        listed = [
+            Source(
+                path=str(path), into=str((path if path.is_dir() else path.parent).relative_to(top))
+            )
+            for path in paths
+            if path.suffix.lower() == ".onnx" or not path.is_file()
+        ] or listed
+    return Job(sources=tuple(listed), output=output, **dict(settings))
+
+
+def run_and_exit(
+    job: Job, *, dry_run: bool, limit: int | None, prune: bool, as_json: bool, **flags: Any
+) -> NoReturn:
+    """Run `job`, with the other `flags` in place of its keys of the same names."""
+    job = job.model_copy(update=given(flags))
+    if dry_run:
+        _show_plan(Plan(job, limit), prune, as_json)
+        raise SystemExit(0)
+    with _stop_on_signals() as (stop, signals), closing(Display()) as display:
+        observers: list[Observer] = [display]
+        run = run_job(job, limit=limit, prune=prune, observers=observers, stop=stop)
+    if as_json:
+        print_json(run.models, orphans=run.orphans)
+    if run.stopped:
+        raise SystemExit(128 + signals[0])
+    cancelled = any(model.status == "cancelled" for model in run.models)
+    raise SystemExit(1 if cancelled or run.failures(job.fail_on) else 0)
+
+
+@contextmanager
+def _stop_on_signals() -> Iterator[tuple[threading.Event, list[int]]]:
+    """The first signal asks the run to stop; a second Ctrl-C does not wait for that."""
+    stop, received = threading.Event(), list[int]()
+
+    def handle(number: int, _: object) -> None:
+        received.append(number)
+        if received.count(signal.SIGINT) > 1:
+            raise KeyboardInterrupt
+        threading.Thread(target=stop.set).start()  # the code that we interrupt may hold its lock
+
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop, received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _show_plan(plan: Plan, prune: bool, as_json: bool) -> None:
+    rows = [(task, "optimize", plan.why(task)) for task in plan.to_do]
+    rows += [(task, "wait", "beyond the limit") for task in plan.put_off]
+    for task in plan.settled:
+        commit = plan.record(task).commit
+        failed = commit is not None and commit.result.status == "failed"
+        rows.append((task, "skip", "known failure" if failed else "unchanged"))
+    companions = plan.companions({task.name for task in (*plan.to_do, *plan.settled)})
+    copies = [(task, "copy", why) for task in companions.values() if (why := plan.why(task))]
+    orphans = [record.name for record in plan.orphans() if record.name in plan.output_stamps]
+    for task, action, reason in (*rows, *copies):
+        if reason != "unchanged":
+            say(f"{action:8} {task.name}: {reason}")
+    for name in orphans:
+        say(f"{'remove' if prune else 'leave':8} {name}: its source is gone")
+    for note in plan.notes:
+        say(note)
+    say(f"Dry run: {len(plan.to_do)} of {len(plan.models)} model(s) would be optimized")
+    if as_json:
+        models = [
+            {"name": task.name, "source": task.source, "action": action, "reason": reason}
+            for task, action, reason in rows
+        ]
+        print_json(models, orphans=orphans)

@@ -1,0 +1,142 @@
+"""Joining a Ray cluster, or starting a Ray that talks to nothing outside this machine."""
+
+import logging
+import os
+import secrets
+import signal
+import site
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from graphmill.engine.errors import ConfigError
+from graphmill.jobs.redaction import redact
+from graphmill.jobs.scratch import scratch_folder, sweep
+
+_USER_HOME = "GRAPHMILL_USER_HOME"
+_LONGEST_TEMP_PATH = 20  # Ray's sockets lie deep below it, and their paths end at 107 bytes
+_OBJECT_STORE_BYTES = 256 << 20  # by default it takes 30% of memory, and we send no weights
+
+_lock = threading.Lock()
+_session = ExitStack()
+_users = 0
+
+
+@contextmanager
+def ray_session(address: str | None = None, cpus: int | None = None) -> Iterator[None]:
+    """Connect this process to the Ray at `address` or RAY_ADDRESS, or else to one of its own.
+
+    Sessions nest, across threads too, and a Ray that the caller has initialized is used as it is.
+    Our own Ray ends with the thread that started it, so the first session must end last.
+    """
+    global _users
+    with _lock:
+        if not _users and not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+            address = address or os.environ.get("RAY_ADDRESS")
+            own = address in (None, "", "local")
+            _session.enter_context(_own_ray(cpus) if own else _connection(address=address))
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _session.close()
+
+
+def refuse_package_cache(location: str) -> None:
+    """`ray job submit` runs us in a copy of the working directory, which Ray later removes."""
+    if "/runtime_resources/working_dir_files/" in location:
+        raise ConfigError(
+            f"{location} is in Ray's copy of the working directory, where it would be lost; "
+            "give an absolute path or a bucket"
+        )
+
+
+def restore_home() -> None:
+    """In a worker of our own Ray, give credentials and caches the user's home folder back."""
+    if home := os.environ.get(_USER_HOME):
+        os.environ["HOME"] = home
+
+
+@contextmanager
+def _own_ray(cpus: int | None) -> Iterator[None]:
+    parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH else "/tmp"
+    with scratch_folder(parent) as home, ExitStack() as stack:
+        # Only this file keeps Ray from asking the clouds' metadata addresses where it runs.
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        private = {
+            "HOME": str(home),
+            _USER_HOME: str(Path.home()),
+            "PYTHONUSERBASE": site.getuserbase(),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on every system
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        }
+        stack.callback(sweep)  # what workers left, if they were stopped
+        with _environment(private):
+            stack.enter_context(_private_settings())
+            stack.enter_context(
+                _connection(
+                    address="local",
+                    num_cpus=cpus,
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    _temp_dir=str(home),
+                )
+            )
+        yield
+
+
+@contextmanager
+def _private_settings() -> Iterator[None]:
+    """Ray reads its token and the loopback switch once, and may have run here before."""
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    AuthenticationTokenLoader.instance().reset_cache()
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before
+        AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _connection(**options: Any) -> Iterator[None]:
+    import ray
+
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        try:
+            ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+        except Exception as error:  # Ray's errors share no base
+            reason = " ".join(redact(str(error)).split())
+            raise ConnectionError(f"no Ray at {options['address']}: {reason}") from error
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)  # Ray has put its own there
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

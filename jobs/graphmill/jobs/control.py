@@ -1,0 +1,71 @@
+"""Looking at and steering a queue from any machine that reaches its store."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from graphmill.engine.errors import ConfigError
+from graphmill.jobs.jobfile import load_job
+from graphmill.jobs.patterns import Patterns
+from graphmill.jobs.queue import Queue, Record, state_location
+
+
+def find_state(target: str, state: str | None = None) -> str:
+    """The state's location for a job file or an output."""
+    if "://" not in target and (Path(target).is_file() or target.endswith((".yaml", ".yml"))):
+        job = load_job(target, check_passes=False)  # this machine need not have the plugins
+        return state_location(job.output, state or job.state)
+    return state_location(target, state)
+
+
+def select(queue: Queue, patterns: Sequence[str] = ()) -> list[Record]:
+    """The records that match, or all, by name. It is an error if there are none."""
+    records = queue.records()
+    if not records:
+        raise ConfigError(f"no queue at {queue.store.location}: nothing has run, or give --state")
+    wanted = Patterns(patterns or ["/"])
+    if not (chosen := [records[name] for name in sorted(records) if wanted.match(name)]):
+        raise ConfigError(f"nothing in the queue matches {' or '.join(patterns)}")
+    return chosen
+
+
+def status_of(record: Record) -> str:
+    """`queued`, `running`, `cancelled`, `done` or `failed`."""
+    finished = record.commit if record.state == "finished" else None
+    return finished.result.status if finished else record.state
+
+
+def retry(queue: Queue, patterns: Sequence[str] = ()) -> list[str]:
+    """Queue failed and cancelled jobs for the next run, and return their names."""
+
+    def change(record: Record) -> Record | None:
+        commit = record.commit and record.commit.model_copy(update={"recipe": ""})
+        return queue.enqueue(record, commit=commit)
+
+    return _change_all(queue, patterns, ("failed", "cancelled"), change)
+
+
+def cancel(queue: Queue, patterns: Sequence[str] = ()) -> list[str]:
+    """Withdraw queued and running jobs from the runs under way, and return their names."""
+
+    def change(record: Record) -> Record | None:
+        return queue.advance(record, state="cancelled")
+
+    return _change_all(queue, patterns, ("queued", "running"), change)
+
+
+def _change_all(
+    queue: Queue,
+    patterns: Sequence[str],
+    statuses: tuple[str, ...],
+    change: Callable[[Record], Record | None],
+) -> list[str]:
+    def apply(record: Record) -> str | None:
+        while status_of(record) in statuses:
+            if change(record):
+                return record.name
+            record = queue.get(record.name)
+        return None
+
+    # Waiting jobs first, or workers would start them as the running ones are cancelled.
+    records = sorted(select(queue, patterns), key=lambda record: record.state == "running")
+    return sorted(filter(None, queue.store.each(apply, records)))

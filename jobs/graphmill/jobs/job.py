@@ -1,0 +1,165 @@
+"""A job: which models to optimize, how, and where the results go."""
+
+import re
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from graphmill.engine.settings import Options, Settings
+
+OnFailure = Literal["keep", "copy", "omit"]
+_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]*)", value)) and match[2] in _SECONDS:
+        return float(match[1]) * _SECONDS[match[2]]
+    raise ValueError("expected a time such as 90s, 20m or 2h")
+
+
+def _size(value: Any) -> Any:
+    """Sizes may be spelt as Kubernetes spells them: 4Gi, 500M."""
+    return f"{value}B" if isinstance(value, str) and value.endswith(tuple("ikKMGT")) else value
+
+
+def _at_least_1_mb(size_bytes: int) -> int:
+    if size_bytes < 10**6:
+        raise ValueError("expected a size with its unit, such as 500MB or 4GiB")
+    return size_bytes
+
+
+def _listed(value: Any, single: type | tuple[type, ...] = str) -> Any:
+    return [value] if isinstance(value, single) else value
+
+
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
+Size = Annotated[ByteSize, BeforeValidator(_size), AfterValidator(_at_least_1_mb)]
+Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed)]
+
+
+class Source(Options):
+    """A place that holds models."""
+
+    path: str
+    """A folder, file or glob, local or at an s3://, gs://, az:// or hf:// address."""
+    include: Names = ()
+    """Patterns of the models to take; by default every `.onnx` file."""
+    exclude: Names = ()
+    """Patterns of the models and companion files to leave."""
+    into: str = ""
+    """The folder of the output that mirrors this source."""
+    companions: bool = True
+    """Copy the files that stand beside the models."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @field_validator("into")
+    @classmethod
+    def _within_output(cls, into: str) -> str:
+        if into.startswith("/") or ".." in into.split("/"):
+            raise ValueError("expected a folder inside the output")
+        return "/".join(part for part in into.split("/") if part not in ("", "."))
+
+
+class Limits(Options):
+    """What one model may use."""
+
+    time: Seconds = 3600.0
+    """Wall-clock time for the chain and its verification."""
+    memory: Size | None = None
+    """Resident memory, without mapped files."""
+    scratch: Size | None = None
+    """Temporary disk: downloads and the result before it is published."""
+    attempts: PositiveInt = 3
+    """Tries after a crash, a lost worker or a storage fault. A bad file gets one."""
+
+
+class Terms(Settings):
+    """The engine's settings for one model, and how the queue treats it."""
+
+    priority: int = 0
+    """Higher goes first."""
+    limits: Limits = Field(default_factory=Limits)
+    on_failure: OnFailure = "keep"
+    """Keep the last result, copy the source, or omit the model from the output."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shorthands(cls, values: Any) -> Any:
+        """`verify: false`, `inputs:` beside `dims:`, and one name for a list of one."""
+        if not isinstance(values, dict):
+            return values
+        values = dict(values)
+        for key in ("chain", "skip"):
+            if isinstance(values.get(key), str):
+                values[key] = [name.strip() for name in values[key].split(",")]
+        if isinstance(values.get("verify"), bool):
+            values["verify"] = {"enabled": values["verify"]}
+        if "inputs" in values and isinstance(verify := values.get("verify", {}), dict):
+            if "inputs" in verify:
+                raise ValueError("inputs are given twice")
+            values["verify"] = {**verify, "inputs": values.pop("inputs")}
+        if isinstance(verify := values.get("verify"), dict) and "inputs" in verify:
+            values["verify"] = {**verify, "inputs": _listed(verify["inputs"])}
+        return values
+
+    def settings(self) -> Settings:
+        return Settings(**{name: getattr(self, name) for name in Settings.model_fields})
+
+
+class Override(Terms):
+    """Other terms for some models. Tables are merged into the job's; all else replaces."""
+
+    match: Names = Field(min_length=1)
+    """Patterns of models, by their names in the output."""
+
+
+class Job(Terms):
+    """All that a job file says."""
+
+    version: Literal[1] = 1
+    sources: Annotated[
+        tuple[Source, ...], BeforeValidator(partial(_listed, single=(str, dict, Source)))
+    ] = Field(min_length=1)
+    output: str
+    """The folder or bucket that mirrors the sources."""
+    state: str | None = None
+    """Where the queue is kept; by default OUTPUT.graphmill."""
+    overrides: tuple[Override, ...] = ()
+    """Applied in order, so that the last match wins."""
+    fail_on: Literal["any", "new"] = "any"
+    """Whether a failure that the last run reported fails this one too."""
+    workers: PositiveInt | None = None
+    """Models at a time; by default as many as there are CPUs."""
+    address: str | None = None
+    """The Ray cluster to join; by default RAY_ADDRESS, or else a Ray of our own."""
+
+    def terms(self, overrides: tuple[Override, ...] = ()) -> Terms:
+        """The terms of a model that these overrides match."""
+        values: dict[str, Any] = {}
+        for layer in (self, *overrides):
+            given = layer.model_dump(include=set(Terms.model_fields), exclude_unset=True)
+            values = _merged(values, given)
+        return Terms.model_validate(values)
+
+
+def _merged(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(below)
+    for key, value in above.items():
+        both_tables = isinstance(value, dict) and isinstance(below.get(key), dict)
+        merged[key] = _merged(below[key], value) if both_tables else value
+    return merged

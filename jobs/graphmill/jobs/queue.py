@@ -1,0 +1,183 @@
+"""The durable queue: one record for each file of the output, kept in the store.
+
+A record is a numbered series, `queue/ID/NUMBER.json`, of which the highest counts. To queue,
+claim, renew, commit, cancel or take over is to create the next number if it is absent. Whoever
+acts on an outdated record therefore fails, and a store needs no other kind of lock.
+"""
+
+import errno
+import hashlib
+import json
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from graphmill.engine.errors import ConfigError
+from graphmill.engine.result import Result
+from graphmill.jobs.redaction import redact
+from graphmill.jobs.stores import Store, normalize, open_store
+
+RENEW_S = 4.0
+"""How often a worker renews its claim."""
+CLAIM_S = 30.0
+"""How long others watch a claim go unrenewed before they take the job over."""
+
+_FILE = re.compile(r"queue/(\w+)/(\d+)\.json")
+
+
+class Stored(BaseModel):
+    """Data that is kept in the state."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Failure(Stored):
+    cause: str
+    error: str
+
+    @classmethod
+    def of_storage(cls, error: OSError) -> "Failure":
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        return cls(cause="disk_full" if full else "io", error=redact(str(error)))
+
+
+class Commit(Stored):
+    """What a finished job read, and what it left in the output."""
+
+    result: Result
+    run: str
+    """The run that made the result."""
+    recipe: str
+    """A digest of the settings and versions."""
+    allowance: str
+    """A digest of the limits and of `on_failure`, which matter only after a failure."""
+    read: dict[str, str] = Field(default_factory=dict)
+    """Stamps by name in the source: the model's, then its external data's (empty if missing)."""
+    digest: str = ""
+    """A digest of those files' content."""
+    written: dict[str, str] = Field(default_factory=dict)
+    """Stamps by name in the output."""
+    superseded: dict[str, str] = Field(default_factory=dict)
+    """Likewise, for earlier results' files that are yet to be removed."""
+
+
+class Record(Stored):
+    version: Literal[1] = 1
+    name: str
+    """The file's name in the output."""
+    number: int = 0
+    """The place in the series; 0 before anything is stored."""
+    state: Literal["queued", "running", "finished", "cancelled"] = "queued"
+    source: str = ""
+    companion: bool = False
+    run: str = ""
+    """The run that claimed the job last."""
+    host: str = ""
+    queued_at: float = 0.0
+    updated_at: float = 0.0
+    attempts: int = 0
+    setback: Failure | None = None
+    """Why the last attempt came to nothing."""
+    size_bytes: int = 0
+    """The model with its external data, once a worker has seen it."""
+    commit: Commit | None = None
+    """The latest commit, which stays while the job is done again."""
+
+
+def state_location(output: str, state: str | None = None) -> str:
+    """Beside the output by default: a model server would take a folder inside it for a model."""
+    if state is not None:
+        return normalize(state)
+    output = normalize(output)
+    if re.fullmatch(r"/|\w+://[^/]*", output):
+        raise ConfigError(f"there is no place beside {output} for the queue; give one as --state")
+    return f"{output}.graphmill"
+
+
+def digest_of(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def refuse_newer(content: bytes, location: str) -> None:
+    """Raise if stored data that we cannot read is a later release's, rather than damaged."""
+    if (version := re.match(rb'\{"version": ?(\d+)', content)) and int(version[1]) > 1:
+        raise ConfigError(f"{location} was written by a newer Graphmill; upgrade this one")
+
+
+class Queue:
+    def __init__(self, location: str) -> None:
+        self.store: Store = open_store(location)
+
+    def records(self) -> dict[str, Record]:
+        """Every record, by name."""
+        series = _by_series(self.store.list("queue"))
+        found = self.store.each(lambda item: self._latest(*item), series.items())
+        return {record.name: record for record in found if record.name}
+
+    def get(self, name: str) -> Record:
+        series = _series_of(name)
+        return self._latest(series, self._numbers(series)).model_copy(update={"name": name})
+
+    def advance(self, record: Record, **changes: Any) -> Record | None:
+        """Store `record` with these changes, unless someone else has changed it since."""
+        series, number = _series_of(record.name), record.number + 1
+        new = record.model_copy(update={**changes, "number": number, "updated_at": time.time()})
+        if not self.store.create(_file(series, number), new.model_dump_json().encode()):
+            return None
+        # Old numbers are removed, so ours may have been free only because it is long past.
+        numbers = self._numbers(series)
+        for old in numbers[:-1]:
+            self.store.delete(_file(series, old))
+        return new if numbers[-1:] == [number] else None
+
+    def is_latest(self, record: Record) -> bool:
+        return self._numbers(_series_of(record.name))[-1:] == [record.number]
+
+    def enqueue(self, record: Record, **changes: Any) -> Record | None:
+        """Queue a job afresh, with all of its attempts."""
+        fresh = {"state": "queued", "queued_at": time.time(), "attempts": 0, "setback": None}
+        return self.advance(record, **fresh, **changes)
+
+    def forget(self, record: Record) -> None:
+        series = _series_of(record.name)
+        for number in self._numbers(series):
+            if number <= record.number:
+                self.store.delete(_file(series, number))
+
+    def _numbers(self, series: str) -> list[int]:
+        return _by_series(self.store.list(f"queue/{series}"))[series]
+
+    def _latest(self, series: str, numbers: list[int]) -> Record:
+        while numbers:
+            file = _file(series, numbers[-1])
+            try:
+                content = self.store.read(file)
+                return Record.model_validate_json(content)
+            except FileNotFoundError:  # superseded since the listing
+                numbers = self._numbers(series)
+            except ValidationError:  # damaged, as by a power cut: the job is done again
+                refuse_newer(content, self.store.locate(file))
+                return Record(name="", number=numbers[-1])
+        return Record(name="")
+
+
+def _series_of(name: str) -> str:
+    return hashlib.sha256(os.fsencode(name)).hexdigest()[:32]
+
+
+def _file(series: str, number: int) -> str:
+    return f"queue/{series}/{number}.json"
+
+
+def _by_series(files: Iterable[str]) -> defaultdict[str, list[int]]:
+    numbers: defaultdict[str, list[int]] = defaultdict(list)
+    for match in filter(None, map(_FILE.fullmatch, files)):
+        numbers[match[1]].append(int(match[2]))
+    for series in numbers.values():
+        series.sort()
+    return numbers

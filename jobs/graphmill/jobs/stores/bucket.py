@@ -1,0 +1,114 @@
+"""S3, Google Cloud Storage and Azure, through obstore. Credentials come from the environment."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from obstore import exceptions
+from obstore.store import from_url
+
+from graphmill.engine.errors import ConfigError
+from graphmill.jobs.redaction import redact
+from graphmill.jobs.stores.base import Entry, Store
+
+if TYPE_CHECKING:
+    from obstore import ObjectMeta
+    from obstore.store import RetryConfig
+
+# Ride out a minute or two away, and notice the store's return well within a claim's life.
+_RETRY: RetryConfig = {
+    "max_retries": 100,
+    "retry_timeout": timedelta(seconds=90),
+    "backoff": {"max_backoff": timedelta(seconds=2)},
+}
+_ENDPOINTS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT", "AZURE_STORAGE_ENDPOINT")
+
+
+class Bucket(Store):
+    def __init__(self, location: str) -> None:
+        super().__init__(location)
+        # The default allows 30 s for a whole download, however large.
+        client: Any = {"timeout": "1h", "read_timeout": "60s"}
+        if any(os.environ.get(name, "").startswith("http://") for name in _ENDPOINTS):
+            client["allow_http"] = True
+        try:
+            url = quote(location, safe=":/@")
+            self._store = from_url(url, client_options=client, retry_config=_RETRY)
+        except (exceptions.BaseError, ValueError) as error:
+            raise ConfigError(f"{location}: {_brief(error)}") from None
+
+    def list(self, folder: str = "", recursive: bool = True) -> dict[str, Entry]:
+        with self._faults(folder):
+            if recursive:
+                objects = self._store.list(folder or None).collect()
+            else:
+                objects = self._store.list_with_delimiter(folder or None)["objects"]
+        # Consoles mark a folder with an empty object, which obstore lists as a file of that name.
+        folders = {str(up) for meta in objects for up in _folders_above(meta["path"])} | {""}
+        return {meta["path"]: _entry(meta) for meta in objects if meta["path"] not in folders}
+
+    def stat(self, name: str) -> Entry | None:
+        with suppress(FileNotFoundError), self._faults(name):
+            return _entry(self._store.head(name))
+        return None
+
+    def fetch(self, name: str, scratch: Path) -> Path:
+        path = scratch / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file, self._faults(name):
+            for chunk in self._store.get(name).stream():
+                file.write(chunk)
+        return path
+
+    def read(self, name: str) -> bytes:
+        with self._faults(name):
+            return self._store.get(name).bytes().to_bytes()
+
+    def create(self, name: str, content: bytes) -> bool:
+        with self._faults(name):
+            try:
+                self._store.put(name, content, mode="create")
+            except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
+                with suppress(FileNotFoundError):
+                    return self.read(name) == content  # ours, if only the answer was lost
+                return False
+        return True
+
+    def put(self, name: str, file: Path, *, move: bool = False) -> None:
+        with self._faults(name):
+            # A bucket takes 10,000 parts at most.
+            part_bytes = max(16 << 20, file.stat().st_size // 9000)
+            self._store.put(name, file, chunk_size=part_bytes, max_concurrency=4)
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError), self._faults(name):
+            self._store.delete(name)
+
+    @contextmanager
+    def _faults(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, exceptions.NotFoundError):
+            raise FileNotFoundError(f"{self.locate(name)} does not exist") from None
+        except (exceptions.BaseError, ValueError) as error:
+            raise OSError(f"{self.locate(name)}: {_brief(error)}") from None
+
+
+def _folders_above(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def _entry(meta: ObjectMeta) -> Entry:
+    tag = (meta["e_tag"] or meta["last_modified"].isoformat()).strip('"')
+    return Entry(meta["size"], f"{meta['size']:x}-{tag}")
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(redact(str(error).partition("Debug source:")[0]).split())[:400]

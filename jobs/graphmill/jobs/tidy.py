@@ -1,0 +1,40 @@
+"""Removing files and records that no longer serve. Only what we wrote is touched."""
+
+from collections.abc import Iterable, Mapping
+
+from graphmill.jobs.plan import Plan
+from graphmill.jobs.queue import Record
+from graphmill.jobs.stores import Folder
+
+
+def tidy(plan: Plan, unwanted: Iterable[Record]) -> None:
+    """Remove the `unwanted` records with their files, and files that new results have replaced.
+
+    Replaced files stay until now, so that a server still loading the old model finds its data.
+    """
+    leaving = {record.name: record for record in unwanted if record.state != "running"}
+    staying = [record for name, record in plan.records.items() if name not in leaving]
+    in_use = {name for record in staying if record.commit for name in record.commit.written}
+
+    def remove(files: Mapping[str, str], first: str) -> None:
+        stamps = plan.output.stamps(files)
+        for name in sorted(files, key=lambda name: name != first):  # never a model without its data
+            if name not in in_use and stamps.get(name) == files[name]:
+                plan.output.delete(name)
+
+    def drop(record: Record) -> None:
+        if plan.queue.is_latest(record):
+            if record.commit:
+                remove(record.commit.superseded | record.commit.written, record.name)
+            plan.queue.forget(record)
+
+    def trim(record: Record) -> None:
+        if record.commit and plan.queue.is_latest(record):
+            remove(record.commit.superseded, record.name)
+            plan.queue.advance(record, commit=record.commit.model_copy(update={"superseded": {}}))
+
+    plan.output.each(drop, leaving.values())
+    finished = (record for record in staying if record.state == "finished")
+    plan.output.each(trim, [r for r in finished if r.commit and r.commit.superseded])
+    if isinstance(plan.output, Folder):
+        plan.output.remove_partial(plan.output_stamps)

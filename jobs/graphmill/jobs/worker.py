@@ -1,0 +1,54 @@
+"""What runs in a Ray task: claim a job, try it once, and record how that went."""
+
+from functools import cache
+
+from graphmill.jobs.attempt import Attempt, Outgrown, Reported
+from graphmill.jobs.claim import Claim, ClaimLost, claimed
+from graphmill.jobs.cluster import restore_home
+from graphmill.jobs.isolation import Isolator, Setback
+from graphmill.jobs.queue import Failure, Queue, Record
+from graphmill.jobs.scratch import scratch_folder
+from graphmill.jobs.task import Task
+
+_WORTH_REPEATING = frozenset({"crash", "disk_full", "io", "source_changed", "worker_lost"})
+
+
+@cache
+def _isolator() -> Isolator:
+    """One for the life of the worker, so that its fork server stays warm."""
+    return Isolator()
+
+
+def work(
+    task: Task, record: Record, run: str, admitted_bytes: int, refusal: Failure | None
+) -> Record | None:
+    """Return the record as we left it, or None if it is no longer ours.
+
+    With a `refusal` the model has failed already, and only `on_failure` remains to be done.
+    """
+    restore_home()
+    try:
+        with (
+            scratch_folder() as scratch,
+            claimed(Queue(task.state), record, run, counts=refusal is None) as claim,
+        ):
+            attempt = Attempt(task, claim, scratch, _isolator())
+            if refusal:
+                return claim.advance(state="finished", commit=attempt.fail(refusal))
+            return _try(task, attempt, claim, admitted_bytes)
+    except ClaimLost:
+        return None
+
+
+def _try(task: Task, attempt: Attempt, claim: Claim, admitted_bytes: int) -> Record:
+    attempts = claim.record.attempts
+    try:
+        commit = attempt.run(admitted_bytes)
+    except Outgrown:
+        return claim.advance(state="queued", attempts=attempts - 1, size_bytes=attempt.size_bytes)
+    except (Setback, OSError) as error:
+        failure = error.failure if isinstance(error, Setback) else Failure.of_storage(error)
+        if failure.cause in _WORTH_REPEATING and attempts < task.recipe.terms.limits.attempts:
+            return claim.advance(state="queued", setback=failure)
+        commit = attempt.fail(failure, error.result if isinstance(error, Reported) else None)
+    return claim.advance(state="finished", commit=commit)
