@@ -5,8 +5,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING
+
+from graphmill.engine.errors import ConfigError
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -19,9 +23,7 @@ def open_session(
 
     `libraries` are shared libraries of custom operators.
     """
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when onnxruntime is imported
-    import onnxruntime as ort
-
+    ort = _import_runtime()
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads
@@ -32,9 +34,22 @@ def open_session(
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     for library in libraries:
-        options.register_custom_ops_library(library)
+        options.register_custom_ops_library(str(Path(library).absolute()))
     source = model if isinstance(model, bytes) else str(model)
     return ort.InferenceSession(source, options, ["CPUExecutionProvider"], enable_fallback=False)
+
+
+def check_library(path: str) -> None:
+    """Raise ConfigError unless onnxruntime can load these custom operators."""
+    try:
+        _import_runtime().SessionOptions().register_custom_ops_library(str(Path(path).absolute()))
+    except Exception as error:  # its exceptions share no narrower base
+        raise ConfigError(f"custom operators: {runtime_message(error)}") from None
+
+
+def _import_runtime() -> ModuleType:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when onnxruntime is imported
+    return import_module("onnxruntime")
 
 
 def runtime_message(error: Exception) -> str:

@@ -49,9 +49,7 @@ def load_model(path: Path) -> ir.Model:
             cause: BaseException = error
             while cause.__cause__:
                 cause = cause.__cause__
-            raise ModelError(
-                f"the model is invalid: {' '.join(str(cause).split())[:200]}"
-            ) from None
+            raise ModelError(f"the model is invalid: {cause!s:.200}") from None
         replace_tensors(model, source.attach)
         origin.files = list(dict.fromkeys([source.file, *source.external.values()]))
         model.meta[ORIGIN] = origin
@@ -80,9 +78,9 @@ def external_files(path: Path) -> list[str]:
         return sorted({_relative(entry.value) for entry in entries if entry.key == "location"})
 
 
-def stored_bytes(model: ir.Model) -> int:
-    """The size of the files that `model` was loaded from."""
-    return sum(file.size for file in model.meta[ORIGIN].files)
+def source_files(model: ir.Model) -> list[DataFile]:
+    """The files that `model` was loaded from."""
+    return list(model.meta[ORIGIN].files)
 
 
 def placeholder(payload: wire.Field) -> bytes:
@@ -201,11 +199,13 @@ def _relative(location: str) -> str:
 
 
 def _locate(model: Path, location: str) -> DataFile:
-    """Links may lead to where the model's own link leads, as in a Hugging Face snapshot."""
+    """Links may lead to where the model's own link leads, or into a Hugging Face cache's blobs."""
     name, folders = _relative(location), (model.parent.resolve(), model.resolve().parent)
+    snapshots = [folder for folder in folders[0].parents if folder.name == "snapshots"]
+    blobs = [owner / "blobs" for folder in snapshots for owner in folder.parents[:2]]
     for folder in folders:
         if (path := folder / name).exists():
-            if not any(path.resolve().is_relative_to(allowed) for allowed in folders):
+            if not any(path.resolve().is_relative_to(allowed) for allowed in (*folders, *blobs)):
                 raise ModelError(f"external data {name!r} links outside the model's folder")
             try:
                 file = _find(path)

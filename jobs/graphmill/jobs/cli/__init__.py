@@ -11,6 +11,7 @@ COMMANDS = {
     "status": ("status", "Show what is queued, running, done and failed."),
     "retry": ("retry", "Queue failed models for the next run."),
     "cancel": ("cancel", "Cancel queued and running models."),
+    "verify": ("verify", "Check that two models give the same answers."),
     "reshard": ("reshard", "Explain how to move a sharded tensor to another shape or layout."),
 }
 

@@ -1,0 +1,275 @@
+"""Deciding whether a result gives its source's answers.
+
+Each changed segment is fed the source's own values and compared, which a sensitive model cannot
+disturb. Then the saved file is run from end to end, which no segment can vouch for.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphmill.engine.errors import ConfigError
+from graphmill.engine.result import Verdict
+from graphmill.engine.runtime import check_library, open_session
+from graphmill.engine.settings import Settings
+from graphmill.engine.storage.load import read_outline
+from graphmill.engine.storage.protos import Outline
+from graphmill.engine.verify.compare import Distance, Yardstick, leaves, unrelated
+from graphmill.engine.verify.faults import Mismatch, RunError, Unverifiable
+from graphmill.engine.verify.interface import check_declared, check_interface
+from graphmill.engine.verify.network import Network
+from graphmill.engine.verify.program import Program
+from graphmill.engine.verify.reference import Reference, Sample
+from graphmill.engine.verify.segments import Segments, find_segments
+from graphmill.engine.verify.values import Feeds, is_float, run_session, runtime_errors
+
+BLUR_TRIALS = 3
+MARGIN = 4
+"""A difference is the source's own if blurring moves the source a quarter as far."""
+MAX_SENSITIVITY = 0.5
+"""Where blurring alone allows a larger error, a comparison says nothing."""
+
+Run = Callable[[Feeds], Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: Verdict
+    reason: str | None = None
+    coverage: float | None = None
+    """The share of the source's nodes that were run."""
+    value: str | None = None
+    """For a failure, the first value that differs."""
+
+
+def verify_files(source: Path, result: Path, settings: Settings | None = None) -> Report:
+    """Whether the model at `result` gives the answers of that at `source`."""
+    with ExitStack() as cleanup:
+        return Verifier(Path(source), settings or Settings(), cleanup).check_file(Path(result))
+
+
+class Verifier:
+    """Checks any number of results against one source, which it runs only once."""
+
+    def __init__(self, source: Path, settings: Settings, cleanup: ExitStack) -> None:
+        for library in settings.verify.libraries:
+            check_library(library)
+        self.source = Network(read_outline(source))
+        self.reference: Reference | None = None
+        self.witness: Sample | None = None
+        """The sample that was compared last: after a failure, the one that shows it."""
+        self._path, self._settings, self._cleanup = source, settings, cleanup
+        self._yardstick = Yardstick(settings.verify.tolerance, settings.math != "safe")
+
+    def check_file(self, path: Path, runners: Mapping[str, Run] | None = None) -> Report:
+        """Check a saved result, and whatever else `runners` can run."""
+        return self._report(read_outline(path), path, runners or {})
+
+    def recheck(self, outline: Outline) -> Report:
+        """Quickly check a model in memory, on only the sample that showed the last failure."""
+        return self._report(outline, None, {})
+
+    def _report(self, outline: Outline, path: Path | None, runners: Mapping[str, Run]) -> Report:
+        try:
+            return self._check(Network(outline, like=self.source), path, runners)
+        except Mismatch as mismatch:
+            return Report("failed", mismatch.reason, self._coverage(), mismatch.value)
+        except Unverifiable as error:
+            return Report("unverified", str(error), self._coverage() or 0.0)
+
+    def _check(self, result: Network, path: Path | None, runners: Mapping[str, Run]) -> Report:
+        settings = self._settings
+        check_interface(self.source, result, settings.dims)
+        segments = find_segments(self.source, result, self._yardstick)
+        taps = [*segments.feeds, *segments.changed]
+        try:
+            self.reference = self.reference or Reference(self.source, settings, taps, self._cleanup)
+        except Unverifiable:
+            if path:
+                self._open(path)  # with no inputs, at least the file must load as the source does
+            raise
+        reference = self.reference
+        program = Program(result, settings.threads, settings.verify.libraries, reference.program)
+        comparison = _Comparison(reference, program, segments, self._yardstick)
+        samples = sorted(reference.samples, key=lambda sample: sample is not self.witness)
+        samples = samples if path else samples[:1]
+        for self.witness in samples:
+            reference.fill(self.witness, taps)
+            comparison.segments(self.witness)
+        if segments.edited_weight and not comparison.renamed:
+            raise segments.edited_weight
+        saved = self._open(path) if path else None
+        for self.witness in samples:
+            comparison.outputs(self.witness, saved)
+            check_declared(self.source, result, self.witness.values)
+        for label, run in runners.items():
+            comparison.emitted(label, run, samples)
+        doubts = [*filter(None, [reference.doubt()]), *comparison.doubts]
+        notes = [*reference.notes, *comparison.notes]
+        if stood_in := sorted({step.operator for step in reference.program.stood_in}):
+            missing = f"onnxruntime cannot run {', '.join(stood_in)}"
+            (notes if self._coverage() else doubts).append(missing)
+        reason = "; ".join(dict.fromkeys([*doubts[:1], *notes])) or None
+        return Report("unverified" if doubts else "verified", reason, self._coverage())
+
+    def _coverage(self) -> float | None:
+        if self.reference is None:
+            return None
+        return 1 - len(self.reference.program.stood_in) / max(len(self.source.steps), 1)
+
+    def _open(self, path: Path) -> Run | None:
+        """The saved file as onnxruntime itself reads it, unless it refuses the source too."""
+        try:
+            return self._session(path)
+        except RunError as error:
+            try:
+                self._session(self._path)
+            except RunError:
+                return None
+            raise Mismatch(path.name, f"onnxruntime does not load the result: {error}") from None
+
+    def _session(self, path: Path) -> Run:
+        with runtime_errors():
+            session = open_session(path, self._settings.threads, self._settings.verify.libraries)
+        names = [output.name for output in session.get_outputs()]
+        return lambda feeds: dict(zip(names, run_session(session, feeds), strict=True))
+
+
+@dataclass
+class _Comparison:
+    """One result against the reference. Its methods raise Mismatch."""
+
+    reference: Reference
+    program: Program
+    cut: Segments
+    yardstick: Yardstick
+    doubts: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    renamed: Mismatch | None = None
+    """A value that differs throughout: its name may have been given to something else."""
+
+    def segments(self, sample: Sample) -> None:
+        given = _Only(sample.values, self.cut.cuts)
+        suspects = dict(self._differences(given, self.cut.changed, sample))
+        order = [name for name in self.cut.changed if name in suspects]
+        for name, sensitivity in self._unexplained(suspects, order, given, sample):
+            mismatch = Mismatch(name, f"value {name!r} {suspects[name].text}")
+            if sensitivity is not None:
+                self.doubts.append(f"the source's own {name!r} is too sensitive to compare")
+            elif suspects[name].share > 0.5 and self._reaches_floats(name, sample):
+                self.renamed = self.renamed or mismatch
+            else:
+                raise self.renamed or mismatch
+
+    def outputs(self, sample: Sample, saved: Run | None) -> None:
+        network = self.program.network
+        try:
+            got = saved(sample.feeds) if saved else None
+            if got is None or network.is_random:  # the saved file has no seeds
+                got = dict(self.program.run(sample.feeds, network.outputs))
+        except RunError as error:
+            first = next(iter(network.outputs))
+            raise self.renamed or Mismatch(first, f"the result does not run: {error}") from None
+        for name, distance, sensitivity in self._compare_outputs(sample, got):
+            if self.renamed or sensitivity is None:
+                raise self.renamed or Mismatch(name, f"output {name!r} {distance.text}")
+            self.notes.append(f"compared by segments: the source's own {name!r} is too sensitive")
+
+    def emitted(self, label: str, run: Run, samples: Sequence[Sample]) -> None:
+        source = self.reference.program
+        if source.stood_in or source.network.is_random:
+            self.doubts.append(f"{label} cannot be compared: it has random or unknown operators")
+            return
+        for sample in (s for s in samples if source.network.defaults.isdisjoint(s.feeds)):
+            try:
+                got = run(sample.feeds)
+                got = {name: got[name] for name in source.network.outputs}
+            except (ConfigError, MemoryError, OSError):
+                raise
+            except Exception as error:
+                raise Mismatch(label, f"{label} does not run: {error!r:.300}") from None
+            for name, distance, sensitivity in self._compare_outputs(sample, got):
+                if sensitivity is None:
+                    raise Mismatch(label, f"{label}: output {name!r} {distance.text}")
+                self.doubts.append(
+                    f"{label}: the source's own {name!r} is too sensitive to compare"
+                )
+
+    def _compare_outputs(
+        self, sample: Sample, got: Mapping[str, Any]
+    ) -> Iterator[tuple[str, Distance, float | None]]:
+        distances = {n: self.yardstick.distance(sample.values[n], v) for n, v in got.items()}
+        order = [name for name, distance in distances.items() if distance.text]
+        for name, sensitivity in self._unexplained(distances, order, sample.feeds, sample):
+            yield name, distances[name], sensitivity
+
+    def _differences(
+        self, given: Feeds, names: Sequence[str], sample: Sample
+    ) -> Iterator[tuple[str, Distance]]:
+        """The result's values that are not the source's. Halving finds the first that fails."""
+        pending = dict.fromkeys(names)
+        try:
+            for name, value in self.program.run(given, names):
+                del pending[name]
+                if (distance := self.yardstick.distance(sample.values[name], value)).text:
+                    yield name, distance
+        except RunError as error:
+            if len(left := list(pending)) == 1:
+                yield left[0], unrelated(f"cannot be computed: {error}")
+                return
+            yield from self._differences(given, left[: len(left) // 2], sample)
+            yield from self._differences(given, left[len(left) // 2 :], sample)
+
+    def _unexplained(
+        self, distances: Mapping[str, Distance], names: list[str], given: Feeds, sample: Sample
+    ) -> Iterator[tuple[str, float | None]]:
+        """Those of `names` that differ by more than the source does when its floats are blurred,
+        with None; and those for which that allows too much to mean anything, with how much.
+        """
+        allowed = dict.fromkeys(names, 0.0)
+        for trial in range(BLUR_TRIALS):
+            blur = partial(self.yardstick.blur, rng=np.random.default_rng(trial))
+            left = [name for name in names if distances[name].error > allowed[name]]
+            try:
+                for name, value in self.reference.program.run(given, left, blur):
+                    moved = self.yardstick.distance(sample.values[name], value).error
+                    allowed[name] = max(allowed[name], MARGIN * moved)
+            except RunError:
+                continue
+        for name in names:
+            if distances[name].error > allowed[name]:
+                yield name, None
+            elif distances[name].error > MAX_SENSITIVITY:
+                yield name, allowed[name]
+
+    def _reaches_floats(self, name: str, sample: Sample) -> bool:
+        """Whether the outputs would show a fault in `name`. A label can agree by chance."""
+        network = self.program.network
+        floats = [out for out in network.outputs if any(map(is_float, leaves(sample.values[out])))]
+        return any(name in step.reads for step in network.needed(floats))
+
+
+class _Only(Mapping[str, Any]):
+    """A view of some of a store's values, which reads none until it is asked."""
+
+    def __init__(self, values: Feeds, names: set[str]) -> None:
+        self._values, self._names = values, names.intersection(values)
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._values[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

@@ -1,0 +1,52 @@
+"""`graphmill verify`: compare two models, whoever made them."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from graphmill.jobs.cli.flags import given, json_flag
+from graphmill.jobs.cli.wording import printable
+
+_MODEL = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command()
+@click.argument("source", type=_MODEL)
+@click.argument("result", type=_MODEL)
+@click.option("--inputs", multiple=True, metavar="FILE.npz", help="Compare on these inputs too.")
+@click.option("--dim", "dims", multiple=True, metavar="NAME=SIZE", help="Compare at this size.")
+@click.option("--tolerance", type=float, help="The relative error to allow in floats.")
+@click.option("--custom-ops", "libraries", multiple=True, metavar="LIB.so", help="Operators.")
+@click.option("--require-verified", "required", is_flag=True, help="Exit 1 when unverified.")
+@click.option("--math", metavar="LEVEL", help="What RESULT may assume.  [default: safe]")
+@click.option("--threads", type=click.IntRange(1), metavar="N", help="CPUs to use.  [default: 1]")
+@json_flag
+def command(
+    source: Path,
+    result: Path,
+    dims: tuple[str, ...],
+    math: str | None,
+    threads: int | None,
+    as_json: bool,
+    **verify: Any,
+) -> None:
+    """Check that RESULT gives the answers of SOURCE. Exits 1 if it does not."""
+    from graphmill.engine.settings import Settings, parse_options
+    from graphmill.engine.verify.check import verify_files
+
+    sizes = dict(text.partition("=")[::2] for texts in dims for text in texts.split(","))
+    values = {"dims": sizes, "math": math, "threads": threads, "verify": given(verify)}
+    settings = parse_options(Settings, given(values), "settings")
+    report = verify_files(source, result, settings)
+    if as_json:
+        fields = dataclasses.asdict(report)
+        click.echo(json.dumps({"version": 1, "verification": fields.pop("verdict"), **fields}))
+    else:
+        covered = f", {report.coverage:.0%} of the nodes run" if report.coverage else ""
+        reason = f": {report.reason}" if report.reason else ""
+        click.echo(printable(f"{report.verdict}{covered}{reason}"))
+    if report.verdict == "failed" or (report.verdict == "unverified" and verify["required"]):
+        raise click.exceptions.Exit(1)
