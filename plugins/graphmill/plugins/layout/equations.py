@@ -1,0 +1,195 @@
+"""Factor rules: how an operator's dimensions correspond, as an equation like einsum's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from itertools import accumulate
+from math import gcd
+from operator import mul
+
+from graphmill.engine import Dim, Site
+from graphmill.plugins.layout.placement import ONE, Size
+
+Shape = tuple[Size, ...]
+OPAQUE = "\0"
+"""Starts the symbol for a size that is no product of named input dimensions."""
+_TERM = re.compile(r"(\.\.\.)?((?:\(\w+\)|\w)*)")
+
+
+@dataclass(frozen=True)
+class Factors:
+    """One operator's rule. Make it with `factors`."""
+
+    equation: str | None
+    """None for an operator that only regroups its first input's elements, as Reshape does."""
+    summed: str = ""
+    whole: str = ""
+    sizes: Mapping[str, Dim] = field(default_factory=dict)
+    added: tuple[int, ...] = ()
+    scaled: Mapping[str | int, str] = field(default_factory=dict)
+    shape_input: int | None = None
+    work: Dim | None = None
+
+
+Rule = Factors | Callable[[Site], Factors | None]
+
+
+def factors(
+    equation: str,
+    *,
+    summed: str = "",
+    whole: str = "",
+    sizes: Mapping[str, Dim] | None = None,
+    added: Sequence[int] = (),
+    scaled: Mapping[str | int, str] | None = None,
+    shape_input: int | None = None,
+    work: Dim | None = None,
+) -> Factors:
+    """A rule such as `factors("...mk,...kn->...mn", summed="k")`.
+
+    There is a term for each input and output. A letter is a factor along which the operator can
+    be split, `_` a dimension that stays whole, `(ab)` a dimension made of several factors, and a
+    leading `...` any number of factors. Inputs broadcast as in numpy. An input with an empty
+    term, or none, stays whole.
+
+    `summed`: the letters whose split leaves partial sums.
+    `whole`: letters that are never split.
+    `sizes`: those that the shapes do not give, for letters in parentheses.
+    `added`: inputs such as a bias, which only one of the partial sums may include.
+    `scaled`: attributes (by name) and constant inputs (by index) that count some letters.
+    `shape_input`: the input that states the output's shape.
+    `work`: multiply-adds for each output element; by default the product of `summed`.
+    """
+    sides = equation.replace(" ", "").split("->")
+    if len(sides) != 2 or not all(map(_TERM.fullmatch, ",".join(sides).split(","))):
+        raise ValueError(f"cannot read the factor rule {equation!r}; write '...mk,...kn->...mn'")
+    if wrong := [letter for letter in summed if letter not in sides[0] or letter in sides[1]]:
+        raise ValueError(f"in {equation!r}, summed {wrong[0]} must be in inputs and no output")
+    return Factors(
+        "->".join(sides), summed, whole, sizes or {}, tuple(added), scaled or {}, shape_input, work
+    )
+
+
+@dataclass(frozen=True)
+class Place:
+    """A dimension that is [outer, some factor, inner]."""
+
+    dim: int
+    outer: Size = ONE
+    inner: Size = ONE
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """A way to split one node."""
+
+    letter: str
+    size: Size
+    places: Mapping[int, Place]
+    """By operand: the inputs, and then the outputs."""
+    summed: bool = False
+
+
+def as_size(dim: Dim) -> Size:
+    """A polynomial as a product, in which a sum counts as one symbol."""
+    if isinstance(dim, int):
+        return Size(dim)
+    count = gcd(*dim.terms.values())
+    (symbols, factor), *others = dim.terms.items()
+    if others or factor < 0:
+        terms = sorted(([*map(id, key)], times // count) for key, times in dim.terms.items())
+        return Size(count, (f"{OPAQUE}{terms}",))
+    names = (s.kind[1:] if s.kind.startswith("$") else f"{OPAQUE}{id(s)}" for s in symbols)
+    return Size(count, tuple(sorted(names)))
+
+
+def bind(rule: Factors, shapes: Mapping[int, Shape | None], inputs: int) -> list[Factor] | None:
+    """The factors that a node's shapes, by operand, prove; None if they do not fit the rule."""
+    if rule.equation is None:
+        before, after = shapes.get(0), shapes.get(inputs)
+        return None if before is None or after is None else _regrouped(before, after, inputs)
+    if (spelt := _spell(rule.equation, shapes, inputs)) is None:
+        return None
+    sizes = _letter_sizes(spelt, {letter: as_size(size) for letter, size in rule.sizes.items()})
+    places: dict[str, dict[int, Place]] = {}
+    unproved = {"_", *rule.whole}
+    for operand, dim, letters, size in spelt:
+        if size == ONE and operand < inputs:
+            continue  # it broadcasts
+        parts = [sizes.get(letter, Size(0)) for letter in letters]
+        if _product(parts) != size or not size.count:
+            unproved.update(letters)
+        for index, letter in enumerate(letters):
+            if operand in places.setdefault(letter, {}):  # a diagonal
+                unproved.add(letter)
+            outer, inner = _product(parts[:index]), _product(parts[index + 1 :])
+            places[letter][operand] = Place(dim, outer, inner)
+    outputs = {operand for operand in shapes if operand >= inputs}
+    return [
+        Factor(letter, sizes[letter], where, letter in rule.summed)
+        for letter, where in places.items()
+        if letter not in unproved and (letter in rule.summed or outputs <= where.keys())
+    ]
+
+
+_Spelling = list[tuple[int, int, Sequence[str], Size]]
+"""Operand, dimension, letters and size."""
+
+
+def _spell(equation: str, shapes: Mapping[int, Shape | None], inputs: int) -> _Spelling | None:
+    left, right = (side.split(",") for side in equation.split("->"))
+    terms = dict(enumerate(left[:inputs])) | dict(enumerate(right, inputs))
+    spelt: _Spelling = []
+    leading = 0
+    for operand, term in terms.items():
+        if not term or operand not in shapes:
+            continue
+        if (shape := shapes[operand]) is None:
+            return None
+        groups: list[Sequence[str]] = [g.strip("()") for g in re.findall(r"\(\w+\)|\w", term)]
+        extra = len(shape) - len(groups)
+        if term.startswith("..."):
+            if operand >= inputs and extra < leading:
+                return None
+            leading = max(leading, extra)
+            groups[:0] = [[f".{back}"] for back in range(extra, 0, -1)]
+        elif extra > 0 or (extra and operand >= inputs):
+            return None
+        groups = groups[len(groups) - len(shape) :]
+        spelt += [(operand, dim, groups[dim], size) for dim, size in enumerate(shape)]
+    return spelt
+
+
+def _letter_sizes(spelt: _Spelling, given: Mapping[str, Size]) -> dict[str, Size]:
+    sizes = dict(given)
+    for _, _, letters, size in sorted(spelt, key=lambda entry: (len(entry[2]), entry[3] == ONE)):
+        missing = [letter for letter in letters if letter not in sizes]
+        known = _product([sizes[letter] for letter in letters if letter in sizes])
+        if len(missing) == 1 and (rest := size.over(known)):
+            sizes[missing[0]] = rest
+    return sizes
+
+
+def _regrouped(before: Shape, after: Shape, output: int) -> list[Factor]:
+    """A factor for each stretch of the flat index that lies within one dimension on both sides."""
+    left, right = ([*accumulate(shape, mul, initial=ONE)] for shape in (before, after))
+    found = []
+    for i in range(len(before)):
+        for j in range(len(after)):
+            start = (left[i] * right[j]).over(left[i].common(right[j]))
+            end = left[i + 1].common(right[j + 1])
+            if start and (size := end.over(start)) and size != ONE:
+                places = {
+                    operand: Place(dim, outer, inner)
+                    for operand, dim, ends in ((0, i, left), (output, j, right))
+                    if (outer := start.over(ends[dim])) and (inner := ends[dim + 1].over(end))
+                }
+                found += [Factor("", size, places)] if len(places) == 2 else []
+    return found
+
+
+def _product(sizes: Sequence[Size]) -> Size:
+    return reduce(mul, sizes) if sizes else ONE

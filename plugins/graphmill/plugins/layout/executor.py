@@ -1,0 +1,109 @@
+"""Running `NAME.sharded/`: one rank's part, and all the ranks together in one process."""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphmill.engine import open_session
+from graphmill.plugins.layout.manifest import Manifest, MoveStep, StageStep, stage_file
+from graphmill.plugins.layout.placement import Array, Dims
+from graphmill.plugins.reshard.planner import plan_transfer
+
+Pieces = dict[int, Array]
+"""By the rank at the other end."""
+Tiles = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Round:
+    """What a rank sends, and whom it must then hear from. All ranks have the same rounds."""
+
+    sends: Pieces
+    senders: Sequence[int]
+
+
+class Rank:
+    """One device's part. It says what to send and leaves the sending to its caller."""
+
+    def __init__(self, manifest: Manifest, rank: int, session: Callable[[int | None], Any]) -> None:
+        """`session` gives the onnxruntime session of a stage, each time that the stage runs."""
+        self.manifest, self.rank, self._session = manifest, rank, session
+        self.received_bytes = 0
+        """From other ranks, in the latest run."""
+        weights = session(None).run(manifest.shared, {}) if manifest.shared else []
+        self._shared = dict(zip(manifest.shared, weights, strict=True))
+
+    def run(self, inputs: Mapping[str, Array], dims: Dims) -> Generator[Round, Pieces, Tiles]:
+        manifest, tiles = self.manifest, {**self._shared, **inputs}
+        self.received_bytes = 0
+        for name, extent in manifest.extents.items():
+            cut, axis = extent.cut, extent.axis
+            size = cut.share(manifest.grid, axis, self.rank, dims) if axis else cut.whole.at(dims)
+            tiles[name] = np.array([size], np.int64)
+        for step in manifest.steps:
+            if isinstance(step, StageStep):
+                feeds = {name: tiles[name] for name in step.inputs}
+                results = self._session(step.stage).run(step.outputs, feeds)
+                tiles.update(zip(step.outputs, results, strict=True))
+                del feeds, results
+            else:
+                tiles[step.output] = yield from self._move(step, tiles[step.input], dims)
+            for name in step.frees:
+                del tiles[name]
+        return {name: tiles[name] for name in manifest.returned_by(self.rank)}
+
+    def _move(self, step: MoveStep, tile: Array, dims: Dims) -> Generator[Round, Pieces, Array]:
+        mesh, rank = self.manifest.grid, self.rank
+        if step.source == step.target:
+            sends = {} if rank else dict.fromkeys(mesh.devices, tile)
+            return (yield from self._exchange(sends, [0]))[0]
+        shape = step.source.whole_shape(tile.shape, dims)
+        wanted = step.target.tile_shape(mesh, shape, dims, rank)
+        source, target = (p.layout(mesh, shape, dims) for p in (step.source, step.target))
+        for part in plan_transfer(source, target).rounds:
+            pieces = yield from self._exchange(part.send(rank, tile), part.senders(rank))
+            tile = part.receive(rank, pieces)
+        return tile.reshape(wanted)
+
+    def _exchange(self, sends: Pieces, senders: Sequence[int]) -> Generator[Round, Pieces, Pieces]:
+        own = {self.rank: sends.pop(self.rank)} if self.rank in sends else {}
+        pieces = yield Round(sends, [peer for peer in senders if peer != self.rank])
+        self.received_bytes += sum(np.asarray(piece).nbytes for piece in pieces.values())
+        return pieces | own
+
+
+def run_ranks(ranks: Sequence[Rank], feeds: Mapping[str, Any]) -> Tiles:
+    """Take the ranks through their rounds in step."""
+    manifest = ranks[0].manifest
+    dims, inputs = manifest.scatter(feeds)
+    runs = [rank.run(tiles, dims) for rank, tiles in zip(ranks, inputs, strict=True)]
+    mail: list[Any] = [None] * len(runs)
+    results: list[Tiles] = []
+    while not results:
+        rounds = []
+        for run, pieces in zip(runs, mail, strict=True):
+            try:
+                rounds.append(run.send(pieces))
+            except StopIteration as end:
+                results.append(end.value)
+        mail = [{p: rounds[p].sends[rank] for p in own.senders} for rank, own in enumerate(rounds)]
+    return manifest.gather(results, dims)
+
+
+def open_ranks(folder: Path, threads: int = 1, libraries: Sequence[str] = ()) -> list[Rank]:
+    """Ranks that hold a stage only while it runs, so that many together need little memory."""
+    manifest = Manifest.read(folder)
+
+    def opener(rank: int) -> Callable[[int | None], Any]:
+        return lambda stage: open_session(folder / stage_file(rank, stage), threads, libraries)
+
+    return [Rank(manifest, rank, opener(rank)) for rank in manifest.grid.devices]
+
+
+def run_in_process(
+    folder: Path, feeds: Mapping[str, Any], threads: int = 1, libraries: Sequence[str] = ()
+) -> Tiles:
+    return run_ranks(open_ranks(folder, threads, libraries), feeds)

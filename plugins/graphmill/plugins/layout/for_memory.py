@@ -1,0 +1,103 @@
+"""The layout with the least peak memory: each named dimension has one place in the whole graph."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import combinations
+
+import onnx_ir as ir
+
+from graphmill.plugins.layout.dimensions import Dimension, Strategy, Way
+from graphmill.plugins.layout.plan import Plan
+from graphmill.plugins.layout.program import Op, Program
+from graphmill.plugins.layout.solvers.least_memory import MemoryProblem, Tensor, least_memory
+from graphmill.plugins.layout.solvers.schedule import Operation
+from graphmill.plugins.layout.solvers.search import Effort
+from graphmill.plugins.reshard.layouts import Mesh
+
+PADDED_FROM = 16
+"""With this many units for each device, an uneven split wastes little and counts as even."""
+
+
+def plan_for_memory(
+    program: Program,
+    dimensions: Sequence[Dimension],
+    pins: Mapping[Dimension, str],
+    meshes: Sequence[Mesh],
+    effort: Effort,
+) -> Plan | None:
+    """None if the pins cannot all hold."""
+    named = {str(i): d for i, d in enumerate(dimensions) if d in pins or _is_splittable(program, d)}
+    ways: dict[Op, dict[str, Way]] = {op: {} for op in program.ops}
+    for name, dimension in named.items():
+        for way in dimension.ways:
+            ways[way.op].setdefault(name, way)
+    devices, sizes = meshes[0].size, {}
+    for name, dimension in named.items():
+        units = dimension.units.at(program.dims)
+        padded = dimension in pins or units >= PADDED_FROM * devices
+        sizes[name] = -(-units // devices) * devices if padded else units
+    problem = replace(
+        _graph(program, ways),
+        sizes=sizes,
+        rivals=[
+            (a, b)
+            for own in ways.values()
+            for a, b in combinations(own, 2)
+            if own[a].rivals(own[b])
+        ],
+        pins={name: pins[dimension] for name, dimension in named.items() if dimension in pins},
+    )
+    solution = least_memory(problem, [mesh.sizes for mesh in meshes], effort)
+    if solution is None:
+        return None
+    mesh, axes = Mesh(tuple(solution.mesh.items())), solution.assignment
+    strategies = {
+        op: Strategy.of(op, {axes[name]: w for name, w in ways[op].items() if name in axes}, mesh)
+        for op in (program.ops[index] for index in problem.order)
+    }
+    held = {}
+    for op, strategy in strategies.items():
+        for value in op.writes:
+            readers = (reader for reader in program.readers.get(value, []) if not reader.measures)
+            wanted = {strategies[reader].placements[value] for reader in readers}
+            made = replace(strategy.placements[value], partial=())
+            held[value] = wanted.pop() if len(wanted) == 1 else made
+    return Plan(program, mesh, strategies, held, "memory", solution.gap)
+
+
+def _is_splittable(program: Program, dimension: Dimension) -> bool:
+    """Not if an operation has it twice, or needs it whole, as Softmax does its axis.
+
+    An operation that cannot be split at all forbids nothing: its inputs are gathered.
+    """
+    members = Counter(way.op for way in dimension.ways)
+    made = [
+        value for way in dimension.ways for value, _, _ in way.spots() if value in way.op.writes
+    ]
+    readers = (reader for value in made for reader in program.readers.get(value, []))
+    if not made and not any(program.is_given(value) for value, _, _ in dimension.spots):
+        return False  # a sum over tensors that are whole anyway
+    return max(members.values()) == 1 and all(op in members or not op.factors for op in readers)
+
+
+def _graph(program: Program, ways: Mapping[Op, Mapping[str, Way]]) -> MemoryProblem:
+    tensors: dict[str, Tensor] = {}
+    names: dict[ir.Value, str] = {}
+    operations, kept = [], set()
+    for op in program.ops:
+        dims: dict[ir.Value, dict[str, None]] = defaultdict(dict)
+        for name, way in ways[op].items():
+            for value, _, _ in way.spots():
+                dims[value][name] = None
+        reads = [v for v in op.reads if not (op.measures and program.is_given(v) and v in names)]
+        for value in (*filter(program.is_given, reads), *op.writes):
+            # A weight or an input that readers cut differently is held once for each.
+            names[value] = name = repr((value.name, *dims[value]))
+            tensors[name] = Tensor(program.bytes_of(value), tuple(dims[value]))
+            if program.is_weight(value) or value.is_graph_output():
+                kept.add(name)
+        operations.append(
+            Operation(*(tuple(names[v] for v in side) for side in (reads, op.writes)))
+        )
+    return MemoryProblem(tensors, operations, {}, frozenset(kept))

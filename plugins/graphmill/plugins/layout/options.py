@@ -1,0 +1,98 @@
+"""What a user can set."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, field_validator, model_validator
+
+from graphmill.engine import Options
+
+MAX_RANKS = 256
+MAX_AXES = 3
+Rate = Annotated[float, Field(ge=1e3, allow_inf_nan=False)]
+
+
+def _items(value: Any) -> Any:
+    return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
+
+
+def _pairs(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    pairs = [item.rpartition("=") for item in _items(value)]
+    if not all(name for name, _, _ in pairs):
+        raise ValueError("write NAME=AXIS, such as batch=x")
+    return {name.strip(): axis.strip() for name, _, axis in pairs}
+
+
+class LayoutOptions(Options):
+    mesh: str | None = None
+    """The devices, as a grid with named axes: x=2,y=2."""
+    devices: int | None = Field(default=None, ge=1, le=MAX_RANKS)
+    """Search the meshes of this many devices instead. Their axes are x, y and z."""
+    max_axes: int = Field(default=2, ge=1, le=MAX_AXES)
+    """The most axes that a searched mesh may have."""
+    budget: str | None = None
+    """The most memory for one device: bytes, text such as 64MiB, or a share of the weights: 55%."""
+    objective: Literal["memory", "time"] | None = None
+    """What to minimize: by default time when there is a budget, and otherwise memory."""
+    dims: dict[str, Annotated[int, Field(ge=1, le=2**24)]] = Field(default_factory=dict)
+    """Sizes of named input dimensions to plan for. The model keeps them dynamic."""
+    pin: Annotated[dict[str, str], BeforeValidator(_pairs)] = Field(default_factory=dict)
+    """Dimensions that must be split, each with its mesh axis: batch=x,fc1.weight:0=y."""
+    forbid: Annotated[tuple[str, ...], BeforeValidator(_items)] = ()
+    """Dimensions that must stay whole."""
+    flops: Rate = 5e10
+    """Floating-point operations that one device does in a second."""
+    memory_bandwidth: Rate = 1e10
+    """Bytes a second between a device and its memory."""
+    link_bandwidth: Rate = 1e9
+    """Bytes a second that one device can receive from the others."""
+    link_latency_s: float = Field(default=1e-4, ge=0, le=10)
+    """The time that one round of messages takes, however small."""
+    time_limit_s: float = Field(default=30, gt=0, le=1e6)
+    """The longest that the solver may search."""
+
+    @field_validator("mesh", mode="before")
+    @classmethod
+    def _read_mesh(cls, value: Any) -> str | None:
+        from graphmill.plugins.reshard.layouts import Mesh
+
+        if isinstance(value, dict):
+            value = ",".join(f"{axis}={size}" for axis, size in value.items())
+        if value is None:
+            return None
+        mesh = Mesh.parse(str(value))
+        if mesh.size > MAX_RANKS or len(mesh.axes) > MAX_AXES:
+            raise ValueError(f"a mesh may have {MAX_RANKS} devices on {MAX_AXES} axes at most")
+        return str(mesh)
+
+    @field_validator("budget", mode="before")
+    @classmethod
+    def _read_budget(cls, value: Any) -> str | None:
+        try:
+            if value is None or _budget_bytes(str(value), 10**9) > 0:
+                return value and str(value)
+        except (ValueError, OverflowError):
+            pass
+        raise ValueError("give a size above zero, such as 64MiB, or a share of the weights: 55%")
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if (self.mesh is None) == (self.devices is None):
+            raise ValueError("give either layout.mesh, such as x=2,y=2, or layout.devices")
+        axes = [part.partition("=")[0] for part in (self.mesh or "x,y,z").split(",")]
+        for name, axis in self.pin.items():
+            if axis not in axes:
+                raise ValueError(f"{name} is pinned to {axis!r}; the axes are {', '.join(axes)}")
+        return self
+
+    def budget_bytes(self, weight_bytes: int) -> int | None:
+        return None if self.budget is None else _budget_bytes(self.budget, weight_bytes)
+
+
+def _budget_bytes(text: str, weight_bytes: int) -> int:
+    if (text := text.strip()).endswith("%"):
+        return round(float(text[:-1]) * weight_bytes / 100)
+    if "," in text:  # ByteSize would read up to the comma
+        raise ValueError(text)
+    return int(TypeAdapter(ByteSize).validate_python(text))

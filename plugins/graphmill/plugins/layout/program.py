@@ -1,0 +1,213 @@
+"""A model as the planners see it: operations with their factors, and tensors with their sizes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+
+import onnx_ir as ir
+
+from graphmill.engine import (
+    Context,
+    Dim,
+    Site,
+    Unknown,
+    constant,
+    op_name,
+    reads,
+    size_at,
+    subgraphs,
+)
+from graphmill.plugins.layout.equations import OPAQUE, Factor, Factors, Rule, as_size, bind, factors
+from graphmill.plugins.layout.placement import Dims
+from graphmill.plugins.layout.rules import FACTORS, WHOLE_ONLY
+
+DEFAULT_LENGTH = 128
+RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"}
+RANDOM |= {"RandomUniformLike"}
+_NUMERIC = "BOOL DOUBLE FLOAT FLOAT16 INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
+NUMERIC = {ir.DataType[name] for name in _NUMERIC.split()}
+"""The types that onnxruntime and numpy can pass to each other, and so ranks too."""
+_AGAINST_TRANSPOSED = factors("...mk,nk->...mn", summed="k")
+
+
+@dataclass(eq=False)
+class Op:
+    node: ir.Node
+    inputs: list[ir.Value | None]
+    """The node's own, and then what its subgraphs read from outside."""
+    rule: Factors = WHOLE_ONLY
+    factors: list[Factor] = field(default_factory=list)
+    work: Dim = 0
+    """Multiply-adds for each element of the output."""
+    random: bool = False
+    transposed: ir.Node | None = None
+    """The Transpose of a weight that this MatMul does without, which saves a copy of it."""
+
+    @property
+    def operands(self) -> dict[int, ir.Value]:
+        """The inputs and then the outputs, less those left out."""
+        values = [*self.inputs, *self.node.outputs]
+        return {index: value for index, value in enumerate(values) if value and value.name}
+
+    @property
+    def reads(self) -> list[ir.Value]:
+        return list(dict.fromkeys(value for value in self.inputs if value))
+
+    @property
+    def captured(self) -> list[ir.Value]:
+        return [value for value in self.inputs[len(self.node.inputs) :] if value]
+
+    @property
+    def writes(self) -> list[ir.Value]:
+        return [value for value in self.node.outputs if value.name]
+
+    @property
+    def measures(self) -> bool:
+        """Whether it reads only a shape, for which any tile will do."""
+        return op_name(self.node) == "Shape"
+
+
+class Program:
+    def __init__(self, ctx: Context, dims: Dims) -> None:
+        self.model, self.shapes, graph = ctx.model, ctx.shapes, ctx.model.graph
+        self.opset = graph.opset_imports.get("", 0)
+        self.dims = self._planned_dims(dims)
+        self.without_rule = Counter[str]()
+        self.unsized: set[ir.Value] = set()
+        """Tensors whose size depends on data. Each such dimension is taken as 1."""
+        self._sizes: dict[ir.Value, tuple[int, ...]] = {}
+        rules: dict[str, Rule] = FACTORS | ctx.registry.sharding_rules()
+        nodes = [node for node in graph if not any(map(self.is_weight, node.outputs))]
+        skipped = {before for node in nodes if (before := self._transposed_weight(node))}
+        self.ops = [self._op(node, rules) for node in nodes if node not in skipped]
+        self.readers: dict[ir.Value, list[Op]] = {value: [] for value in graph.outputs}
+        for op in self.ops:
+            for value in op.reads:
+                self.readers.setdefault(value, []).append(op)
+
+    def weight(self, value: ir.Value) -> ir.TensorProtocol | None:
+        """What the model stores for `value`, be it a constant or an input's default."""
+        return value.const_value if value.is_graph_input() else constant(value)
+
+    def is_weight(self, value: ir.Value) -> bool:
+        return self.weight(value) is not None
+
+    def is_given(self, value: ir.Value) -> bool:
+        """Weights and inputs reach a rank in whatever placement it needs, and never move."""
+        return value.is_graph_input() or self.is_weight(value)
+
+    def sizes(self, value: ir.Value) -> tuple[int, ...]:
+        """The shape at the planned sizes."""
+        if value not in self._sizes:
+            shape = self.shapes.shape(value)
+            sizes = [size_at(dim, self.dims) for dim in shape or ()]
+            if shape is None or None in sizes:
+                self.unsized.add(value)
+            self._sizes[value] = tuple(1 if size is None else max(size, 0) for size in sizes)
+        return self._sizes[value]
+
+    def resize(self, dims: Dims) -> None:
+        self.dims.update(dims)
+        self._sizes.clear()
+
+    def bytes_of(self, value: ir.Value, elements: int | None = None) -> int:
+        dtype = self.shapes.dtype(value)
+        bits = dtype.bitwidth if dtype and dtype is not ir.DataType.STRING else 0
+        return (prod(self.sizes(value)) if elements is None else elements) * bits // 8
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.bytes_of(value) for value in self.readers if self.is_weight(value))
+
+    def _planned_dims(self, given: Dims) -> dict[str, int]:
+        """A dimension that leads an input is taken for a batch, and any other for a length."""
+        dims: dict[str, int] = {}
+        for value in self.model.graph.inputs:
+            for axis, dim in enumerate(self.shapes.shape(value) or ()):
+                for name in (s for s in as_size(dim).symbols if not s.startswith(OPAQUE)):
+                    guess = min(dims.get(name, DEFAULT_LENGTH), DEFAULT_LENGTH if axis else 1)
+                    dims[name] = given.get(name, guess)
+        return dims
+
+    def _op(self, node: ir.Node, rules: Mapping[str, Rule]) -> Op:
+        op = Op(
+            node,
+            [*node.inputs, *reads(node)[sum(map(bool, node.inputs)) :]],
+            random=self._is_random(node),
+        )
+        rule = (
+            rules.get(op_name(node)) if self.opset >= 7 else None
+        )  # before, it broadcast otherwise
+        if before := self._transposed_weight(node):
+            op.inputs[1], op.transposed, rule = before.inputs[0], before, _AGAINST_TRANSPOSED
+        if all(self.shapes.elements(value) is not None for value in op.writes):
+            return op  # arithmetic on shapes
+        site = self.shapes.infer(node, self.model.graph.opset_imports)
+        shapes = {
+            operand: None
+            if (shape := self.shapes.shape(value)) is None
+            else (*map(as_size, shape),)
+            for operand, value in op.operands.items()
+        }
+        try:
+            chosen = rule(site) if callable(rule) else rule
+        except (Unknown, IndexError):
+            chosen = None
+        found = bind(chosen, shapes, len(op.inputs)) if chosen else None
+        if chosen is None or found is None:
+            self.without_rule[op_name(node)] += 1
+            return op
+        op.rule = chosen
+        if not op.random and all(map(self._can_split, op.operands.values())):
+            op.factors = [factor for factor in found if _is_sound(op, site, factor)]
+        summed = [factor.size.count for factor in found if factor.summed]
+        op.work = chosen.work if chosen.work is not None else prod(summed) if summed else 0
+        return op
+
+    def _can_split(self, value: ir.Value) -> bool:
+        dtype = self.shapes.dtype(value)
+        return dtype in NUMERIC or (constant(value) is not None and dtype is not ir.DataType.STRING)
+
+    def _transposed_weight(self, node: ir.Node) -> ir.Node | None:
+        """In MatMul(x, Transpose(weight)), the Transpose. Tied embeddings come this way."""
+        if op_name(node) != "MatMul" or self.opset < 14:
+            return None
+        left, right = node.inputs
+        if not (left and right and (before := right.producer()) and op_name(before) == "Transpose"):
+            return None
+        weight, perm = constant(before.inputs[0]), before.attributes.get_ints("perm", [1, 0])
+        if weight is None or weight.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+            return None
+        alone = len(right.uses()) == 1 and not right.is_graph_output()
+        matrices = len(weight.shape) == 2 and len(self.shapes.shape(left) or ()) > 1
+        return before if alone and matrices and list(perm) == [1, 0] else None
+
+    def _is_random(self, node: ir.Node) -> bool:
+        if op_name(node) in RANDOM:
+            return True
+        if op_name(node) == "Dropout" and len(node.inputs) > 2 and node.inputs[2]:
+            return (training := constant(node.inputs[2])) is None or bool(training.numpy().any())
+        function = self.model.functions.get(node.op_identifier())
+        graphs = [*subgraphs(node), *([function.graph] if function else [])]
+        return any(self._is_random(inner) for graph in graphs for inner in graph)
+
+
+def _is_sound(op: Op, site: Site, factor: Factor) -> bool:
+    """Whether a rank can run the node on its share of `factor`."""
+    first: dict[ir.Value, object] = {}
+    for operand, value in op.operands.items():
+        if first.setdefault(value, place := factor.places.get(operand)) != place:
+            return False  # one tensor would be read in two placements
+    if (index := op.rule.shape_input) is not None:
+        stated = site.fact(index).shape
+        if stated is None or not isinstance(stated[0], int):
+            return False
+    if op.rule.equation is None and op.rule.shape_input is not None:
+        before, after = factor.places[0].dim, factor.places[len(op.inputs)].dim
+        target = site.fact(op.rule.shape_input).elements
+        # A 0 there would copy the rank's share into a dimension that is meant to be whole.
+        return before == after or (target is not None and target[before : before + 1] != (0,))
+    return True

@@ -1,0 +1,258 @@
+"""The factor rules of the standard operators."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from string import ascii_letters
+
+import onnx_ir as ir
+
+from graphmill.engine import Site, product
+from graphmill.plugins.layout.equations import Factors, Rule, factors
+
+WHOLE_ONLY = factors("->")
+LOOKUP = "ρ"  # noqa: RUF001
+"""The rows of a Gather's table. A rank gives zeros for the rows that it lacks."""
+_SELECTABLE = {ir.DataType[name] for name in ("FLOAT", "FLOAT16", "DOUBLE", "UINT8", "INT64")}
+
+ELEMENTWISE = """
+    Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr
+    BitwiseXor Cast Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater
+    GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max
+    Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin
+    Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where Xor
+"""
+POOLS = "AveragePool GlobalAveragePool GlobalLpPool GlobalMaxPool LpPool MaxPool"
+SUMS = "ReduceL1 ReduceSum ReduceSumSquare"
+REDUCTIONS = "ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd"
+
+
+def _letters(site: Site, whole: Iterable[int] = ()) -> str:
+    """The first input's term."""
+    rank = len(site.shape())
+    fixed = {axis % rank for axis in whole}
+    return "".join("_" if axis in fixed else ascii_letters[axis] for axis in range(rank))
+
+
+def _except(axes: Callable[[Site], Iterable[int]], inputs: int = 1) -> Rule:
+    """The rule of an operator that works along `axes` and is elementwise in the rest."""
+
+    def rule(site: Site) -> Factors:
+        term = _letters(site, axes(site))
+        return factors(f"{','.join([term] * inputs)}->{','.join([term] * len(site.node.outputs))}")
+
+    return rule
+
+
+def _from_axis(site: Site) -> range:
+    return range(site.axis(), len(site.shape()))
+
+
+def _softmax_axes(site: Site) -> Iterable[int]:
+    return [site.axis()] if (site.opset or 0) >= 13 else _from_axis(site)
+
+
+def _padded_axes(site: Site) -> list[int]:
+    pads, axes = site.dims("pads") or [], site.axes() or range(len(site.shape()))
+    return [axis for i, axis in enumerate(axes) if pads[i] != 0 or pads[i + len(axes)] != 0]
+
+
+def _elementwise(site: Site) -> Factors:
+    return factors(",".join(["..."] * len(site.node.inputs)) + "->...")
+
+
+def _product(template: str, right: int = 1, summed: str = "k") -> Rule:
+    """A product like numpy's matmul, in which either side may be a vector."""
+
+    def rule(site: Site) -> Factors:
+        m, n = ("m" * (len(site.shape(0)) > 1), "n" * (len(site.shape(right)) > 1))
+        terms = template.format(a=f"...{m}k", b=f"...k{n}")
+        return factors(f"{terms}->...{m}{n}", summed=summed, work=site.shape()[-1])
+
+    return rule
+
+
+def _gemm(site: Site) -> Factors:
+    a, b = "km" if site.attr("transA") else "mk", "nk" if site.attr("transB") else "kn"
+    whole = "" if (site.opset or 0) >= 11 else "k"  # before that, C cannot be left out
+    return factors(f"{a},{b},mn->mn", summed="k", whole=whole, added=[2])
+
+
+def _einsum(site: Site) -> Factors | None:
+    equation = site.attr("equation")
+    left, arrow, right = equation.partition("->")
+    summed = {letter for letter in left if letter.isalpha() and letter not in right}
+    return factors(equation, summed="".join(sorted(summed))) if arrow else None
+
+
+def _convolution(template: str, weight: int = 1, summed: str = "c") -> Rule:
+    def rule(site: Site) -> Factors:
+        return factors(
+            template.replace("*", "_" * (len(site.shape()) - 2)),
+            summed=summed,
+            sizes={"g": site.attr("group")},
+            added=[2] if site.position("B") == 2 else [],
+            scaled={"group": "g"},
+            work=product(site.shape(weight)[1:]),
+        )
+
+    return rule
+
+
+def _spatial(template: str) -> Rule:
+    return lambda site: factors(template.replace("*", "_" * (len(site.shape()) - 2)))
+
+
+def _batch_normalization(site: Site) -> Factors | None:
+    if site.attr("training_mode") or len(site.node.outputs) > 1:
+        return None
+    return factors("nc*,c,c,c,c->nc*".replace("*", "_" * (len(site.shape()) - 2)))
+
+
+def _group_normalization(site: Site) -> Factors:
+    scale, space = "(gc)" if (site.opset or 0) >= 21 else "g", "_" * (len(site.shape()) - 2)
+    return factors(
+        f"n(gc){space},{scale},{scale}->n(gc){space}",
+        whole="c",
+        sizes={"g": site.attr("num_groups")},
+        scaled={"num_groups": "g"},
+    )
+
+
+def _reduction(site: Site) -> Factors:
+    term, one_axis = _letters(site), site.attr("axis") is not None
+    axes = [site.axis()] if one_axis else site.axes()
+    reduced = axes or ([] if site.attr("noop_with_empty_axes") else range(len(term)))
+    left = "_" if site.attr("keepdims") else ""
+    after = "".join(left if axis in reduced else letter for axis, letter in enumerate(term))
+    summed = "".join(term[axis] for axis in reduced) if site.node.op_type in SUMS.split() else ""
+    return factors(f"{term}->{after}", summed=summed)
+
+
+def _gather(site: Site) -> Factors:
+    axis, rank = site.axis(), len(site.shape())
+    term, indices = _letters(site), ascii_letters[rank : rank + len(site.shape(1))]
+    is_table = axis == 0 and rank > 1 and site.fact().tensor is not None
+    rows = (
+        LOOKUP if is_table and site.fact().dtype in _SELECTABLE and (site.opset or 0) >= 9 else ""
+    )
+    before, after = term[:axis], term[axis + 1 :]
+    equation = f"{before}{rows or '_'}{after},{indices}->{before}{indices}{after}"
+    return factors(equation, summed=rows, work=0)
+
+
+def _transpose(site: Site) -> Factors:
+    term = _letters(site)
+    return factors(f"{term}->{''.join(term[axis] for axis in site.perm())}")
+
+
+def _joined(site: Site, pieces: int, equal: bool) -> tuple[str, str]:
+    """The terms of a tensor and of its pieces. Equal pieces can each be cut along the axis too."""
+    piece = _letters(site, [] if equal else [site.axis()])
+    along = piece[site.axis()]
+    return piece.replace(along, f"(Z{along})") if equal else piece, ",".join([piece] * pieces)
+
+
+def _split(site: Site) -> Factors:
+    count, length, sizes = len(site.node.outputs), site.shape()[site.axis()], site.dims("split")
+    fixed = not site.has(1) or site.fact(1).tensor is not None
+    equal = (
+        isinstance(length, int) and fixed and all(size * count == length for size in sizes or [])
+    )
+    whole, pieces = _joined(site, count, equal)
+    letter = ascii_letters[site.axis()]
+    scaled: dict[str | int, str] = {"split": letter, 1: letter}
+    return factors(f"{whole}->{pieces}", whole="Z", sizes={"Z": count}, scaled=scaled)
+
+
+def _concat(site: Site) -> Factors:
+    lengths = [site.shape(index)[site.axis()] for index in range(len(site.node.inputs))]
+    whole, pieces = _joined(site, len(lengths), len(set(lengths)) == 1)
+    return factors(f"{pieces}->{whole}", whole="Z", sizes={"Z": len(lengths)})
+
+
+def _slice(site: Site) -> Factors:
+    starts = site.attr("starts")
+    count = len(starts) if starts is not None else len(site.elements(1))
+    term = _letters(site, site.axes() or range(count))
+    return factors(f"{term}->{term}")
+
+
+def _quantization(site: Site) -> Factors:
+    if site.attr("block_size"):
+        term = scale = _letters(site, [site.axis()])
+    else:
+        term = _letters(site)
+        scale = "" if site.shape(1) in ((), (1,)) else term[site.axis()]
+    return factors(f"{term},{scale},{scale}->{term}")
+
+
+def _attention(site: Site) -> Factors:
+    """g counts the key/value heads, and q the query heads that share one."""
+    query, key = site.shape(0), site.shape(1)
+    rest, results = "b(gq)__,bg__,bg__,b", "bg__,bg__,b(gq)__"
+    if len(query) == 4:
+        equation = f"b(gq)__,bg__,bg__,{rest}->b(gq)__,{results}"
+        return factors(equation, work=2 * key[2])
+    groups, heads = site.attr("kv_num_heads"), site.attr("q_num_heads")
+    return factors(
+        f"b_(gqd),b_(gd),b_(ge),{rest}->b_(gqe),{results}",
+        whole="de",
+        sizes={"g": groups, "q": heads // groups},
+        scaled={"kv_num_heads": "g", "q_num_heads": "gq"},
+        work=2 * key[1],
+    )
+
+
+def _rotary_embedding(site: Site) -> Factors:
+    tables = ",,bs" if site.has(3) else "bs_,bs_"
+    if len(site.shape()) == 4:
+        return factors(f"bhs_,{tables}->bhs_", scaled={"num_heads": "h"})
+    sizes = {"h": site.attr("num_heads")}
+    return factors(f"bs(hd),{tables}->bs(hd)", whole="d", sizes=sizes, scaled={"num_heads": "h"})
+
+
+_REGROUP = Factors(None)
+
+FACTORS: dict[str, Rule] = {
+    **dict.fromkeys(ELEMENTWISE.split(), _elementwise),
+    **dict.fromkeys(POOLS.split(), _spatial("nc*->nc*")),
+    **dict.fromkeys([*SUMS.split(), *REDUCTIONS.split(), "ArgMax", "ArgMin"], _reduction),
+    **dict.fromkeys(["Softmax", "LogSoftmax", "Hardmax"], _except(_softmax_axes)),
+    **dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], _quantization),
+    **dict.fromkeys(["DynamicQuantizeLinear", "Range", "Size", "Shape"], WHOLE_ONLY),
+    "MatMul": _product("{a},{b}"),
+    "MatMulInteger": _product("{a},{b},m,n"),
+    "QLinearMatMul": _product("{a},m,m,{b},n,n", right=3, summed=""),
+    "Gemm": _gemm,
+    "Einsum": _einsum,
+    "Conv": _convolution("n(gc)*,(gm)c*,(gm)->n(gm)*"),
+    "ConvTranspose": _convolution("n(gc)*,(gc)m*,(gm)->n(gm)*"),
+    "ConvInteger": _convolution("n(gc)*,(gm)c*,,(gm)->n(gm)*"),
+    "QLinearConv": _convolution("n(gc)*,,,(gm)c*,(gm),(gm),,,(gm)->n(gm)*", weight=3, summed=""),
+    "BatchNormalization": _batch_normalization,
+    "InstanceNormalization": _spatial("nc*,c,c->nc*"),
+    "GroupNormalization": _group_normalization,
+    "LayerNormalization": _except(_from_axis, inputs=3),
+    "RMSNormalization": _except(_from_axis, inputs=2),
+    "LpNormalization": _except(lambda site: [site.axis()]),
+    "LRN": _spatial("n_*->n_*"),
+    "Attention": _attention,
+    "RotaryEmbedding": _rotary_embedding,
+    "Gather": _gather,
+    "Reshape": replace(_REGROUP, shape_input=1),
+    "Flatten": _REGROUP,
+    "Unsqueeze": _REGROUP,
+    # Without axes it would also drop a dimension that is 1 only on this rank.
+    "Squeeze": lambda site: _REGROUP if site.axes() else WHOLE_ONLY,
+    "Transpose": _transpose,
+    "Split": _split,
+    "Concat": _concat,
+    "Slice": _slice,
+    "Pad": _except(_padded_axes),
+    "Expand": factors("...->...", shape_input=1),
+    "ConstantOfShape": factors("->...", shape_input=0),
+    "CastLike": factors("...->..."),
+    "CumSum": _except(lambda site: site.ints("axis") or range(len(site.shape()))),
+    "TopK": _except(lambda site: [site.axis()]),
+    "Trilu": factors("...__->...__"),
+}

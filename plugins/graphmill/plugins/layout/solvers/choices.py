@@ -1,0 +1,92 @@
+"""Alpa's form of the problem: a choice per node, costs on nodes and edges, and a memory limit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphmill.plugins.layout.solvers.schedule import crowds
+
+Table = NDArray[np.int64]
+Nodes = tuple[int, ...]
+"""One node or two. A table over them has an axis for each."""
+
+FORBIDDEN = 10**17
+"""A cost of this or more rules its entry out."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    nodes: Nodes
+    table: Table
+
+
+@dataclass(frozen=True)
+class Holding:
+    """Memory that is in use from `start` up to but not including `end`."""
+
+    nodes: Nodes
+    table: Table
+    start: int
+    end: int
+
+
+@dataclass
+class ChoiceProblem:
+    counts: list[int] = field(default_factory=list)
+    """How many choices each node has."""
+    costs: list[Cost] = field(default_factory=list)
+    holdings: list[Holding] = field(default_factory=list)
+
+    def add_node(self, count: int) -> int:
+        self.counts.append(count)
+        return len(self.counts) - 1
+
+    @cached_property
+    def crowds(self) -> list[NDArray[np.intp]]:
+        """The sets of holdings that could make the peak. Ask only once all are added."""
+        spans = [(holding.start, holding.end) for holding in self.holdings]
+        return [np.array(crowd, np.intp) for crowd in crowds(spans)]
+
+    def cost(self, choices: Sequence[int]) -> int:
+        return sum(_entry(cost, choices) for cost in self.costs)
+
+    def usage(self, choices: Sequence[int]) -> Table:
+        """The memory in use in each crowd."""
+        held = np.array([_entry(holding, choices) for holding in self.holdings], np.int64)
+        return np.array([held[crowd].sum() for crowd in self.crowds], np.int64)
+
+    def peak(self, choices: Sequence[int]) -> int:
+        return int(self.usage(choices).max(initial=0))
+
+    def alike(self, depth: int) -> list[int]:
+        """A class for each node: the same where all looks the same up to `depth` edges away.
+
+        This finds repeated layers without knowing what a layer is.
+        """
+        seen: dict[object, int] = {}
+
+        def number(key: object) -> int:
+            return seen.setdefault(key, len(seen))
+
+        links: list[list[tuple[int, int]]] = [[] for _ in self.counts]
+        terms: list[Cost | Holding] = [*self.costs, *self.holdings]
+        for term in terms:
+            for side, node in enumerate(term.nodes):
+                kind = number((type(term), side, term.table.shape, term.table.tobytes()))
+                links[node].append((kind, term.nodes[-1 - side]))
+        classes = list(self.counts)
+        for _ in range(depth + 1):
+            classes = [
+                number((own, *sorted((kind, classes[other]) for kind, other in around)))
+                for own, around in zip(classes, links, strict=True)
+            ]
+        return classes
+
+
+def _entry(term: Cost | Holding, choices: Sequence[int]) -> int:
+    return int(term.table[tuple(choices[node] for node in term.nodes)])

@@ -1,0 +1,220 @@
+"""Least peak memory: one assignment of named dimensions to mesh axes, as in Auto-MTF."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+
+from ortools.sat.python import cp_model
+
+from graphmill.plugins.layout.solvers.schedule import Operation, crowds, list_schedule
+from graphmill.plugins.layout.solvers.search import Effort, search
+
+Assignment = dict[str, str]
+"""Mesh axis by dimension. A dimension that is absent stays whole."""
+Names = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    size_bytes: int
+    dims: Names
+
+
+@dataclass(frozen=True)
+class MemoryProblem:
+    tensors: Mapping[str, Tensor]
+    """One that no operation makes is there from the start."""
+    operations: Sequence[Operation]
+    sizes: Mapping[str, int]
+    """The dimensions that may be split. The tensors' others stay whole."""
+    kept: frozenset[str] = frozenset()
+    """Tensors that are never freed."""
+    rivals: Sequence[Names] = ()
+    """Sets of dimensions of which at most one may be split."""
+    pins: Mapping[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def order(self) -> list[int]:
+        size_bytes = {name: tensor.size_bytes for name, tensor in self.tensors.items()}
+        return list_schedule(self.operations, size_bytes, self.kept)
+
+    @cached_property
+    def loads(self) -> list[Counter[Names]]:
+        """For each step that could be the peak, the live bytes by set of dimensions."""
+        spans = dict.fromkeys(self.tensors, (0, 0))
+        for step, index in enumerate(self.order):
+            for name in self.operations[index].inputs:
+                spans[name] = spans[name][0], step + 1
+            for name in self.operations[index].outputs:
+                spans[name] = step, step + 1
+        for name in self.kept:
+            spans[name] = spans[name][0], len(self.order) + 1
+        held = [(self.splittable([name]), self.tensors[name].size_bytes) for name in spans]
+        loads = {}
+        for crowd in crowds(list(spans.values())):
+            load = Counter[Names]()
+            for index in crowd:
+                load[held[index][0]] += held[index][1]
+            loads[frozenset(load.items())] = load
+        return list(loads.values())
+
+    def splittable(self, tensors: Sequence[str]) -> Names:
+        dims = {dim for name in tensors for dim in self.tensors[name].dims}
+        return tuple(sorted(dim for dim in dims if dim in self.sizes))
+
+    def peak_bytes(self, mesh: Mapping[str, int], assignment: Assignment) -> int:
+        parts = {dim: mesh[axis] for dim, axis in assignment.items()}
+        totals = (
+            sum(-(-size // prod(parts.get(dim, 1) for dim in dims)) for dims, size in load.items())
+            for load in self.loads
+        )
+        return max(totals, default=0)
+
+
+@dataclass(frozen=True)
+class MemorySolution:
+    mesh: Mapping[str, int]
+    assignment: Assignment
+    peak_bytes: int
+    gap: float
+    """The share of the peak that a better assignment might still save."""
+    variables: int
+
+
+def mesh_shapes(devices: int, max_axes: int | None = None) -> list[tuple[int, ...]]:
+    """Every way to write `devices` as a product of non-increasing sizes."""
+
+    def shapes(rest: int, largest: int, axes: int) -> Iterator[tuple[int, ...]]:
+        if rest == 1:
+            yield ()
+        elif axes:
+            for size in range(min(rest, largest), 1, -1):
+                if rest % size == 0:
+                    yield from ((size, *tail) for tail in shapes(rest // size, size, axes - 1))
+
+    return [shape or (1,) for shape in shapes(devices, devices, max_axes or devices)]
+
+
+def allowed_axes(problem: MemoryProblem, mesh: Mapping[str, int]) -> dict[str, list[str]]:
+    """Divisibility: x[d, m] exists only where the size of m divides that of d."""
+    return {
+        dim: [axis for axis, parts in mesh.items() if size % parts == 0]
+        for dim, size in problem.sizes.items()
+    }
+
+
+def local_assignments(dims: Names, allowed: Mapping[str, Sequence[str]]) -> list[Assignment]:
+    """Every way to give some of `dims` an axis of their own."""
+    found: list[Assignment] = [{}]
+    for dim in dims:
+        found += [
+            {**start, dim: axis}
+            for start in found
+            for axis in allowed[dim]
+            if axis not in start.values()
+        ]
+    return found
+
+
+class _Program:
+    """x[d, m]: dimension d lies on axis m. y[S, a]: the set of dimensions S has assignment a."""
+
+    def __init__(self, problem: MemoryProblem, mesh: Mapping[str, int]) -> None:
+        self.problem, self.mesh, self.model = problem, mesh, cp_model.CpModel()
+        self.allowed = allowed_axes(problem, mesh)
+        self.x = {
+            dim: {axis: self.model.new_bool_var("") for axis in axes}
+            for dim, axes in self.allowed.items()
+        }
+        self.y = {
+            dims: [(a, self.model.new_bool_var("")) for a in local_assignments(dims, self.allowed)]
+            for dims in dict.fromkeys(dims for load in problem.loads for dims in load)
+        }
+        self.peak = self.model.new_int_var(0, problem.peak_bytes(mesh, {}), "")
+        self.operation_constraints()
+        self.global_constraints()
+        self.local_constraints()
+        self.local_to_global_constraints()
+        self.memory_constraints()
+        splits = sum(x for axes in self.x.values() for x in axes.values())
+        self.weight = len(problem.sizes) + 1
+        self.model.minimize(self.weight * self.peak - splits)
+
+    def operation_constraints(self) -> None:
+        """For each operation and axis m: the sum of x[d, m] over its dimensions d is at most 1."""
+        problem = self.problem
+        together = (problem.splittable([*op.inputs, *op.outputs]) for op in problem.operations)
+        for dims in dict.fromkeys(together):
+            for axis in self.mesh:
+                self.model.add_at_most_one(self.x[d][axis] for d in dims if axis in self.x[d])
+
+    def global_constraints(self) -> None:
+        """For each dimension d, or set of rivals: the sum of x[d, m] is at most 1. Pins hold."""
+        for dims in dict.fromkeys([*((dim,) for dim in self.x), *self.problem.rivals]):
+            self.model.add_at_most_one(x for dim in dims for x in self.x.get(dim, {}).values())
+        for dim, pinned in self.problem.pins.items():
+            self.model.add_bool_or(x for axis, x in self.x.get(dim, {}).items() if axis == pinned)
+
+    def local_constraints(self) -> None:
+        """For each set S: the sum of y[S, a] over its assignments a is 1."""
+        for choices in self.y.values():
+            self.model.add_exactly_one(y for _, y in choices)
+
+    def local_to_global_constraints(self) -> None:
+        """x[d, m] is the sum of y[S, a] over the a that put d on m.
+
+        This implies Auto-MTF's implications from y to x, and has a tighter relaxation.
+        """
+        for dims, choices in self.y.items():
+            for dim in dims:
+                for axis, x in self.x[dim].items():
+                    self.model.add(x == sum(y for a, y in choices if a.get(dim) == axis))
+
+    def memory_constraints(self) -> None:
+        """At each step: the sum of y[S, a] * live bytes of S / parts of a is at most the peak.
+
+        What all steps have in common, the weights mostly, is written once.
+        """
+        loads = self.problem.loads
+        common = {
+            dims: size
+            for dims, size in (loads[0] if loads else {}).items()
+            if all(load[dims] == size for load in loads)
+        }
+        rest = self.model.new_int_var(0, self.problem.peak_bytes(self.mesh, {}), "")
+        self.model.add(self._bytes(common) + rest <= self.peak)
+        for load in loads:
+            self.model.add(self._bytes({d: s for d, s in load.items() if d not in common}) <= rest)
+
+    def _bytes(self, load: Mapping[Names, int]) -> cp_model.LinearExpr:
+        terms = [
+            (y, -(-size // prod(self.mesh[axis] for axis in a.values())))
+            for dims, size in load.items()
+            for a, y in self.y[dims]
+        ]
+        return cp_model.LinearExpr.weighted_sum([y for y, _ in terms], [c for _, c in terms])
+
+
+def least_memory(
+    problem: MemoryProblem, meshes: Sequence[Mapping[str, int]], effort: Effort
+) -> MemorySolution | None:
+    """The best assignment on the best of `meshes`, or None if the pins fit none."""
+    solutions = []
+    for index, mesh in enumerate(meshes):
+        program = _Program(problem, mesh)
+        result = search(program.model, effort, 1 / (len(meshes) - index))
+        if result.found:
+            chosen = ((d, m, x) for d, axes in program.x.items() for m, x in axes.items())
+            assignment = {dim: axis for dim, axis, x in chosen if result.solver.value(x)}
+        elif result.proved or problem.pins:
+            continue
+        else:
+            assignment = {}
+        peak = problem.peak_bytes(mesh, assignment)
+        bound = max(result.solver.best_objective_bound / program.weight, 0)
+        gap = 0.0 if result.proved else max(1 - bound / max(peak, 1), 0.0)
+        variables = len(program.model.proto.variables)
+        solutions.append(MemorySolution(mesh, assignment, peak, gap, variables))
+    return min(solutions, key=lambda solution: solution.peak_bytes, default=None)

@@ -1,0 +1,209 @@
+"""Least cost under a memory limit: first with repeated layers tied, then node by node."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from ortools.sat.python import cp_model
+
+from graphmill.plugins.layout.solvers.choices import FORBIDDEN, ChoiceProblem, Nodes, Table
+from graphmill.plugins.layout.solvers.search import Effort, search
+
+TIE_DEPTH = 2
+
+
+@dataclass(frozen=True)
+class Solution:
+    choices: list[int]
+    cost: int
+    peak: int
+    gap: float = 0.0
+    """The share of the cost that a better solution might still save."""
+
+
+class OverLimit(Exception):
+    """No solution was found within the memory limit."""
+
+    def __init__(self, least: Solution | None, proved: bool) -> None:
+        self.least = least
+        """The solution with the lowest peak that was found, if the problem has any."""
+        self.proved = proved
+
+
+class _Program:
+    """One Boolean per entry of each table, for nodes merged by class."""
+
+    def __init__(self, problem: ChoiceProblem, classes: Sequence[int]) -> None:
+        self.problem, self.classes, self.model = problem, classes, cp_model.CpModel()
+        self.costs: dict[Nodes, Table] = {
+            (own,): np.zeros(count, np.int64)
+            for own, count in zip(classes, problem.counts, strict=True)
+        }
+        for cost in problem.costs:
+            key, table = self._merged(cost.nodes, cost.table)
+            self.costs[key] = np.minimum(self.costs.get(key, 0) + table, FORBIDDEN)
+        self.held = [self._merged(holding.nodes, holding.table) for holding in problem.holdings]
+        for key, table in self.held:
+            self.costs.setdefault(key, np.zeros_like(table))
+        self.variables: list[cp_model.IntVar] = []
+        self.numbers = {key: self._new_variables(key) for key in self.costs}
+        """Each entry's place in `variables`, or -1 if it is ruled out."""
+        self.node_constraints()
+        self.edge_constraints()
+
+    def _merged(self, nodes: Nodes, table: Table) -> tuple[Nodes, Table]:
+        key = tuple(self.classes[node] for node in nodes)
+        if len(key) == 1:
+            return key, table
+        if key[0] == key[1]:
+            return key[:1], table.diagonal()
+        if 1 in table.shape:
+            return (key[table.shape[0] == 1],), table.ravel()
+        return (key, table) if key[0] < key[1] else (key[::-1], table.T)
+
+    def _new_variables(self, key: Nodes) -> Table:
+        allowed = self.costs[key] < FORBIDDEN
+        if len(key) == 2:
+            allowed &= np.outer(*(self.costs[(node,)] < FORBIDDEN for node in key))
+        numbers, count = np.full(allowed.shape, -1), int(allowed.sum())
+        numbers[allowed] = len(self.variables) + np.arange(count)
+        self.variables += [self.model.new_bool_var("") for _ in range(count)]
+        return numbers
+
+    def _at(self, numbers: Table) -> list[cp_model.IntVar]:
+        return [self.variables[number] for number in numbers.tolist() if number >= 0]
+
+    def _sum(self, terms: Iterable[tuple[Nodes, Table]]) -> cp_model.LinearExpr:
+        """Each table's least entry counts as a constant, which leaves most coefficients zero."""
+        variables, weights, constant = [], [], 0
+        for key, table in terms:
+            numbers = self.numbers[key]
+            least = int(table[numbers >= 0].min(initial=FORBIDDEN)) % FORBIDDEN
+            used = (numbers >= 0) & (table > least)
+            variables += self._at(numbers[used])
+            weights += (table[used] - least).tolist()
+            constant += least
+        return cp_model.LinearExpr.weighted_sum(variables, weights) + constant
+
+    def node_constraints(self) -> None:
+        """For each node: the sum of s[i] over its choices is 1."""
+        for key, numbers in self.numbers.items():
+            if len(key) == 1:
+                self.model.add_exactly_one(self._at(numbers))
+
+    def edge_constraints(self) -> None:
+        """For each edge: row i of e sums to s[i] of one node, column j to s[j] of the other."""
+        for key, numbers in self.numbers.items():
+            if len(key) == 2:
+                for node, lines in zip(key, (numbers, numbers.T), strict=True):
+                    for own, line in zip(self.numbers[(node,)], lines, strict=True):
+                        if own >= 0:
+                            self.model.add_exactly_one([~self.variables[own], *self._at(line)])
+
+    def memory_constraint(self, crowd: int, limit: int | cp_model.IntVar) -> None:
+        """The holdings that are live together sum to at most the limit."""
+        tables: dict[Nodes, Table] = {}
+        for index in self.problem.crowds[crowd]:
+            key, table = self.held[index]
+            tables[key] = tables.get(key, 0) + table
+        self.model.add(self._sum(tables.items()) <= limit)
+
+    def minimize_cost(self) -> None:
+        self.model.minimize(self._sum(self.costs.items()))
+
+    def hint(self, choices: Sequence[int]) -> None:
+        chosen = dict(zip(self.classes, choices, strict=True))
+        true = {int(n[tuple(chosen[node] for node in key)]) for key, n in self.numbers.items()}
+        self.model.clear_hints()
+        self.model.proto.solution_hint.vars.extend(range(len(self.variables)))
+        self.model.proto.solution_hint.values.extend(
+            [int(number in true) for number in range(len(self.variables))]
+        )
+
+    def read(self, solver: cp_model.CpSolver) -> Solution:
+        values = np.array([*solver.response_proto.solution, 0])
+        choices = [int(values[self.numbers[(own,)]].argmax()) for own in self.classes]
+        return Solution(choices, self.problem.cost(choices), self.problem.peak(choices))
+
+
+def _cheapest(
+    program: _Program, limit: int, watched: set[int], best: Solution | None, effort: Effort
+) -> tuple[Solution | None, float]:
+    """The best solution known, and a lower bound on the cost.
+
+    Few steps are ever near the limit, so a step gets its constraint only once it is `watched`:
+    when a solution has overrun it.
+    """
+    program.minimize_cost()
+    bound, new = 0.0, set(watched)
+    while not effort.spent:
+        for crowd in sorted(new):
+            program.memory_constraint(crowd, limit)
+        if best:
+            program.hint(best.choices)
+        result = search(program.model, effort)
+        if not result.found:
+            return best, FORBIDDEN if result.proved else bound
+        bound = max(bound, result.solver.best_objective_bound)
+        found = program.read(result.solver)
+        if found.peak <= limit:
+            return (best if best and best.cost <= found.cost else found), bound
+        new = _fullest(program.problem, found, limit)
+        watched |= new
+    return best, bound
+
+
+def _fullest(problem: ChoiceProblem, found: Solution, limit: int) -> set[int]:
+    """The worst overrun in each of a few stretches of the schedule."""
+    usage = problem.usage(found.choices)
+    stretches = np.array_split(np.arange(len(usage)), min(len(usage), 24))
+    worst = (int(stretch[usage[stretch].argmax()]) for stretch in stretches)
+    return {crowd for crowd in worst if usage[crowd] > limit}
+
+
+def _smallest(program: _Program, effort: Effort) -> tuple[Solution | None, float]:
+    """The solution with the lowest peak, and a lower bound on the peak."""
+    most = sum(int(holding.table.max()) for holding in program.problem.holdings)
+    peak = program.model.new_int_var(0, most, "")
+    program.model.minimize(peak)
+    best, bound = None, 0.0
+    while (result := search(program.model, effort)).found:
+        found, bound = program.read(result.solver), max(bound, result.solver.best_objective_bound)
+        best = best if best and best.peak <= found.peak else found
+        if found.peak <= result.solver.value(peak):
+            break
+        for crowd in sorted(_fullest(program.problem, found, result.solver.value(peak))):
+            program.memory_constraint(crowd, peak)
+    return best, bound
+
+
+def least_time(
+    problem: ChoiceProblem, limit: int, effort: Effort, fallback: Sequence[int] | None = None
+) -> Solution:
+    """The cheapest solution found whose peak is within `limit`, or raise OverLimit.
+
+    `fallback` is any solution that the caller knows, for when the effort runs out.
+    """
+    tied, free = problem.alike(TIE_DEPTH), range(len(problem.counts))
+    known = (
+        [Solution([*fallback], problem.cost(fallback), problem.peak(fallback))] if fallback else []
+    )
+    known = [solution for solution in known if solution.cost < FORBIDDEN]
+    watched: set[int] = set()
+    reserve = effort.part(0.2)
+    best, _ = _cheapest(_Program(problem, tied), limit, watched, None, effort)
+    bound = 0.0
+    if not effort.spent:
+        best, bound = _cheapest(_Program(problem, free), limit, watched, best, effort)
+    if best is None:
+        reserve = Effort(reserve.work + max(effort.work, 0), effort.deadline)
+        for classes in (tied, free):
+            smallest, _ = _smallest(_Program(problem, classes), reserve)
+            known += [smallest] if smallest else []
+        fitting = [solution for solution in known if solution.peak <= limit]
+        if not fitting:
+            least = min(known, key=lambda solution: solution.peak, default=None)
+            raise OverLimit(least, proved=bound >= FORBIDDEN)
+        best = min(fitting, key=lambda solution: solution.cost)
+    bound = max(bound, sum(int(cost.table.min()) for cost in problem.costs))
+    return Solution(best.choices, best.cost, best.peak, max(1 - bound / max(best.cost, 1), 0.0))
