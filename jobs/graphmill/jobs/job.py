@@ -15,6 +15,8 @@ from pydantic import (
 )
 
 from graphmill.engine.settings import Options, Settings
+from graphmill.jobs.metrics.options import Outlets
+from graphmill.jobs.schedule.cron import check_expression, check_timezone
 
 OnFailure = Literal["keep", "copy", "omit"]
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -147,6 +149,15 @@ class Job(Terms):
     """Models at a time; by default as many as there are CPUs."""
     address: str | None = None
     """The Ray cluster to join; by default RAY_ADDRESS, or else a Ray of our own."""
+    name: Annotated[str, Field(min_length=1, max_length=100)] | None = None
+    """The job's name in metrics and reports; by default that of the output folder."""
+    schedule: Annotated[str, AfterValidator(check_expression)] | None = None
+    """A cron expression, for `graphmill schedule`."""
+    timezone: Annotated[str, AfterValidator(check_timezone)] = "UTC"
+    """The schedule's time zone."""
+    metrics: Outlets = Field(default_factory=Outlets)
+    report: str | None = None
+    """An .html, .json or .csv file to which each finished run writes the fleet report."""
 
     def terms(self, overrides: tuple[Override, ...] = ()) -> Terms:
         """The terms of a model that these overrides match."""

@@ -148,6 +148,8 @@ _PATHS = {
     ("sources", "path"),
     ("output",),
     ("state",),
+    ("report",),
+    ("metrics", "file"),
     ("inputs",),
     ("verify", "inputs"),
     ("verify", "libraries"),

@@ -77,6 +77,9 @@ run_flags = _together(
     click.option("--dry-run", is_flag=True, help="Show what would run and why; write nothing."),
     click.option("--limit", type=click.IntRange(1), metavar="N", help="Try at most N models."),
     click.option("--prune", is_flag=True, help="Remove our outputs whose source is gone."),
+    click.option("--metrics-file", metavar="FILE", help="Write Prometheus metrics at the end."),
+    click.option("--metrics-listen", metavar="[HOST:]PORT", help="Serve metrics during the run."),
+    click.option("--pushgateway", metavar="URL", help="Push metrics at the end."),
     json_flag,
 )
 
@@ -102,6 +105,12 @@ def take_settings(flags: dict[str, Any]) -> Settings:
         **{name: flags.pop(name) for name in ("opset", "math", "strict", "threads")},
     }
     return parse_options(Settings, given(values), "settings")
+
+
+def take_outlets(flags: dict[str, Any]) -> dict[str, str]:
+    """Remove the metrics flags from `flags`, and return those given as keys of `metrics:`."""
+    names = {"file": "metrics_file", "listen": "metrics_listen", "pushgateway": "pushgateway"}
+    return given({key: flags.pop(flag) for key, flag in names.items()})
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:

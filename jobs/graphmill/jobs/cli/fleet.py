@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from graphmill.engine.errors import ConfigError
-from graphmill.engine.settings import Settings
-from graphmill.jobs.cli.flags import given
+from graphmill.engine.settings import Settings, parse_options
+from graphmill.jobs.cli.flags import given, take_outlets
 from graphmill.jobs.cli.progress import Display
 from graphmill.jobs.cli.wording import print_json, say
 from graphmill.jobs.driver import run_job
 from graphmill.jobs.job import Job, Source
-from graphmill.jobs.observer import Observer
+from graphmill.jobs.metrics.options import Outlets
+from graphmill.jobs.monitoring import monitoring
 from graphmill.jobs.plan import Plan
 from graphmill.jobs.stores import normalize
 
@@ -44,12 +45,17 @@ def run_and_exit(
     job: Job, *, dry_run: bool, limit: int | None, prune: bool, as_json: bool, **flags: Any
 ) -> NoReturn:
     """Run `job`, with the other `flags` in place of its keys of the same names."""
-    job = job.model_copy(update=given(flags))
+    metrics = parse_options(Outlets, dict(job.metrics) | take_outlets(flags), "metrics")
+    job = job.model_copy(update={**given(flags), "metrics": metrics})
     if dry_run:
         _show_plan(Plan(job, limit), prune, as_json)
         raise SystemExit(0)
-    with _stop_on_signals() as (stop, signals), closing(Display()) as display:
-        observers: list[Observer] = [display]
+    with (
+        _stop_on_signals() as (stop, signals),
+        monitoring(job) as monitors,
+        closing(Display()) as display,
+    ):
+        observers = [display, *monitors]
         run = run_job(job, limit=limit, prune=prune, observers=observers, stop=stop)
     if as_json:
         print_json(run.models, orphans=run.orphans)

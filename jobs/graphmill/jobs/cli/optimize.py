@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from graphmill.jobs.cli.flags import run_flags, settings_flags, take_settings
+from graphmill.jobs.cli.flags import run_flags, settings_flags, take_outlets, take_settings
 from graphmill.jobs.cli.wording import outcome_text, print_json, say, warnings_of
 from graphmill.jobs.cluster import refuse_package_cache
 
@@ -39,7 +39,12 @@ def command(sources: tuple[str, ...], output: str, **flags: Any) -> None:
     if flags["dry_run"]:
         say(f"{source}: would be optimized into {target}")
         return
-    result = _optimize_here(source, Path(target), settings)
+    if outlets := take_outlets(flags):
+        from graphmill.jobs.metrics.export import export_one
+
+        result = export_one(outlets, lambda: _optimize_here(source, Path(target), settings))
+    else:
+        result = _optimize_here(source, Path(target), settings)
     for line in (*warnings_of(result), outcome_text(result)):
         say(f"{source}: {line}")
     if flags["as_json"]:

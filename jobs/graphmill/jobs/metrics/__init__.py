@@ -1,0 +1,1 @@
+"""Prometheus metrics: what is counted, and how it leaves the process."""

@@ -1,0 +1,109 @@
+"""The metrics of one short run: served while it lasts, then written or pushed."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from prometheus_client import CollectorRegistry, exposition
+
+from graphmill.engine.errors import ConfigError
+from graphmill.engine.result import Result
+from graphmill.engine.settings import parse_options
+from graphmill.jobs.metrics.families import Families
+from graphmill.jobs.metrics.options import Outlets
+from graphmill.jobs.metrics.recorder import Recorder
+from graphmill.jobs.metrics.server import serving
+from graphmill.jobs.redaction import redact
+from graphmill.jobs.runs import ModelResult, Run, last_runs
+
+DEADLINE_S = 10.0
+"""The longest that an outlet may hold up the end of a run."""
+
+_log = logging.getLogger(__name__)
+
+
+@contextmanager
+def exporting(outlets: Outlets, fleet: str, state: str | None = None) -> Iterator[Recorder]:
+    """Yield the run's observer. An outlet that fails is a warning, and never an error."""
+    families = Families()
+    recorder = Recorder(families, fleet)
+    if state:  # so that a run that breaks off does not erase when the last one finished
+        with suppress(OSError, ConfigError):
+            recorder.show_last(next(iter(last_runs(state, 1)), None))
+    with ExitStack() as stack:
+        if outlets.listen:
+            try:
+                stack.enter_context(serving(outlets.listen, families.registry))
+            except OSError as error:
+                _log.warning("metrics are not served: %s", error)
+        try:
+            yield recorder
+        except Exception:
+            recorder.broke_off()
+            raise
+        finally:
+            if outlets.file:
+                _attempt(partial(_write, outlets.file, families.registry), outlets.file)
+            if outlets.pushgateway:
+                push = partial(_push, outlets.pushgateway, families.registry, fleet)
+                _attempt(push, outlets.pushgateway)
+
+
+def export_one(outlets: dict[str, str], optimize: Callable[[], Result]) -> Result:
+    """Optimize a single file as a run of one model."""
+    with exporting(parse_options(Outlets, outlets, "metrics"), "default") as recorder:
+        started_at = time.time()
+        recorder.queue_changed(0, 1, 0.0)
+        result = optimize()
+        model = ModelResult(**dict(result), name="", attempts=1)
+        recorder.finished(model)
+        recorder.ended(
+            Run(id="", output="", started_at=started_at, finished_at=time.time(), models=[model])
+        )
+    return result
+
+
+def _attempt(send: Callable[[], None], where: str) -> None:
+    """In a thread, since socket timeouts bound neither DNS, a trickle nor a hung mount."""
+    faults = [f"no answer in {DEADLINE_S:g} s"]
+
+    def guarded() -> None:
+        try:
+            send()
+            faults.clear()
+        except Exception as error:
+            faults[0] = getattr(error, "strerror", None) or str(error)
+
+    thread = threading.Thread(target=guarded, daemon=True)
+    thread.start()
+    thread.join(DEADLINE_S)
+    for fault in faults:
+        _log.warning("%s", redact(f"metrics did not reach {where}: {fault}"))
+
+
+def _write(file: str, registry: CollectorRegistry) -> None:
+    path = Path(file).expanduser()
+    if path.is_symlink() or (path.exists() and not path.is_file()):  # such as /dev/stdout
+        with path.open("ab" if not path.is_file() else "wb") as stream:
+            stream.write(exposition.generate_latest(registry))
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    exposition.write_to_textfile(str(path), registry)
+
+
+def _push(url: str, registry: CollectorRegistry, fleet: str) -> None:
+    parts = urlsplit(url)
+    handler: Callable[..., Callable[[], None]] = exposition.default_handler
+    if parts.username:
+        user, password = unquote(parts.username), unquote(parts.password or "")
+        handler = partial(exposition.basic_auth_handler, username=user, password=password)
+        url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+    # A run that could not read its state adds to the gateway's figures, and replaces none.
+    known = registry.get_sample_value("graphmill_last_run_timestamp_seconds", {"fleet": fleet})
+    send = exposition.pushadd_to_gateway if known is None else exposition.push_to_gateway
+    send(url, "graphmill", registry, {"fleet": fleet}, DEADLINE_S, handler)

@@ -1,0 +1,34 @@
+"""The observers that a job's `metrics` and `report` keys ask for."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from graphmill.jobs.cluster import refuse_package_cache
+from graphmill.jobs.job import Job
+from graphmill.jobs.metrics.options import Outlets
+from graphmill.jobs.observer import Observer
+from graphmill.jobs.queue import state_location
+from graphmill.jobs.stores import normalize
+
+
+def fleet_name(job: Job) -> str:
+    return job.name or normalize(job.output).rpartition("/")[2] or "default"
+
+
+@contextmanager
+def monitoring(job: Job) -> Iterator[list[Observer]]:
+    """Run the job inside this block, with the observers that it yields."""
+    observers: list[Observer] = []
+    state = state_location(job.output, job.state)
+    for location in filter(None, (job.metrics.file, job.report)):
+        refuse_package_cache(normalize(location))
+    with ExitStack() as stack:
+        if job.metrics != Outlets():
+            from graphmill.jobs.metrics.export import exporting
+
+            observers.append(stack.enter_context(exporting(job.metrics, fleet_name(job), state)))
+        if job.report:
+            from graphmill.jobs.report.publish import ReportWriter
+
+            observers.append(ReportWriter(job.report, fleet_name(job), state))
+        yield observers

@@ -1,0 +1,1 @@
+"""Running jobs at the times that their files name."""

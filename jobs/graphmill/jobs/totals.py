@@ -1,0 +1,49 @@
+"""Sums over a fleet, on which the metrics and the report must agree."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphmill.jobs.runs import ModelResult
+
+OUTCOMES = ("failed", "cancelled", "unverified", "verified")
+"""Worst first."""
+
+
+def outcome_of(model: ModelResult) -> str:
+    """What a model has come to, whether in this run or an earlier one."""
+    return model.verification if is_published(model) else model.status
+
+
+def is_published(model: ModelResult) -> bool:
+    return model.status in ("done", "cached")
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Sizes are those of the published models, cached ones included."""
+
+    outcomes: dict[str, int]
+    cached: int
+    new_failures: int
+    wrong_results: int
+    """Models for which verification caught a pass changing the answers."""
+    nodes_before: int
+    nodes_after: int
+    bytes_before: int
+    bytes_after: int
+
+
+def totals_of(models: Sequence[ModelResult]) -> Totals:
+    counts = Counter(map(outcome_of, models))
+    published = [*filter(is_published, models)]
+    return Totals(
+        outcomes={outcome: counts[outcome] for outcome in OUTCOMES},
+        cached=sum(model.status == "cached" for model in models),
+        new_failures=sum(model.status == "failed" and not model.known for model in models),
+        wrong_results=sum(model.verification == "failed" or bool(model.blamed) for model in models),
+        nodes_before=sum(model.nodes_before or 0 for model in published),
+        nodes_after=sum(model.nodes_after or 0 for model in published),
+        bytes_before=sum(model.bytes_before or 0 for model in published),
+        bytes_after=sum(model.bytes_after or 0 for model in published),
+    )
