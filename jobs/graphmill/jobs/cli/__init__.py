@@ -12,6 +12,7 @@ COMMANDS = {
     "retry": ("retry", "Queue failed models for the next run."),
     "cancel": ("cancel", "Cancel queued and running models."),
     "verify": ("verify", "Check that two models give the same answers."),
+    "pack": ("pack", "Place buffers of known lifetimes in one arena."),
     "reshard": ("reshard", "Explain how to move a sharded tensor to another shape or layout."),
 }
 

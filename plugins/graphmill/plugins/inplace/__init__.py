@@ -1,0 +1,19 @@
+"""In-place analysis and a proved memory plan."""
+
+from graphmill.engine import Context, Registry, hookimpl
+from graphmill.plugins.inplace.options import Inplace
+
+
+def inplace(ctx: Context, options: Inplace) -> object:
+    """Find what can run in place, and place every activation in one arena."""
+    from graphmill.plugins.inplace.memory_pass import plan_memory
+
+    return plan_memory(ctx, options)
+
+
+@hookimpl
+def register_passes(registry: Registry) -> None:
+    registry.transform("inplace", inplace, once=True)
+    registry.metric("arena_bytes", "Size of the planned arena of activations.")
+    registry.metric("arena_lower_bound_bytes", "The least that the plan's buffers could take.")
+    registry.metric("arena_unplanned_tensors", "Tensors of unknown size, which the arena omits.")

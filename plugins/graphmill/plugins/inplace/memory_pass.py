@@ -1,0 +1,165 @@
+"""The pass: plan, prove, and publish."""
+
+from collections import Counter, defaultdict
+
+import onnx_ir as ir
+
+from graphmill.engine import ConfigError, Context, ModelError, Shapes, subgraphs, walk
+from graphmill.plugins.inplace.analysis import Analysis, analyse
+from graphmill.plugins.inplace.check import BadPlan, check_plan
+from graphmill.plugins.inplace.dataflow import Dataflow
+from graphmill.plugins.inplace.execute import CannotRun, run_in_arena, sample_feeds
+from graphmill.plugins.inplace.header import c_header
+from graphmill.plugins.inplace.options import Inplace
+from graphmill.plugins.inplace.packing.effort import Effort
+from graphmill.plugins.inplace.packing.table import placed_csv
+from graphmill.plugins.inplace.picture import arena_svg
+from graphmill.plugins.inplace.plan import Plan
+from graphmill.plugins.inplace.planner import make_plan, sharing
+
+IN_PLACE_KEY, VIEW_KEY = "graphmill.in_place.v1", "graphmill.view.v1"
+_ENTRY_BYTES = 6  # the framing of a metadata entry
+_NAMED_AT_PEAK = 8
+
+
+def plan_memory(ctx: Context, options: Inplace) -> Plan:
+    _require_last(ctx)
+    shapes = ctx.shapes_at(options.dims) if options.dims else ctx.shapes
+    effort = Effort.within(options.time_limit_s)
+    plan = make_plan(ctx.model, shapes, options, effort)
+    if effort.timed_out:
+        ctx.warn("the clock stopped the search, so another run may give another plan")
+    if options.order == "rewrite":
+        _reorder(ctx.model.graph, plan)
+    _enforce_budget(ctx, plan, options)
+    _prove(ctx, shapes, options, plan)
+    if plan.unplanned:
+        ctx.warn(_account(plan))
+    analysis = analyse(Dataflow(ctx.model, ctx.shapes, options, sized=False))
+    plan.analysis = sharing(analysis)
+    _annotate(ctx, analysis)
+    _publish(ctx, plan)
+    return plan
+
+
+def _require_last(ctx: Context) -> None:
+    """A later rewrite would leave a plan, and node metadata, that are wrong for the model."""
+    stages = ([stage] if isinstance(stage, str) else stage.passes for stage in ctx.settings.chain)
+    names = [name for stage in stages for name in stage if name not in ctx.settings.skip]
+    for name in names[len(names) - names[::-1].index("inplace") :]:
+        if (later := ctx.registry.find(name)).repeatable:
+            raise ConfigError(f"{name} would change the planned graph; put inplace after it")
+        if later.edits:
+            ctx.warn(f"the plan does not know what {name} changes; put inplace after it")
+
+
+def _prove(ctx: Context, shapes: Shapes, options: Inplace, plan: Plan) -> None:
+    try:
+        check_plan(ctx.model, shapes, options, plan)
+        if options.run:
+            feeds = sample_feeds(ctx.model, shapes)
+            run_in_arena(ctx.model, plan, feeds, ctx.settings.verify.libraries)
+            plan.ran_bit_exact = True
+    except BadPlan as fault:
+        raise ModelError(f"inplace: the memory plan is wrong: {fault}") from None
+    except CannotRun as obstacle:
+        ctx.warn(f"the plan was not run: {' '.join(str(obstacle).split())[:400]}")
+
+
+def _enforce_budget(ctx: Context, plan: Plan, options: Inplace) -> None:
+    if options.budget is None:
+        return
+    if plan.arena_bytes > options.budget:
+        sizes = {tensor.name: tensor.bytes for tensor in plan.tensors}
+        names = [f"{name!r} ({sizes[name]})" for name in plan.peak_tensors[:_NAMED_AT_PEAK]]
+        if more := len(plan.peak_tensors) - len(names):
+            names.append(f"and {more} more")
+        where = f" ({plan.steps[plan.peak_step].op})" if plan.steps else ""
+        raise ModelError(
+            f"inplace: the arena takes {plan.arena_bytes} bytes, over the budget of"
+            f" {int(options.budget)}; live at the peak, step {plan.peak_step}{where}:"
+            f" {', '.join(names)}"
+        )
+    if plan.unplanned and plan.missing_dims:
+        raise ModelError(f"inplace: the budget cannot be checked, since {_account(plan)}")
+    if plan.unplanned:
+        ctx.warn("the arena is within the budget, but tensors of unknown size come on top")
+
+
+def _account(plan: Plan) -> str:
+    reasons = Counter(tensor.reason for tensor in plan.unplanned).most_common()
+    parts = [f"{reason} ({count})" for reason, count in reasons[:3]]
+    if len(reasons) > 3:
+        parts.append(f"{len(reasons) - 3} more causes")
+    parts += [f"set inplace.dims.{name}" for name in plan.missing_dims]
+    total = len(plan.unplanned) + len(plan.tensors)
+    return f"the arena leaves out {len(plan.unplanned)} of {total} tensors: {'; '.join(parts)}"
+
+
+def _reorder(main: ir.Graph, plan: Plan) -> None:
+    """Put every graph in the plan's order, and renumber the plan to match."""
+    steps = defaultdict(list)
+    for step in plan.steps:
+        steps[step.graph].append(step)
+    new_paths = {}
+
+    def reorder(graph: ir.Graph, old_path: str, new_path: str) -> None:
+        new_paths[old_path] = new_path
+        nodes, listed = list(graph), {step.node: step for step in steps[old_path]}
+        weights = [index for index in range(len(nodes)) if index not in listed]
+        for new, old in enumerate([*weights, *listed]):
+            graph.remove(nodes[old])
+            graph.append(nodes[old])
+            if old in listed:
+                listed[old].node = new
+            for n, body in enumerate(subgraphs(nodes[old])):
+                reorder(body, f"{old_path}/{old}.{n}", f"{new_path}/{new}.{n}")
+
+    reorder(main, "", "")
+    for entries in (plan.steps, plan.tensors, plan.unplanned):
+        for entry in entries:
+            entry.graph = new_paths[entry.graph]
+
+
+def _annotate(ctx: Context, analysis: Analysis) -> None:
+    """Mark nodes with `OUTPUT=INPUT` positions, replacing the marks of an earlier run."""
+    growth_bytes = 0
+    for node in walk(ctx.model.graph):
+        for key in (IN_PLACE_KEY, VIEW_KEY):
+            if (old := node.metadata_props.pop(key, None)) is not None:
+                growth_bytes -= len(key + old) + _ENTRY_BYTES
+    marks = []
+    for _, decision in analysis.walk():
+        if decision.step.is_view:
+            marks.append((decision.step.node, VIEW_KEY, "0=0"))
+        elif decision.takes:
+            pairs = ",".join(f"{output}={source}" for output, source in decision.takes.items())
+            marks.append((decision.step.node, IN_PLACE_KEY, pairs))
+    if not ctx._ledger.affords(
+        growth_bytes + sum(len(key + text) + _ENTRY_BYTES for _, key, text in marks)
+    ):
+        ctx.warn("node metadata would grow the file too much; the plan's `analysis` has it all")
+        return
+    for node, key, text in marks:
+        node.metadata_props[key] = text
+
+
+def _publish(ctx: Context, plan: Plan) -> None:
+    buffers = [block.as_buffer(index) for index, block in enumerate(plan.buffers)]
+    ctx.emit(".memory.json", plan.model_dump_json(indent=1) + "\n")
+    ctx.emit(".memory.h", c_header(plan))
+    ctx.emit(".memory.csv", placed_csv(buffers, [block.offset for block in plan.buffers]))
+    ctx.emit(".memory.svg", arena_svg(plan))
+    ctx.metric("arena_bytes", plan.arena_bytes)
+    ctx.metric("arena_lower_bound_bytes", plan.lower_bound_bytes)
+    ctx.metric("arena_unplanned_tensors", len(plan.unplanned))
+    ctx.detail(
+        arena_bytes=plan.arena_bytes,
+        lower_bound_bytes=plan.lower_bound_bytes,
+        no_reuse_bytes=plan.no_reuse_bytes,
+        in_place=sum(len(step.in_place) for step in plan.steps),
+        views=sum(step.view_of is not None for step in plan.steps),
+        unplanned=len(plan.unplanned),
+        dims=plan.dims,
+        picture=".memory.svg",
+    )

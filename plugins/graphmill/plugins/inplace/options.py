@@ -1,0 +1,46 @@
+"""What a user can set."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ByteSize, Field, field_validator
+
+from graphmill.engine import Options
+
+
+def _words(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+Operators = Annotated[tuple[str, ...], BeforeValidator(_words)]
+
+
+class Inplace(Options):
+    dims: dict[str, Annotated[int, Field(ge=0, lt=2**63)]] = Field(default_factory=dict)
+    """Sizes of named input dimensions to plan for. The model keeps them dynamic."""
+    budget: ByteSize | None = None
+    """Fail the model when its arena is larger: bytes, or text such as 512KiB."""
+    target: Literal["onnxruntime", "elementwise"] = "onnxruntime"
+    """Whose kernels decide what is safe in place."""
+    allow: Operators = ()
+    """More operators whose first output may overwrite their first input."""
+    deny: Operators = ()
+    """Operators that must neither work in place nor be views."""
+    policy: Literal["last-use", "single-use"] = "last-use"
+    """When an input may be overwritten; single-use is Samsung ONE's rule."""
+    overwrite_inputs: bool = False
+    """Let the graph's inputs be overwritten once they have been read."""
+    alignment: int = Field(default=16, ge=1, le=2**20)
+    """Offsets are multiples of this power of two, and of their element's size."""
+    order: Literal["search", "keep", "rewrite"] = "search"
+    """Plan for the best order found, for the file's, or also put the file in the best order."""
+    time_limit_s: float = Field(default=20, gt=0, le=1e6)
+    """The longest that the planner may search."""
+    run: bool = False
+    """Run the model inside the arena, and fail it unless every tensor matches bit for bit."""
+
+    @field_validator("alignment")
+    @classmethod
+    def _power_of_two(cls, alignment: int) -> int:
+        if alignment.bit_count() != 1:
+            raise ValueError("must be a power of two")
+        return alignment

@@ -1,0 +1,28 @@
+"""Checking a placement, without any of the solvers' code."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from graphmill.plugins.inplace.packing.problem import Buffer
+
+
+def placement_fault(buffers: Sequence[Buffer], offsets: Sequence[int], arena: int) -> str | None:
+    """The first thing wrong with these offsets, if anything is."""
+    events = []
+    for buffer, offset in zip(buffers, offsets, strict=True):
+        if offset < 0 or offset + buffer.size > arena or offset % buffer.alignment:
+            return f"{buffer.name} is misaligned or outside the arena"
+        if buffer.size and buffer.lower < buffer.upper:
+            extent = (offset, offset + buffer.size, buffer.name)
+            events += [(buffer.lower, True, extent), (buffer.upper, False, extent)]
+    live: list[tuple[int, int, str]] = []
+    for _, begins, extent in sorted(events):
+        at = bisect_left(live, extent)
+        if not begins:
+            del live[at]
+            continue
+        for low, high, name in live[max(at - 1, 0) : at + 1]:
+            if low < extent[1] and extent[0] < high:
+                return f"{extent[2]} overlaps {name}"
+        live.insert(at, extent)
+    return None

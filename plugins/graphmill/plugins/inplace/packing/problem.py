@@ -1,0 +1,72 @@
+"""The packing problem, as callers state it and as solvers see it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+MAX_TOTAL_BYTES = 2**60
+"""Keeps every sum that a solver forms within 64 bits."""
+
+
+class Buffer(NamedTuple):
+    """`size` bytes, held from step `lower` until just before step `upper`."""
+
+    name: str
+    lower: int
+    upper: int
+    size: int
+    alignment: int = 1
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The buffers that take room, by start, with time and size as coarse as they can be.
+
+    Time counts sections: the largest sets of buffers that are live together.
+    Sizes and alignments count units of `unit_bytes`.
+    """
+
+    source: Ints
+    """Each buffer's index in the caller's list."""
+    start: Ints
+    end: Ints
+    size: Ints
+    alignment: Ints
+    unit_bytes: int
+
+    @classmethod
+    def of(cls, buffers: Sequence[Buffer]) -> Problem:
+        rows = [(i, *b[1:]) for i, b in enumerate(buffers) if b.size and b.lower < b.upper]
+        table = np.array(sorted(rows, key=lambda row: row[1]), np.int64).reshape(-1, 5)
+        source, lower, upper, size, alignment = table.T
+        unit = math.gcd(*size.tolist()) or 1
+        if (unit % alignment).any():
+            unit = math.gcd(unit, *alignment[alignment > 1].tolist())
+        moments = np.unique(lower[np.searchsorted(lower, upper) - 1])  # last start before an end
+        start, end = np.searchsorted(moments, lower), np.searchsorted(moments, upper)
+        return cls(source, start, end, size // unit, np.maximum(alignment // unit, 1), unit)
+
+    def __len__(self) -> int:
+        return len(self.size)
+
+    @property
+    def sections(self) -> int:
+        return int(self.end.max(initial=0))
+
+    def per_section(self, amounts: Ints) -> Ints:
+        """The sum of `amounts` over the buffers live in each section."""
+        change = np.zeros(self.sections + 1, np.int64)
+        np.add.at(change, self.start, amounts)
+        np.subtract.at(change, self.end, amounts)
+        return change.cumsum()[:-1]
+
+    def height(self, offsets: Ints) -> int:
+        return int((offsets + self.size).max(initial=0))

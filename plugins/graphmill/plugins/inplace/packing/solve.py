@@ -1,0 +1,94 @@
+"""Greedy placement, then search, then CP-SAT, for as long as each can gain."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphmill.plugins.inplace.packing import cpsat, search
+from graphmill.plugins.inplace.packing.effort import Effort
+from graphmill.plugins.inplace.packing.problem import Buffer, Problem
+from graphmill.plugins.inplace.packing.skyline import greedy_rounds
+
+_ROUNDS_BEFORE_SEARCH = 8
+_BISECTIONS = 8
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A valid placement. No placement is smaller than `lower_bound_bytes`."""
+
+    offsets: list[int]
+    arena_bytes: int
+    lower_bound_bytes: int
+
+
+def pack(
+    buffers: Sequence[Buffer], effort: Effort, capacity_bytes: int | None = None, seed: int = 0
+) -> Packing:
+    """Place `buffers` in the smallest arena found, or the first within `capacity_bytes`."""
+    problem = Problem.of(buffers)
+    offsets = np.zeros(len(buffers), np.int64)
+    if not len(problem):
+        return Packing(offsets.tolist(), 0, 0)
+    unit = problem.unit_bytes
+    race = _Race(problem, None if capacity_bytes is None else capacity_bytes // unit, effort, seed)
+    race.run()
+    offsets[problem.source] = race.best * unit
+    return Packing(offsets.tolist(), race.height * unit, race.bound * unit)
+
+
+class _Race:
+    """The best placement so far and the best bound, which the solvers bring together."""
+
+    def __init__(self, problem: Problem, capacity: int | None, effort: Effort, seed: int) -> None:
+        self.problem, self.capacity, self.effort, self.seed = problem, capacity, effort, seed
+        self.bound = int(problem.per_section(problem.size).max())
+        self.greedy = greedy_rounds(problem, self.goal, effort)
+        self.best = next(self.greedy)
+
+    @property
+    def goal(self) -> int:
+        return max(self.bound, self.capacity or 0)
+
+    @property
+    def height(self) -> int:
+        return self.problem.height(self.best)
+
+    def run(self) -> None:
+        searchable = len(self.problem) <= search.MAX_BUFFERS
+        rounds = 1
+        while self._open() and not (searchable and rounds == _ROUNDS_BEFORE_SEARCH):
+            self.best = min(self.best, next(self.greedy), key=self.problem.height)
+            rounds += 1
+        if self.capacity is not None:
+            self._search(self.capacity, 0.9)
+        else:
+            self._bisect()
+        if self._open() and len(self.problem) <= cpsat.MAX_BUFFERS:
+            self.best, self.bound = cpsat.improve(self.problem, self.best, self.bound, self.effort)
+
+    def _open(self) -> bool:
+        hopeless = self.capacity is not None and self.bound > self.capacity
+        return self.height > self.goal and not hopeless and self.effort.remains()
+
+    def _bisect(self) -> None:
+        """Aim at the bound, which is usually within reach, and then between it and the best."""
+        missed = self.bound
+        self._search(missed, 0.35)
+        for _ in range(_BISECTIONS):
+            target = (missed + self.height) // 2
+            if target > missed and not self._search(target, 0.25):
+                missed = target
+
+    def _search(self, target: int, share: float) -> bool:
+        if not self._open():
+            return False
+        try:
+            found = search.search(self.problem, target, self.effort.share(share), self.seed)
+        except search.NoFit:
+            self.bound = max(self.bound, target + 1)
+            return False
+        if found is not None:
+            self.best = found
+        return found is not None

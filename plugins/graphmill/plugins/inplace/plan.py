@@ -1,0 +1,84 @@
+"""The plan, as `NAME.memory.json` stores it."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from graphmill.plugins.inplace.packing.problem import Buffer
+
+
+class Sharing(BaseModel):
+    """One node, and which of its outputs share an input's bytes."""
+
+    graph: str
+    """Empty for the main graph; `/7.0` for the first subgraph of its node 7."""
+    node: int
+    """The node's position in that graph."""
+    op: str
+    outputs: list[str]
+    view_of: str | None
+    in_place: dict[str, str]
+    """By output, the input that it overwrites."""
+    refused: dict[str, str]
+    """By input, why it is not overwritten."""
+
+
+class Tensor(BaseModel):
+    graph: str
+    name: str
+    dtype: str
+    shape: list[int] | None
+    """None for a view whose shape depends on data."""
+    bytes: int
+    offset: int
+    buffer: int
+
+
+class Block(BaseModel):
+    """A buffer: bytes that a chain of tensors hands on, from step `lower` until before `upper`."""
+
+    lower: int
+    upper: int
+    size: int
+    alignment: int
+    offset: int = 0
+
+    def as_buffer(self, index: int) -> Buffer:
+        return Buffer(str(index), self.lower, self.upper, self.size, self.alignment)
+
+
+class Unplanned(BaseModel):
+    graph: str
+    name: str
+    reason: str
+
+
+class Plan(BaseModel):
+    version: Literal[1] = 1
+    arena_bytes: int
+    lower_bound_bytes: int
+    """No arena is smaller for these buffers and lifetimes."""
+    no_reuse_bytes: int
+    alignment: int
+    dims: dict[str, int]
+    missing_dims: list[str]
+    target: str
+    policy: str
+    overwrite_inputs: bool
+    ran_bit_exact: bool = False
+    peak_step: int
+    peak_tensors: list[str]
+    """What is live at the step with the most live bytes, largest first."""
+    unplanned: list[Unplanned]
+    steps: list[Sharing]
+    """In the order of running. The steps of a node's subgraphs follow the node's own."""
+    tensors: list[Tensor]
+    buffers: list[Block]
+    analysis: list[Sharing] = []
+    """What holds in the file's order and at every size, as the node metadata has it."""
+
+    def tensors_by_buffer(self) -> list[list[Tensor]]:
+        held: list[list[Tensor]] = [[] for _ in self.buffers]
+        for tensor in self.tensors:
+            held[tensor.buffer].append(tensor)
+        return held

@@ -1,0 +1,178 @@
+"""From a model and sizes to a plan."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
+
+import onnx_ir as ir
+
+from graphmill.engine import ModelError, Shapes, op_name
+from graphmill.plugins.inplace.analysis import Analysis, analyse
+from graphmill.plugins.inplace.dataflow import Dataflow
+from graphmill.plugins.inplace.options import Inplace
+from graphmill.plugins.inplace.packing.effort import Effort
+from graphmill.plugins.inplace.packing.problem import MAX_TOTAL_BYTES
+from graphmill.plugins.inplace.packing.solve import Packing, pack
+from graphmill.plugins.inplace.plan import Block, Plan, Sharing, Tensor, Unplanned
+from graphmill.plugins.inplace.schedule import low_peak_order
+from graphmill.plugins.inplace.unknowns import Unknowns
+
+Value = ir.Value
+
+
+class _Timeline:
+    """The buffers that an analysis needs, with subgraphs' steps laid out inside their node's."""
+
+    def __init__(self, data: Dataflow, analysis: Analysis) -> None:
+        self.data, self.analysis = data, analysis
+        self.blocks: list[Block] = []
+        self.block_of: dict[Value, int] = {}
+        self.born: dict[Value, tuple[str, int]] = {}
+        """Each activation's graph and first step."""
+        self._now = -1
+        self._lay_out(analysis)
+        if sum(block.size for block in self.blocks) > MAX_TOTAL_BYTES:
+            raise ModelError("at these sizes the activations take more than 2**60 bytes")
+        change = [0] * (max(self._now, 0) + 2)
+        for block in self.blocks:
+            change[block.lower] += block.size
+            change[block.upper] -= block.size
+        live = list(accumulate(change))
+        self.peak_bytes = max(live)
+        self.peak_step = live.index(self.peak_bytes)
+
+    def _lay_out(self, analysis: Analysis) -> None:
+        path = analysis.flow.path
+        for value in analysis.flow.inputs:
+            self._add(value, path, None)
+        for decision in analysis.decisions:
+            self._now += 1
+            step = decision.step
+            for position, value in enumerate(step.node.outputs):
+                shared = 0 if step.is_view and not position else decision.takes.get(position)
+                if value.name:
+                    self._add(value, path, None if shared is None else step.node.inputs[shared])
+            for body in decision.bodies:
+                self._lay_out(body)
+            self._hold([*step.reads, *step.outputs])
+        self._hold(list(analysis.kept))
+
+    def _add(self, value: Value, path: str, shares: Value | None) -> None:
+        now = max(self._now, 0)
+        self.born[value] = (path, now)
+        if shares in self.block_of:
+            self.block_of[value] = self.block_of[shares]
+        elif (size := self.data.size_bytes.get(value)) is not None:
+            dtype, least = self.data.shapes.dtype(value), self.data.options.alignment
+            alignment = max(least, dtype.bitwidth // 8 if dtype else 1)
+            self.block_of[value] = len(self.blocks)
+            size += -size % least
+            self.blocks.append(Block(lower=now, upper=now + 1, size=size, alignment=alignment))
+
+    def _hold(self, values: list[Value]) -> None:
+        for value in values:
+            if value in self.block_of:
+                self.blocks[self.block_of[value]].upper = max(self._now, 0) + 1
+
+    def pack(self, effort: Effort, capacity_bytes: int | None = None) -> Packing:
+        buffers = [block.as_buffer(index) for index, block in enumerate(self.blocks)]
+        return pack(buffers, effort, capacity_bytes)
+
+
+def make_plan(model: ir.Model, shapes: Shapes, options: Inplace, effort: Effort) -> Plan:
+    """The best of a few plans: a lower peak, or more sharing, can be harder to pack."""
+    timelines = _timelines(model, shapes, options, effort.share(0.1))
+    best = next(timelines)
+    lowest_peak, packing = best.peak_bytes, best.pack(effort.share(0.6))
+    if (
+        options.budget is not None
+        and packing.lower_bound_bytes <= options.budget < packing.arena_bytes
+    ):
+        packing = min(packing, best.pack(effort, options.budget), key=lambda p: p.arena_bytes)
+    for other in timelines if packing.arena_bytes > lowest_peak else ():
+        if other.peak_bytes < packing.arena_bytes and other.blocks != best.blocks:
+            attempt = other.pack(effort.share(0.5))
+            if attempt.arena_bytes < packing.arena_bytes:
+                best, packing = other, attempt
+    return _describe(model, best, packing)
+
+
+def _timelines(
+    model: ir.Model, shapes: Shapes, options: Inplace, effort: Effort
+) -> Iterator[_Timeline]:
+    data = Dataflow(model, shapes, options, sized=True)
+    found = [_Timeline(data, analyse(data))]
+    if options.order != "keep":
+        found.append(_Timeline(data, analyse(data, partial(low_peak_order, data, effort))))
+    yield from sorted(found, key=lambda timeline: timeline.peak_bytes)
+    if options.policy == "last-use":
+        data = Dataflow(model, shapes, options.model_copy(update={"policy": "single-use"}), True)
+        yield _Timeline(data, analyse(data))
+
+
+def sharing(analysis: Analysis) -> list[Sharing]:
+    described = []
+    for flow, decision in analysis.walk():
+        node = decision.step.node
+        inputs = [value.name or "" if value else "" for value in node.inputs]
+        outputs = [value.name or "" for value in node.outputs]
+        described.append(
+            Sharing(
+                graph=flow.path,
+                node=decision.step.index,
+                op=op_name(node),
+                outputs=outputs,
+                view_of=inputs[0] if decision.step.is_view else None,
+                in_place={outputs[o]: inputs[i] for o, i in decision.takes.items()},
+                refused={inputs[i]: reason for i, reason in sorted(decision.refused.items())},
+            )
+        )
+    return described
+
+
+def _describe(model: ir.Model, timeline: _Timeline, packing: Packing) -> Plan:
+    data, options, peak = timeline.data, timeline.data.options, timeline.peak_step
+    blocks = timeline.blocks
+    for block, offset in zip(blocks, packing.offsets, strict=True):
+        block.offset = offset
+    unknowns = Unknowns(model, data.shapes, options.dims)
+    tensors, unplanned = [], []
+    at_peak: dict[int, str] = {}
+    for value, (path, step) in timeline.born.items():
+        name = value.name or ""
+        if (index := timeline.block_of.get(value)) is None:
+            reason = unknowns.reason(data.owner[value])
+            unplanned.append(Unplanned(graph=path, name=name, reason=reason))
+            continue
+        dtype, shape = data.shapes.dtype(value), data.shapes.shape(value)
+        sizes = [size for size in shape or () if isinstance(size, int)]
+        tensors.append(
+            Tensor(
+                graph=path,
+                name=name,
+                dtype=dtype.name.lower() if dtype else "undefined",
+                shape=sizes if shape is not None and len(sizes) == len(shape) else None,
+                bytes=data.size_bytes[data.owner[value]],
+                offset=blocks[index].offset,
+                buffer=index,
+            )
+        )
+        if step <= peak < blocks[index].upper:
+            at_peak[index] = name
+    return Plan(
+        arena_bytes=packing.arena_bytes,
+        lower_bound_bytes=packing.lower_bound_bytes,
+        no_reuse_bytes=sum(t.bytes + -t.bytes % options.alignment for t in tensors),
+        alignment=max((block.alignment for block in blocks), default=options.alignment),
+        dims=unknowns.given,
+        missing_dims=unknowns.missing,
+        target=options.target,
+        policy=options.policy,
+        overwrite_inputs=options.overwrite_inputs,
+        peak_step=peak,
+        peak_tensors=[at_peak[i] for i in sorted(at_peak, key=lambda i: -blocks[i].size)],
+        unplanned=unplanned,
+        steps=sharing(timeline.analysis),
+        tensors=tensors,
+        buffers=blocks,
+    )
