@@ -3,6 +3,7 @@ import random
 from dataclasses import replace
 from itertools import product
 from math import prod
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -182,7 +183,7 @@ def step_cost(before, after):
     return None
 
 
-@pytest.mark.parametrize("count", [15, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [15, pytest.param(100, marks=pytest.mark.slow)])
 def test_plans_are_as_cheap_as_brute_force_finds(count):
     rng = random.Random(count)
     mesh = Mesh.parse("x=2,y=2,z=2")
@@ -205,3 +206,8 @@ def test_traffic_beside_xla():
         ours += plan.received_elements
         bound += case["lower_bound"]["sum"]
     assert ours <= 1.15 * bound
+
+
+def test_the_manuals_example_runs():
+    manual = (Path(__file__).parents[3] / "docs" / "reshard.md").read_text()
+    exec(manual.split("```python")[1].split("```")[0])

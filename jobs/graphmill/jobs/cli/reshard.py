@@ -79,7 +79,7 @@ def _explain(plan: Plan, unified: tuple[Layout, Layout] | None, replayed: bool) 
         evenness = "" if side.even else "at most "
         yield f"{title:<9}{side} on {side.mesh} ({evenness}{side.largest_tile:,} elements a device)"
     if unified:
-        yield f"Unified  {unified[0]} -> {unified[1]} on {unified[0].mesh or 'one device'}"
+        yield f"Unified  {unified[0]} -> {unified[1]} on {str(unified[0].mesh) or 'one device'}"
     else:
         yield "Unified  not expandable: no one shape and mesh describe both sides"
     yield ""

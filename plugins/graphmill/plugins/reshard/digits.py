@@ -97,7 +97,7 @@ class Space:
 
     def _rejoined(self, source: Layout, target: Layout) -> tuple[Layout, Layout]:
         """Show an axis by its own name when its digits stay together on both sides."""
-        whole = {}
+        whole: dict[str, str] = {}
         for axis in self.coarse.sizes:
             parts = parts_of([axis], self.coarse, self.mesh)
             if len(parts) > 1 and _together(parts, source) and _together(parts, target):
