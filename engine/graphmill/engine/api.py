@@ -38,6 +38,8 @@ from graphmill.engine.shapes.site import Array, Fact, Shape, ShapeRule, Site, Un
 from graphmill.engine.storage.load import external_files, load_model
 from graphmill.engine.storage.save import save_model
 from graphmill.engine.storage.tensors import chunks
+from graphmill.engine.verify.check import verify_files
+from graphmill.engine.verify.reference import sample_inputs
 
 __all__ = [
     "BROADCASTING",
@@ -94,11 +96,13 @@ __all__ = [
     "reads",
     "rule",
     "run_chain",
+    "sample_inputs",
     "save_model",
     "size_at",
     "slice_range",
     "static",
     "subgraphs",
     "variables",
+    "verify_files",
     "walk",
 ]

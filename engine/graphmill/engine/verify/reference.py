@@ -1,14 +1,16 @@
 """The source's side of a comparison: inputs on which it runs, and the values that it makes."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from graphmill.engine.settings import Settings
+from graphmill.engine.storage.save import outline_model
 from graphmill.engine.verify.compare import leaves
 from graphmill.engine.verify.faults import RunError, Unverifiable
 from graphmill.engine.verify.generate import Style, generate, overrides
@@ -31,11 +33,29 @@ class Sample:
     """The feeds, and the source's values as far as they were asked for."""
 
 
+def sample_inputs(
+    model: ir.Model, settings: Settings, dims: Mapping[str, int] | None = None
+) -> dict[str, Any] | None:
+    """Inputs on which `model` runs with `dims` at these sizes: the user's, or else generated."""
+    settings = settings.model_copy(update={"dims": {**settings.dims, **(dims or {})}})
+    with ExitStack() as cleanup:
+        try:
+            reference = Reference(Network(outline_model(model)), settings, (), cleanup, limit=1)
+        except Unverifiable:
+            return None
+        return dict(reference.samples[0].feeds)
+
+
 class Reference:
     """Finds samples for a source, keeping its outputs and the values in `taps` on the way."""
 
     def __init__(
-        self, network: Network, settings: Settings, taps: Collection[str], cleanup: ExitStack
+        self,
+        network: Network,
+        settings: Settings,
+        taps: Collection[str],
+        cleanup: ExitStack,
+        limit: int = len(SCALES),
     ) -> None:
         self.program = Program(network, settings.threads, settings.verify.libraries)
         self.samples: list[Sample] = []
@@ -55,7 +75,7 @@ class Reference:
         if misfits and len(misfits) == len(paths):
             self.notes.append(f"no given sample fits: {misfits[0]}")
         try:
-            self._generate(settings)
+            self._generate(settings, SCALES[:limit])
         except Unverifiable:
             if not self.samples:
                 raise
@@ -79,7 +99,7 @@ class Reference:
             return "the outputs are constant on every input tried"
         return None
 
-    def _generate(self, settings: Settings) -> None:
+    def _generate(self, settings: Settings, scales: Sequence[Scale]) -> None:
         roles = find_roles(self._network)
         sizer = Sizer(self._network, roles, settings.dims)
         style, tried = Style.WIDE, list[Shapes]()
@@ -103,7 +123,7 @@ class Reference:
                         break
             return fallback
 
-        for seed, scale in enumerate(SCALES if roles else SCALES[:1]):
+        for seed, scale in enumerate(scales if roles else scales[:1]):
             if scale is not SCALES[-1]:
                 found = search(seed, scale, dict.fromkeys([style, *Style]), MAX_GUESSES)
             else:
