@@ -13,6 +13,7 @@ COMMANDS = {
     "cancel": ("cancel", "Cancel queued and running models."),
     "verify": ("verify", "Check that two models give the same answers."),
     "pack": ("pack", "Place buffers of known lifetimes in one arena."),
+    "run-sharded": ("run_sharded", "Run a sharded model on Ray, with one actor for each rank."),
     "reshard": ("reshard", "Explain how to move a sharded tensor to another shape or layout."),
 }
 

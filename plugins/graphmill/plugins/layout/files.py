@@ -153,7 +153,7 @@ class _Writer:
         )
 
     def _described(self, local: ir.Value, tile: Tile, rank: int) -> ir.Value:
-        value, placement = tile
+        value = tile[0]
         dtype, shape = self.program.shapes.dtype(value), self.program.shapes.shape(value)
         local.type = ir.TensorType(dtype) if dtype else value.type
         if shape is not None:

@@ -117,7 +117,7 @@ class _Builder:
             self._add_computed(value, port, read.get(value, []), last[value] + 1)
 
     def _add_given(self, value: ir.Value, readers: list[_Port], end: int) -> None:
-        """It is held once in a placement that readers can share, and again for each that does not."""
+        """It is held in a placement that readers can share, and again for each that does not."""
         end = self.end if self.program.is_weight(value) else end
         if value.is_graph_output() or not readers:
             held = _Port(self.problem.add_node(1), (WHOLE,))

@@ -107,6 +107,11 @@ class Manifest(_Record):
     def grid(self) -> Mesh:
         return Mesh.parse(self.mesh)
 
+    @property
+    def stages(self) -> list[int | None]:
+        numbers = [step.stage for step in self.steps if isinstance(step, StageStep)]
+        return [None, *numbers] if self.shared else [*numbers]
+
     @cached_property
     def _cut_symbols(self) -> set[str]:
         placements = [p for port in self.inputs.values() for p in port.tiles.values()]
