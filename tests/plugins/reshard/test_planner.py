@@ -210,4 +210,4 @@ def test_traffic_beside_xla():
 
 def test_the_manuals_example_runs():
     manual = (Path(__file__).parents[3] / "docs" / "reshard.md").read_text()
-    exec(manual.split("```python")[1].split("```")[0])
+    exec(manual.split("```python")[1].split("```")[0], {})
