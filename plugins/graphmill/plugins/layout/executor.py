@@ -15,6 +15,8 @@ from graphmill.plugins.reshard.planner import plan_transfer
 Pieces = dict[int, Array]
 """By the rank at the other end."""
 Tiles = dict[str, Array]
+Opener = Callable[[Path], Any]
+"""Gives an onnxruntime session for a file."""
 
 
 @dataclass(frozen=True)
@@ -93,17 +95,11 @@ def run_ranks(ranks: Sequence[Rank], feeds: Mapping[str, Any]) -> Tiles:
     return manifest.gather(results, dims)
 
 
-def open_ranks(folder: Path, threads: int = 1, libraries: Sequence[str] = ()) -> list[Rank]:
+def open_ranks(folder: Path, open_file: Opener = open_session) -> list[Rank]:
     """Ranks that hold a stage only while it runs, so that many together need little memory."""
     manifest = Manifest.read(folder)
 
     def opener(rank: int) -> Callable[[int | None], Any]:
-        return lambda stage: open_session(folder / stage_file(rank, stage), threads, libraries)
+        return lambda stage: open_file(folder / stage_file(rank, stage))
 
     return [Rank(manifest, rank, opener(rank)) for rank in manifest.grid.devices]
-
-
-def run_in_process(
-    folder: Path, feeds: Mapping[str, Any], threads: int = 1, libraries: Sequence[str] = ()
-) -> Tiles:
-    return run_ranks(open_ranks(folder, threads, libraries), feeds)

@@ -185,4 +185,5 @@ class _Writer:
 
         if tensor.dtype is ir.DataType.STRING:
             return ir.StringTensor(tensor.numpy(), shape=tensor.shape)
-        return ir.LazyTensor(share, tensor.dtype, ir.Shape(self._tile_shape(tile, rank)))
+        shape = ir.Shape(self._tile_shape(tile, rank)) if placement.splits else tensor.shape
+        return ir.LazyTensor(share, tensor.dtype, shape)

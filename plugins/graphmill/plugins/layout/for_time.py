@@ -46,7 +46,7 @@ def plan_for_time(
 ) -> tuple[Plan, int]:
     """The plan and its estimated nanoseconds. Raises OverLimit."""
     program = scales.program
-    strategies = _strategies(program, scales.mesh, dimensions, pins)
+    strategies = strategies_by_op(program, scales.mesh, dimensions, pins)
     if not all(strategies.values()):
         raise OverLimit(None, proved=True)
     builder = _Builder(scales, options, strategies)
@@ -57,7 +57,7 @@ def plan_for_time(
     return Plan(program, scales.mesh, chosen, held, "time", solution.gap), solution.cost
 
 
-def _strategies(
+def strategies_by_op(
     program: Program, mesh: Mesh, dimensions: Sequence[Dimension], pins: Mapping[Dimension, str]
 ) -> dict[Op, list[Strategy]]:
     """Along each axis an operation splits one factor or none; a pin leaves it only the pinned."""

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from graphmill.engine import Array, Context, ModelError
+from graphmill.engine import Array, Context, ModelError, open_session
 from graphmill.plugins.layout.annotate import annotate_model
 from graphmill.plugins.layout.dimensions import Dimension, find_dimensions, pinned_by
-from graphmill.plugins.layout.executor import run_in_process
+from graphmill.plugins.layout.executor import Opener, open_ranks, run_ranks
 from graphmill.plugins.layout.files import sharded_files
 from graphmill.plugins.layout.for_memory import plan_for_memory
 from graphmill.plugins.layout.for_time import plan_for_time
@@ -23,7 +23,7 @@ from graphmill.plugins.layout.solvers.search import Effort
 from graphmill.plugins.reshard.layouts import Mesh
 
 SUFFIX = ".sharded"
-MAX_LISTED = 20
+MAX_LISTED = 12
 _NO_LIMIT = 2**60
 _PINS_CLASH = "layout: the pins cannot all hold: an operator would split two of them one way"
 
@@ -46,10 +46,11 @@ class Planned:
             raise ModelError("a pass changed the graph after layout; put it earlier in the chain")
         for name, content in sharded_files(self.plan, self.ir_version):
             ctx.emit(f"{SUFFIX}/{name}", content)
-        threads, libraries = ctx.settings.threads, ctx.settings.verify.libraries
 
-        def run(stem: Path, feeds: Mapping[str, Array]) -> Mapping[str, Array]:
-            return run_in_process(stem.with_name(stem.name + SUFFIX), feeds, threads, libraries)
+        def run(
+            stem: Path, feeds: Mapping[str, Array], open_file: Opener = open_session
+        ) -> Mapping[str, Array]:
+            return run_ranks(open_ranks(stem.with_name(stem.name + SUFFIX), open_file), feeds)
 
         ctx.verify_with("the sharded model", run)
 
@@ -152,8 +153,8 @@ def _report(
     ctx: Context, plan: Plan, dimensions: Sequence[Dimension], options: LayoutOptions
 ) -> None:
     program = plan.program
-    axes = {way: axis for own in plan.strategies.values() for axis, way in own.ways.items()}
-    split = {d.name: axes[way] for d in dimensions for way in d.ways if way in axes}
+    used = {way for own in plan.strategies.values() for way in own.ways.values()}
+    split = [d for d in dimensions if any(way in used for way in d.ways)]
     ctx.count("split-operator", sum(bool(own.ways) for own in plan.strategies.values()))
     ctx.metric("layout_gap_ratio", plan.gap)
     ctx.metric("layout_peak_bytes", plan.peak_bytes)
@@ -167,7 +168,7 @@ def _report(
         weight_bytes=program.weight_bytes,
         traffic_bytes=plan.traffic_bytes,
         split_dimensions=len(split),
-        splits=dict(list(split.items())[:MAX_LISTED]),
+        largest_weights=_largest_weights(plan),
         replicated=dict(program.without_rule),
     )
     if unknown := [name for name in options.dims if name not in program.dims]:
@@ -182,3 +183,17 @@ def _report(
         ctx.warn(f"the figures count too little for {len(program.unsized)} tensors of unknown size")
     if not split and plan.mesh.size > 1:
         ctx.warn("nothing is split: every device runs the whole model")
+
+
+def _largest_weights(plan: Plan) -> list[dict[str, object]]:
+    program = plan.program
+    tiles = dict.fromkeys(t for step in plan.steps for t in step.reads if program.is_weight(t[0]))
+    return [
+        {
+            "weight": value.name,
+            "split": ", ".join(f"axis {s.dim} on {s.axis}" for s in placement.splits) or "no",
+            "whole_bytes": program.bytes_of(value),
+            "device_bytes": plan.tile_bytes(value, placement),
+        }
+        for value, placement in sorted(tiles, key=lambda t: -program.bytes_of(t[0]))[:MAX_LISTED]
+    ]

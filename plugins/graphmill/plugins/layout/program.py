@@ -125,7 +125,7 @@ class Program:
     def _planned_dims(self, given: Dims) -> dict[str, int]:
         """A dimension that leads an input is taken for a batch, and any other for a length."""
         dims: dict[str, int] = {}
-        for value in self.model.graph.inputs:
+        for value in (value for value in self.model.graph.inputs if not self.is_weight(value)):
             for axis, dim in enumerate(self.shapes.shape(value) or ()):
                 for name in (s for s in as_size(dim).symbols if not s.startswith(OPAQUE)):
                     guess = min(dims.get(name, DEFAULT_LENGTH), DEFAULT_LENGTH if axis else 1)
@@ -168,7 +168,9 @@ class Program:
         return op
 
     def _can_split(self, value: ir.Value) -> bool:
-        dtype = self.shapes.dtype(value)
+        dtype, stored = self.shapes.dtype(value), self.weight(value)
+        if stored is not None and tuple(stored.shape) != self.shapes.shape(value):
+            return False  # a default for an input of any size
         return dtype in NUMERIC or (constant(value) is not None and dtype is not ir.DataType.STRING)
 
     def _transposed_weight(self, node: ir.Node) -> ir.Node | None:

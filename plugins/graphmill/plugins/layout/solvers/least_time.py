@@ -144,7 +144,7 @@ def _cheapest(
         result = search(program.model, effort)
         if not result.found:
             return best, FORBIDDEN if result.proved else bound
-        bound = max(bound, result.solver.best_objective_bound)
+        bound = max(bound, round(result.solver.best_objective_bound))
         found = program.read(result.solver)
         if found.peak <= limit:
             return (best if best and best.cost <= found.cost else found), bound
