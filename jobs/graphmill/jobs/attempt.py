@@ -5,7 +5,7 @@ from pathlib import Path
 from posixpath import basename, dirname, join, normpath
 from typing import Any
 
-from graphmill.engine.result import Result
+from graphmill.engine.result import PassReport, Result
 from graphmill.jobs.claim import Claim
 from graphmill.jobs.isolation import Isolator, Setback, check_scratch
 from graphmill.jobs.queue import Commit, Failure
@@ -130,6 +130,10 @@ class Attempt:
         )
         result = Result.model_validate(reply)
         result.source = self._task.source
+        if self._terms.measure and result.status == "done":
+            result.passes.append(
+                self._measure(source=str(source), output=str(output), settings=settings)
+            )
 
         def shown(text: str | None) -> Any:
             return text and redact(text.replace(str(self._scratch / "in"), self._task.root))
@@ -139,6 +143,13 @@ class Attempt:
         for report in result.passes:
             report.error, report.warnings = shown(report.error), [*map(shown, report.warnings)]
         return result
+
+    def _measure(self, **request: Any) -> PassReport:
+        """In a child of its own, so that a crash or a limit costs the figures and not the model."""
+        try:
+            return PassReport.model_validate(self._call(call="measure", **request))
+        except Setback as setback:
+            return PassReport(name="measure", warnings=[f"not measured: {setback}"])
 
     def _attachment(self, path: str) -> str:
         attachment = self._task.recipe.attachments[path]

@@ -53,7 +53,14 @@ def _external_files(request: dict[str, Any], _: Registry) -> Any:
         return []
 
 
-_CALLS = {"optimize": _optimize, "external_files": _external_files}
+def _measure(request: dict[str, Any], _: Registry) -> Any:
+    from graphmill.jobs.timing import measure
+
+    settings = Settings.model_validate(request["settings"])
+    return measure(Path(request["source"]), Path(request["output"]), settings).model_dump()
+
+
+_CALLS = {"optimize": _optimize, "measure": _measure, "external_files": _external_files}
 
 
 def main(parent: int) -> None:

@@ -16,6 +16,7 @@ from pydantic import (
 
 from graphmill.engine.settings import Options, Settings
 from graphmill.jobs.metrics.options import Outlets
+from graphmill.jobs.report.formats import check_file
 from graphmill.jobs.schedule.cron import check_expression, check_timezone
 
 OnFailure = Literal["keep", "copy", "omit"]
@@ -98,6 +99,8 @@ class Terms(Settings):
     limits: Limits = Field(default_factory=Limits)
     on_failure: OnFailure = "keep"
     """Keep the last result, copy the source, or omit the model from the output."""
+    measure: bool = False
+    """Time the source and the result in onnxruntime, for the report."""
 
     @model_validator(mode="before")
     @classmethod
@@ -156,7 +159,7 @@ class Job(Terms):
     timezone: Annotated[str, AfterValidator(check_timezone)] = "UTC"
     """The schedule's time zone."""
     metrics: Outlets = Field(default_factory=Outlets)
-    report: str | None = None
+    report: Annotated[str, AfterValidator(check_file)] | None = None
     """An .html, .json or .csv file to which each finished run writes the fleet report."""
 
     def terms(self, overrides: tuple[Override, ...] = ()) -> Terms:

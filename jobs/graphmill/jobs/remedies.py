@@ -10,7 +10,7 @@ REMEDIES = {
     "memory": "Raise `limits.memory`, or run fewer `workers` on each node.",
     "scratch": "Raise `limits.scratch`.",
     "too_large": "Add a larger node, or ask for less with `limits.memory` or `threads`.",
-    "crash": "Run `graphmill optimize` on this file alone, with `--skip` to find the pass at fault.",
+    "crash": "Optimize this file alone, with `--skip` to find the pass at fault.",
     "worker_lost": "Look at the cluster's nodes. The next run tries again.",
     "disk_full": "Free space in the output and the workers' temporary folder. "
     "The next run tries again.",

@@ -8,6 +8,9 @@ import click
 COMMANDS = {
     "optimize": ("optimize", "Optimize a model, or a folder, bucket or hub repository of them."),
     "run": ("run", "Run a job file."),
+    "schedule": ("schedule", "Run job files at the times that they name."),
+    "report": ("report", "Write the fleet report as HTML, JSON or CSV."),
+    "inspect": ("inspect", "Show one model, or two side by side."),
     "status": ("status", "Show what is queued, running, done and failed."),
     "retry": ("retry", "Queue failed models for the next run."),
     "cancel": ("cancel", "Cancel queued and running models."),

@@ -2,9 +2,10 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -51,12 +52,13 @@ def run_and_exit(
         _show_plan(Plan(job, limit), prune, as_json)
         raise SystemExit(0)
     with (
-        _stop_on_signals() as (stop, signals),
+        stop_on_signals() as (stop, signals),
         monitoring(job) as monitors,
         closing(Display()) as display,
     ):
         observers = [display, *monitors]
-        run = run_job(job, limit=limit, prune=prune, observers=observers, stop=stop)
+        with redirect_stdout(sys.stderr):  # Ray prints there when a worker or a node dies
+            run = run_job(job, limit=limit, prune=prune, observers=observers, stop=stop)
     if as_json:
         print_json(run.models, orphans=run.orphans)
     if run.stopped:
@@ -66,7 +68,7 @@ def run_and_exit(
 
 
 @contextmanager
-def _stop_on_signals() -> Iterator[tuple[threading.Event, list[int]]]:
+def stop_on_signals() -> Iterator[tuple[threading.Event, list[int]]]:
     """The first signal asks the run to stop; a second Ctrl-C does not wait for that."""
     stop, received = threading.Event(), list[int]()
 

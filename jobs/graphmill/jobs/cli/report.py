@@ -1,0 +1,36 @@
+"""`graphmill report`."""
+
+import click
+
+from graphmill.jobs.cli.flags import json_flag, state_flag
+from graphmill.jobs.cli.wording import say
+
+
+@click.command("report")
+@click.argument("target", metavar="JOB.yaml|OUTPUT")
+@click.option(
+    "-o", "--output", "files", multiple=True, metavar="FILE", help="An .html, .json or .csv file."
+)
+@state_flag
+@json_flag
+def command(target: str, files: tuple[str, ...], state: str | None, as_json: bool) -> None:
+    """Report on the last finished run, and on what has changed since the one before."""
+    from graphmill.jobs.control import find_state
+    from graphmill.jobs.report.fleet import read_fleet
+    from graphmill.jobs.report.formats import check_file
+    from graphmill.jobs.report.publish import write_report
+    from graphmill.jobs.report.tables import as_json_text
+
+    if not files and not as_json:
+        raise click.UsageError("give a file to write, as in -o report.html, or --json")
+    for file in files:
+        try:
+            check_file(file)
+        except ValueError as error:
+            raise click.BadParameter(f"{file}: {error}", param_hint="-o") from None
+    fleet = read_fleet(find_state(target, state))
+    for file in files:
+        write_report(fleet, file)
+        say(f"{len(fleet.entries)} model(s) in {file}")
+    if as_json:
+        click.echo(as_json_text(fleet))

@@ -1,0 +1,1 @@
+"""The fleet report: one page, or the same as JSON or CSV."""

@@ -1,0 +1,149 @@
+"""One model's part of the page, as titled facts and tables of plain text."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from graphmill.engine.result import PassReport
+from graphmill.jobs.cli.wording import printable, size_text
+from graphmill.jobs.report.fleet import Entry
+from graphmill.jobs.runs import ModelResult
+from graphmill.jobs.totals import is_published
+
+Section = dict[str, Any]
+
+_TITLES = {"inplace": "Memory plan", "layout": "Sharding plan", "reshard": "Transfers"}
+_MOST_ROWS = 200
+_MOST_CHARACTERS = 2000
+
+
+def duration_text(seconds: float) -> str:
+    for unit, size_s in (("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3)):
+        if seconds >= size_s:
+            return f"{seconds / size_s:.3g} {unit}".replace("1e+03", "1000")
+    return f"{seconds * 1e6:.0f} µs"
+
+
+def change_text(before: float, after: float) -> str:
+    if not before or round(after / before - 1, 3) == 0:
+        return "0%" if before or not after else ""
+    return f"{after / before - 1:+.1%}".replace("-", "\N{MINUS SIGN}")
+
+
+def sections_of(entry: Entry, picture: str | None) -> list[Section]:
+    model = entry.model
+    sections = [_section("", facts=_summary(entry), wide=True)]
+    if is_published(model):
+        sections += [_before_and_after(entry), *_passes(model)]
+        if model.operators_before or model.operators_after:
+            sections.insert(2, _operators(model))
+        for report in model.passes:
+            if report.details and report.name != "measure":
+                sections.append(_left_by(report, picture))
+    return sections
+
+
+def _summary(entry: Entry) -> Iterator[tuple[str, Any]]:
+    model = entry.model
+    if problem := entry.problem:
+        yield problem[0].replace("_", " ").capitalize(), problem[1] or model.status
+        yield "Remedy", problem[2]
+    if model.verification == "verified":
+        share = f"{model.coverage:.0%} of the nodes ran" if model.coverage is not None else None
+        yield "Verified", "; ".join(filter(None, (share, model.verification_reason)))
+    yield from (("Warning", f"{p.name}: {text}") for p in model.passes for text in p.warnings)
+    if entry.change:
+        before, was = entry.before, ""
+        if before and before.status == "failed":
+            was = f"; it had failed: {before.error}"
+        elif before and before.nodes_after is not None:
+            was = f"; it had {before.nodes_after:,} nodes and {size_text(before.bytes_after or 0)}"
+        yield "Since the run before", entry.change + was
+    yield "Source", model.source
+    yield "Output", model.output
+    yield "Beside it", ", ".join(model.files[:-1])
+    yield "Measured on", entry.details("measure").get("inputs")
+
+
+def _before_and_after(entry: Entry) -> Section:
+    figures, rows = entry.figures(), []
+    for label, key, text in (
+        ("Nodes", "nodes_{}", "{:,}".format),
+        ("Size", "bytes_{}", size_text),
+        ("Latency", "latency_{}_s", duration_text),
+        ("Session start", "start_{}_s", duration_text),
+    ):
+        before, after = figures[key.format("before")], figures[key.format("after")]
+        if before is not None and after is not None:
+            rows.append((label, text(before), text(after), change_text(before, after)))
+    return _section("Result", tables=[_table(("", "Before", "After", "Change"), rows)])
+
+
+def _operators(model: ModelResult) -> Section:
+    before, after = model.operators_before, model.operators_after
+    counts = [(op, before.get(op, 0), after.get(op, 0)) for op in {**before, **after}]
+    counts.sort(key=lambda row: (-abs(row[2] - row[1]), -row[1], row[0]))
+    rows = [(op, old, new, f"{new - old:+,}" if new != old else "") for op, old, new in counts]
+    table = _table(("Operator", "Before", "After", "Change"), rows)
+    return _section("Operators", tables=[table], side=True)
+
+
+def _passes(model: ModelResult) -> Iterator[Section]:
+    passes = [(p.name, p.nodes_removed, duration_text(p.seconds)) for p in model.passes]
+    yield _section("Passes", tables=[_table(("Pass", "Nodes removed", "Time"), passes)])
+    rules = [(rule, p.name, times) for p in model.passes for rule, times in p.rewrites.items()]
+    if rules:
+        rules.sort(key=lambda row: -row[2])
+        yield _section("Rules that fired", tables=[_table(("Rule", "Pass", "Times"), rules)])
+
+
+def _left_by(report: PassReport, picture: str | None) -> Section:
+    """Any plugin's `ctx.detail`: lists of records and long mappings become tables."""
+    facts, tables = [], []
+    for key, value in report.details.items():
+        label = key.removesuffix("_bytes").removesuffix("_s").replace("_", " ").capitalize()
+        if key == "picture":
+            facts += [] if picture else [("Picture", f"not in this page; see NAME{value}")]
+        elif isinstance(value, list) and value and all(isinstance(row, dict) for row in value):
+            keys = [*dict.fromkeys(name for row in value for name in row)]
+            rows = [[_text(row.get(name), name) for name in keys] for row in value]
+            tables.append(_table([name.replace("_", " ").capitalize() for name in keys], rows))
+        elif isinstance(value, dict) and len(value) > 4:
+            tables.append(_table((label, ""), [(k, _text(v, key)) for k, v in value.items()]))
+        else:
+            facts.append((label, _text(value, key)))
+    shown = picture if "picture" in report.details else None
+    return _section(_TITLES.get(report.name, report.name), facts, tables, picture=shown, wide=True)
+
+
+def _section(
+    title: str, facts: Iterable[tuple[str, Any]] = (), tables: Sequence[Any] = (), **more: Any
+) -> Section:
+    listed = [(_text(label), text) for label, value in facts if (text := _text(value))]
+    return {"title": _text(title), "facts": listed, "tables": tables, **more}
+
+
+def _table(head: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[list[str]]:
+    more = [[f"and {len(rows) - _MOST_ROWS:,} more"]] if len(rows) > _MOST_ROWS else []
+    return [[_text(cell) for cell in row] for row in (head, *rows[:_MOST_ROWS], *more)]
+
+
+def _text(value: Any, key: str = "") -> str:
+    if isinstance(value, str):
+        return shortened(value, _MOST_CHARACTERS)
+    if value is None or isinstance(value, bool):
+        return {None: "", True: "yes", False: "no"}[value]
+    if isinstance(value, int | float):
+        if key.endswith("bytes"):
+            return size_text(value)
+        if key.endswith(("_s", "seconds")):
+            return duration_text(value)
+        return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+    if isinstance(value, Mapping):
+        return _text(", ".join(f"{name} = {_text(item, key)}" for name, item in value.items()))
+    return _text(json.dumps(value, ensure_ascii=False))
+
+
+def shortened(text: str, most: int) -> str:
+    text = text if len(text) <= most else f"{text[:most]}…"
+    return text if text.isprintable() else printable(text)

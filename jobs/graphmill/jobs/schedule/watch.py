@@ -1,0 +1,163 @@
+"""Keeping one job file's schedule: rereading it, waiting for its turn and running it."""
+
+import threading
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from graphmill.engine.errors import ConfigError
+from graphmill.jobs.claim import Claim, ClaimLost, claimed
+from graphmill.jobs.job import Job
+from graphmill.jobs.jobfile import load_job
+from graphmill.jobs.metrics.families import Families
+from graphmill.jobs.metrics.recorder import Recorder
+from graphmill.jobs.monitoring import fleet_name
+from graphmill.jobs.queue import CLAIM_S, Failure, Record, state_location
+from graphmill.jobs.redaction import redact
+from graphmill.jobs.runs import last_runs
+from graphmill.jobs.schedule.child import BrokeOff, run_apart
+from graphmill.jobs.schedule.log import Log, time_text
+from graphmill.jobs.schedule.turns import ATTEMPTS, Turns
+from graphmill.jobs.stores import open_store
+
+_POLL_S = 5.0
+_STUCK_S = 600.0
+_UNRENEWED_S = CLAIM_S * 2 / 3
+
+
+class Watch:
+    def __init__(
+        self, path: Path, address: str | None, families: Families, names: dict[str, Path]
+    ) -> None:
+        """`names` is shared by the watches of one scheduler, and says which file has each name."""
+        self.job: Job | None = None
+        """The file's last good version."""
+        self.file_error: str | None = None
+        self._path, self._address, self._families, self._names = path, address, families, names
+        self._name, self._log = str(path), Log(str(path))
+        self._stamp: object = None
+        self._turns: Turns | None = None
+        self._recorder: Recorder | None = None
+        self._runs_seen: object = None
+        self._error: str | None = None
+        self._running = False
+        self._alive_at = time.monotonic()
+
+    def keep(self, stop: threading.Event) -> None:
+        """Fire the job until `stop`, through any fault."""
+        while not stop.is_set():
+            self._alive_at, wait_s = time.monotonic(), _POLL_S
+            try:
+                self.reread()
+                wait_s = self._step(stop)
+                self._error = None
+            except Exception as error:  # the job boundary: a store may be back in a minute
+                known = isinstance(error, OSError | ConfigError)
+                message = redact(str(error) if known else repr(error))
+                if message != self._error:
+                    self._log.noted(f"cannot keep the schedule: {message}")
+                self._error = message
+                self._families.run_error.labels(self._name).set(1)
+            stop.wait(wait_s)
+
+    def health(self) -> dict[str, Any]:
+        due_at = self._turns.due_at if self._turns else float("inf")
+        return {
+            "name": self._name,
+            "alive": time.monotonic() - self._alive_at < _STUCK_S,
+            "running": self._running,
+            "next_run": time_text(due_at) if due_at < float("inf") else None,
+            "error": self.file_error or self._error,
+        }
+
+    def reread(self) -> None:
+        """Take up the file if it has changed. A bad one leaves the last good one in force."""
+        stamp = None
+        with suppress(OSError):
+            status = self._path.stat()
+            stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        if stamp and stamp == self._stamp and not self.file_error:
+            return
+        self._stamp = stamp
+        try:
+            self._adopt(load_job(self._path))
+            self.file_error = None
+        except ConfigError as error:
+            if (message := redact(str(error))) != self.file_error:
+                self._log.noted(message + "; keeping the last good version" * bool(self.job))
+            self.file_error = message
+        self._families.file_error.labels(self._name).set(bool(self.file_error))
+
+    def _adopt(self, job: Job) -> None:
+        if not job.schedule:  # also the way to pause a job
+            self.job = self._turns = None
+            raise ConfigError(f"{self._path}: `schedule` is missing, so the job does not run")
+        name, turns = fleet_name(job), Turns(job)
+        if (other := self._names.setdefault(name, self._path)) != self._path:
+            raise ConfigError(f"{self._path}: {other} is named {name!r} too; give each a `name`")
+        if name != self._name or not self._recorder:
+            self._families.forget(self._name)
+            if name != self._name:
+                self._names.pop(self._name, None)
+            self._name, self._log, self._recorder = name, Log(name), Recorder(self._families, name)
+        self.job = job.model_copy(update={"address": self._address or job.address})
+        self._turns, self._runs_seen = turns, None
+        self._log.noted(f"scheduled at '{job.schedule}' ({job.timezone})")
+
+    def _step(self, stop: threading.Event) -> float:
+        """Fire if it is time, and say how long to wait before the next look."""
+        if not (self.job and self._turns and self._recorder):
+            return _POLL_S
+        record = self._turns.due(time.time())
+        self._families.next_run_at.labels(self._name).set(self._turns.due_at)
+        self._show_last_run(self.job, self._recorder)
+        if record is None:
+            if self._error:
+                self._families.run_error.labels(self._name).set(0)
+            left_s = self._turns.due_at - time.time()
+            return min(left_s, _POLL_S) if left_s > 0 else 1.0
+        owner = uuid.uuid4().hex[:12]
+        with suppress(ClaimLost), claimed(self._turns.queue, record, owner, counts=True) as claim:
+            self._running = True
+            try:
+                claim.advance(**self._fire(self.job, self._recorder, claim, stop))
+            finally:
+                self._running = False
+        return 0.0
+
+    def _fire(
+        self, job: Job, recorder: Recorder, claim: Claim, stop: threading.Event
+    ) -> dict[str, Any]:
+        """Run the job, and return the changes to its firing's record."""
+        renewed: tuple[Record, float] = (claim.record, time.monotonic())
+
+        def should_stop() -> bool:
+            """A claim that we cannot renew will be taken over, and two runs must not overlap."""
+            nonlocal renewed
+            self._alive_at = time.monotonic()
+            if claim.record is not renewed[0]:
+                renewed = (claim.record, self._alive_at)
+            return stop.is_set() or self._alive_at - renewed[1] > _UNRENEWED_S
+
+        self._log.noted("starting")
+        attempts = claim.record.attempts
+        try:
+            if run_apart(job, [recorder, self._log], should_stop):
+                return {"state": "finished"}
+        except BrokeOff as error:
+            recorder.broke_off()
+            self._log.noted(f"attempt {attempts} of {ATTEMPTS} broke off: {error}")
+            return {"state": "queued", "setback": Failure(cause="io", error=redact(str(error)))}
+        self._log.noted("interrupted; the run will be taken up again")
+        return {"state": "queued", "attempts": attempts - 1}
+
+    def _show_last_run(self, job: Job, recorder: Recorder) -> None:
+        """Whoever ran it: this scheduler before a restart, another one, or an operator."""
+        state = state_location(job.output, job.state)
+        if (files := set(open_store(state).list("runs"))) != self._runs_seen:
+            recorder.show_last(next(iter(last_runs(state, 1)), None))
+            if self._runs_seen is not None:
+                self._families.run_error.labels(self._name).set(0)
+            self._runs_seen = files
