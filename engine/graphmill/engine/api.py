@@ -38,8 +38,7 @@ from graphmill.engine.shapes.site import Array, Fact, Shape, ShapeRule, Site, Un
 from graphmill.engine.storage.load import external_files, load_model
 from graphmill.engine.storage.save import save_model
 from graphmill.engine.storage.tensors import chunks
-from graphmill.engine.verify.check import verify_files
-from graphmill.engine.verify.reference import sample_inputs
+from graphmill.engine.verify import sample_inputs, verify_files
 
 __all__ = [
     "BROADCASTING",

@@ -65,6 +65,10 @@ class Context:
         if times:
             self._report.rewrites[rule] = self._report.rewrites.get(rule, 0) + times
 
+    def grow(self, size_bytes: int) -> bool:
+        """Ask to make the model's file this much larger. False if that would pass its limit."""
+        return self._ledger.book(size_bytes)
+
     def warn(self, message: str) -> None:
         if message not in self._report.warnings:
             self._report.warnings.append(message)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from graphmill.engine.constants import derived
+from graphmill.engine.graphs import reads
 from graphmill.engine.operators import signature
-from graphmill.engine.rewrite.editor import growth_bytes
+from graphmill.engine.rewrite.editor import Effect, discard, effect
 from graphmill.engine.settings import MATH_LEVELS, Math
 from graphmill.engine.shapes.dims import Dim
 from graphmill.engine.shapes.site import Array, Fact, Shape, Site, Unknown
@@ -121,7 +122,8 @@ class Builder:
 
     def is_private(self, *values: Value) -> bool:
         """Whether each value has one reader, so that its producer goes when that reader does."""
-        return all(len(v._uses) == 1 and not v.is_graph_output() for v in values)
+        made = [value for node in self._made for value in node.inputs]
+        return all(len(v._uses) - made.count(v) == 1 and not v.is_graph_output() for v in values)
 
     def is_available(self, value: Value) -> bool:
         """Whether `value` is in scope and computed before the root."""
@@ -129,7 +131,7 @@ class Builder:
         return value.graph in self._scopes and (node is None or node in self._behind)
 
     def is_ahead(self, node: ir.Node) -> bool:
-        """Whether `node` comes after the root in the same graph, so a rule may replace it too."""
+        """Whether `node` is the root or comes after it in the same graph."""
         return node.graph is self.node.graph and node not in self._behind
 
     def constant(self, data: Any, dtype: ir.DataType | None = None) -> Value:
@@ -175,9 +177,20 @@ class Builder:
             parts.append(whole if is_all else self.Gather(whole, self.constant(axes)))
         return self.Concat(*parts, axis=0) if len(parts) > 1 else (parts or [self.constant([])])[0]
 
-    def growth_bytes(self, replaced: Mapping[Value, Value]) -> int:
-        """About how much larger the file would be if the rule returned this."""
-        return growth_bytes(self._made, replaced)
+    def effect(self, replaced: Mapping[Value, Value]) -> Effect:
+        """The bytes added and nodes saved by this replacement. Drops the nodes it does not need."""
+        self._keep(replaced.values())
+        return effect(self._made, replaced)
+
+    def _keep(self, results: Iterable[Value]) -> None:
+        wanted, needed = set(results), []
+        for node in reversed(self._made):
+            if wanted.intersection(node.outputs):
+                wanted.update(reads(node))
+                needed.append(node)
+            else:
+                discard(node, self._shapes)
+        self._made = needed[::-1]
 
     def has(self, op_type: str, name: str | None = None) -> bool:
         """Whether the model's opset has this operator, with this attribute or input."""

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from graphmill.engine.graphs import all_graphs, bodies, op_name, reads, subgraphs, walk
 from graphmill.engine.operators import NEWEST_OPSET, OLDEST_OPSET
 from graphmill.engine.rewrite.builder import Builder
-from graphmill.engine.rewrite.editor import Editor, can_take_over, growth_bytes, is_unread
+from graphmill.engine.rewrite.editor import Editor, can_take_over, is_unread
 from graphmill.engine.rewrite.rule import Replacement, Rule
 from graphmill.engine.settings import Options
 from graphmill.engine.shapes.site import Unknown
@@ -89,8 +89,7 @@ class _Driver:
                     try:
                         added = self._commit(b, _by_value(rule.apply(b, found), roots))
                     except Unknown:
-                        self._editor.discard(b._made)
-                        b._made = []
+                        b._keep([])
                         continue
                     self._ctx.count(rule.name)
                     self._edits += 1
@@ -107,13 +106,15 @@ class _Driver:
         replaced = {old: new for old, new in replaced.items() if _is_progress(old, new, root)}
         if not replaced or (self._ctx.model.device_configurations and _is_annotated(replaced)):
             raise Unknown
-        made = _needed(b._made, replaced)
+        change, made = b.effect(replaced), b._made
         hoisted = _hoisted(b, made, replaced)
-        growth = growth_bytes(made, replaced)
-        if not ledger.affords(growth):
+        for old, new in replaced.items():
+            if (maker := old.producer()) is not None and not b.is_ahead(maker):
+                readers = (node for node in old.consumers() if node not in change.dead)
+                if not (b.is_available(new) or all(map(b.is_ahead, readers))):
+                    raise Unknown  # something reads the old value before the new one exists
+        if not ledger.book(change.growth_bytes):
             raise Unknown
-        ledger.growth_bytes += growth
-        self._editor.discard(set(b._made).difference(made))
         b._made = []
         assert root.graph is not None
         root.graph.insert_before(root, hoisted)
@@ -152,15 +153,6 @@ def _is_annotated(replaced: Mapping[ir.Value, ir.Value]) -> bool:
     near = [*makers, *(n for node in makers for n in node.predecessors())]
     near += [node for old in replaced for node in old.consumers()]
     return any(node.device_configurations for node in near)
-
-
-def _needed(made: list[ir.Node], replaced: Mapping[ir.Value, ir.Value]) -> list[ir.Node]:
-    wanted, needed = set(replaced.values()), []
-    for node in reversed(made):
-        if wanted.intersection(node.outputs):
-            wanted.update(reads(node))
-            needed.append(node)
-    return needed[::-1]
 
 
 def _hoisted(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -24,7 +25,7 @@ class Ledger:
     """What outlasts a pass: the names that were ever taken, and how much the file has grown."""
 
     def __init__(self, model: ir.Model) -> None:
-        self.growth_bytes = 0
+        self._growth_bytes = 0
         tensors = [constant(value) for body in bodies(model) for value in _values(body)]
         weights = sum(stored_bytes(tensor) for tensor in tensors if tensor is not None)
         self._allowance = max(GROWTH_FLOOR_BYTES, weights * GROWTH_FRACTION)
@@ -50,10 +51,13 @@ class Ledger:
                 self._names.add(name)
                 return name
 
-    def affords(self, growth_bytes: int) -> bool:
-        """Large edits stop sooner, which leaves room for the many small ones."""
+    def book(self, growth_bytes: int) -> bool:
+        """Record growth if there is room. Large edits stop sooner, for the many small ones' sake."""
         share = 0.75 if growth_bytes > _SMALL_EDIT_BYTES else 0.9
-        return growth_bytes <= 0 or self.growth_bytes + growth_bytes <= self._allowance * share
+        if growth_bytes > 0 and self._growth_bytes + growth_bytes > self._allowance * share:
+            return False
+        self._growth_bytes += growth_bytes
+        return True
 
 
 def _values(body: ir.Graph) -> Iterator[Value]:
@@ -81,12 +85,21 @@ def is_new_constant(value: Value) -> bool:
     return value.graph is None and value.producer() is None and value.const_value is not None
 
 
-def growth_bytes(made: Sequence[ir.Node], replaced: Mapping[Value, Value]) -> int:
-    """About how much larger the file would be with these nodes in and these values replaced."""
+@dataclass(frozen=True)
+class Effect:
+    """What an edit would do."""
+
+    growth_bytes: int
+    """About how much larger the file would be."""
+    nodes_saved: int
+    dead: frozenset[ir.Node]
+
+
+def effect(made: Sequence[ir.Node], replaced: Mapping[Value, Value]) -> Effect:
+    """Of replacing these values, with the nodes in `made` put in."""
     wanted = {*replaced.values(), *(value for node in made for value in reads(node))}
-    growth = sum(map(_node_bytes, made)) + sum(
-        map(_constant_bytes, filter(is_new_constant, wanted))
-    )
+    growth = sum(map(_node_bytes, made))
+    growth += sum(map(_constant_bytes, filter(is_new_constant, wanted)))
     lost: Counter[Value] = Counter()
     gone, pending = set(replaced), list(replaced)
     dead: set[ir.Node] = set()
@@ -103,7 +116,15 @@ def growth_bytes(made: Sequence[ir.Node], replaced: Mapping[Value, Value]) -> in
                 if lost[read] == len(read._uses) and not kept:
                     gone.add(read)
                     pending.append(read)
-    return growth
+    saved = sum(node.op_type != "Constant" for node in dead) - len(made)
+    return Effect(growth, saved, frozenset(dead))
+
+
+def discard(node: ir.Node, shapes: Shapes) -> None:
+    """Unhook a node, which is in no graph, from the values that it reads."""
+    for inner in (node, *(n for graph in subgraphs(node) for n in walk(graph))):
+        inner.resize_inputs(0)
+        shapes.forget(inner)
 
 
 class Editor:
@@ -114,13 +135,6 @@ class Editor:
         self._body = body
         self._has_initializers = body is model.graph
 
-    def discard(self, nodes: Iterable[ir.Node]) -> None:
-        """Unhook nodes, which are in no graph, from the values that they read."""
-        for node in nodes:
-            for inner in (node, *(n for graph in subgraphs(node) for n in walk(graph))):
-                inner.resize_inputs(0)
-                self._shapes.forget(inner)
-
     def remove_dead(self, nodes: Iterable[ir.Node | None]) -> int:
         """Remove those of `nodes` that nothing reads, then what only they read. Gives the count."""
         pending, removed = list(nodes), 0
@@ -129,7 +143,7 @@ class Editor:
             if node is not None and node.graph is not None and all(map(is_unread, node.outputs)):
                 pending += [value.producer() for value in reads(node)]
                 node.graph.remove(node)
-                self.discard([node])
+                discard(node, self._shapes)
                 removed += 1
         return removed
 

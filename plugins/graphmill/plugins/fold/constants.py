@@ -19,7 +19,7 @@ from graphmill.engine import (
     variables,
 )
 
-(x,) = variables("x")
+x, like = variables("x like")
 MAX_HELD_BYTES = 1 << 24
 
 
@@ -61,7 +61,14 @@ def fold_constants(b: Builder) -> Replacement:
     tensors = {old: t for old, t in zip(node.outputs, results, strict=True) if t is not None}
     held.update({old: t for old, t in tensors.items() if t.size * 8 <= MAX_HELD_BYTES})
     replaced = {old: b.constant(tensor) for old, tensor in tensors.items()}
-    return replaced if b.growth_bytes(replaced) <= b.options.max_growth_bytes else None
+    return replaced if b.effect(replaced).growth_bytes <= b.options.max_growth_bytes else None
+
+
+@rule("cast-like", op.CastLike(x, like, ...))
+def cast_like(b: Builder, x: Value, like: Value) -> Value:
+    """CastLike needs only its second input's type, so it is a Cast."""
+    attributes = b.node.attributes
+    return b.Cast(x, to=b.dtype(like).value, **attributes)
 
 
 @rule("constant-if", op.If(x @ CONSTANT, ...))
@@ -90,6 +97,7 @@ RULES = [
     rule("remove-identity", op.Identity(x), to=x),
     fold_shape,
     fold_constants,
+    cast_like,
     constant_if,
     remove_dropout,
 ]

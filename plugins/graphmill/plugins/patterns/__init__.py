@@ -1,8 +1,23 @@
 """The `patterns` pass: chains merged, constants folded into weights, and fusions."""
 
 from graphmill.engine import Registry, hookimpl
+from graphmill.plugins.patterns import (
+    elementwise,
+    pieces,
+    products,
+    sequences,
+    sizes,
+    transposes,
+    views,
+    weights,
+)
+from graphmill.plugins.patterns.fusions import activations, attention, heads, norms, rotary
+
+_FUSIONS = (norms, activations, rotary, attention, heads)
+_FAMILIES = (*_FUSIONS, views, products, transposes, pieces, sequences, elementwise, weights, sizes)
 
 
 @hookimpl
 def register_passes(registry: Registry) -> None:
-    registry.rules("patterns", [], "Rewrite patterns of nodes into fewer nodes.")
+    rules = [rule for family in _FAMILIES for rule in family.RULES]
+    registry.rules("patterns", rules, "Rewrite patterns of nodes into fewer nodes.")

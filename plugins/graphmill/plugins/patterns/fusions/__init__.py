@@ -1,0 +1,1 @@
+"""Fusions into standard operators. Each declines where the model's opset lacks its operator."""

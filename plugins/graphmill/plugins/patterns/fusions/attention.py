@@ -1,0 +1,148 @@
+"""Softmax(Q Kᵀ · scale + mask) V as one Attention node."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from graphmill.engine import (
+    Builder,
+    Shape,
+    Unknown,
+    Value,
+    op,
+    rule,
+    static,
+    variables,
+)
+from graphmill.plugins.patterns.fusions.algebra import FUSED_TYPES
+from graphmill.plugins.patterns.reading import made_by, operand, operands, require, scalar, scaling
+
+weights, v, probabilities = variables("weights v probabilities")
+MAX_STEPS = 8
+_ABSORBING = -1e30  # added to any score that a float32 model meets, this stays what it is
+
+
+@dataclass
+class _Scores:
+    """The way from Q Kᵀ to the Softmax's input."""
+
+    product: ir.Node
+    scale: float = 1.0
+    softcap: float | None = None
+    biases: list[Value] = field(default_factory=list)
+
+
+def _uncast(value: Value) -> Value:
+    """Half-precision models take the Softmax in float32, which is the kernel's own business."""
+    node = made_by(value, "Cast")
+    is_float = node and node.attributes.get_int("to") in FUSED_TYPES
+    return operand(node) if node and is_float else value
+
+
+def _read_scores(b: Builder, value: Value, steps: int = MAX_STEPS) -> _Scores:
+    require(steps and b.is_private(value))
+    if node := made_by(value, "MatMul"):
+        return _Scores(node)
+    if scaled := scaling(b, value):
+        inner, factor = scaled
+        require(factor > 0)
+        if tanh := made_by(inner, "Tanh"):  # cap * tanh(scores / cap)
+            found = _read_scores(b, operand(tanh), steps - 1)
+            require(not found.biases and not found.softcap and b.is_private(inner))
+            return _Scores(found.product, found.scale * factor, softcap=factor)
+        found = _read_scores(b, inner, steps - 1)
+        require(not found.biases and not found.softcap)
+        return _Scores(found.product, found.scale * factor)
+    if node := made_by(value, "Where"):
+        test, *options = operands(node)
+        fills = [scalar(b, option) for option in options]
+        require(fills.count(None) == 1 and min(f for f in fills if f is not None) <= _ABSORBING)
+        found = _read_scores(b, options[fills.index(None)], steps - 1)
+        dtype = b.dtype(value)
+        found.biases.append(b.Where(test, *(b.constant(fill or 0, dtype) for fill in fills)))
+        return found
+    if node := made_by(value, "Add"):
+        left, right = operands(node)
+        try:
+            found, bias = _read_scores(b, left, steps - 1), right
+        except Unknown:
+            found, bias = _read_scores(b, right, steps - 1), left
+        found.biases.append(bias)
+        return found
+    raise Unknown
+
+
+def _unscaled(b: Builder, value: Value) -> tuple[Value, float]:
+    found = scaling(b, value)
+    return found if found and found[1] > 0 else (value, 1.0)
+
+
+def _lifted(b: Builder, mask: Value) -> Value:
+    """The mask with its type's lowest number raised by one step.
+
+    Added to the scores, that number makes a row that is all masked attend evenly. onnxruntime's
+    Attention takes it for minus infinity instead, and gives zeros.
+    """
+    dtype = b.dtype(mask)
+    lowest = np.finfo(dtype.numpy()).min
+    above = b.constant(np.nextafter(lowest, 0, dtype=dtype.numpy()), dtype)
+    if (node := made_by(mask, "Where")) and all(
+        scalar(b, v) is not None for v in operands(node)[1:]
+    ):
+        test, *fills = operands(node)
+        keeps_rank = all(len(b.shape(fill)) <= len(b.shape(test)) for fill in fills)
+        if keeps_rank:
+            return b.Where(test, *(above if scalar(b, fill) == lowest else fill for fill in fills))
+    return b.Where(b.Equal(mask, b.constant(lowest, dtype)), above, mask)
+
+
+def _mask(b: Builder, biases: list[Value], shape: Shape, q: Value, k: Value) -> Value | None:
+    """The sum of the biases, with its last two axes written out, as onnxruntime needs."""
+    if not biases:
+        return None
+    mask = biases[0]
+    for bias in biases[1:]:
+        mask = b.Add(mask, bias)
+    require(b.dtype(mask) == b.dtype(q))
+    mask = _lifted(b, mask)
+    if b.shape(mask)[-2:] != shape[-2:]:
+        mask = b.Expand(mask, b.sizes(shape[-2:], q, k))
+    return b.Unsqueeze(mask, axes=[1]) if len(shape) == len(b.shape(mask)) == 3 else mask
+
+
+_GUARDED = op.Where(op.IsNaN(probabilities), 0, probabilities)
+
+
+@rule(
+    "fuse-attention",
+    op.MatMul(weights @ (_GUARDED | probabilities @ op("Softmax", "Cast")(...)), v),
+    when=lambda b: b.has("Attention"),
+)
+def fuse_attention(b: Builder, weights: Value, probabilities: Value, v: Value) -> Value | None:
+    """Scaled, masked and capped dot-product attention, with or without an axis for the heads."""
+    softmax = made_by(_uncast(probabilities), "Softmax")
+    if softmax is None:
+        return None
+    found = _read_scores(b, _uncast(operand(softmax)))
+    (q, q_scale), (keys, k_scale) = (_unscaled(b, value) for value in operands(found.product))
+    shape, rank = b.shape(found.product.outputs[0]), len(b.shape(q))
+    require(rank in (3, 4) and b.site(softmax).axis() == rank - 1 and b.is_private(weights))
+    require(b.dtype(q) == b.dtype(v) in FUSED_TYPES)
+    require(b.shape(q)[:-2] == b.shape(keys)[:-2] == b.shape(v)[:-2])
+    require(b.shape(weights)[:-1] == shape[:-1])  # no mask enlarges the scores...
+    require(shape[-1] == b.shape(v)[-2])  # ...nor can it on the last axis, or this product fails
+    require(0 not in (*shape, *static(b.shape(q)[-1:])))
+    k = b.Transpose(keys, perm=[*range(rank - 2), rank - 1, rank - 2])
+    heads = 1 if rank == 3 else None
+    fused = b.Attention(
+        *(q, k, v, _mask(b, found.biases, shape, q, v)),
+        scale=found.scale * q_scale * k_scale,
+        softcap=found.softcap,
+        q_num_heads=heads,
+        kv_num_heads=heads,
+    )
+    return fused if softmax in b.effect({b.result: fused}).dead else None
+
+
+RULES = [fuse_attention]

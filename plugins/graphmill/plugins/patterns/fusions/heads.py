@@ -1,0 +1,80 @@
+"""What an Attention node can take over from around it: repeated heads, the cache, head splitting."""
+
+import onnx_ir as ir
+
+from graphmill.engine import Builder, Replacement, Unknown, Value, op, rule, static, variables
+from graphmill.plugins.patterns.reading import made_by, operand, operands, optional, require
+from graphmill.plugins.patterns.views import reshaped, viewed
+
+q, k, v, heads = variables("q k v heads")
+_SWAP_HEADS = [0, 2, 1, 3]
+
+
+def _unrepeated(b: Builder, value: Value) -> Value:
+    """The tensor of fewer heads, each of which `value` has several times in a row."""
+    node = made_by(viewed(b, value), "Expand", "Tile")
+    if node is None or len(b.shape(value)) != 4:
+        raise Unknown
+    batch, _, length, size = b.shape(value)
+    few, many = b.shape(operand(node)), b.shape(node.outputs[0])
+    require(len(few) == len(many) == 5 and few == (batch, many[1], 1, length, size))
+    require((many[0], *many[3:]) == (batch, length, size) and min(static(many[1:3])) > 0)
+    return reshaped(b, operand(node), (batch, many[1], length, size))
+
+
+@rule("group-heads", op.Attention(q, k, v, ...))
+def group_heads(b: Builder, q: Value, k: Value, v: Value) -> Value | None:
+    """Attention shares key and value heads by itself."""
+    require(len(b.node.inputs) <= 4 and len(b.node.outputs) == 1)
+    k, v = _unrepeated(b, k), _unrepeated(b, v)
+    return b.copy(b.node, q, k, v, optional(b.node, 3)) if b.shape(k)[1] == b.shape(v)[1] else None
+
+
+@rule("attention-cache", op.Attention(q, k @ op.Concat(...), v @ op.Concat(...), ...))
+def attention_cache(b: Builder, q: Value, k: Value, v: Value) -> Replacement:
+    """Attention appends to the cache by itself."""
+    require(len(b.node.inputs) <= 4 and len(b.node.outputs) == 1 and k is not v)
+    require(not b.site().attr("is_causal"))  # with a past, the causal mask shifts
+    joins = [b.site(value) for value in (k, v)]
+    require(all(len(j.facts) == 2 and len(j.shape()) == 4 and j.axis() == 2 for j in joins))
+    (past_k, new_k), (past_v, new_v) = (operands(join.node) for join in joins)
+    require(b.shape(past_k)[:3] == b.shape(past_v)[:3] and b.shape(new_k)[2] == b.shape(q)[2])
+    inputs = (q, new_k, new_v, optional(b.node, 3), past_k, past_v)
+    outputs = b.make("Attention", *inputs, outputs=3, **b.node.attributes)
+    return dict(zip((b.result, k, v), outputs, strict=True))
+
+
+def _heads_joined(b: Builder, value: Value) -> Value:
+    """The `[batch, sequence, heads * size]` tensor that `value` has split into heads."""
+    require(len(b.shape(value)) == 4)
+    batch, count, length, size = b.shape(value)
+    if (node := made_by(value, "RotaryEmbedding")) and b.is_private(value):
+        inner = _heads_joined(b, operand(node))
+        return b.copy(node, inner, *node.inputs[1:], num_heads=static([count])[0])
+    if (node := made_by(value, "Transpose")) and b.site(node).perm() == _SWAP_HEADS:
+        value = operand(node)
+    else:
+        require(1 in (count, length))  # then the heads need no moving
+    return reshaped(b, viewed(b, value) or value, (batch, length, count * size))
+
+
+@rule(
+    "join-heads",
+    op.Reshape(op.Transpose(heads @ op.Attention(q, k, v, ...), perm=_SWAP_HEADS), ...)
+    | op.Reshape(heads @ op.Attention(q, k, v, ...), ...),
+)
+def join_heads(b: Builder, heads: Value, q: Value, k: Value, v: Value) -> Replacement:
+    """Attention splits its inputs into heads and joins its output by itself."""
+    node: ir.Node = b.site(heads).node
+    require(len(b.shape(heads)) == 4 and len(node.outputs) <= 3)
+    require(b.node.inputs[0] is not heads or 1 in b.shape(heads)[1:3])
+    joined = [_heads_joined(b, value) for value in (q, k, v)]
+    counts = static([b.shape(q)[1], b.shape(k)[1]])
+    first = b.copy(node, *joined, *node.inputs[3:], q_num_heads=counts[0], kv_num_heads=counts[1])
+    replaced = dict(zip(node.outputs[1:], b.site(first).node.outputs[1:], strict=True))
+    replaced[b.result] = reshaped(b, first, b.shape(b.result))
+    effect = b.effect(replaced)
+    return replaced if node in effect.dead and effect.nodes_saved > 0 else None
+
+
+RULES = [group_heads, attention_cache, join_heads]

@@ -1,0 +1,179 @@
+"""Slice, Split, Concat and Pad: taking tensors apart and putting them together."""
+
+from dataclasses import dataclass
+
+from graphmill.engine import (
+    Builder,
+    Dim,
+    Replacement,
+    Unknown,
+    Value,
+    op,
+    rule,
+    slice_range,
+    static,
+    variables,
+)
+from graphmill.plugins.patterns.reading import made_by, operand, operands, require
+from graphmill.plugins.patterns.views import reshaped
+
+x, inner, pads, indices = variables("x inner pads indices")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`whole[start:stop]` along one axis."""
+
+    whole: Value
+    axis: int
+    start: Dim
+    stop: Dim
+
+
+def piece(b: Builder, value: Value) -> Piece | None:
+    """What part of another tensor `value` is, by Slice or by Split."""
+    node = value.producer()
+    if node is None or not made_by(node.outputs[0], "Slice", "Split"):
+        return None
+    try:
+        site, whole = b.site(node), operand(node)
+        if node.op_type == "Split":
+            axis = site.axis()
+            start = sum(b.shape(out)[axis] for out in node.outputs[: value.index()])
+            return Piece(whole, axis, start, start + b.shape(value)[axis])
+        if cuts := _cuts(b, value):
+            (axis, (start, count, step)), *more = cuts.items()
+            return Piece(whole, axis, start, start + count) if step == 1 and not more else None
+    except Unknown:
+        pass
+    return None
+
+
+def _cuts(b: Builder, sliced: Value) -> dict[int, tuple[Dim, Dim, int]]:
+    """The first index, count and step on each axis that a Slice does not take whole."""
+    site = b.site(sliced)
+    cuts = {
+        axis: (*slice_range(site.shape()[axis], start, end, step), step)
+        for axis, (start, end, step) in site.slices().items()
+    }
+    sizes = site.shape()
+    return {
+        a: cut
+        for a, cut in cuts.items()
+        if cut != (0, sizes[a], 1) and (cut[1], sizes[a]) != (1, 1)
+    }
+
+
+def _slice(b: Builder, x: Value, ranges: dict[int, tuple[Dim, Dim, int]]) -> Value:
+    starts, ends, steps = (static(column) for column in zip(*ranges.values(), strict=True))
+    is_plain = set(steps) == {1}
+    return b.Slice(
+        x, starts=starts, ends=ends, axes=list(ranges), steps=None if is_plain else steps
+    )
+
+
+@rule("merge-slices", op.Slice(inner @ op.Slice(x, ...), ...))
+def merge_slices(b: Builder, x: Value, inner: Value) -> Value | None:
+    """Two Slices are one: on different axes always, on the same axis where sizes are known."""
+    ranges = b.site(inner).slices()
+    for axis, written in b.site().slices().items():
+        if axis in ranges:
+            first, count = slice_range(b.shape(x)[axis], *ranges[axis])
+            skipped, taken = slice_range(count, *written)
+            step = ranges[axis][2] * written[2]
+            require(ranges[axis][2] > 0 and 0 < step < 2**31)
+            start = first + skipped * ranges[axis][2]
+            written = (start, start + taken * step, step)
+        ranges[axis] = written
+    return _slice(b, x, ranges) if ranges and b.is_private(inner) else None
+
+
+@rule("slices-to-split", op.Slice(x, ...))
+def slices_to_split(b: Builder, x: Value) -> Replacement:
+    """Sibling Slices that tile an axis are one Split."""
+    tilings: dict[Value, dict[tuple[int, Dim], Value]] = b.memo.setdefault("slices-to-split", {})
+    if x not in tilings:  # once for each tensor, however many Slices it has
+        slices = [node.outputs[0] for node in x.consumers() if made_by(node.outputs[0], "Slice")]
+        parts = [(value, piece(b, value)) for value in slices]
+        tilings[x] = {(p.axis, p.start): v for v, p in parts if p and p.whole is x}
+    if (mine := piece(b, b.result)) is None:
+        return None
+    values, sizes = list[Value](), list[int]()
+    while sum(sizes) != b.shape(x)[mine.axis]:
+        value = tilings[x].get((mine.axis, sum(sizes)))
+        if value is None or not b.is_ahead(b.site(value).node):
+            return None
+        values.append(value)
+        sizes += static([b.shape(value)[mine.axis]])
+        require(sizes[-1] > 0)
+    require(len(values) > 1 and b.result in values)
+    outputs = b.make("Split", x, outputs=len(sizes), axis=mine.axis, split=sizes)
+    return dict(zip(values, outputs, strict=True))
+
+
+@rule("piece-of-concat", op("Slice", "Split")(inner @ op.Concat(...), ...))
+def piece_of_concat(b: Builder, inner: Value) -> Replacement:
+    """Cutting a Concat where it was joined gives its inputs back."""
+    site = b.site(inner)
+    spans: dict[Piece | None, Value] = {}
+    start: Dim = 0
+    for value in operands(site.node):
+        stop = start + b.shape(value)[site.axis()]
+        spans[Piece(inner, site.axis(), start, stop)] = value
+        start = stop
+    found = [spans.get(piece(b, out)) for out in b.node.outputs]
+    pairs = zip(found, b.node.outputs, strict=True)
+    return [new if new and b.shape(new) == b.shape(old) else None for new, old in pairs]
+
+
+@rule("concat-of-pieces", op.Concat(...))
+def concat_of_pieces(b: Builder) -> Value | None:
+    """Joining all the pieces of a tensor in order gives the tensor."""
+    axis, whole = b.site().axis(), None
+    stop: Dim = 0
+    for value in operands(b.node):
+        part = piece(b, value)
+        if part is None or (part.whole, part.axis, part.start) != (whole or part.whole, axis, stop):
+            return None
+        whole, stop = part.whole, part.stop
+    return whole if whole and stop == b.shape(whole)[axis] else None
+
+
+@rule("merge-concats", op.Concat(...))
+def merge_concats(b: Builder) -> Value | None:
+    """A Concat takes over the inputs of one on the same axis, and drops empty inputs."""
+    inputs, written = operands(b.node), b.site().attr("axis")
+    if len(inputs) == 1:
+        return inputs[0]
+    merged = []
+    for value in inputs:
+        inner, shape = made_by(value, "Concat"), b.fact(value).shape
+        on_axis = inner and (
+            b.site(inner).attr("axis") == written or b.site(inner).axis() == b.site().axis()
+        )
+        if inner and on_axis and b.is_private(value):
+            merged += operands(inner)
+        elif shape is None or shape[b.site().axis(rank=len(shape))] != 0:
+            merged.append(value)
+    return b.copy(b.node, *merged) if merged and merged != inputs else None
+
+
+@rule("gather-all", op.Gather(x, indices, ...))
+def gather_all(b: Builder, x: Value, indices: Value) -> Value | None:
+    """Gathering every index in order only reshapes."""
+    (size,) = static([b.shape(x)[b.site().axis()]])
+    require(size == b.tensor(indices).size and b.array(indices).ravel().tolist() == [*range(size)])
+    return reshaped(b, x, b.shape(b.result))
+
+
+RULES = [
+    rule("whole-slice", op.Slice(x, ...), to=x, when=lambda b: not _cuts(b, b.result)),
+    rule("whole-split", op.Split(x, ...), to=x, when=lambda b: len(b.node.outputs) == 1),
+    rule("empty-pad", op.Pad(x, ..., pads=pads), to=x, when=lambda b, pads: pads and not any(pads)),
+    piece_of_concat,
+    merge_slices,
+    slices_to_split,
+    concat_of_pieces,
+    merge_concats,
+    gather_all,
+]

@@ -1,0 +1,79 @@
+"""Matrix products, and the reshaping that exporters put around them."""
+
+import numpy as np
+
+from graphmill.engine import (
+    CONSTANT,
+    Builder,
+    Ints,
+    Value,
+    at_least,
+    op,
+    product,
+    rule,
+    variables,
+)
+from graphmill.plugins.patterns.reading import made_by, operand, optional, require
+from graphmill.plugins.patterns.views import VIEWS, reshaped, viewed
+
+x, weight, bias, flat, inner, target, perm = variables("x weight bias flat inner target perm")
+
+
+@rule("unflatten-product", op(*VIEWS)(inner @ op("Gemm", "MatMul")(flat, weight, ...), ...))
+def unflatten_product(b: Builder, inner: Value, flat: Value, weight: Value) -> Value | None:
+    """Flattening to a matrix, a product and reshaping back: MatMul does that by itself."""
+    site, x, shape = b.site(inner), viewed(b, flat), b.shape(b.result)
+    require(b.is_private(inner) and len(b.shape(flat)) == len(b.shape(weight)) == 2)
+    require(shape[-1:] == b.shape(inner)[-1:])
+    require(not site.attr("transA") and {site.attr("alpha"), site.attr("beta")} <= {1, None})
+    if x is None:
+        return None
+    x = reshaped(b, x, (*shape[:-1], b.shape(flat)[1]))
+    if site.attr("transB"):
+        require(b.is_private(weight))
+        weight = b.computed(
+            np.transpose, b.tensor(weight), shape=b.tensor(weight).shape.numpy()[::-1]
+        )
+    result = b.MatMul(x, weight)
+    if (bias := optional(site.node, 2)) is None:
+        return result
+    return b.Add(result, bias) if product(b.shape(bias)[:-1]) == 1 and len(shape) > 1 else None
+
+
+@rule("matmul-to-gemm", op.Add(inner @ op.MatMul(x, weight @ CONSTANT), bias @ CONSTANT))
+def matmul_to_gemm(b: Builder, inner: Value, x: Value, weight: Value, bias: Value) -> Value | None:
+    """A product of matrices plus a bias is a Gemm."""
+    require(b.is_private(inner) and b.dtype(x).is_floating_point())
+    require(len(b.shape(x)) == len(b.shape(weight)) == 2 and product(b.shape(bias)[:-1]) == 1)
+    return b.Gemm(x, weight, bias) if b.shape(inner) == b.shape(b.result) else None
+
+
+@rule("transpose-into-gemm", op.Gemm(...))
+def transpose_into_gemm(b: Builder) -> Value | None:
+    """Gemm transposes its operands by itself."""
+    for index, flag in enumerate(("transA", "transB")):
+        if (node := made_by(b.node.inputs[index], "Transpose")) and b.site(node).perm() == [1, 0]:
+            inputs = list(b.node.inputs)
+            inputs[index] = operand(node)
+            return b.copy(b.node, *inputs, **{flag: int(not b.site().attr(flag))})
+    return None
+
+
+@rule(
+    "batched-transpose",
+    op.Reshape(op.Transpose(op.Reshape(x, inner, ...), perm=perm), target, ...),
+)
+def batched_transpose(
+    b: Builder, x: Value, inner: Value, perm: Ints, target: Value
+) -> Value | None:
+    """Merging the leading axes, swapping the last two and parting the leading axes again."""
+    require(perm == [0, 2, 1] and len(b.shape(x)) > 2)
+    *front, rows, columns = b.shape(x)
+    require(b.elements(inner)[1:] == [rows, columns] and 0 not in (rows, columns))
+    require(b.elements(target) == [*front, columns, rows])
+    # A size that comes out 0 is read as "copy", harmlessly on the first axis or past the third.
+    require(b.site().attr("allowzero") or all(at_least(dim, 1) for dim in b.elements(target)[1:3]))
+    return b.Transpose(x, perm=[*range(len(front)), len(front) + 1, len(front)])
+
+
+RULES = [unflatten_product, matmul_to_gemm, transpose_into_gemm, batched_transpose]
