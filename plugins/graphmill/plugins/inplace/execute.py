@@ -17,7 +17,6 @@ from onnx import helper
 
 from graphmill.engine import (
     Array,
-    Shapes,
     constant,
     is_pure,
     op_name,
@@ -38,24 +37,6 @@ MAX_TRIPS = 10_000
 
 class CannotRun(Exception):
     """The model does not run here even outside the arena, which says nothing of the plan."""
-
-
-def sample_feeds(model: ir.Model, shapes: Shapes) -> dict[str, Array]:
-    """Seeded inputs. Integers stay small enough to serve as indices, masks and trip counts."""
-    rng = np.random.default_rng(0)
-    feeds = {}
-    for value in (value for value in model.graph.inputs if value.const_value is None):
-        shape, dtype = shapes.shape(value), shapes.dtype(value)
-        sizes = [size for size in shape or () if isinstance(size, int)]
-        if shape is None or len(sizes) < len(shape) or dtype in (None, ir.DataType.STRING):
-            raise CannotRun(f"the input {value.name!r} is not a numeric tensor of known shape")
-        data: Any
-        if dtype.is_floating_point():
-            data = rng.standard_normal(sizes) if len(sizes) > 1 else rng.uniform(0.5, 1.5, sizes)
-        else:
-            data = rng.integers(0, 2, sizes) if np.prod(sizes) > 1 else np.full(sizes, 2)
-        feeds[value.name or ""] = np.asarray(data).astype(dtype.numpy())
-    return feeds
 
 
 def run_in_arena(
@@ -170,7 +151,7 @@ class _Machine:
         try:
             results = session.run(None, {v.name: self.private[v] for v in _variables(node)})
         except Exception as error:
-            raise CannotRun(f"{op_name(node)} fails on generated inputs: {error}") from None
+            raise CannotRun(f"{op_name(node)} fails on the sample inputs: {error}") from None
         return dict(zip((value for value in node.outputs if value.name), results, strict=True))
 
     def _session(self, node: ir.Node) -> InferenceSession:
@@ -219,8 +200,12 @@ class _Machine:
             if not going or (limit is not None and trip >= limit):
                 break
             if trip == MAX_TRIPS:
-                raise CannotRun(f"a loop makes over {MAX_TRIPS} trips on generated inputs")
-            going, *results = self._trip(node, step, [np.array(trip), going, *state])
+                raise CannotRun(f"a loop makes over {MAX_TRIPS} trips on the sample inputs")
+            counters = [
+                np.reshape(data, [1] * len(value.shape or ()))
+                for data, value in zip((trip, going), subgraphs(node)[0].inputs, strict=False)
+            ]
+            going, *results = self._trip(node, step, counters + state)
             state = results[: len(state)]
             rows.append(results[len(state) :])
         return state + _stacked(node, len(state), rows)
@@ -254,7 +239,7 @@ class _Machine:
 
 def _stacked(node: ir.Node, states: int, rows: list[list[Any]]) -> list[Array]:
     if not rows and len(node.outputs) > states:
-        raise CannotRun("a loop with stacked outputs makes no trip on generated inputs")
+        raise CannotRun("a loop with stacked outputs makes no trip on the sample inputs")
     return [np.stack(column) for column in zip(*rows, strict=True)]
 
 

@@ -36,12 +36,12 @@ _ELEMENTWISE = {
 }
 TARGETS: dict[str, Kernels] = {
     "elementwise": _ELEMENTWISE,
-    # Gelu, Hardmax and CumSum read what they have already written.
+    # Gelu, Hardmax, LogSoftmax and CumSum read what they have already written.
     "onnxruntime": {
         **_ELEMENTWISE,
         **_at(
             (0,),
-            """BatchNormalization HardSwish InstanceNormalization LayerNormalization LogSoftmax
+            """BatchNormalization HardSwish InstanceNormalization LayerNormalization
             Max Min RMSNormalization Softmax""",
         ),
         **_at((0, 1), "Sum"),

@@ -4,11 +4,19 @@ from collections import Counter, defaultdict
 
 import onnx_ir as ir
 
-from graphmill.engine import ConfigError, Context, ModelError, Shapes, subgraphs, walk
+from graphmill.engine import (
+    ConfigError,
+    Context,
+    ModelError,
+    Shapes,
+    sample_inputs,
+    subgraphs,
+    walk,
+)
 from graphmill.plugins.inplace.analysis import Analysis, analyse
 from graphmill.plugins.inplace.check import BadPlan, check_plan
 from graphmill.plugins.inplace.dataflow import Dataflow
-from graphmill.plugins.inplace.execute import CannotRun, run_in_arena, sample_feeds
+from graphmill.plugins.inplace.execute import CannotRun, run_in_arena
 from graphmill.plugins.inplace.header import c_header
 from graphmill.plugins.inplace.options import Inplace
 from graphmill.plugins.inplace.packing.effort import Effort
@@ -24,6 +32,7 @@ _NAMED_AT_PEAK = 8
 
 def plan_memory(ctx: Context, options: Inplace) -> Plan:
     _require_last(ctx)
+    ctx.grow(0)  # the first call may rename values in subgraphs, so it precedes the plan
     shapes = ctx.shapes_at(options.dims) if options.dims else ctx.shapes
     effort = Effort.within(options.time_limit_s)
     plan = make_plan(ctx.model, shapes, options, effort)
@@ -57,7 +66,8 @@ def _prove(ctx: Context, shapes: Shapes, options: Inplace, plan: Plan) -> None:
     try:
         check_plan(ctx.model, shapes, options, plan)
         if options.run:
-            feeds = sample_feeds(ctx.model, shapes)
+            if (feeds := sample_inputs(ctx.model, ctx.settings, plan.dims)) is None:
+                raise CannotRun("found no inputs of these sizes that the model runs on")
             run_in_arena(ctx.model, plan, feeds, ctx.settings.verify.libraries)
             plan.ran_bit_exact = True
     except BadPlan as fault:
@@ -135,9 +145,7 @@ def _annotate(ctx: Context, analysis: Analysis) -> None:
         elif decision.takes:
             pairs = ",".join(f"{output}={source}" for output, source in decision.takes.items())
             marks.append((decision.step.node, IN_PLACE_KEY, pairs))
-    if not ctx._ledger.affords(
-        growth_bytes + sum(len(key + text) + _ENTRY_BYTES for _, key, text in marks)
-    ):
+    if not ctx.grow(growth_bytes + sum(len(key + text) + _ENTRY_BYTES for _, key, text in marks)):
         ctx.warn("node metadata would grow the file too much; the plan's `analysis` has it all")
         return
     for node, key, text in marks:

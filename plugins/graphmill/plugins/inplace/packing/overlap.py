@@ -10,11 +10,12 @@ def placement_fault(buffers: Sequence[Buffer], offsets: Sequence[int], arena: in
     """The first thing wrong with these offsets, if anything is."""
     events = []
     for buffer, offset in zip(buffers, offsets, strict=True):
+        if not buffer.size or buffer.lower == buffer.upper:
+            continue
         if offset < 0 or offset + buffer.size > arena or offset % buffer.alignment:
             return f"{buffer.name} is misaligned or outside the arena"
-        if buffer.size and buffer.lower < buffer.upper:
-            extent = (offset, offset + buffer.size, buffer.name)
-            events += [(buffer.lower, True, extent), (buffer.upper, False, extent)]
+        extent = (offset, offset + buffer.size, buffer.name)
+        events += [(buffer.lower, True, extent), (buffer.upper, False, extent)]
     live: list[tuple[int, int, str]] = []
     for _, begins, extent in sorted(events):
         at = bisect_left(live, extent)
