@@ -52,7 +52,7 @@ def find_fault(
     load: Callable[[], ir.Model], settings: Settings, registry: Registry, verifier: Verifier
 ) -> Fault | None:
     """The first edit after which the model is wrong; None if no pass is at fault."""
-    for saves in (False, True):  # some faults show only in the saved file
+    for saves in (False, True):  # some faults show only from end to end, or in the saved file
         if fault := _Search(load, settings, registry, verifier, saves).run():
             return fault
     return None

@@ -127,6 +127,9 @@ def _outline(model: ir.Model) -> tuple[onnx.ModelProto, list[ir.TensorProtocol]]
     for body, _ in proto_bodies(proto):
         if origin := model.meta.get(ORIGIN):
             _drop_additions(body, origin)
+        for tensor in (tensor for tensor in proto_tensors(body) if tensor.metadata_props):
+            entries = {entry.key: entry.value for entry in tensor.metadata_props}
+            onnx.helper.set_metadata_props(tensor, entries)  # onnx-ir writes each entry twice
         reveal(body)
     return proto, tensors
 

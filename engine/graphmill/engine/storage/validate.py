@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache
 
+from google.protobuf import descriptor_pb2, message_factory
+from google.protobuf.message import DecodeError, Message
 from onnx import AttributeProto, GraphProto, ModelProto
 
 from graphmill.engine.errors import ModelError
@@ -51,12 +54,24 @@ def check_model(model: ModelProto, bodies: Sequence[tuple[Body, int]]) -> None:
         raise ModelError("it holds training_info, which optimizing would invalidate")
     if model.configuration and model.ir_version < 11:
         raise ModelError("it has device configurations, which need IR version 11")
-    size = model.ByteSize()
+    data = model.SerializeToString()
     model.DiscardUnknownFields()
-    if model.ByteSize() != size:
+    if model.ByteSize() != len(data):
         raise ModelError("it has fields that this version of onnx does not know; upgrade onnx")
+    try:
+        _strict_model_type().FromString(data)
+    except DecodeError:
+        raise ModelError("the model is invalid: a name or a description is not UTF-8") from None
     for body in (model.graph, *model.functions):
         _check_names(body, [])  # type: ignore[arg-type]
+
+
+@cache
+def _strict_model_type() -> type[Message]:
+    """ONNX's schema as proto3, whose parser checks that text is UTF-8; ONNX's own does not."""
+    schema = descriptor_pb2.FileDescriptorProto.FromString(ModelProto.DESCRIPTOR.file.serialized_pb)
+    schema.syntax = "proto3"
+    return message_factory.GetMessages([schema])[ModelProto.DESCRIPTOR.full_name]
 
 
 def _check_names(body: Body, outer: list[set[str]]) -> None:

@@ -5,7 +5,7 @@ disturb. Then the saved file is run from end to end, which no segment can vouch 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -26,7 +26,7 @@ from graphmill.engine.verify.network import Network
 from graphmill.engine.verify.program import Program
 from graphmill.engine.verify.reference import Reference, Sample
 from graphmill.engine.verify.segments import Segments, find_segments
-from graphmill.engine.verify.values import Feeds, is_float, run_session, runtime_errors
+from graphmill.engine.verify.values import Feeds, Subset, is_float, run_session, runtime_errors
 
 BLUR_TRIALS = 3
 MARGIN = 4
@@ -47,12 +47,6 @@ class Report:
     """For a failure, the first value that differs."""
 
 
-def verify_files(source: Path, result: Path, settings: Settings | None = None) -> Report:
-    """Whether the model at `result` gives the answers of that at `source`."""
-    with ExitStack() as cleanup:
-        return Verifier(Path(source), settings or Settings(), cleanup).check_file(Path(result))
-
-
 class Verifier:
     """Checks any number of results against one source, which it runs only once."""
 
@@ -71,7 +65,7 @@ class Verifier:
         return self._report(read_outline(path), path, runners or {})
 
     def recheck(self, outline: Outline) -> Report:
-        """Quickly check a model in memory, on only the sample that showed the last failure."""
+        """Quickly check a model in memory, by segments, on the sample that failed last."""
         return self._report(outline, None, {})
 
     def _report(self, outline: Outline, path: Path | None, runners: Mapping[str, Run]) -> Report:
@@ -101,9 +95,13 @@ class Verifier:
         for self.witness in samples:
             reference.fill(self.witness, taps)
             comparison.segments(self.witness)
+            if comparison.renamed:
+                comparison.outputs(self.witness, None)
         if segments.edited_weight and not comparison.renamed:
             raise segments.edited_weight
-        saved = self._open(path) if path else None
+        if path is None:
+            return Report("unverified", "only segments were compared")
+        saved = self._open(path)
         for self.witness in samples:
             comparison.outputs(self.witness, saved)
             check_declared(self.source, result, self.witness.values)
@@ -154,12 +152,12 @@ class _Comparison:
     """A value that differs throughout: its name may have been given to something else."""
 
     def segments(self, sample: Sample) -> None:
-        given = _Only(sample.values, self.cut.cuts)
-        suspects = dict(self._differences(given, self.cut.changed, sample))
-        order = [name for name in self.cut.changed if name in suspects]
-        for name, sensitivity in self._unexplained(suspects, order, given, sample):
+        given = Subset(sample.values, self.cut.cuts)
+        found = dict(self._differences(given, self.cut.changed, sample))
+        suspects = {name: found[name] for name in self.cut.changed if name in found}
+        for name, is_wrong in self._unexplained(suspects, given, sample):
             mismatch = Mismatch(name, f"value {name!r} {suspects[name].text}")
-            if sensitivity is not None:
+            if not is_wrong:
                 self.doubts.append(f"the source's own {name!r} is too sensitive to compare")
             elif suspects[name].share > 0.5 and self._reaches_floats(name, sample):
                 self.renamed = self.renamed or mismatch
@@ -175,9 +173,12 @@ class _Comparison:
         except RunError as error:
             first = next(iter(network.outputs))
             raise self.renamed or Mismatch(first, f"the result does not run: {error}") from None
-        for name, distance, sensitivity in self._compare_outputs(sample, got):
-            if self.renamed or sensitivity is None:
-                raise self.renamed or Mismatch(name, f"output {name!r} {distance.text}")
+        distances = self._distances(sample, got)
+        if distances and self.renamed:
+            raise self.renamed
+        for name, is_wrong in self._unexplained(distances, sample.feeds, sample):
+            if is_wrong:
+                raise Mismatch(name, f"output {name!r} {distances[name].text}")
             self.notes.append(f"compared by segments: the source's own {name!r} is too sensitive")
 
     def emitted(self, label: str, run: Run, samples: Sequence[Sample]) -> None:
@@ -193,20 +194,17 @@ class _Comparison:
                 raise
             except Exception as error:
                 raise Mismatch(label, f"{label} does not run: {error!r:.300}") from None
-            for name, distance, sensitivity in self._compare_outputs(sample, got):
-                if sensitivity is None:
-                    raise Mismatch(label, f"{label}: output {name!r} {distance.text}")
+            distances = self._distances(sample, got)
+            for name, is_wrong in self._unexplained(distances, sample.feeds, sample):
+                if is_wrong:
+                    raise Mismatch(label, f"{label}: output {name!r} {distances[name].text}")
                 self.doubts.append(
                     f"{label}: the source's own {name!r} is too sensitive to compare"
                 )
 
-    def _compare_outputs(
-        self, sample: Sample, got: Mapping[str, Any]
-    ) -> Iterator[tuple[str, Distance, float | None]]:
+    def _distances(self, sample: Sample, got: Mapping[str, Any]) -> dict[str, Distance]:
         distances = {n: self.yardstick.distance(sample.values[n], v) for n, v in got.items()}
-        order = [name for name, distance in distances.items() if distance.text]
-        for name, sensitivity in self._unexplained(distances, order, sample.feeds, sample):
-            yield name, distances[name], sensitivity
+        return {name: distance for name, distance in distances.items() if distance.text}
 
     def _differences(
         self, given: Feeds, names: Sequence[str], sample: Sample
@@ -226,50 +224,26 @@ class _Comparison:
             yield from self._differences(given, left[len(left) // 2 :], sample)
 
     def _unexplained(
-        self, distances: Mapping[str, Distance], names: list[str], given: Feeds, sample: Sample
-    ) -> Iterator[tuple[str, float | None]]:
-        """Those of `names` that differ by more than the source does when its floats are blurred,
-        with None; and those for which that allows too much to mean anything, with how much.
+        self, distances: Mapping[str, Distance], given: Feeds, sample: Sample
+    ) -> Iterator[tuple[str, bool]]:
+        """With True, each value that differs by more than the source does when it is blurred.
+
+        With False, each that does not, but is so far off that its agreeing means nothing.
         """
-        allowed = dict.fromkeys(names, 0.0)
+        allowed = dict.fromkeys(distances, 0.0)
         for trial in range(BLUR_TRIALS):
             blur = partial(self.yardstick.blur, rng=np.random.default_rng(trial))
-            left = [name for name in names if distances[name].error > allowed[name]]
-            try:
+            left = [name for name in distances if distances[name].error > allowed[name]]
+            with suppress(RunError):
                 for name, value in self.reference.program.run(given, left, blur):
                     moved = self.yardstick.distance(sample.values[name], value).error
                     allowed[name] = max(allowed[name], MARGIN * moved)
-            except RunError:
-                continue
-        for name in names:
-            if distances[name].error > allowed[name]:
-                yield name, None
-            elif distances[name].error > MAX_SENSITIVITY:
-                yield name, allowed[name]
+        for name, distance in distances.items():
+            if distance.error > min(allowed[name], MAX_SENSITIVITY):
+                yield name, distance.error > allowed[name]
 
     def _reaches_floats(self, name: str, sample: Sample) -> bool:
         """Whether the outputs would show a fault in `name`. A label can agree by chance."""
         network = self.program.network
         floats = [out for out in network.outputs if any(map(is_float, leaves(sample.values[out])))]
-        return any(name in step.reads for step in network.needed(floats))
-
-
-class _Only(Mapping[str, Any]):
-    """A view of some of a store's values, which reads none until it is asked."""
-
-    def __init__(self, values: Feeds, names: set[str]) -> None:
-        self._values, self._names = values, names.intersection(values)
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._values[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+        return any(name in step.makes for step in network.needed(floats))

@@ -12,6 +12,7 @@ TOLERANCE = {"float64": 1e-6, "float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2
 """Relative error allowed by type. Narrower floats and all other types must be equal."""
 _BLOCK = 1 << 18
 _SAMPLE = 4096
+_MASK_SIZE = 1000
 _NOT_A_NUMBER = 1e30  # the error of a stray NaN: above any other, but below a wrong shape's
 
 
@@ -78,14 +79,9 @@ class Yardstick:
         return Distance(share, share, f"differs in {unequal:,} of {want.size:,} elements")
 
     def _floats(self, want: Array, got: Array) -> Distance:
-        """Errors count against each element's own size plus a small typical size.
-
-        Against the largest size, a mask's -1e38 would hide any error beside it.
-        """
+        """Errors count against each element's own size plus a typical small size."""
         wide = np.float64 if want.itemsize > 4 else np.float32
-        sizes = np.abs(want[:: want.size // _SAMPLE | 1].astype(wide))
-        sizes = np.sort(sizes[np.isfinite(sizes) & (sizes > 0)])
-        typical = sizes[sizes.size // 4] if sizes.size else wide(1e-3)
+        typical = _typical(want[:: want.size // _SAMPLE | 1].astype(wide))
         allowed, worst, place, beyond, nonzero = self.allowed(want), 0.0, 0, 0, 0
         for start in range(0, want.size, _BLOCK):
             a, b = (x[start : start + _BLOCK].astype(wide, copy=False) for x in (want, got))
@@ -104,6 +100,17 @@ class Yardstick:
         example = f"such as {float(got[place]):.6g} for {float(want[place]):.6g}"
         text = f"differs in {beyond:,} of {want.size:,} elements, {example}"
         return Distance(worst, min(beyond / (nonzero or 1), 1), text)
+
+
+def _typical(sample: Array) -> Any:
+    """Not the largest size, or a mask's -1e38 would hide any error beside it. Nor only a low
+    quantile, which in a sparse activation is the noise of a cancellation.
+    """
+    sizes = np.sort(np.abs(sample[np.isfinite(sample) & (sample != 0)]))
+    if not sizes.size:
+        return sample.dtype.type(1e-3)
+    unmasked = sizes[sizes < _MASK_SIZE]
+    return max(sizes[sizes.size // 4], unmasked[-1] / 50 if unmasked.size else 0)
 
 
 def leaves(value: Any) -> Iterator[Array]:

@@ -1,16 +1,14 @@
 """The source's side of a comparison: inputs on which it runs, and the values that it makes."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from graphmill.engine.settings import Settings
-from graphmill.engine.storage.save import outline_model
 from graphmill.engine.verify.compare import leaves
 from graphmill.engine.verify.faults import RunError, Unverifiable
 from graphmill.engine.verify.generate import Style, generate, overrides
@@ -19,7 +17,7 @@ from graphmill.engine.verify.program import Program
 from graphmill.engine.verify.roles import find_roles
 from graphmill.engine.verify.samples import read_sample, sample_paths
 from graphmill.engine.verify.sizes import SCALES, Scale, Shapes, Sizer
-from graphmill.engine.verify.values import Feeds, Store, is_float
+from graphmill.engine.verify.values import Feeds, Store, Subset, is_float
 
 MAX_GUESSES = 24
 """Shapes tried for one sample, in each style of values."""
@@ -31,19 +29,6 @@ class Sample:
     feeds: Feeds
     values: Store
     """The feeds, and the source's values as far as they were asked for."""
-
-
-def sample_inputs(
-    model: ir.Model, settings: Settings, dims: Mapping[str, int] | None = None
-) -> dict[str, Any] | None:
-    """Inputs on which `model` runs with `dims` at these sizes: the user's, or else generated."""
-    settings = settings.model_copy(update={"dims": {**settings.dims, **(dims or {})}})
-    with ExitStack() as cleanup:
-        try:
-            reference = Reference(Network(outline_model(model)), settings, (), cleanup, limit=1)
-        except Unverifiable:
-            return None
-        return dict(reference.samples[0].feeds)
 
 
 class Reference:
@@ -83,7 +68,7 @@ class Reference:
     def fill(self, sample: Sample, names: Iterable[str]) -> None:
         """Make sure that the sample has the source's values of `names`."""
         missing = [name for name in dict.fromkeys(names) if name not in sample.values]
-        for name, value in self.program.run(sample.feeds, missing):
+        for name, value in self.program.run(Subset(sample.values, sample.values), missing):
             sample.values.add(name, value, self._share)
 
     def doubt(self) -> str | None:

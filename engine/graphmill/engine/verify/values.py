@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -71,6 +71,27 @@ class Store(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._held) + len(self._spilled)
+
+
+class Subset(Mapping[str, Any]):
+    """Those of `names` that a store has now. None is read until it is asked for."""
+
+    def __init__(self, values: Feeds, names: Collection[str]) -> None:
+        self._values, self._names = values, dict.fromkeys(name for name in values if name in names)
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._values[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 @contextmanager
