@@ -1,6 +1,7 @@
 """One try at one file: fetch it, optimize it in a child, and publish the outcome."""
 
 import hashlib
+import shutil
 from pathlib import Path
 from posixpath import basename, dirname, join, normpath
 from typing import Any
@@ -42,14 +43,14 @@ class Attempt:
         except Setback:
             self._check_source()  # a file that changes under its reader explains any fault
             raise
-        self._check_source()
         if result is None:
             self._copy_source()
             return self._commit(Result(source=self._task.source, status="done"))
+        self._check_source()
         if result.status == "failed":
             raise Reported(result)
         for file in result.files:
-            self._publish(file, self._scratch / "out" / file, move=True)
+            self._publish(file, self._scratch / "out" / file)
         return self._commit(result)
 
     def fail(self, failure: Failure, result: Result | None = None) -> Commit:
@@ -61,7 +62,6 @@ class Attempt:
             try:
                 if not self._digest:
                     self._fetch(None)
-                self._check_source()
                 self._copy_source()
                 copied = True
             except (OSError, Setback) as error:
@@ -69,8 +69,8 @@ class Attempt:
         if copied:
             return self._commit(result, self._written)
         last = {} if self._last is None or self._terms.on_failure == "omit" else self._last.written
-        stamps = self._output.stamps(last)
-        return self._commit(result, {n: s for n, s in last.items() if stamps.get(n) == s})
+        kept = {name: self._written.get(name, last[name]) for name in self._output.stamps(last)}
+        return self._commit(result, kept)
 
     def _fetch(self, admitted_bytes: int | None) -> None:
         self.size_bytes, self._read, self._local = 0, {}, {}
@@ -173,11 +173,16 @@ class Attempt:
     def _copy_source(self) -> None:
         folder = dirname(self._task.path)
         files = {name[len(folder) :].lstrip("/"): file for name, file in self._local.items()}
+        if isinstance(self._source, Folder):  # read in place so far, where it may yet change
+            check_scratch(self.size_bytes, self._terms.limits)
+            for at, (name, file) in enumerate(files.items()):
+                files[name] = shutil.copyfile(file, self._scratch / f"copy-{at}")
+        self._check_source()
         if len(files) > 1:  # the data keeps its names, so the old model must not meet the new data
             self._claim.confirm()
             self._output.delete(self._task.name)
         for file in reversed(files):
-            self._publish(file, files[file], move=False)
+            self._publish(file, files[file])
         self._mirror_empty_versions()
 
     def _mirror_empty_versions(self) -> None:
@@ -190,10 +195,10 @@ class Attempt:
                         exist_ok=True
                     )
 
-    def _publish(self, file: str, content: Path, move: bool) -> None:
+    def _publish(self, file: str, content: Path) -> None:
         name = join(dirname(self._task.name), file)
         self._claim.confirm()
-        self._output.put(name, content, move=move)
+        self._output.put(name, content, move=True)
         self._written |= self._output.stamps([name])
 
     def _commit(self, result: Result, written: dict[str, str] | None = None) -> Commit:

@@ -48,11 +48,10 @@ class Claim:
 
 
 @contextmanager
-def claimed(queue: Queue, record: Record, run: str, counts: bool) -> Iterator[Claim]:
-    """Claim a queued job and keep renewing the claim. If it `counts`, it uses up an attempt."""
+def claimed(queue: Queue, record: Record, **changes: Any) -> Iterator[Claim]:
+    """Claim a queued job, and keep renewing the claim."""
     claim = Claim(queue, record)
-    host = socket.gethostname()
-    claim.advance(state="running", run=run, host=host, attempts=record.attempts + counts)
+    claim.advance(state="running", host=socket.gethostname(), **changes)
     done = threading.Event()
     threading.Thread(target=claim._renew, args=(done,), daemon=True).start()
     try:

@@ -113,10 +113,7 @@ class _Driver:
         if self._stop.is_set() or (record.number and record.state in ("queued", "running")):
             return record
         about = {"source": task.source, "companion": task.companion, "size_bytes": 0}
-        if queued := queue.enqueue(record, **about):
-            return queued
-        record = queue.get(task.name)
-        return record if record.source else queue.enqueue(record, **about) or queue.get(task.name)
+        return queue.enqueue(record, **about) or queue.get(task.name)
 
     def _settle(self, task: Task, record: Record) -> None:
         commit = record.commit
@@ -153,6 +150,8 @@ class _Driver:
         gone = plan.orphans()
         orphans = {r.name for r in gone if self._in_output(r.name) and r.name in plan.output_stamps}
         unwanted = [record for record in gone if prune or record.name not in orphans]
+        read = plan.read_by_models()  # copied as companions before a model's worker had read it
+        unwanted += [r for r in plan.records.values() if r.companion and r.source in read]
         served = set(filter(self._in_output, plan.models))
         if len(served) < len(plan.models):  # a server would stumble on a configuration left alone
             lonely = plan.companions(plan.models).keys() - plan.companions(served).keys()

@@ -69,7 +69,8 @@ class Isolator:
                 self.close()
         self._preload = answers.get("preload", [])
         if "reply" not in answers:
-            raise Setback("crash", _ending(answers.get("exit", server.returncode)) + _where(log))
+            code: int = answers["exit"] if "exit" in answers else server.wait()
+            raise Setback("crash", _ending(code) + _where(log))
         if limits.scratch:
             check_scratch(used_bytes(scratch), limits)
         return answers["reply"]

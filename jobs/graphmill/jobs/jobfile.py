@@ -49,6 +49,8 @@ class _Document:
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark
             reason = ", ".join(filter(None, (error.context, error.problem)))
+            if "alias" in reason:
+                reason += "; a pattern that starts with * needs quotes"
             raise ConfigError(f"{path}:{mark.line + 1 if mark else 1}: {reason}") from None
         except (yaml.YAMLError, RecursionError):
             raise ConfigError(f"{path}: not a YAML job file") from None
@@ -120,7 +122,7 @@ class _Document:
             if name.value in seen:
                 raise self.error((*key, name.value), f"already given on line {seen[name.value]}")
             seen[name.value] = line
-            if value.tag != _NULL:
+            if value.tag != _NULL or name.value not in _keys_under((*key, name.value)):
                 yield name.value, self._value(value, (*key, name.value))
 
     def _scalar(self, node: yaml.Node, key: Key) -> Any:
@@ -128,6 +130,8 @@ class _Document:
 
         YAML's own guesses would make a number of a folder named 2026, 010 or 1:30.
         """
+        if node.tag == _NULL:
+            return None
         text: str = node.value
         named = tuple(part for part in key if isinstance(part, str))
         if named[:1] == ("overrides",):

@@ -70,12 +70,9 @@ class Plan:
 
     def companions(self, models: Collection[str]) -> dict[str, Task]:
         """The tasks of copying these models' companions. External data is not among them."""
-        taken: set[str] = set()
-        data: set[str] = set()
-        for task in self.models.values():
-            if commit := self.record(task).commit:
-                taken.update(commit.written)
-                data.update(self._listings[task.root].store.locate(name) for name in commit.read)
+        commits = filter(None, (self.record(task).commit for task in self.models.values()))
+        taken = {name for commit in commits for name in commit.written}
+        data = self.read_by_models()
         tasks: dict[str, Task] = {}
         for found in self._found:
             chosen = [path for path in found.models if found.output_name(path) in models]
@@ -84,6 +81,15 @@ class Plan:
                 if task.name not in taken and task.source not in data:
                     tasks.setdefault(task.name, task)
         return tasks
+
+    def read_by_models(self) -> set[str]:
+        """The locations of the models and of their external data, as far as it is known."""
+        return {
+            self._listings[task.root].store.locate(name)
+            for task in self.models.values()
+            if (commit := self.record(task).commit)
+            for name in commit.read
+        }
 
     def orphans(self) -> list[Record]:
         """The records whose source is gone. One that this job merely leaves out is not."""

@@ -66,8 +66,11 @@ class Task:
             return "settings or versions changed" if commit.recipe else "retry requested"
         if commit.result.cause in PASSING_CAUSES:
             return f"failed last time ({commit.result.cause})"
-        if commit.result.status == "failed" and commit.allowance != self.recipe.allowance:
-            return "failed under other limits"
+        if commit.result.status == "failed":
+            if commit.allowance != self.recipe.allowance:
+                return "failed under other limits"
+            if self.recipe.terms.on_failure != "copy":  # failing again would mend nothing
+                return None
         for name, stamp in commit.written.items():
             if output_stamps.get(name) != stamp:
                 return "output changed" if name in output_stamps else "output missing"

@@ -18,6 +18,8 @@ def tidy(plan: Plan, unwanted: Iterable[Record]) -> None:
 
     def remove(files: Mapping[str, str], first: str) -> None:
         stamps = plan.output.stamps(files)
+        if stamps.get(first, files.get(first)) != files.get(first):
+            return  # someone has changed the model, which may still need the rest
         for name in sorted(files, key=lambda name: name != first):  # never a model without its data
             if name not in in_use and stamps.get(name) == files[name]:
                 plan.output.delete(name)

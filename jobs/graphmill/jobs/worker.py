@@ -27,10 +27,11 @@ def work(
     With a `refusal` the model has failed already, and only `on_failure` remains to be done.
     """
     restore_home()
+    queue, attempts = Queue(task.state), record.attempts + (refusal is None)
     try:
         with (
             scratch_folder() as scratch,
-            claimed(Queue(task.state), record, run, counts=refusal is None) as claim,
+            claimed(queue, record, run=run, attempts=attempts, source=task.source) as claim,
         ):
             attempt = Attempt(task, claim, scratch, _isolator())
             if refusal:

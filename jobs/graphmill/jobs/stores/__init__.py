@@ -26,27 +26,30 @@ def normalize(location: str, base: Path | None = None) -> str:
     scheme, host, path = url[1].lower(), url[2], url[3]
     if scheme not in _SCHEMES:
         raise unknown_name("kind of address", f"{scheme}://", (f"{s}://" for s in _SCHEMES))
-    if re.search(r":.*@|\?.*=", host + path):
+    if re.search(r":.*@", host if scheme == "hf" else host + path) or re.search(
+        r"\?[\w-]+=", host + path
+    ):
         raise ConfigError(f"give {scheme}:// credentials in the environment, not in the address")
     return f"{scheme}://{host}{path.rstrip('/')}"
 
 
-@lru_cache(maxsize=64)  # each holds a pool of connections
+@lru_cache(maxsize=64)
 def open_source(location: str) -> Readable:
-    """The place at a normalized location."""
+    """The place at a normalized location, to read."""
     if location.startswith("hf://"):
         from graphmill.jobs.stores.hub import Hub
 
         return Hub(location)
+    return open_store(location) if "://" in location else Folder(location, foreign=True)
+
+
+@lru_cache(maxsize=64)  # a bucket holds a pool of connections
+def open_store(location: str) -> Store:
+    """The place at a normalized location, to write."""
+    if location.startswith("hf://"):
+        raise ConfigError(f"{location} can only be a source")
     if "://" in location:
         from graphmill.jobs.stores.bucket import Bucket
 
         return Bucket(location)
     return Folder(location)
-
-
-def open_store(location: str) -> Store:
-    store = open_source(location)
-    if not isinstance(store, Store):
-        raise ConfigError(f"{location} can only be a source")
-    return store

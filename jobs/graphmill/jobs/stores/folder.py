@@ -25,8 +25,13 @@ _ABANDONED_S = 3600
 
 
 class Folder(Store):
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, *, foreign: bool = False) -> None:
+        """Others may replace a `foreign` folder's files and keep their size and time.
+
+        Its stamps therefore cover the change time too, which also moves with mere permissions.
+        """
         super().__init__(location)
+        self._foreign = foreign
         self.root = Path(location)
 
     def list(self, folder: str = "", recursive: bool = True) -> dict[str, Entry]:
@@ -51,7 +56,7 @@ class Folder(Store):
                 raise
             identity = (status.st_dev, status.st_ino)
             if stat.S_ISREG(status.st_mode):
-                yield prefix + child.name, _entry(status)
+                yield prefix + child.name, self._entry(status)
             elif recursive and stat.S_ISDIR(status.st_mode) and identity not in above:
                 yield from self._walk(f"{prefix}{child.name}/", True, above | {identity})
 
@@ -60,7 +65,7 @@ class Folder(Store):
             status = (self.root / name).stat()
         except (FileNotFoundError, NotADirectoryError):
             return None
-        return _entry(status) if stat.S_ISREG(status.st_mode) else None
+        return self._entry(status) if stat.S_ISREG(status.st_mode) else None
 
     def fetch(self, name: str, scratch: Path) -> Path:
         return self.root / name
@@ -118,8 +123,6 @@ class Folder(Store):
         finally:
             partial.unlink(missing_ok=True)
 
-
-def _entry(status: os.stat_result) -> Entry:
-    return Entry(
-        status.st_size, f"{status.st_size:x}-{status.st_mtime_ns:x}-{status.st_ctime_ns:x}"
-    )
+    def _entry(self, status: os.stat_result) -> Entry:
+        stamp = f"{status.st_size:x}-{status.st_mtime_ns:x}"
+        return Entry(status.st_size, f"{stamp}-{status.st_ctime_ns:x}" if self._foreign else stamp)

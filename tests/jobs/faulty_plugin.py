@@ -1,0 +1,45 @@
+"""A pass that logs each model that it sees, and misbehaves as the model's metadata says."""
+
+import ctypes
+import os
+import subprocess
+import time
+from pathlib import Path
+
+from graphmill.engine import hookimpl
+
+
+def faulty(ctx):
+    """Misbehave on request."""
+    about = ctx.model.metadata_props
+    desk = Path(about["desk"])
+    with (desk / "seen").open("a") as log:
+        log.write(f"{about['name']} {os.getpid()}\n")
+    while (desk / f"{about['name']}.gate").exists():
+        time.sleep(0.05)
+    fault = about.get("fault")
+    if fault == "segfault":
+        ctypes.string_at(0)
+    elif fault == "hang":
+        (desk / "grandchild").write_text(str(subprocess.Popen(["sleep", "1000"]).pid))
+        while True:
+            ctypes.PyDLL(None).sleep(1000)  # in native code, and holding the interpreter's lock
+    elif fault == "memory":
+        hoard = b"x" * (600 << 20)
+        time.sleep(len(hoard))
+    elif fault == "emit":
+        ctx.emit(".plan/rank0.txt", about["name"])
+    elif fault == "bulky":
+        ctx.emit(".bulk", bytes(8 << 20))
+    elif fault == "leak":
+        raise RuntimeError(f"denied for {os.environ['AWS_SECRET_ACCESS_KEY']}")
+    elif fault == "wrong":
+        for node in ctx.model.graph:
+            if node.op_type == "Tanh":
+                node.op_type = "Sigmoid"
+                ctx.count("wrong")
+
+
+@hookimpl
+def register_passes(registry):
+    registry.transform("faulty", faulty, once=True)

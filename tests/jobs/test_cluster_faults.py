@@ -1,0 +1,279 @@
+"""Real processes die, freeze and fill up, and every good model is still published once."""
+
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+
+from tests.jobs.fleet import files_in, wait_for
+from tests.jobs.rig import SECRET, Cluster, finish, is_alive, outcomes
+
+pytestmark = pytest.mark.slow
+
+GOOD = ("a", "b", "c", "d")
+
+
+@pytest.fixture(scope="module")
+def hosts(tmp_path_factory, site):
+    cluster = Cluster(tmp_path_factory.mktemp("cluster"), site)
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture
+def cluster(hosts):
+    hosts.start_ray()
+    return hosts
+
+
+@pytest.fixture
+def fleet(fleet):
+    for name in GOOD:
+        fleet.add(name)
+    return fleet
+
+
+def statuses(models):
+    return {name: model["cause"] or model["status"] for name, model in models.items()}
+
+
+def all_done(*more):
+    return dict.fromkeys((*GOOD, *more), "done")
+
+
+def once_each(**others):
+    return {**dict.fromkeys(GOOD, 1), **others}
+
+
+def status_of(cluster, target):
+    return statuses(outcomes(cluster.head.start("graphmill", "status", target, "--json")))
+
+
+def wait_until_good_ones_are_done(cluster, fleet, target):
+    wait_for(lambda: set(GOOD) <= set(fleet.times_seen()))
+    wait_for(lambda: status_of(cluster, target).items() >= all_done().items())
+
+
+def test_plugins_that_crash_hang_or_hoard_fail_alone(cluster, fleet):
+    for fault in ("segfault", "hang", "memory"):
+        fleet.add(fault, fault=fault)
+    fleet.write("junk.onnx")
+    with (fleet.source / "vast.onnx").open("wb") as file:
+        file.truncate(1 << 30)
+    overrides = [
+        {"match": "hang.onnx", "limits": {"time": "3s"}},
+        {"match": "memory.onnx", "limits": {"memory": "400MB"}},
+    ]
+    models = outcomes(cluster.drive(fleet.job_file(overrides=overrides)), status=1)
+
+    causes = {"segfault": "crash", "hang": "timeout", "memory": "memory", "junk": "bad_model"}
+    assert statuses(models) == {**all_done(), **causes, "vast": "too_large"}
+    assert "Segmentation fault" in models["segfault"]["error"]
+    assert "faulty_plugin.py" in models["segfault"]["error"]
+    assert "no node has" in models["vast"]["error"]
+    assert (models["junk"]["attempts"], models["vast"]["attempts"]) == (1, 0)
+    assert fleet.times_seen() == once_each(segfault=3, hang=1, memory=1)
+    fleet.assert_published(*GOOD)
+    children = [pid for _, pid in fleet.seen()] + [int((fleet.desk / "grandchild").read_text())]
+    wait_for(lambda: not any(map(is_alive, children)))
+
+
+def test_a_killed_worker_and_a_replaced_source(cluster, fleet):
+    fleet.add("victim", gated=True)
+    fleet.add("moving", gated=True)
+    driver = cluster.drive(fleet.job_file())
+    child = fleet.child_of("victim")
+    fleet.child_of("moving")
+    psutil.Process(child).parent().parent().kill()
+    wait_for(lambda: not is_alive(child))
+    fleet.add("moving")
+    fleet.open_gates()
+
+    assert statuses(outcomes(driver)) == all_done("victim", "moving")
+    assert fleet.times_seen() == once_each(victim=2, moving=2)
+    assert "victim.onnx: trying again (worker_lost)" in driver.err.read_text()
+    assert "moving.onnx: trying again (source_changed)" in driver.err.read_text()
+    fleet.assert_published(*GOOD, "victim", "moving")
+
+
+def test_two_drivers_share_the_work(cluster, fleet):
+    more = [f"m{n}" for n in range(20)]
+    for name in more:
+        fleet.add(name)
+    fleet.add("first", gated=True, layers=2)
+    one = cluster.drive(fleet.job_file(), "--workers=1")
+    fleet.child_of("first")
+    two = cluster.drive(fleet.folder / "job.yaml")
+    fleet.child_of("m0")
+    fleet.open_gates()
+
+    runs = [statuses(outcomes(driver)) for driver in (one, two)]
+    names = [*GOOD, *more, "first"]
+    assert all(sorted(run[name] for run in runs) == ["cached", "done"] for name in names)
+    assert (runs[0]["first"], runs[1]["m0"]) == ("done", "done")
+    assert fleet.times_seen() == dict.fromkeys(names, 1)
+    fleet.assert_published(*names)
+
+
+def test_cancel_ends_a_running_model(cluster, fleet):
+    fleet.add("slow", gated=True)
+    driver = cluster.drive(job := fleet.job_file())
+    child = fleet.child_of("slow")
+    assert status_of(cluster, job)["slow"] == "running"
+    cluster.workers[0].run("graphmill", "cancel", fleet.output, "slow.onnx")
+
+    assert statuses(outcomes(driver, status=1)) == {**all_done(), "slow": "cancelled"}
+    wait_for(lambda: not is_alive(child))
+    fleet.assert_published(*GOOD)
+
+
+def test_a_killed_driver_is_followed_by_another(cluster, fleet):
+    fleet.add("victim", gated=True)
+    driver = cluster.drive(job := fleet.job_file())
+    child = fleet.child_of("victim")
+    wait_until_good_ones_are_done(cluster, fleet, job)
+    driver.kill()
+    wait_for(lambda: not is_alive(child))
+    fleet.open_gates()
+
+    again, started = cluster.drive(job), time.monotonic()
+    assert statuses(outcomes(again)) == {**dict.fromkeys(GOOD, "cached"), "victim": "done"}
+    print(f"the killed driver's job was done {time.monotonic() - started:.0f} s after the restart")
+    assert fleet.times_seen() == once_each(victim=2)
+    fleet.assert_published(*GOOD, "victim")
+
+
+def test_a_killed_node_is_replaced_by_one_that_joins(cluster, fleet):
+    fleet.add("victim", gated=True)
+    fleet.add("other", gated=True)
+    driver = cluster.drive(fleet.job_file())
+    node = cluster.host_of(fleet.child_of("victim"))
+    fleet.child_of("other")
+    demand = "{'CPU': 1.0, 'memory'"
+    wait_for(lambda: demand in cluster.head.run("ray", "status", f"--address={cluster.address}"))
+    node.kill_all()
+    (fleet.desk / "victim.gate").unlink()
+    cluster.start_ray()
+    wait_for((fleet.output / "victim.onnx").exists)  # on the new node, since the other is held
+    fleet.open_gates()
+
+    assert statuses(outcomes(driver)) == all_done("victim", "other")
+    assert fleet.times_seen() == once_each(victim=2, other=1)
+    fleet.assert_published(*GOOD, "victim", "other")
+
+
+def test_a_frozen_node_publishes_nothing_when_it_thaws(cluster, fleet):
+    fleet.add("victim", gated=True, layers=2)
+    driver = cluster.drive(fleet.job_file())
+    node = cluster.host_of(child := fleet.child_of("victim"))
+    node.signal_all(signal.SIGSTOP)
+    fleet.open_gates()
+    try:
+        assert statuses(outcomes(driver)) == all_done("victim")
+        published = (fleet.output / "victim.onnx").stat()
+        node.signal_all(signal.SIGCONT)
+        wait_for(lambda: not is_alive(child))
+        assert status_of(cluster, fleet.output) == all_done("victim")
+    finally:
+        node.kill_all()
+    assert (fleet.output / "victim.onnx").stat().st_ctime_ns == published.st_ctime_ns
+    assert fleet.times_seen() == once_each(victim=2)
+    fleet.assert_published(*GOOD, "victim")
+
+
+def s3_job(cluster, fleet, **keys):
+    cluster.start_s3()
+    bucket = f"s3://models/{fleet.folder.name}"
+    cluster.head.run(sys.executable, "-c", "from graphmill.jobs.stores import open_store as s;"
+                     f"s('{bucket}').create('ready', b'')")  # fmt: skip
+    cluster.copy(fleet.source, f"{bucket}/in")
+    return bucket, fleet.job_file(sources=f"{bucket}/in", output=f"{bucket}/out", **keys)
+
+
+def submit(cluster, fleet, *flags):
+    where = (f"--address={cluster.dashboard}", f"--working-dir={fleet.folder / 'job'}")
+    (fleet.folder / "job").mkdir(exist_ok=True)
+    (fleet.folder / "job/job.yaml").write_text((fleet.folder / "job.yaml").read_text())
+    command = ("graphmill", "run", "job.yaml")
+    return cluster.head.start("ray", "job", "submit", *where, *flags, "--", *command)
+
+
+def test_ray_job_submit_with_only_s3_shared(cluster, fleet):
+    fleet.add("triton/1/model", data="weights.bin", fault="emit")
+    fleet.write("triton/config.pbtxt")
+    fleet.add("odd name #1+%é")
+    fleet.add("leak", fault="leak")
+    fleet.add("left", gated=True)
+    fleet.add("right", gated=True)
+    bucket, _ = s3_job(cluster, fleet, strict=True, fail_on="new")
+    job = submit(cluster, fleet)
+    assert {cluster.host_of(fleet.child_of(n)) for n in ("left", "right")} == set(cluster.workers)
+    fleet.open_gates()
+
+    log = finish(job, status=1)
+    assert "NEW: leak.onnx failed (pass)" in log and "denied for ***" in log
+    assert "8 done, 1 failed; 8 of 8 verified" in log
+    cluster.copy(f"{bucket}/out", fleet.output)
+    fleet.assert_published(*GOOD, "triton/1/model", "odd name #1+%é", "left", "right")
+    assert {"triton/config.pbtxt", "triton/1/model.plan/rank0.txt"} < files_in(fleet.output)
+    assert "triton/1/weights.bin" not in files_in(fleet.output)
+    cluster.copy(f"{bucket}/out.graphmill/queue", state := fleet.folder / "state")
+    records = "".join((state / name).read_text() for name in files_in(state))
+    assert "denied for ***" in records
+    assert not any(secret in log + records for secret in (SECRET, cluster.env["RAY_AUTH_TOKEN"]))
+
+    assert "8 cached, 1 failed" in finish(submit(cluster, fleet), status=0)
+    assert set(fleet.times_seen().values()) == {1}
+
+
+def test_ray_job_stop_leaves_nothing_running(cluster, fleet):
+    fleet.add("slow", gated=True)
+    job_file = fleet.job_file()
+    job = submit(cluster, fleet, "--submission-id=stopped")
+    child = fleet.child_of("slow")
+    server = psutil.Process(child).ppid()
+    wait_until_good_ones_are_done(cluster, fleet, job_file)
+    cluster.head.run("ray", "job", "stop", f"--address={cluster.dashboard}", "stopped")
+
+    finish(job)
+    wait_for(lambda: not is_alive(child) and not is_alive(server))
+    assert status_of(cluster, job_file) == {**all_done(), "slow": "queued"}
+
+
+def test_s3_goes_away_for_20_seconds(cluster, fleet):
+    fleet.add("caught", gated=True, layers=2)
+    bucket, job = s3_job(cluster, fleet)
+    driver = cluster.drive(job)
+    fleet.child_of("caught")
+    for server in cluster.storage.processes():
+        server.terminate()
+    wait_for(lambda: not cluster.storage.processes())
+    fleet.open_gates()
+    time.sleep(20)  # the fault itself
+    cluster.start_s3()
+
+    assert statuses(outcomes(driver)) == all_done("caught")
+    cluster.copy(f"{bucket}/out", fleet.output)
+    fleet.assert_published(*GOOD, "caught")
+
+
+def test_a_killed_head_loses_nothing(cluster, fleet):
+    fleet.add("victim", gated=True)
+    driver = cluster.drive(job := fleet.job_file())
+    fleet.child_of("victim")
+    wait_until_good_ones_are_done(cluster, fleet, job)
+    for process in cluster.head.processes():
+        if process.pid != driver.pid:
+            process.kill()
+    assert driver.wait(300) != 0
+    for host in (cluster.head, *cluster.workers):
+        host.kill_all()
+    fleet.open_gates()
+    cluster.start_ray(cluster.workers[0])
+
+    models = statuses(outcomes(cluster.drive(job)))
+    assert models == {**dict.fromkeys(GOOD, "cached"), "victim": "done"}
+    assert fleet.times_seen() == once_each(victim=2)
+    fleet.assert_published(*GOOD, "victim")
