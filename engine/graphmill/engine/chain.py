@@ -1,7 +1,9 @@
 """Running the configured passes over one model."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -76,6 +78,18 @@ def _groups(settings: Settings, registry: Registry) -> Iterator[Group]:
             )
 
 
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Graphs are many small, long-lived objects, which the collector would scan again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_rare_collections()
 def run_chain(load: Callable[[], ir.Model], settings: Settings, registry: Registry) -> Outcome:
     """Run the chain on the model that `load` gives.
 

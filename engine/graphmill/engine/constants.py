@@ -24,14 +24,14 @@ def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
     node = value.producer()
     if node is None:
         return value.const_value
-    if node.op_type != "Constant" or node.domain or len(node.attributes) != 1:
+    if node.op_type != "Constant" or node.domain or len(node.attributes.data) != 1:
         return None
-    ((name, attr),) = node.attributes.items()
+    ((name, attr),) = node.attributes.data.items()
     if attr.is_ref():
         return None
     if name in _LITERALS:
         return ir.Tensor(np.array(attr.value, _LITERALS[name]))
-    return attr.as_tensor() if name == "value" else None
+    return attr.value if name == "value" and attr.type is ir.AttributeType.TENSOR else None
 
 
 def stored_bytes(tensor: ir.TensorProtocol) -> int:

@@ -16,7 +16,7 @@ def op_name(node: ir.Node) -> str:
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     """The graphs that are attributes of `node`."""
     found = []
-    for attribute in node.attributes.values():
+    for attribute in node.attributes.data.values():  # the wrapper is slow, and this is hot
         if attribute.type is _GRAPH and not attribute.is_ref():
             found.append(attribute.as_graph())
         elif attribute.type is _GRAPHS and not attribute.is_ref():

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from graphmill.engine.graphs import op_name, subgraphs, walk
+from graphmill.engine.graphs import subgraphs
 
 OLDEST_OPSET = 7  # before it, operators did not broadcast as numpy does
 NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
@@ -81,22 +81,22 @@ def _plain(attr: ir.Attr) -> Any:
 
 def attribute(node: ir.Node, name: str, known: Signature | None) -> Any:
     """The attribute's value, else its default, else None."""
-    if (attr := node.attributes.get(name)) is not None:
+    if (attr := node.attributes.data.get(name)) is not None:
         return _plain(attr)
     return known.defaults.get(name) if known else None
 
 
 def attribute_key(node: ir.Node, known: Signature | None) -> tuple[Any, ...]:
     """A hashable form of the attributes, the same for nodes that differ only in stating defaults."""
-    key = []
-    for name, attr in sorted(node.attributes.items()):
-        if attr.type is ir.AttributeType.TENSOR and (tensor := attr.as_tensor()).size <= 64:
+    key: list[tuple[str, object]] = []
+    for name, attr in sorted(node.attributes.data.items()):
+        if attr.type is ir.AttributeType.TENSOR and (tensor := attr.value).size <= 64:
             key.append((name, f"{tensor.dtype} {tensor.shape} {tensor.numpy().tolist()}"))
         elif attr.type in _SIMPLE_ATTRIBUTES:
             if (text := repr(_plain(attr))) != repr(known.defaults.get(name) if known else None):
                 key.append((name, text))  # text, because -0.0 == 0.0
         else:
-            key.append((name, attr))  # type: ignore[arg-type]
+            key.append((name, node))  # graphs and large tensors are taken to differ
     return tuple(key)
 
 
@@ -107,14 +107,14 @@ _SIMPLE_ATTRIBUTES = {
 
 def refers_to_caller(node: ir.Node) -> bool:
     """Whether an attribute of this node, in a function, takes its value from each call."""
-    return any(attr.is_ref() for attr in node.attributes.values())
+    attributes = node.attributes.data
+    return bool(attributes) and any(attr.is_ref() for attr in attributes.values())
 
 
 def is_pure(node: ir.Node) -> bool:
     """Whether the same inputs always give the same outputs. Unknown operators may not."""
-    for inner in (node, *(n for graph in subgraphs(node) for n in walk(graph))):
-        if inner.domain not in ("", "ai.onnx.ml") or op_name(inner) in _RANDOM:
-            return False
-        if inner.op_type == "Dropout" and len(inner.inputs) > 2 and inner.inputs[2] is not None:
-            return False  # may be in training mode
-    return True
+    if node.domain not in ("", "ai.onnx.ml") or node.op_type in _RANDOM:
+        return False
+    if node.op_type == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None:
+        return False  # may be in training mode
+    return all(is_pure(inner) for graph in subgraphs(node) for inner in graph)

@@ -33,7 +33,9 @@ class Builder:
     node: ir.Node
     """The root of the match."""
 
-    def __init__(self, ctx: Context, opsets: Mapping[str, int], options: Any) -> None:
+    def __init__(self, ctx: Context, body: ir.Graph, options: Any) -> None:
+        opsets = body.opset_imports
+        self.in_function = body is not ctx.model.graph
         self.options = options
         """The options of the pass that the rule belongs to."""
         self.opset = opsets.get("", 0)
@@ -49,10 +51,6 @@ class Builder:
     def result(self) -> Value:
         """The root's first output."""
         return self.node.outputs[0]
-
-    @property
-    def in_function(self) -> bool:
-        return self._scopes[0] is not self._ctx.model.graph
 
     def is_model_output(self, value: Value) -> bool:
         return value.is_graph_output() and value.graph is self._ctx.model.graph

@@ -16,6 +16,7 @@ from graphmill.engine.graphs import all_graphs, bodies, op_name, reads, subgraph
 from graphmill.engine.operators import NEWEST_OPSET, OLDEST_OPSET
 from graphmill.engine.rewrite.builder import Builder
 from graphmill.engine.rewrite.editor import Editor, can_take_over, is_unread
+from graphmill.engine.rewrite.pattern import Bindings
 from graphmill.engine.rewrite.rule import Replacement, Rule
 from graphmill.engine.settings import Options
 from graphmill.engine.shapes.site import Unknown
@@ -51,7 +52,7 @@ class _Driver:
         self._ctx.count("dead-code", dead)
         for _ in range(MAX_SWEEPS):
             before = self._edits
-            self._sweep(Builder(self._ctx, self._body.opset_imports, self._options), self._body)
+            self._sweep(Builder(self._ctx, self._body, self._options), self._body)
             if self._edits == before:
                 break
             self._editor.remove_unread_initializers()
@@ -86,20 +87,29 @@ class _Driver:
         for rule, side in self._by_op[name] if node.outputs else ():
             try:
                 for roots, found in rule.matches(b, side):
-                    try:
-                        added = self._commit(b, _by_value(rule.apply(b, found), roots))
-                    except Unknown:
-                        b._keep([])
-                        continue
-                    self._ctx.count(rule.name)
-                    self._edits += 1
-                    if self._edits > self._max_edits:
-                        raise RuntimeError("rules keep undoing each other")
-                    return added
+                    if (added := self._apply(b, rule, roots, found)) is not None:
+                        return added
             except Exception as error:
                 error.add_note(f"(rule {rule.name}, node {node.name or name})")
                 raise
         return None
+
+    def _apply(
+        self, b: Builder, rule: Rule, roots: list[ir.Node], found: Bindings
+    ) -> list[ir.Node] | None:
+        try:
+            replacement = rule.apply(b, found)
+            added = None if replacement is None else self._commit(b, _by_value(replacement, roots))
+        except Unknown:
+            added = None
+        if added is not None:
+            self._ctx.count(rule.name)
+            self._edits += 1
+            if self._edits > self._max_edits:
+                raise RuntimeError("rules keep undoing each other")
+        elif b._made:
+            b._keep([])
+        return added
 
     def _commit(self, b: Builder, replaced: dict[ir.Value, ir.Value]) -> list[ir.Node]:
         root, ledger = b.node, self._ctx._ledger

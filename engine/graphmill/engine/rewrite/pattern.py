@@ -110,7 +110,7 @@ class Call(Pattern):
         node = value.producer()
         if node is None or value.index() or (self.ops and op_name(node) not in self.ops):
             return
-        if len(node.inputs) < len(self.inputs) or refers_to_caller(node):
+        if len(node.inputs) < len(self.inputs) or (b.in_function and refers_to_caller(node)):
             return
         if self.attributes or not self.is_open:
             try:

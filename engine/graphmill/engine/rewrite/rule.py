@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, overload
 
 import onnx_ir as ir
 
-from graphmill.engine.rewrite.pattern import Bindings, Pattern, Var
+from graphmill.engine.operators import refers_to_caller
+from graphmill.engine.rewrite.pattern import Bindings, Call, Pattern, Var
 from graphmill.engine.settings import Math
 
 if TYPE_CHECKING:
@@ -32,8 +33,21 @@ class Rule:
     math: Math
     summary: str
 
+    @cached_property
+    def _takes_any_node(self) -> bool:
+        (first, *more) = self.patterns
+        return (
+            isinstance(first, Call)
+            and first.is_open
+            and not (more or first.inputs or first.attributes)
+        )
+
     def matches(self, b: Builder, side: int) -> Iterator[tuple[list[ir.Node], Bindings]]:
         """The roots and captures of each match in which `b.node` is the root of pattern `side`."""
+        if self._takes_any_node:  # tried on every node, so worth a short cut
+            if not (b.in_function and refers_to_caller(b.node)):
+                yield [b.node], {}
+            return
         for found in self.patterns[side].match(b, b.node.outputs[0], {}):
             if len(self.patterns) == 1:
                 yield [b.node], found
@@ -67,7 +81,7 @@ def _parameters(function: Function) -> list[str]:
 
 
 def _call(function: Function, b: Builder, found: Bindings) -> Any:
-    return function(b, *(found.get(name) for name in _parameters(function)))
+    return function(b, *map(found.get, _parameters(function)))
 
 
 @overload

@@ -54,7 +54,10 @@ def _carried(
 
 def _loop(site: Site, infer: InferBody, patient: bool) -> list[Fact]:
     initial = [site.fact(index) for index in range(2, len(site.facts))]
-    counters = [Fact(ir.DataType.INT64), Fact(ir.DataType.BOOL)]  # of rank 0 or 1, by runtime
+    # The runtime makes the trip number in the rank that the body declares.
+    declared = site.attr("body").inputs[0].shape
+    shape = (1,) * len(declared) if declared is not None and len(declared) < 2 else None
+    counters = [Fact(ir.DataType.INT64, shape), Fact(ir.DataType.BOOL)]
     final, outputs = _carried(
         initial, lambda state: infer(site.attr("body"), counters + state)[1:], patient
     )

@@ -12,7 +12,6 @@ from graphmill.engine.shapes.dims import (
     broadcast,
     exact_quotient,
     floor_divide,
-    is_size,
     maximum,
     minimum,
     product,
@@ -336,11 +335,30 @@ def resize(site: Site) -> Shape:
         scales = site.attr("scales") if index is None else site.array(index).tolist()
         for position, (axis, scale) in enumerate(zip(axes, scales, strict=True)):
             times, over = float(scale).as_integer_ratio()
-            if over <= 1024 and times < 1024 and is_size(dims[axis]):  # exact in float32
-                sizes[position] = floor_divide(dims[axis] * times, over)
+            size = dims[axis]
+            # The runtime multiplies in float32, which is exact for a power of two or small numbers.
+            if times.bit_count() == 1 or (isinstance(size, int) and size * times < 2**24):
+                sizes[position] = floor_divide(size * times, over)
     for axis, size in zip(axes, sizes, strict=True):
         dims[axis] = size
     return tuple(dims)
+
+
+@shape_of("Dropout")
+def dropout(site: Site) -> Shapes:
+    data = site.fact()
+    return [
+        Fact(data.dtype, data.shape),
+        Fact(data.dtype if (site.opset or 0) < 10 else None, data.shape),
+    ]
+
+
+@shape_of("STFT")
+def stft(site: Site) -> Shape:
+    batch, length, *_ = site.shape()
+    (step,), (frame,) = site.elements(1), site.elements(3) if site.has(3) else site.shape(2)
+    frames = floor_divide(length - frame, step) + 1 if at_least(length, frame) else unknown()
+    return batch, frames, floor_divide(frame, 2) + 1 if site.attr("onesided") else frame, 2
 
 
 @shape_of("NonZero")

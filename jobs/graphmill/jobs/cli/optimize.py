@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from graphmill.engine.startup import import_onnx_ir
 from graphmill.jobs.cli.flags import run_flags, settings_flags, take_outlets, take_settings
 from graphmill.jobs.cli.wording import outcome_text, print_json, say, warnings_of
 from graphmill.jobs.cluster import refuse_package_cache
@@ -55,6 +56,7 @@ def command(sources: tuple[str, ...], output: str, **flags: Any) -> None:
 def _optimize_here(source: Path, output: Path, settings: Settings) -> Result:
     # Imports and graphs make many objects and little garbage: it pays to collect seldom.
     gc.set_threshold(200_000, 50, 100)
+    import_onnx_ir()
     from graphmill.engine.pipeline import optimize_file
 
     result = optimize_file(source, output, settings)

@@ -5,7 +5,6 @@ import numpy as np
 from graphmill.engine import (
     CONSTANT,
     Builder,
-    Ints,
     Value,
     at_least,
     op,
@@ -16,7 +15,7 @@ from graphmill.engine import (
 from graphmill.plugins.patterns.reading import made_by, operand, optional, require
 from graphmill.plugins.patterns.views import VIEWS, reshaped, viewed
 
-x, weight, bias, flat, inner, target, perm = variables("x weight bias flat inner target perm")
+x, weight, bias, flat, inner = variables("x weight bias flat inner")
 
 
 @rule("unflatten-product", op(*VIEWS)(inner @ op("Gemm", "MatMul")(flat, weight, ...), ...))
@@ -59,20 +58,17 @@ def transpose_into_gemm(b: Builder) -> Value | None:
     return None
 
 
-@rule(
-    "batched-transpose",
-    op.Reshape(op.Transpose(op.Reshape(x, inner, ...), perm=perm), target, ...),
-)
-def batched_transpose(
-    b: Builder, x: Value, inner: Value, perm: Ints, target: Value
-) -> Value | None:
+@rule("batched-transpose", op.Reshape(op.Transpose(flat @ op.Reshape(x, ...), perm=[0, 2, 1]), ...))
+def batched_transpose(b: Builder, x: Value, flat: Value) -> Value | None:
     """Merging the leading axes, swapping the last two and parting the leading axes again."""
-    require(perm == [0, 2, 1] and len(b.shape(x)) > 2)
+    require(len(b.shape(x)) > 2)
     *front, rows, columns = b.shape(x)
-    require(b.elements(inner)[1:] == [rows, columns] and 0 not in (rows, columns))
-    require(b.elements(target) == [*front, columns, rows])
-    # A size that comes out 0 is read as "copy", harmlessly on the first axis or past the third.
-    require(b.site().attr("allowzero") or all(at_least(dim, 1) for dim in b.elements(target)[1:3]))
+    swapped = (*front, columns, rows)
+    require(b.shape(flat)[1:] == (rows, columns) or b.site(flat).elements(1)[1:] == [rows, columns])
+    if b.shape(b.result) != swapped:
+        # A size that comes out 0 is read as "copy": harmless on the first axis, an error past the third.
+        require(b.site().elements(1) == list(swapped) and 0 not in swapped)
+        require(b.site().attr("allowzero") or all(at_least(dim, 1) for dim in swapped[1:3]))
     return b.Transpose(x, perm=[*range(len(front)), len(front) + 1, len(front)])
 
 

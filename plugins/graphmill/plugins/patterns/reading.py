@@ -9,7 +9,7 @@ def made_by(value: Value | None, *ops: str) -> ir.Node | None:
     """The node that gives `value` as its first output, if it is one of these operators."""
     node = value and value.producer()
     if value and node and not value.index() and op_name(node) in ops:
-        return None if any(attr.is_ref() for attr in node.attributes.values()) else node
+        return None if any(attr.is_ref() for attr in node.attributes.data.values()) else node
     return None
 
 

@@ -63,8 +63,9 @@ def _rebuilt(b: Builder, known: _Sources, sizes: list[Dim], shape: list[int]) ->
         if len(shape) != 1:
             raise
     parts: list[Value] = []
-    for is_static, run in groupby(sizes, lambda size: isinstance(size, int)):
-        parts += [b.constant(list(run))] if is_static else [_single(b, known, size) for size in run]
+    for is_static, group in groupby(sizes, lambda size: isinstance(size, int)):
+        run = list(group)
+        parts += [b.constant(run)] if is_static else [_single(b, known, size) for size in run]
     return b.Concat(*parts, axis=0) if len(parts) > 1 else parts[0]
 
 

@@ -1,5 +1,7 @@
 """Transposes: merged, and sunk through operators that work in any layout until they cancel."""
 
+from collections.abc import Container
+
 import numpy as np
 import onnx_ir as ir
 
@@ -47,7 +49,7 @@ def _perm_of(b: Builder, value: Value) -> Ints | None:
 
 def _has_no_layout(b: Builder, value: Value) -> bool:
     fact = b.fact(value)
-    return fact.tensor is not None or (fact.shape is not None and product(fact.shape) == 1)
+    return fact.tensor is not None or (fact.shape is not None and set(fact.shape) <= {1})
 
 
 def _settings(b: Builder, node: ir.Node, perm: Ints) -> dict[str, object]:
@@ -90,16 +92,18 @@ def _can_join(b: Builder, node: ir.Node | None, perm: Ints) -> bool:
     return True
 
 
-def _region(b: Builder, perm: Ints) -> dict[ir.Node, None]:
-    """The root, and all nodes connected to it that can change layout with it."""
-    region, pending = {b.node: None}, [b.node]
+def _region(b: Builder, perm: Ints, judged: Container[ir.Node]) -> dict[ir.Node, None]:
+    """The root, and the nodes connected to it that can change layout with it."""
+    region, pending, seen = {b.node: None}, [b.node], set[Value]()
     while pending:
         node = pending.pop()
-        values = [value for value in _laid_out(node) if not _has_no_layout(b, value)]
-        values += node.outputs if _output_perm(b, node, perm) == perm else []
+        values = [*_laid_out(node), *(node.outputs if _output_perm(b, node, perm) == perm else ())]
         for value in values:
+            if value in seen or _has_no_layout(b, value):
+                continue
+            seen.add(value)
             for near in (value.producer(), *value.consumers()):
-                if near and near not in region and _can_join(b, near, perm):
+                if near and near not in region and near not in judged and _can_join(b, near, perm):
                     region[near] = None
                     pending.append(near)
     return region
@@ -150,10 +154,10 @@ def sink_transpose(b: Builder) -> list[Value] | None:
         perm = next(filter(None, (_perm_of(b, value) for value in _laid_out(node))), None)
         if perm is None or not _can_join(b, node, perm):
             return None
-        region = _region(b, perm)
-        is_fresh = not any(member in verdicts for member in region)
-        verdict = perm if is_fresh and _transposes_saved(b, region, perm) > 0 else None
-        verdicts.update({member: verdicts.get(member, verdict) for member in region})
+        region = _region(b, perm, verdicts)
+        verdicts.update(
+            dict.fromkeys(region, perm if _transposes_saved(b, region, perm) > 0 else None)
+        )
     if (perm := verdicts[node]) is None:
         return None
     moved = [_before_transpose(b, value, perm) for value in _laid_out(node)]
