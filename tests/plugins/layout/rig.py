@@ -55,13 +55,15 @@ def _draw(info, dims, rng):
     ]
     dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
     if dtype.kind != "f":
-        return np.asarray(rng.integers(0, 2 if dtype == bool else 5, shape)).astype(dtype)
+        return np.asarray(rng.integers(0, 2 if dtype.kind == "b" else 5, shape)).astype(dtype)
     values = rng.normal(size=shape)
     return np.asarray(abs(values) + 0.5 if info.name.startswith("POS") else values, dtype)
 
 
 def unsharded(model, feeds):
-    session = open_session(model.SerializeToString())
+    session = open_session(
+        model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    )
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(None, feeds), strict=True))
 

@@ -58,7 +58,8 @@ AWKWARD = {
             y = Add(a, k)
         }""",
     "outputs are inputs, weights, shapes and unused halves": """
-        g (float[batch,4] x, float[4,4] W) => (float[batch,4] x, float[4,4] W, int64[1] s, float[] y) {
+        g (float[batch,4] x, float[4,4] W)
+        => (float[batch,4] x, float[4,4] W, int64[1] s, float[] y) {
             h = MatMul(x, W)
             s = Shape<start=-1>(h)
             y, unused = Split<axis=1, num_outputs=2>(h)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -20,7 +21,7 @@ Spot = tuple[ir.Value, int, Cut]
 """A cut of one dimension of a tensor."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Way:
     """One cut of one of an operation's factors."""
 
@@ -28,10 +29,12 @@ class Way:
     factor: Factor
     cut: Cut
 
-    def spots(self) -> Iterator[Spot]:
-        operands = self.op.operands
-        for operand, place in self.factor.places.items():
-            yield operands[operand], place.dim, self.cut.within(place.outer, place.inner)
+    @cached_property
+    def spots(self) -> list[Spot]:
+        return [
+            (self.op.operands[operand], place.dim, self.cut.within(place.outer, place.inner))
+            for operand, place in self.factor.places.items()
+        ]
 
     def rivals(self, other: Way) -> bool:
         """Whether the two would cut the same dimension of some tensor."""
@@ -51,7 +54,7 @@ class Strategy:
         splits: dict[ir.Value, dict[Split, None]] = {value: {} for value in op.operands.values()}
         ways = {axis: ways[axis] for axis, size in mesh.axes if axis in ways and size > 1}
         for axis, way in ways.items():
-            for value, dim, cut in way.spots():
+            for value, dim, cut in way.spots:
                 splits[value][Split(axis, dim, cut.simplest(mesh.sizes[axis]))] = None
         summed, writes = tuple(axis for axis, way in ways.items() if way.factor.summed), op.writes
         placements = {v: Placement((*s,), summed if v in writes else ()) for v, s in splits.items()}
@@ -79,7 +82,7 @@ def find_dimensions(program: Program) -> list[Dimension]:
     ways = _spread_cuts(program)
     touching: dict[Spot, list[Way]] = defaultdict(list)
     for way in ways:
-        for spot in way.spots():
+        for spot in way.spots:
             touching[spot].append(way)
 
     def unites(spot: Spot) -> bool:
@@ -96,7 +99,7 @@ def find_dimensions(program: Program) -> list[Dimension]:
         seen.add(first)
         members, spots = [first], dict[Spot, None]()
         for way in members:
-            for spot in (spot for spot in way.spots() if spot not in spots):
+            for spot in (spot for spot in way.spots if spot not in spots):
                 spots[spot] = None
                 joined = [w for w in touching[spot] if w not in seen] if unites(spot) else []
                 seen.update(joined)
@@ -134,7 +137,7 @@ def _spread_cuts(program: Program) -> list[Way]:
                 offer(op, factor, Cut(size))
     spread = set()
     for way in ways:
-        for spot in way.spots():
+        for spot in way.spots:
             if spot not in spread:
                 spread.add(spot)
                 for op, factor, operand in users[spot[:2]]:

@@ -46,6 +46,8 @@ def plan_for_memory(
             for a, b in combinations(own, 2)
             if own[a].rivals(own[b])
         ],
+        # By operations, so that heads, which pass through attention, win over a head's width.
+        splits={name: len(dimension.ways) for name, dimension in named.items()},
         pins={name: pins[dimension] for name, dimension in named.items() if dimension in pins},
     )
     solution = least_memory(problem, [mesh.sizes for mesh in meshes], effort)
@@ -72,9 +74,7 @@ def _is_splittable(program: Program, dimension: Dimension) -> bool:
     An operation that cannot be split at all forbids nothing: its inputs are gathered.
     """
     members = Counter(way.op for way in dimension.ways)
-    made = [
-        value for way in dimension.ways for value, _, _ in way.spots() if value in way.op.writes
-    ]
+    made = [value for way in dimension.ways for value, _, _ in way.spots if value in way.op.writes]
     readers = (reader for value in made for reader in program.readers.get(value, []))
     if not made and not any(program.is_given(value) for value, _, _ in dimension.spots):
         return False  # a sum over tensors that are whole anyway
@@ -88,7 +88,7 @@ def _graph(program: Program, ways: Mapping[Op, Mapping[str, Way]]) -> MemoryProb
     for op in program.ops:
         dims: dict[ir.Value, dict[str, None]] = defaultdict(dict)
         for name, way in ways[op].items():
-            for value, _, _ in way.spots():
+            for value, _, _ in way.spots:
                 dims[value][name] = None
         reads = [v for v in op.reads if not (op.measures and program.is_given(v) and v in names)]
         for value in (*filter(program.is_given, reads), *op.writes):

@@ -180,9 +180,12 @@ def _report(
         )
         ctx.warn(f"every device runs these whole, for want of a rule or of shapes: {listed}")
     if program.unsized:
-        ctx.warn(f"the figures count too little for {len(program.unsized)} tensors of unknown size")
-    if not split and plan.mesh.size > 1:
-        ctx.warn("nothing is split: every device runs the whole model")
+        ctx.warn(
+            f"the figures guess the sizes of {len(program.unsized)} tensors that depend on data"
+        )
+    busy = {axis for own in plan.strategies.values() for axis in own.ways}
+    if idle := [axis for axis, size in plan.mesh.axes if size > 1 and axis not in busy]:
+        ctx.warn(f"nothing is split along {', '.join(idle)}: those devices repeat the same work")
 
 
 def _largest_weights(plan: Plan) -> list[dict[str, object]]:

@@ -49,7 +49,7 @@ class LayoutOptions(Options):
     """Bytes a second that one device can receive from the others."""
     link_latency_s: float = Field(default=1e-4, ge=0, le=10)
     """The time that one round of messages takes, however small."""
-    time_limit_s: float = Field(default=30, gt=0, le=1e6)
+    time_limit_s: float = Field(default=20, gt=0, le=1e6)
     """The longest that the solver may search."""
 
     @field_validator("mesh", mode="before")

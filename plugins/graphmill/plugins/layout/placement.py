@@ -24,10 +24,14 @@ class Size:
     symbols: tuple[str, ...] = ()
 
     def __mul__(self, other: Size) -> Size:
+        if self is ONE or other is ONE:
+            return other if self is ONE else self
         return Size(self.count * other.count, tuple(sorted(self.symbols + other.symbols)))
 
     def over(self, other: Size) -> Size | None:
         """The quotient, if it is exact."""
+        if other is ONE:
+            return self
         if not other.count or self.common(other) != other:
             return None
         rest = Counter(self.symbols) - Counter(other.symbols) if other.symbols else None
@@ -37,8 +41,8 @@ class Size:
 
     def common(self, other: Size) -> Size:
         """The greatest common divisor."""
-        both = Counter(self.symbols) & Counter(other.symbols) if other.symbols else Counter()
-        return Size(gcd(self.count, other.count), tuple(both.elements()))
+        both = other.symbols and (*(Counter(self.symbols) & Counter(other.symbols)).elements(),)
+        return Size(gcd(self.count, other.count), both)
 
     def at(self, dims: Dims) -> int:
         return self.count * prod(dims[name] for name in self.symbols)

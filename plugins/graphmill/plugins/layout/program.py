@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
 
 import onnx_ir as ir
@@ -46,13 +47,13 @@ class Op:
     transposed: ir.Node | None = None
     """The Transpose of a weight that this MatMul does without, which saves a copy of it."""
 
-    @property
+    @cached_property
     def operands(self) -> dict[int, ir.Value]:
         """The inputs and then the outputs, less those left out."""
         values = [*self.inputs, *self.node.outputs]
         return {index: value for index, value in enumerate(values) if value and value.name}
 
-    @property
+    @cached_property
     def reads(self) -> list[ir.Value]:
         return list(dict.fromkeys(value for value in self.inputs if value))
 
@@ -60,7 +61,7 @@ class Op:
     def captured(self) -> list[ir.Value]:
         return [value for value in self.inputs[len(self.node.inputs) :] if value]
 
-    @property
+    @cached_property
     def writes(self) -> list[ir.Value]:
         return [value for value in self.node.outputs if value.name]
 
@@ -77,7 +78,7 @@ class Program:
         self.dims = self._planned_dims(dims)
         self.without_rule = Counter[str]()
         self.unsized: set[ir.Value] = set()
-        """Tensors whose size depends on data. Each such dimension is taken as 1."""
+        """Tensors whose size depends on data. Their last such dimension is taken for a length."""
         self._sizes: dict[ir.Value, tuple[int, ...]] = {}
         rules: dict[str, Rule] = FACTORS | ctx.registry.sharding_rules()
         nodes = [node for node in graph if not any(map(self.is_weight, node.outputs))]
@@ -106,6 +107,8 @@ class Program:
             sizes = [size_at(dim, self.dims) for dim in shape or ()]
             if shape is None or None in sizes:
                 self.unsized.add(value)
+            if unknown := [axis for axis, size in enumerate(sizes) if size is None and axis]:
+                sizes[unknown[-1]] = DEFAULT_LENGTH
             self._sizes[value] = tuple(1 if size is None else max(size, 0) for size in sizes)
         return self._sizes[value]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,7 +10,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from graphmill.plugins.layout.solvers.schedule import crowds
+from graphmill.plugins.layout.solvers.schedule import busy_moments
 
 Table = NDArray[np.int64]
 Nodes = tuple[int, ...]
@@ -47,18 +48,20 @@ class ChoiceProblem:
         return len(self.counts) - 1
 
     @cached_property
-    def crowds(self) -> list[NDArray[np.intp]]:
-        """The sets of holdings that could make the peak. Ask only once all are added."""
-        spans = [(holding.start, holding.end) for holding in self.holdings]
-        return [np.array(crowd, np.intp) for crowd in crowds(spans)]
+    def moments(self) -> list[int]:
+        """Those at which memory could peak. Ask only once all holdings are added."""
+        return busy_moments([(holding.start, holding.end) for holding in self.holdings])
 
     def cost(self, choices: Sequence[int]) -> int:
         return sum(_entry(cost, choices) for cost in self.costs)
 
     def usage(self, choices: Sequence[int]) -> Table:
-        """The memory in use in each crowd."""
-        held = np.array([_entry(holding, choices) for holding in self.holdings], np.int64)
-        return np.array([held[crowd].sum() for crowd in self.crowds], np.int64)
+        """The memory in use at each of `moments`."""
+        changes = np.zeros(len(self.moments) + 1, np.int64)
+        for holding in self.holdings:
+            changes[bisect_left(self.moments, holding.start)] += (size := _entry(holding, choices))
+            changes[bisect_left(self.moments, holding.end)] -= size
+        return changes.cumsum()[:-1]
 
     def peak(self, choices: Sequence[int]) -> int:
         return int(self.usage(choices).max(initial=0))

@@ -1,5 +1,6 @@
 """Least peak memory: one assignment of named dimensions to mesh axes, as in Auto-MTF."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from math import prod
 
 from ortools.sat.python import cp_model
 
-from graphmill.plugins.layout.solvers.schedule import Operation, crowds, list_schedule
+from graphmill.plugins.layout.solvers.schedule import Operation, busy_moments, list_schedule
 from graphmill.plugins.layout.solvers.search import Effort, search
 
 Assignment = dict[str, str]
@@ -34,6 +35,8 @@ class MemoryProblem:
     rivals: Sequence[Names] = ()
     """Sets of dimensions of which at most one may be split."""
     pins: Mapping[str, str] = field(default_factory=dict)
+    splits: Mapping[str, int] = field(default_factory=dict)
+    """How many splits a dimension counts as when peaks tie; by default one."""
 
     @cached_property
     def order(self) -> list[int]:
@@ -41,8 +44,8 @@ class MemoryProblem:
         return list_schedule(self.operations, size_bytes, self.kept)
 
     @cached_property
-    def loads(self) -> list[Counter[Names]]:
-        """For each step that could be the peak, the live bytes by set of dimensions."""
+    def loads(self) -> tuple[Counter[Names], list[Counter[Names]]]:
+        """Live bytes by set of dimensions: always, and besides at each step that could peak."""
         spans = dict.fromkeys(self.tensors, (0, 0))
         for step, index in enumerate(self.order):
             for name in self.operations[index].inputs:
@@ -51,14 +54,16 @@ class MemoryProblem:
                 spans[name] = step, step + 1
         for name in self.kept:
             spans[name] = spans[name][0], len(self.order) + 1
-        held = [(self.splittable([name]), self.tensors[name].size_bytes) for name in spans]
-        loads = {}
-        for crowd in crowds(list(spans.values())):
-            load = Counter[Names]()
-            for index in crowd:
-                load[held[index][0]] += held[index][1]
-            loads[frozenset(load.items())] = load
-        return list(loads.values())
+        moments = busy_moments(list(spans.values()))
+        always, loads = Counter[Names](), [Counter[Names]() for _ in moments]
+        for name, (start, end) in spans.items():
+            dims, live = (
+                self.splittable([name]),
+                loads[bisect_left(moments, start) : bisect_left(moments, end)],
+            )
+            for load in [always] if len(live) == len(loads) else live:
+                load[dims] += self.tensors[name].size_bytes
+        return always, list({frozenset(load.items()): load for load in loads}.values())
 
     def splittable(self, tensors: Sequence[str]) -> Names:
         dims = {dim for name in tensors for dim in self.tensors[name].dims}
@@ -66,11 +71,12 @@ class MemoryProblem:
 
     def peak_bytes(self, mesh: Mapping[str, int], assignment: Assignment) -> int:
         parts = {dim: mesh[axis] for dim, axis in assignment.items()}
-        totals = (
-            sum(-(-size // prod(parts.get(dim, 1) for dim in dims)) for dims, size in load.items())
-            for load in self.loads
-        )
-        return max(totals, default=0)
+
+        def total(load: Counter[Names]) -> int:
+            return sum(-(-n // prod(parts.get(d, 1) for d in dims)) for dims, n in load.items())
+
+        always, loads = self.loads
+        return total(always) + max(map(total, loads), default=0)
 
 
 @dataclass(frozen=True)
@@ -128,18 +134,21 @@ class _Program:
             dim: {axis: self.model.new_bool_var("") for axis in axes}
             for dim, axes in self.allowed.items()
         }
+        always, loads = problem.loads
         self.y = {
             dims: [(a, self.model.new_bool_var("")) for a in local_assignments(dims, self.allowed)]
-            for dims in dict.fromkeys(dims for load in problem.loads for dims in load)
+            for dims in dict.fromkeys(dims for load in (always, *loads) for dims in load)
         }
-        self.peak = self.model.new_int_var(0, problem.peak_bytes(mesh, {}), "")
+        self.unsplit_bytes = problem.peak_bytes(mesh, {})
+        self.peak = self.model.new_int_var(0, self.unsplit_bytes, "")
         self.operation_constraints()
         self.global_constraints()
         self.local_constraints()
         self.local_to_global_constraints()
         self.memory_constraints()
-        splits = sum(x for axes in self.x.values() for x in axes.values())
-        self.weight = len(problem.sizes) + 1
+        counts = {dim: problem.splits.get(dim, 1) for dim in self.x}
+        splits = sum(counts[dim] * x for dim, axes in self.x.items() for x in axes.values())
+        self.weight = sum(counts.values()) + 1
         self.model.minimize(self.weight * self.peak - splits)
 
     def operation_constraints(self) -> None:
@@ -177,16 +186,11 @@ class _Program:
 
         What all steps have in common, the weights mostly, is written once.
         """
-        loads = self.problem.loads
-        common = {
-            dims: size
-            for dims, size in (loads[0] if loads else {}).items()
-            if all(load[dims] == size for load in loads)
-        }
-        rest = self.model.new_int_var(0, self.problem.peak_bytes(self.mesh, {}), "")
-        self.model.add(self._bytes(common) + rest <= self.peak)
+        always, loads = self.problem.loads
+        rest = self.model.new_int_var(0, self.unsplit_bytes, "")
+        self.model.add(self._bytes(always) + rest <= self.peak)
         for load in loads:
-            self.model.add(self._bytes({d: s for d, s in load.items() if d not in common}) <= rest)
+            self.model.add(self._bytes(load) <= rest)
 
     def _bytes(self, load: Mapping[Names, int]) -> cp_model.LinearExpr:
         terms = [

@@ -100,12 +100,12 @@ class _Program:
                         if own >= 0:
                             self.model.add_exactly_one([~self.variables[own], *self._at(line)])
 
-    def memory_constraint(self, crowd: int, limit: int | cp_model.IntVar) -> None:
-        """The holdings that are live together sum to at most the limit."""
+    def memory_constraint(self, moment: int, limit: int | cp_model.IntVar) -> None:
+        """The holdings that are live at this moment sum to at most the limit."""
         tables: dict[Nodes, Table] = {}
-        for index in self.problem.crowds[crowd]:
-            key, table = self.held[index]
-            tables[key] = tables.get(key, 0) + table
+        for holding, (key, table) in zip(self.problem.holdings, self.held, strict=True):
+            if holding.start <= moment < holding.end:
+                tables[key] = tables.get(key, 0) + table
         self.model.add(self._sum(tables.items()) <= limit)
 
     def minimize_cost(self) -> None:
@@ -131,14 +131,14 @@ def _cheapest(
 ) -> tuple[Solution | None, float]:
     """The best solution known, and a lower bound on the cost.
 
-    Few steps are ever near the limit, so a step gets its constraint only once it is `watched`:
-    when a solution has overrun it.
+    Few moments are ever near the limit, so each gets its constraint only once a solution has
+    overrun it. From then on it is `watched`.
     """
     program.minimize_cost()
     bound, new = 0.0, set(watched)
     while not effort.spent:
-        for crowd in sorted(new):
-            program.memory_constraint(crowd, limit)
+        for moment in sorted(new):
+            program.memory_constraint(moment, limit)
         if best:
             program.hint(best.choices)
         result = search(program.model, effort)
@@ -158,7 +158,7 @@ def _fullest(problem: ChoiceProblem, found: Solution, limit: int) -> set[int]:
     usage = problem.usage(found.choices)
     stretches = np.array_split(np.arange(len(usage)), min(len(usage), 24))
     worst = (int(stretch[usage[stretch].argmax()]) for stretch in stretches)
-    return {crowd for crowd in worst if usage[crowd] > limit}
+    return {problem.moments[index] for index in worst if usage[index] > limit}
 
 
 def _smallest(program: _Program, effort: Effort) -> tuple[Solution | None, float]:
@@ -172,8 +172,8 @@ def _smallest(program: _Program, effort: Effort) -> tuple[Solution | None, float
         best = best if best and best.peak <= found.peak else found
         if found.peak <= result.solver.value(peak):
             break
-        for crowd in sorted(_fullest(program.problem, found, result.solver.value(peak))):
-            program.memory_constraint(crowd, peak)
+        for moment in sorted(_fullest(program.problem, found, result.solver.value(peak))):
+            program.memory_constraint(moment, peak)
     return best, bound
 
 

@@ -1,8 +1,9 @@
 """Ordering operations, and finding the moments at which memory can peak."""
 
 import heapq
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 
 @dataclass(frozen=True)
@@ -50,21 +51,8 @@ def list_schedule(
     return list(order)
 
 
-def crowds(spans: Sequence[tuple[int, int]]) -> Iterator[list[int]]:
-    """The largest sets of half-open spans that overlap, as indices. Only there can memory peak."""
-    events = sorted(
-        (moment, starts, index)
-        for index, (start, end) in enumerate(spans)
-        if start < end
-        for moment, starts in ((start, True), (end, False))
-    )
-    live: dict[int, None] = {}
-    grew = False
-    for _, starts, index in events:
-        if starts:
-            live[index] = None
-        else:
-            if grew:
-                yield list(live)
-            del live[index]
-        grew = starts
+def busy_moments(spans: Sequence[tuple[int, int]]) -> list[int]:
+    """The last start before each end, of half-open spans. Only there can memory peak."""
+    events = {event for a, b in spans if a < b for event in ((a, "start"), (b, "end"))}
+    pairs = pairwise(sorted(events))  # at one moment, ends come first
+    return [moment for (moment, kind), (_, later) in pairs if (kind, later) == ("start", "end")]

@@ -1,0 +1,125 @@
+"""The layout plugin's figures.
+
+python -m tests.benchmarks.sharding contest IOPDDL_FOLDER
+python -m tests.benchmarks.sharding plans MODEL.onnx "mesh=x=2" "mesh=x=4 budget=27.5%"
+python -m tests.benchmarks.sharding serving MODEL.onnx "mesh=x=2 budget=55%"
+
+A model needs NAME.inputs.npz and NAME.inputs2.npz beside it.
+"""
+
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from graphmill.engine import Settings, Verification, open_session, optimize_file
+from graphmill.jobs.sharded import open_sharded
+from graphmill.plugins.layout.executor import open_ranks, run_ranks
+
+MB = 1e6
+
+
+def contest(folder):
+    from graphmill.plugins.layout.solvers.least_time import least_time
+    from graphmill.plugins.layout.solvers.search import Effort
+    from tests.plugins.layout.contest import read_contest
+
+    for name in "GB":
+        problem, limit = read_contest(folder / f"asplos-2025-iopddl-{name}.json.gz")
+        start = time.process_time()
+        solution = least_time(problem, limit, Effort.within(60))
+        print(
+            f"| {name} | {solution.cost} | {solution.gap} | {time.process_time() - start:.1f} s |"
+        )
+
+
+def run_chain(source, output, *chain, options=""):
+    layout = {"layout": dict(pair.split("=", 1) for pair in options.split())} if options else {}
+    unverified = Verification(enabled=False)
+    settings = Settings(chain=chain, options=layout, strict=True, verify=unverified)
+    result = optimize_file(source, output, settings)
+    assert result.status == "done", result.error
+    return result.passes[0]
+
+
+def samples(model):
+    return [dict(np.load(model.with_suffix(f".{name}.npz"))) for name in ("inputs", "inputs2")]
+
+
+def plans(model, variants, scratch):
+    """Error is the largest difference over the largest value, of the worst output and input."""
+    session = open_session(model)
+    names = [output.name for output in session.get_outputs()]
+    cases = [(f, dict(zip(names, session.run(None, f), strict=True))) for f in samples(model)]
+    del session
+    for options in variants:
+        report = run_chain(
+            scratch / "lean.onnx", scratch / "m.onnx", "layout", "reshard", options=options
+        )
+        ranks, error = open_ranks(scratch / "m.sharded"), 0.0
+        for feeds, expected in cases:
+            got = run_ranks(ranks, feeds)
+            assert all(got[name].shape == want.shape for name, want in expected.items())
+            error = max(error, *(abs(got[n] - v).max() / abs(v).max() for n, v in expected.items()))
+        plan = ranks[0].manifest
+        share = max(plan.weight_bytes) / report.details["weight_bytes"]
+        print(
+            f"| {model.stem} | `{options}` | {report.seconds:.1f} s | {plan.gap:.1%} | {share:.1%} "
+            f"| {plan.peak_bytes / MB:.1f} | {plan.traffic_bytes / MB:.2f} | {error:.0e} |",
+            flush=True,
+        )
+
+
+def median_ms(run):
+    times = []
+    for _ in range(17):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return round(1000 * statistics.median(times[2:]), 1)
+
+
+def resident_mb(_=None):
+    return round(psutil.Process().memory_info().rss / MB)
+
+
+def unsharded(path, feeds):
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = ort.InferenceSession(path, options)
+    return [median_ms(lambda f=f: session.run(None, f)) for f in feeds], resident_mb()
+
+
+def serving(model, variants, scratch):
+    """At the first sample's sizes, and at the planned batch of 1 and length of 128."""
+    first = samples(model)[0]
+    planned = {n: np.resize(a, (1, 128)) if a.ndim == 2 else a[:1] for n, a in first.items()}
+    feeds = [first, planned]
+    print("shapes:", [next(iter(sample.values())).shape for sample in feeds])
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print("unsharded (ms, MB):", *pool.apply(unsharded, (scratch / "lean.onnx", feeds)))
+    for options in variants:
+        run_chain(scratch / "lean.onnx", scratch / "m.onnx", "layout", "reshard", options=options)
+        with open_sharded(scratch / "m.sharded") as sharded:
+            import ray
+
+            times = [median_ms(lambda f=f, sharded=sharded: sharded.run(f)) for f in feeds]
+            memory = ray.get([a.__ray_call__.remote(resident_mb) for a in sharded._actors])
+        print(f"{options} (ms, MB by rank):", times, memory)
+
+
+if __name__ == "__main__":
+    what, path, *variants = sys.argv[1:]
+    if what == "contest":
+        contest(Path(path))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            run_chain(Path(path), Path(scratch) / "lean.onnx", "fold", "patterns")
+            {"plans": plans, "serving": serving}[what](Path(path), variants, Path(scratch))
