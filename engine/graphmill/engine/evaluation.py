@@ -18,6 +18,7 @@ from graphmill.engine.shapes.site import Array, Fact, Site, Unknown, static
 MAX_RUNTIME_BYTES = 1 << 28
 """The most that one node may read or write in onnxruntime, which holds it all in memory."""
 MAX_TRIPS = 1000
+_SIZED_BY_VALUES = ("ConstantOfShape", "Expand", "Pad", "Range", "Resize", "Tile")
 _T = ir.DataType
 _FLOATS = {_T.FLOAT16, _T.FLOAT, _T.DOUBLE}
 _PLAIN = _FLOATS | {_T.BOOL} | {_T[f"{u}INT{bits}"] for u in ("", "U") for bits in (8, 16, 32, 64)}
@@ -52,8 +53,8 @@ def evaluate(
     node, first = site.node, outputs[0]
     sources = [constants[value] for value in node.inputs if value is not None]
     plain = all(tensor.dtype in _PLAIN for tensor in sources) and not node.domain
-    if plain and first.dtype in _PLAIN and first.shape is not None and len(outputs) == 1:
-        shape = tuple(static(first.shape))
+    if plain and first.dtype in _PLAIN and _is_static(first) and len(outputs) == 1:
+        shape = tuple(static(first.shape or ()))
         if math.prod(shape) > 1 << 33:
             raise Unknown
         if compute := _in_numpy(site, sources, first.dtype, list(shape)):
@@ -97,18 +98,17 @@ def _check_bounded(
     )
     if max(read, written) > MAX_RUNTIME_BYTES:
         raise Unknown
-    sized_by_values = node.op_type in (
-        "ConstantOfShape",
-        "Expand",
-        "Pad",
-        "Range",
-        "Tile",
-        "Resize",
-    )
-    if sized_by_values and not _is_static(outputs[0]):
-        values = [t.numpy().astype(float).ravel() for t in constants.values() if t.dtype in _PLAIN]
-        span = node.op_type == "Range" and len(values) == 3 and values[2].all()
-        if not (span and abs((values[1] - values[0]) / values[2]).max() < MAX_RUNTIME_BYTES / 8):
+    if node.op_type in _SIZED_BY_VALUES and not _is_static(outputs[0]):
+        values = [constants[value].numpy() for value in node.inputs if value]
+        if node.op_type == "Range":
+            start, limit, step = (float(array.ravel()[0]) for array in values)
+            most = abs((limit - start) / step) if step else math.inf
+        else:  # no setting multiplies the size by more than its own value, or one more
+            settings = [
+                float(n) for array in values[1:] if array.dtype.kind in "if" for n in array.flat
+            ]
+            most = values[0].size * math.prod(abs(n) + 1 for n in settings)
+        if node.op_type == "ConstantOfShape" or not most < MAX_RUNTIME_BYTES / 8:
             raise Unknown
     if node.op_type in ("Div", "Mod") and node.inputs[0] and node.inputs[1]:
         dividend, divisor = (constants[value].numpy() for value in node.inputs if value)

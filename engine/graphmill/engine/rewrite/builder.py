@@ -38,6 +38,7 @@ class Builder:
         self.in_function = body is not ctx.model.graph
         self.options = options
         """The options of the pass that the rule belongs to."""
+        self.settings = ctx.settings
         self.opset = opsets.get("", 0)
         self.memo: dict[str, Any] = {}
         """Scratch space that lasts for one sweep over the graph, keyed by rule name."""
@@ -56,7 +57,7 @@ class Builder:
         return value.is_graph_output() and value.graph is self._ctx.model.graph
 
     def allows(self, math: Math) -> bool:
-        return MATH_LEVELS.index(self._ctx.settings.math) >= MATH_LEVELS.index(math)
+        return MATH_LEVELS.index(self.settings.math) >= MATH_LEVELS.index(math)
 
     def site(self, of: ir.Node | Value | None = None) -> Site:
         """The root, a node or a value's producer, with its attributes and input facts."""

@@ -1,12 +1,19 @@
 """Computing now what would come out the same on every run."""
 
+import math
+from collections.abc import Collection
+
 import numpy as np
 import onnx_ir as ir
 from pydantic import NonNegativeInt
 
 from graphmill.engine import (
+    BROADCASTING,
     CONSTANT,
+    REDUCTIONS,
+    UNARY,
     Builder,
+    Fact,
     Options,
     Replacement,
     Value,
@@ -21,6 +28,8 @@ from graphmill.engine import (
 
 x, like = variables("x like")
 MAX_HELD_BYTES = 1 << 24
+MAX_HALF_ELEMENTS = 1 << 13
+_ARITHMETIC = UNARY | BROADCASTING | REDUCTIONS | {"MatMul", "Reshape", "Softmax", "Transpose"}
 
 
 class FoldOptions(Options):
@@ -44,6 +53,31 @@ def fold_shape(b: Builder) -> Value | None:
     return b.constant(numbers.reshape(static(b.shape(b.result))))
 
 
+def _is_half_arithmetic(b: Builder, inputs: Collection[ir.TensorProtocol]) -> bool:
+    shape = b.fact(b.result).shape
+    return (
+        b.node.op_type in _ARITHMETIC
+        and (b.node.op_type != "Cast" or all(t.dtype is ir.DataType.FLOAT16 for t in inputs))
+        and b.fact(b.result).dtype is ir.DataType.FLOAT16
+        and shape is not None
+        and all(isinstance(dim, int) for dim in shape)
+        and max(math.prod(static(shape)), *(tensor.size for tensor in inputs)) <= MAX_HALF_ELEMENTS
+    )
+
+
+def _fold_in_float32(b: Builder, inputs: dict[Value, ir.TensorProtocol]) -> Value:
+    """A chain of float16 arithmetic is rounded once, at its end, as CPU runtimes do it."""
+    unrounded: dict[Value, ir.TensorProtocol] = b.memo.setdefault("fold-float16", {})
+    for value, tensor in inputs.items():
+        if tensor.dtype is ir.DataType.FLOAT16:
+            inputs[value] = unrounded.get(value, ir.Tensor(tensor.numpy().astype(np.float32)))
+    (precise,) = evaluate(b.site(), inputs, [Fact(ir.DataType.FLOAT, b.shape(b.result))])
+    assert precise is not None
+    rounded = b.computed(lambda array: array, precise, dtype=ir.DataType.FLOAT16)
+    unrounded[rounded] = precise
+    return rounded
+
+
 @rule("fold-constants", op()(...))
 def fold_constants(b: Builder) -> Replacement:
     """A node that reads only constants. Random operators and quantized weights stay."""
@@ -57,7 +91,10 @@ def fold_constants(b: Builder) -> Replacement:
         inputs[value] = tensor
     if node.op_type in ("Constant", "DequantizeLinear", "If") or not is_pure(node):
         return None
-    results = evaluate(b.site(), inputs, [b.fact(value) for value in node.outputs])
+    facts = [b.fact(value) for value in node.outputs]
+    if _is_half_arithmetic(b, inputs.values()):
+        return _fold_in_float32(b, inputs)
+    results = evaluate(b.site(), inputs, facts)
     tensors = {old: t for old, t in zip(node.outputs, results, strict=True) if t is not None}
     held.update({old: t for old, t in tensors.items() if t.size * 8 <= MAX_HELD_BYTES})
     replaced = {old: b.constant(tensor) for old, tensor in tensors.items()}

@@ -101,6 +101,7 @@ def gather_scales(b: Builder, left: Value, right: Value) -> Value | None:
     if (other := scaling(b, left)) is None:
         return b.MatMul(_absorbing(b, left, factor), plain)
     require(abs(other[1]) <= 1 and abs(other[1] * factor) >= _MIN_SCALE)
+    require(b.dtype(left).bitwidth > 16)  # the joint factor would be rounded coarsely
     return b.MatMul(b.Mul(other[0], b.constant(other[1] * factor, b.dtype(left))), plain)
 
 

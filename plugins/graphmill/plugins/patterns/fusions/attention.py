@@ -129,6 +129,8 @@ def fuse_attention(b: Builder, weights: Value, probabilities: Value, v: Value) -
     shape, rank = b.shape(found.product.outputs[0]), len(b.shape(q))
     require(rank in (3, 4) and b.site(softmax).axis() == rank - 1 and b.is_private(weights))
     require(b.dtype(q) == b.dtype(v) in FUSED_TYPES)
+    # onnxruntime's float16 kernel rounds more than the separate nodes do, so it must be asked for.
+    require(b.dtype(q) is ir.DataType.FLOAT or b.settings.opset)
     require(b.shape(q)[:-2] == b.shape(keys)[:-2] == b.shape(v)[:-2])
     require(b.shape(weights)[:-1] == shape[:-1])  # no mask enlarges the scores...
     require(shape[-1] == b.shape(v)[-2])  # ...nor can it on the last axis, or this product fails

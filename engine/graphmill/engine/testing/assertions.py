@@ -1,7 +1,6 @@
 """Assertions for rules and passes, on models written as ONNX text."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -117,25 +116,33 @@ def _assert_close(want: Any, got: Any) -> None:
         np.testing.assert_array_equal(got, want, strict=True)
 
 
-def _random_feeds(model: onnx.ModelProto) -> Iterator[Feeds]:
-    """Inputs with every dynamic dimension at 1, then at different larger sizes."""
-    rng = np.random.default_rng(0)
+def random_feed(
+    model: onnx.ModelProto, rng: np.random.Generator, sizes: Mapping[str, int]
+) -> dict[str, Any]:
+    """Inputs with these sizes of named dimensions; others are 2."""
     weights = {tensor.name for tensor in model.graph.initializer}
-    for (first, step), _ in product([(1, 0), (2, 1), (4, 0)], range(2)):
-        sizes: dict[str, int] = {}
-        feed = {}
-        for value in (value for value in model.graph.input if value.name not in weights):
-            tensor = value.type.tensor_type
-            shape = [
-                dim.dim_value
-                if dim.HasField("dim_value")
-                else sizes.setdefault(dim.dim_param, first + step * len(sizes))
-                for dim in tensor.shape.dim
-            ]
-            dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-            data = rng.uniform(0 if dtype.kind == "u" else -3, 3, shape)
-            feed[value.name] = np.asarray(data > 0 if dtype.kind == "b" else data, dtype)
-        yield feed
+    feed = {}
+    for value in (value for value in model.graph.input if value.name not in weights):
+        tensor = value.type.tensor_type
+        shape = [
+            dim.dim_value
+            if dim.HasField("dim_value") and dim.dim_value >= 0
+            else sizes.get(dim.dim_param, 2)
+            for dim in tensor.shape.dim
+        ]
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        data = rng.uniform(0 if dtype.kind == "u" else -3, 3, shape)
+        feed[value.name] = np.asarray(data > 0 if dtype.kind == "b" else data, dtype)
+    return feed
+
+
+def _random_feeds(model: onnx.ModelProto) -> Iterator[Feeds]:
+    """Twice each: every dynamic dimension at 1, all at different sizes, and all at 4."""
+    rng = np.random.default_rng(0)
+    dims = (dim for value in model.graph.input for dim in value.type.tensor_type.shape.dim)
+    names = dict.fromkeys(dim.dim_param for dim in dims if dim.dim_param)
+    for first, step in [(1, 0), (2, 1), (4, 0)] * 2:
+        yield random_feed(model, rng, {name: first + step * i for i, name in enumerate(names)})
 
 
 def _with_chain(

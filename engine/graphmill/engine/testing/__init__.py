@@ -1,0 +1,20 @@
+"""The testing kit: before-and-after assertions, and the trap models that any pass must survive."""
+
+from graphmill.engine.testing.assertions import (
+    assert_rewrites,
+    assert_same_outputs,
+    assert_unchanged,
+    parse_model,
+    run_passes,
+)
+from graphmill.engine.testing.conformance import assert_conforms, trap_names
+
+__all__ = [
+    "assert_conforms",
+    "assert_rewrites",
+    "assert_same_outputs",
+    "assert_unchanged",
+    "parse_model",
+    "run_passes",
+    "trap_names",
+]
