@@ -122,7 +122,7 @@ class _Replay:
             raise BadPlan(f"{view.name!r} cannot be a view: {op_name(node)} moves or changes bytes")
         self.contents[view] = viewed = self.contents[source]
         place = self.places.get((path, view.name or ""))
-        said = place and _Contents(place.offset, place.offset + place.bytes)
+        said = _Contents(place.offset, place.offset + place.bytes) if place else None
         if (said or viewed) and not _same_bytes(said, viewed):
             raise BadPlan(f"the view {view.name!r} is not where {source.name!r} is")
 

@@ -114,8 +114,13 @@ class Dataflow:
         node, name = step.node, op_name(step.node)
         source = node.inputs[0] if name in VIEWS and name not in self.options.deny else None
         if source in self.owner and is_pure(node) and not self._against_policy(node, 0):
-            step.is_view = True
-            self.owner[node.outputs[0]] = self.owner[source]
+            # At sizes that a Reshape would refuse, its output could not lie in its input's bytes.
+            before, after = self._count(source), self._count(node.outputs[0])
+            step.is_view = before == after or not (
+                isinstance(before, int) and isinstance(after, int)
+            )
+            if step.is_view:
+                self.owner[node.outputs[0]] = self.owner[source]
         for value in step.outputs[step.is_view :]:
             self._own(value)
 

@@ -82,6 +82,8 @@ class _Machine:
     def _locate(self, value: Value, path: str, data: Any) -> None:
         self.private[value] = data
         if place := self.places.get((path, value.name or "")):
+            if not _is_numeric(data):
+                raise CannotRun(f"{value.name!r} is {place.dtype}, which cannot be bound")
             span = self.arena[place.offset : place.offset + place.bytes]
             if data.nbytes != len(span):
                 raise BadPlan(f"{value.name!r} takes {data.nbytes} bytes, but has {len(span)}")
@@ -248,7 +250,7 @@ def _variables(node: ir.Node) -> list[Value]:
 
 
 def _is_numeric(data: Any) -> bool:
-    return isinstance(data, np.ndarray) and data.dtype.kind in "biuf"
+    return isinstance(data, np.ndarray) and data.dtype.kind in "biuf" and data.dtype.isbuiltin == 1
 
 
 def _type_of(value: Value, data: Any) -> onnx.TypeProto:

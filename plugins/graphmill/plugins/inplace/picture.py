@@ -10,7 +10,7 @@ _SINGLE, _SHARED, _PEAK = "#7fa8d6", "#3f9c78", "#c2410c"
 
 
 def arena_svg(plan: Plan) -> str:
-    """Time runs right and offsets up. Each rectangle is a buffer, and names its tensors on hover."""
+    """Time runs right and offsets up. A rectangle is a buffer, and names its tensors on hover."""
     steps, arena = max(len(plan.steps), 1), max(plan.arena_bytes, 1)
     right, bottom = _LEFT + _WIDTH, _TOP + _HEIGHT
     title = f"Arena {_amount(plan.arena_bytes)}, lower bound {_amount(plan.lower_bound_bytes)}"

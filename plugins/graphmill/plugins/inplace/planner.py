@@ -140,18 +140,20 @@ def _describe(model: ir.Model, timeline: _Timeline, packing: Packing) -> Plan:
     at_peak: dict[int, str] = {}
     for value, (path, step) in timeline.born.items():
         name = value.name or ""
-        if (index := timeline.block_of.get(value)) is None:
-            reason = unknowns.reason(data.owner[value])
-            unplanned.append(Unplanned(graph=path, name=name, reason=reason))
-            continue
         dtype, shape = data.shapes.dtype(value), data.shapes.shape(value)
         sizes = [size for size in shape or () if isinstance(size, int)]
+        has_shape = shape is not None and len(sizes) == len(shape)
+        if (index := timeline.block_of.get(value)) is None:
+            unplanned.append(Unplanned(graph=path, name=name, reason=unknowns.reason(value)))
+            continue
+        if not has_shape:  # a view: placed, but its readers may not be
+            unknowns.reason(value)
         tensors.append(
             Tensor(
                 graph=path,
                 name=name,
                 dtype=dtype.name.lower() if dtype else "undefined",
-                shape=sizes if shape is not None and len(sizes) == len(shape) else None,
+                shape=sizes if has_shape else None,
                 bytes=data.size_bytes[data.owner[value]],
                 offset=blocks[index].offset,
                 buffer=index,

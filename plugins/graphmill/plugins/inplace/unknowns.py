@@ -19,7 +19,7 @@ class Unknowns:
         for value in model.graph.inputs:
             for declared, dim in zip(value.shape or (), shapes.shape(value) or (), strict=False):
                 name = None if isinstance(declared, int) else declared.value
-                if name in dims and isinstance(dim, int):
+                if name and name in dims and isinstance(dim, int):
                     self.given[name] = dim
                 elif name and name not in self.missing and size_at(dim, {name: 1}) == 1:
                     self.missing.append(name)

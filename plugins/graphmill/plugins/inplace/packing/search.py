@@ -72,11 +72,16 @@ class _Nogoods:
         return self.table[reached[0]].copy() if len(reached) else None
 
 
-def search(problem: Problem, capacity: int, effort: Effort, seed: int) -> Ints | None:
-    """Offsets that fit `capacity`, or None when the effort runs out. Raises NoFit."""
+def search(
+    problem: Problem, capacity: int, effort: Effort, seed: int, pins: Ints | None = None
+) -> Ints | None:
+    """Offsets that fit `capacity`, or None when the effort runs out. Raises NoFit.
+
+    `pins` holds the offsets that may not change, and -1 for the others.
+    """
     if problem.per_section(problem.size).max() > capacity:
         raise NoFit
-    state = _Search(problem, capacity, effort)
+    state = _Search(problem, capacity, effort, np.full(len(problem), -1) if pins is None else pins)
     rng = random.Random(seed)
     length, root = problem.end - problem.start, np.sqrt(problem.size)
     measures = [length * root * root, length * root, length * np.sqrt(np.sqrt(root))]
@@ -95,14 +100,17 @@ def _luby() -> Iterator[int]:
 
 
 class _Search:
-    def __init__(self, problem: Problem, capacity: int, effort: Effort) -> None:
+    def __init__(self, problem: Problem, capacity: int, effort: Effort, pins: Ints) -> None:
         self.capacity, self.effort = capacity, effort
         self.start, self.end = problem.start, problem.end
         self.size, self.alignment = problem.size, problem.alignment
         self.sections = np.arange(problem.sections)
         self.covers = (self.start[:, None] <= self.sections) & (self.sections < self.end[:, None])
         self.load = self.covers * self.size[:, None]
+        effort.spend(self.load.size / 200)
         self.nogoods = _Nogoods(len(problem))
+        self.lowest = np.maximum(pins, 0)
+        self.highest = np.where(pins < 0, capacity - self.size, pins)
         self.dead_ends = 0
         self.section_blame = problem.per_section(self.size) / capacity * 1e-3
         self.buffer_blame = np.zeros(len(problem))
@@ -110,7 +118,7 @@ class _Search:
 
     def descend(self, priority: NDArray[np.float64], dead_ends: int) -> Ints | None:
         """Search from an empty arena until it is packed, or so many dead ends have been met."""
-        floors, waiting = np.zeros(len(self.size), np.int64), np.ones(len(self.size), bool)
+        floors, waiting = self.lowest, np.ones(len(self.size), bool)
         steps: list[_Step] = []
         lifted = floors[:0]
         stop = self.dead_ends + dead_ends
@@ -119,6 +127,9 @@ class _Search:
             nogood = self.nogoods.violated(floors, self.effort)
             if nogood is None and len(lifted):
                 nogood = self._overflow(floors, waiting, lifted)
+            if nogood is None and len(unpinned := lifted[floors[lifted] > self.highest[lifted]]):
+                nogood = np.zeros_like(floors)
+                nogood[unpinned[0]] = self.highest[unpinned[0]] + 1
             if nogood is not None:
                 buffer, floors, waiting, lowest = self._back_up(steps, nogood)
                 lifted = np.array([buffer])
@@ -169,8 +180,8 @@ class _Search:
             if not len(caused):
                 continue
             # Any lift beyond the aligned offset below a floor is rounded up to that floor.
-            needed = nogood[caused]
-            needed = int((needed - (needed - 1) % self.alignment[caused]).max())
+            asked = nogood[caused]
+            needed = int((asked - (asked - 1) % self.alignment[caused]).max())
             nogood[caused] = 0
             if refuted is None:
                 nogood[buffer] = max(nogood[buffer], needed - self.size[buffer])

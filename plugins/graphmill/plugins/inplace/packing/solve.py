@@ -1,16 +1,19 @@
 """Greedy placement, then search, then CP-SAT, for as long as each can gain."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from graphmill.plugins.inplace.packing import cpsat, search
 from graphmill.plugins.inplace.packing.effort import Effort
-from graphmill.plugins.inplace.packing.problem import Buffer, Problem
+from graphmill.plugins.inplace.packing.first_fit import first_fit
+from graphmill.plugins.inplace.packing.problem import Buffer, Ints, Problem
 from graphmill.plugins.inplace.packing.skyline import greedy_rounds
+from graphmill.plugins.inplace.packing.windows import lower_by_windows
 
-_ROUNDS_BEFORE_SEARCH = 8
+_ROUNDS_BEFORE_SEARCH = 6
 _BISECTIONS = 8
 
 
@@ -56,17 +59,28 @@ class _Race:
         return self.problem.height(self.best)
 
     def run(self) -> None:
-        searchable = len(self.problem) <= search.MAX_BUFFERS
-        rounds = 1
-        while self._open() and not (searchable and rounds == _ROUNDS_BEFORE_SEARCH):
-            self.best = min(self.best, next(self.greedy), key=self.problem.height)
-            rounds += 1
-        if self.capacity is not None:
+        if self._open():
+            self._offer(first_fit(self.problem, self.effort.share(0.2)))
+        self._greedy(range(_ROUNDS_BEFORE_SEARCH))
+        if len(self.problem) > search.MAX_BUFFERS:
+            if self._open():
+                effort = self.effort.share(0.8)
+                self._offer(lower_by_windows(self.problem, self.best, self.goal, effort, self.seed))
+            self._greedy(itertools.count())
+        elif self.capacity is not None:
             self._search(self.capacity, 0.9)
         else:
             self._bisect()
         if self._open() and len(self.problem) <= cpsat.MAX_BUFFERS:
             self.best, self.bound = cpsat.improve(self.problem, self.best, self.bound, self.effort)
+
+    def _offer(self, offsets: Ints | None) -> None:
+        if offsets is not None:
+            self.best = min(self.best, offsets, key=self.problem.height)
+
+    def _greedy(self, rounds: Iterable[int]) -> None:
+        for _ in itertools.takewhile(lambda _: self._open(), rounds):
+            self._offer(next(self.greedy))
 
     def _open(self) -> bool:
         hopeless = self.capacity is not None and self.bound > self.capacity
@@ -89,6 +103,5 @@ class _Race:
         except search.NoFit:
             self.bound = max(self.bound, target + 1)
             return False
-        if found is not None:
-            self.best = found
+        self._offer(found)
         return found is not None

@@ -14,8 +14,9 @@ MAX_FILE_BYTES = 32 * 2**20
 
 _REQUIRED = ("id", "lower", "upper", "size")
 _OLD_NAMES = {"buffer": "id", "buffer_id": "id", "begin": "lower", "start": "lower", "end": "upper"}
-# Three decimals may be a thousands separator, and an exponent means that digits were lost.
+# Three decimals may be a thousands separator.
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]00?)?")
+_SCIENTIFIC = re.compile(r"([+-]?[0-9])\.?([0-9]{0,17})[eE]\+?([0-9]{1,2})")
 _FORMULA = re.compile(r"[=@]|[+-](?![0-9]+$)")
 
 
@@ -87,6 +88,9 @@ def _parse(rows: Iterator[tuple[int, list[str]]]) -> tuple[list[Buffer], list[st
         with_offset += bool(row.get("offset"))
     if 0 < with_offset < len(buffers):
         raise ValueError("some rows fix an offset, which is not supported; empty that column")
+    sizes = [buffer.size for buffer in buffers.values()]
+    if sizes and 2 * sizes[-1] == sum(sizes) and list(buffers)[-1].lower() in ("total", "sum"):
+        raise ValueError("the last row looks like a total; remove it, or give it another id")
     if sum(buffer.size + buffer.alignment for buffer in buffers.values()) > MAX_TOTAL_BYTES:
         raise ValueError("the sizes add up to more than the limit of 2**60")
     unused = [name for name in columns if name and name not in (*_REQUIRED, "alignment")]
@@ -95,7 +99,10 @@ def _parse(rows: Iterator[tuple[int, list[str]]]) -> tuple[list[Buffer], list[st
 
 def _buffer(row: dict[str, str], last_step_included: bool) -> Buffer:
     def number(column: str) -> int:
-        if not (found := _WHOLE_NUMBER.fullmatch(text := row.get(column, ""))):
+        text = row.get(column, "")
+        if (found := _SCIENTIFIC.fullmatch(text)) and len(found[2]) == int(found[3]):
+            return int(found[1] + found[2])  # with fewer digits, a spreadsheet may have rounded it
+        if not (found := _WHOLE_NUMBER.fullmatch(text)):
             raise ValueError(f"{column} is {text[:40]!r}, not a whole number of up to 18 digits")
         return int(found[1])
 
