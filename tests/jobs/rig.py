@@ -166,10 +166,9 @@ class Cluster:
     def host_of(self, pid):
         return next(host for host in self.hosts if pid in [p.pid for p in host.processes()])
 
-    def drive(self, job_file, *flags):
-        return self.head.start(
-            "graphmill", "run", job_file, "--json", "--address=" + self.address, *flags
-        )
+    def drive(self, job_file, *flags, env=None):
+        command = ("graphmill", "run", job_file, "--json", f"--address={self.address}")
+        return self.head.start(*command, *flags, env=env)
 
     def start_s3(self):
         require("weed")

@@ -261,7 +261,8 @@ def test_s3_goes_away_for_20_seconds(cluster, fleet):
 
 def test_a_killed_head_loses_nothing(cluster, fleet):
     fleet.add("victim", gated=True)
-    driver = cluster.drive(job := fleet.job_file())
+    impatient = {"RAY_gcs_rpc_server_reconnect_timeout_s": "10"}  # 60 by default
+    driver = cluster.drive(job := fleet.job_file(), env=impatient)
     fleet.child_of("victim")
     wait_until_good_ones_are_done(cluster, fleet, job)
     for process in cluster.head.processes():

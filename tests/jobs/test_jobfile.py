@@ -56,7 +56,7 @@ def test_a_file_saved_elsewhere_reads_the_same(tmp_path, encoding, line_end):
         ("sources: models\nouptut: out", ":2: ouptut: unknown key 'ouptut'; did you mean 'output'"),
         ("sources: models", ":1: `output` is missing"),
         (HEAD + "output: again", ":3: output: already given on line 2"),
-        (HEAD + "limtis:", ":3: limtis: unknown key"),
+        (HEAD + "on_failure:", ":3: on_failure: has no value"),
         (HEAD + "limits:\n  memroy: 1GB", ":4: limits.memroy: .* did you mean 'memory'"),
         (HEAD + "limits:\n  memory: 512", ":4: limits.memory: expected a size with its unit"),
         (HEAD + "limits:\n  time: 1:30", ":4: limits.time: expected a time"),

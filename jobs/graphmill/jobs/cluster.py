@@ -74,6 +74,7 @@ def _own_ray(cpus: int | None) -> Iterator[None]:
             "HOME": str(home),
             _USER_HOME: str(Path.home()),
             "PYTHONUSERBASE": site.getuserbase(),
+            "PYTHONPATH": os.pathsep.join(sys.path),  # so that workers find the plugins that we do
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on every system
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",

@@ -11,6 +11,7 @@ from graphmill.engine.errors import ConfigError
 from graphmill.jobs.job import Source
 from graphmill.jobs.patterns import WILDCARD, Patterns
 from graphmill.jobs.stores import Entry, normalize, open_source
+from graphmill.jobs.stores.base import folders_above
 
 _HIDDEN = re.compile(r"(^|/)\.|\.graphmill/")
 _USUAL_DATA = re.compile(r"\.onnx[._]data(_\d+)?$")
@@ -84,7 +85,7 @@ class Found:
         names = {
             name
             for name in self._names
-            if next(up for up in _folders_above(name) if up in with_any) in with_chosen
+            if next(up for up in folders_above(name) if up in with_any) in with_chosen
         }
         if not self._whole:
             names.update(name for m in models for name in self.listing.starting_with(f"{m}."))
@@ -121,11 +122,5 @@ def _is_model(name: str) -> bool:
     return name.lower().endswith(".onnx")
 
 
-def _folders_above(name: str) -> Iterator[str]:
-    while name:
-        name = name.rpartition("/")[0]
-        yield name
-
-
 def _folders_of(names: Collection[str]) -> set[str]:
-    return {folder for name in names for folder in _folders_above(name)}
+    return {folder for name in names for folder in folders_above(name)}

@@ -187,13 +187,13 @@ class Dispatcher:
         return self._plan.record(job.task).attempts
 
     def _tick(self, elapsed_s: float) -> None:
-        node_died = self._look_at_nodes()
+        nodes_changed = self._look_at_nodes()
         long_ago = time.monotonic() - _TICK_S
         jobs = [*self._watched.values()]
-        jobs += [job for job in self._out.values() if node_died or job.sent_at < long_ago]
+        jobs += [job for job in self._out.values() if nodes_changed or job.sent_at < long_ago]
         records = self._queue.store.each(lambda job: self._queue.get(job.task.name), jobs)
         for job, record in zip(jobs, records, strict=True):
-            self._inspect(job, record, elapsed_s, node_died)
+            self._inspect(job, record, elapsed_s, nodes_changed)
         if self._saw_cancel:  # one cancelled job suggests more, which need not wait their turn
             for name, record in self._queue.records().items():
                 if record.state == "cancelled" and name in self._pending:
@@ -205,7 +205,9 @@ class Dispatcher:
         wait_s = max(0.0, time.time() - oldest) if waiting else 0.0
         self._notify(lambda observer: observer.queue_changed(waiting, running, wait_s))
 
-    def _inspect(self, job: _Pending, record: Record, elapsed_s: float, node_died: bool) -> None:
+    def _inspect(
+        self, job: _Pending, record: Record, elapsed_s: float, nodes_changed: bool
+    ) -> None:
         """Claims expire by our own clock, so that machines need not agree on the time."""
         if record.state == "running":
             job.silent_s = job.silent_s + elapsed_s if record.number == job.seen else 0.0
@@ -216,10 +218,16 @@ class Dispatcher:
                 )
                 self._route(self._withdraw(job), self._take_back(job, record, lost))
             return
-        # Ray may never answer for a task on a frozen node, whatever the task had got to.
+        # Ray may never answer for a task on a frozen node, or for one that the new set of nodes
+        # cannot hold. So a task that is not seen to run is sent again.
         moved_on = record.number != self._plan.record(job.task).number
         job.silent_s = job.silent_s + elapsed_s if moved_on else 0.0
-        if job.ref is None or node_died or record.state == "cancelled" or job.silent_s >= CLAIM_S:
+        if (
+            job.ref is None
+            or nodes_changed
+            or record.state == "cancelled"
+            or job.silent_s >= CLAIM_S
+        ):
             if job.ref and record.state == "queued":  # fence it, lest it claim and then be killed
                 if not (fenced := self._queue.advance(record)):
                     return
@@ -248,7 +256,7 @@ class Dispatcher:
         self._queue.store.each(release, jobs)
 
     def _look_at_nodes(self) -> bool:
-        """Learn which nodes can work, and say whether one has died."""
+        """Learn which nodes can work, and say whether they have changed."""
         before = self._nodes
         self._nodes = {
             node["NodeID"]: node["Resources"]
@@ -260,7 +268,7 @@ class Dispatcher:
             size = f"Ray has {self._cpus()} CPUs on {len(self._nodes)} node(s)"
             note = size if self._nodes else "waiting for a node with CPUs to join"
             self._notify(lambda observer: observer.noted(note))
-        return bool((before or {}).keys() - self._nodes.keys())
+        return changed
 
     def _cpus(self) -> int:
         return int(sum(node["CPU"] for node in (self._nodes or {}).values()))

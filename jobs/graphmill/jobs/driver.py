@@ -97,7 +97,11 @@ class _Driver:
         plan = self._plan
         if not tasks or self._stop.is_set():
             return
-        plan.records |= {r.name: r for r in plan.queue.store.each(self._enqueue, tasks)}
+        try:
+            plan.records |= {r.name: r for r in plan.queue.store.each(self._enqueue, tasks)}
+        except OSError as error:
+            remedy = "--state puts it in another bucket, or a folder that allows hard links"
+            raise OSError(f"cannot write the queue at {plan.state}: {error}; {remedy}") from error
         if self._stop.is_set():
             return
         threads = max(task.recipe.terms.threads for task in tasks)

@@ -31,9 +31,12 @@ _PR_SET_PDEATHSIG = 1
 _PARENT_CHECK_S = 0.25
 _FORK_SAFE = ("graphmill.", "numpy.", "onnx.", "onnx_ir.", "onnxruntime.", "ortools.")
 _WARM_UP = """<ir_version: 10, opset_import: ["": 18]>
-g (float[N, 2] x) => (float[N, 2] y) <float[2] c = {1, 2}> {
-    d = Add(c, c)
-    y = Mul(x, d)
+g (float[N, 2] x) => (float[N, 2] y) <float[2] c = {1, 2}, float[2, 2] w = {1, 2, 3, 4}> {
+    twice = Add(c, c)
+    product = MatMul(x, w)
+    same = Identity(product)
+    sum = Add(same, twice)
+    y = Relu(sum)
 }"""
 
 

@@ -70,7 +70,8 @@ class Isolator:
         self._preload = answers.get("preload", [])
         if "reply" not in answers:
             code: int = answers["exit"] if "exit" in answers else server.wait()
-            raise Setback("crash", _ending(code) + _where(log))
+            cause = "crash" if "exit" in answers else "worker_lost"  # the child's, or the server's
+            raise Setback(cause, _ending(code) + _where(log))
         if limits.scratch:
             check_scratch(used_bytes(scratch), limits)
         return answers["reply"]

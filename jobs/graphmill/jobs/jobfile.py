@@ -106,7 +106,7 @@ class _Document:
         return self._scalar(node, key)
 
     def _items(self, node: yaml.MappingNode, key: Key) -> Iterator[tuple[str, Any]]:
-        """Merged tables come first, so that the table's own keys win. An empty key is left out."""
+        """Merged tables come first, so that the table's own keys win."""
         seen: dict[str, int] = {}
         for name, value in sorted(node.value, key=lambda item: item[0].tag != _MERGE):
             line = name.start_mark.line + 1
@@ -122,8 +122,7 @@ class _Document:
             if name.value in seen:
                 raise self.error((*key, name.value), f"already given on line {seen[name.value]}")
             seen[name.value] = line
-            if value.tag != _NULL or name.value not in _keys_under((*key, name.value)):
-                yield name.value, self._value(value, (*key, name.value))
+            yield name.value, self._value(value, (*key, name.value))
 
     def _scalar(self, node: yaml.Node, key: Key) -> Any:
         """Values stay as typed, and the schema gives them types.
@@ -131,7 +130,7 @@ class _Document:
         YAML's own guesses would make a number of a folder named 2026, 010 or 1:30.
         """
         if node.tag == _NULL:
-            return None
+            raise self.error(key, "has no value; give it one, or remove it")
         text: str = node.value
         named = tuple(part for part in key if isinstance(part, str))
         if named[:1] == ("overrides",):

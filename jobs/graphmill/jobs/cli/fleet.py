@@ -9,11 +9,13 @@ from contextlib import closing, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, NoReturn
 
+import click
+
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.settings import Settings, parse_options
 from graphmill.jobs.cli.flags import given, take_outlets
 from graphmill.jobs.cli.progress import Display
-from graphmill.jobs.cli.wording import print_json, say
+from graphmill.jobs.cli.wording import print_json, printable, say
 from graphmill.jobs.driver import run_job
 from graphmill.jobs.job import Job, Source
 from graphmill.jobs.metrics.options import Outlets
@@ -96,11 +98,11 @@ def _show_plan(plan: Plan, prune: bool, as_json: bool) -> None:
     companions = plan.companions({task.name for task in (*plan.to_do, *plan.settled)})
     copies = [(task, "copy", why) for task in companions.values() if (why := plan.why(task))]
     orphans = [record.name for record in plan.orphans() if record.name in plan.output_stamps]
-    for task, action, reason in (*rows, *copies):
+    lines = [(action, task.name, why) for task, action, why in (*rows, *copies)]
+    lines += [("remove" if prune else "leave", name, "its source is gone") for name in orphans]
+    for action, name, reason in lines:
         if reason != "unchanged":
-            say(f"{action:8} {task.name}: {reason}")
-    for name in orphans:
-        say(f"{'remove' if prune else 'leave':8} {name}: its source is gone")
+            click.echo(printable(f"{action:8} {name}: {reason}"), err=as_json)
     for note in plan.notes:
         say(note)
     say(f"Dry run: {len(plan.to_do)} of {len(plan.models)} model(s) would be optimized")

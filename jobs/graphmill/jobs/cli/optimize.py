@@ -37,6 +37,9 @@ def command(sources: tuple[str, ...], output: str, **flags: Any) -> None:
         run_and_exit(job_of_arguments(sources, output, settings), **flags)
     target = Path(output, source.name) if output.endswith("/") or Path(output).is_dir() else output
     refuse_package_cache(str(Path(target).absolute()))
+    for name in ("address", "on_failure", "prune", "state"):
+        if flags[name]:
+            say(f"--{name.replace('_', '-')} has no effect on one file")
     if flags["dry_run"]:
         say(f"{source}: would be optimized into {target}")
         return

@@ -44,7 +44,8 @@ class Display(Observer):
     def queue_changed(self, waiting: int, running: int, oldest_wait_s: float) -> None:
         text = f"{running} running, {waiting} waiting"
         self._bar.update(self._task, description=text)
-        if not self._console.is_terminal and time.monotonic() - self._logged_at > _LOG_EVERY_S:
+        quiet_s = time.monotonic() - self._logged_at
+        if waiting + running and not self._console.is_terminal and quiet_s > _LOG_EVERY_S:
             self.noted(text)
 
     def retried(self, name: str, cause: str, error: str) -> None:

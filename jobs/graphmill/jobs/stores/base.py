@@ -1,7 +1,7 @@
 """What a job needs from a place that holds files."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -16,6 +16,13 @@ class Entry(NamedTuple):
     size_bytes: int
     stamp: str
     """Changes whenever the content may have."""
+
+
+def folders_above(name: str) -> Iterator[str]:
+    """From the nearest to the top, which is the empty name."""
+    while name:
+        name = name.rpartition("/")[0]
+        yield name
 
 
 class Readable(ABC):

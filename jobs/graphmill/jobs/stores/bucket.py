@@ -15,7 +15,7 @@ from obstore.store import from_url
 
 from graphmill.engine.errors import ConfigError
 from graphmill.jobs.redaction import redact
-from graphmill.jobs.stores.base import Entry, Store
+from graphmill.jobs.stores.base import Entry, Store, folders_above
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # Ride out a minute or two away, and notice the store's return well within a claim's life.
 _RETRY: RetryConfig = {
-    "max_retries": 100,
+    "max_retries": 1000,
     "retry_timeout": timedelta(seconds=90),
     "backoff": {"max_backoff": timedelta(seconds=2)},
 }
@@ -49,9 +49,13 @@ class Bucket(Store):
                 objects = self._store.list(folder or None).collect()
             else:
                 objects = self._store.list_with_delimiter(folder or None)["objects"]
+        entries = {meta["path"]: _entry(meta) for meta in objects}
         # Consoles mark a folder with an empty object, which obstore lists as a file of that name.
-        folders = {str(up) for meta in objects for up in _folders_above(meta["path"])} | {""}
-        return {meta["path"]: _entry(meta) for meta in objects if meta["path"] not in folders}
+        markers = {folder for name in entries for folder in folders_above(name)} | {""}
+        empty = [name for name, e in entries.items() if not e.size_bytes and name not in markers]
+        found = self.each(self.stat, empty)
+        markers.update(name for name, entry in zip(empty, found, strict=True) if not entry)
+        return {name: entry for name, entry in entries.items() if name not in markers}
 
     def stat(self, name: str) -> Entry | None:
         with suppress(FileNotFoundError), self._faults(name):
@@ -98,11 +102,6 @@ class Bucket(Store):
             raise FileNotFoundError(f"{self.locate(name)} does not exist") from None
         except (exceptions.BaseError, ValueError) as error:
             raise OSError(f"{self.locate(name)}: {_brief(error)}") from None
-
-
-def _folders_above(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path
 
 
 def _entry(meta: ObjectMeta) -> Entry:

@@ -46,8 +46,8 @@ class Folder(Store):
         except (FileNotFoundError, NotADirectoryError):
             return
         for child in children:
-            if child.name == "lost+found":  # at the top of a volume, and only for root
-                continue
+            if child.name == "lost+found" or (self._foreign and child.name.startswith(".")):
+                continue  # of no use, often large, and not always ours to read
             try:
                 status = child.stat()
             except OSError as error:

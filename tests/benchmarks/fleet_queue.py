@@ -1,0 +1,108 @@
+"""How fast the queue is. From the project's root:
+
+python -m tests.benchmarks.fleet_queue throughput [--models 2000]
+python -m tests.benchmarks.fleet_queue workers CORPUS
+python -m tests.benchmarks.fleet_queue growth [--models 10000]
+"""
+
+import argparse
+import multiprocessing
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from graphmill.jobs.driver import run_job
+from graphmill.jobs.job import Job
+from graphmill.jobs.observer import Observer
+
+
+class Stopwatch(Observer):
+    """From the first job handed to Ray to the last result, which leaves out Ray's start and end."""
+
+    first = last = machine_cpu_s = 0.0
+
+    def started(self, name):
+        self.first = self.first or time.perf_counter()
+
+    def finished(self, result):
+        self.last = time.perf_counter()
+
+    def queue_changed(self, waiting, running, oldest_wait_s):
+        if not waiting + running:  # the end, while Ray's processes are still there to ask
+            family = psutil.Process().children(recursive=True)
+            self.machine_cpu_s = sum(sum(p.cpu_times()[:4]) for p in family) + time.process_time()
+
+
+def measure(**keys):
+    """Run a job in a fresh process, so that the time and the memory are its driver's alone."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(_measure, keys).result()
+
+
+def _measure(keys):
+    watch, start = Stopwatch(), time.perf_counter()
+    run = run_job(Job(**keys), observers=[watch])
+    assert all(model.status == "done" for model in run.models), run.failures()[:3]
+    return {
+        "models": len(run.models),
+        "verified": sum(model.verification == "verified" for model in run.models),
+        "total_s": round(time.perf_counter() - start, 1),
+        "working_s": round(watch.last - watch.first, 1),
+        "all_cpu_s": round(watch.machine_cpu_s, 1),
+        "driver_cpu_s": round(time.process_time(), 1),
+        "driver_peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+    }
+
+
+def make_models(folder, count):
+    """Distinct models of 20 nodes."""
+    from tests.jobs.fleet import tiny_model
+
+    folder.mkdir()
+    for seed in range(count):
+        (folder / f"{seed}.onnx").write_bytes(tiny_model(seed, layers=5).SerializeToString())
+    return str(folder)
+
+
+def throughput(scratch, args):
+    source = make_models(scratch / "in", args.models or 2000)
+    found = measure(sources=source, output=str(scratch / "out"), workers=2)
+    print(found, f"{found['models'] / found['total_s']:.1f} models a second, Ray's start included")
+
+
+def workers(scratch, args):
+    source = {"path": args.corpus, "companions": False}
+    runs = [measure(sources=source, output=str(scratch / str(n)), workers=n) for n in (1, 2)]
+    print(*runs, f"{runs[0]['working_s'] / runs[1]['working_s']:.2f} times faster on two", sep="\n")
+
+
+def growth(scratch, args):
+    most, runs = args.models or 10_000, []
+    for count in (most // 10, most):
+        source, output = make_models(scratch / f"in{count}", count), str(scratch / f"out{count}")
+        runs.append(measure(sources=source, output=output, workers=2, verify=False))
+        print(runs[-1], flush=True)
+    print({key: round(runs[1][key] / runs[0][key], 1) for key in runs[0] if "driver" in key})
+
+    start = time.perf_counter()
+    command = [sys.executable, "-X", "importtime", "-m", "graphmill", "optimize", source]
+    again = subprocess.run([*command, "-o", output, "--no-verify"], capture_output=True, text=True)
+    assert f"{most} cached" in again.stderr and "| ray\n" not in again.stderr
+    print(f"rerun over {most} unchanged models, without Ray: {time.perf_counter() - start:.1f} s")
+
+
+if __name__ == "__main__":
+    benchmarks = {function.__name__: function for function in (throughput, workers, growth)}
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("benchmark", choices=benchmarks)
+    parser.add_argument("corpus", nargs="?")
+    parser.add_argument("--models", type=int)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        benchmarks[arguments.benchmark](Path(folder), arguments)
