@@ -11,10 +11,18 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphmill.engine import Settings, Shapes, load_model, load_plugins, open_session, run_chain
+from graphmill.engine import (
+    Settings,
+    Shapes,
+    load_model,
+    load_plugins,
+    open_session,
+    run_chain,
+    sample_inputs,
+)
 from graphmill.engine.storage.save import to_proto
 from graphmill.plugins.inplace.check import check_plan
-from graphmill.plugins.inplace.execute import run_in_arena, sample_feeds
+from graphmill.plugins.inplace.execute import run_in_arena
 from graphmill.plugins.inplace.options import Inplace
 from graphmill.plugins.inplace.packing.effort import Effort
 from graphmill.plugins.inplace.planner import make_plan
@@ -66,7 +74,7 @@ def measure(name, model):
     seconds = time.process_time() - start
     one = Inplace(overwrite_inputs=True, policy="single-use", order="keep")
     baseline = make_plan(model, shapes, one, Effort.within(one.time_limit_s))
-    feeds = sample_feeds(model, shapes)
+    feeds = sample_inputs(model, Settings(), {})
     ordinary = open_session(to_proto(model).SerializeToString()).run(None, feeds)
     outputs = run_in_arena(model, plan, feeds)
     exact = all(

@@ -12,7 +12,13 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphmill.engine import Shapes, is_pure, op_name, subgraphs, walk
-from graphmill.plugins.inplace.kernels import SHAPE_READERS, VIEWS, carried, kernels_of
+from graphmill.plugins.inplace.kernels import (
+    SHAPE_READERS,
+    VIEWS,
+    carried,
+    kernels_of,
+    loop_counters,
+)
 from graphmill.plugins.inplace.options import Inplace
 from graphmill.plugins.inplace.plan import Plan, Sharing
 
@@ -44,6 +50,7 @@ class _Replay:
         self.steps: dict[str, list[Sharing]] = defaultdict(list)
         for step in plan.steps:
             self.steps[step.graph].append(step)
+        self.counters: set[Value] = set()
         self.memory: list[_Contents] = []
         self.contents: dict[Value, _Contents | None] = {}
         """For each value computed so far; None outside the arena."""
@@ -93,6 +100,7 @@ class _Replay:
         # A loop may run again, so all that its body uses from outside must survive a whole trip.
         bodies = subgraphs(node)
         outer = [v for body in bodies for v in _used_in(body) if v in self.contents]
+        self.counters.update(loop_counters(node))
         for number, body in enumerate(bodies):
             self.graph(body, f"{step.graph}/{step.node}.{number}")
         self._read([*outer, *outputs], reader)
@@ -113,7 +121,7 @@ class _Replay:
     def _extent(self, value: Value) -> tuple[int, int] | None:
         """The number of elements, and the bits of each."""
         shape, dtype = self.shapes.shape(value), self.shapes.dtype(value)
-        count = None if shape is None else math.prod(shape)
+        count = 1 if value in self.counters else None if shape is None else math.prod(shape)
         return (count, dtype.bitwidth) if isinstance(count, int) and dtype else None
 
     def _view(self, node: ir.Node, path: str) -> None:

@@ -14,6 +14,7 @@ from graphmill.plugins.inplace.kernels import (
     VIEWS,
     carried,
     kernels_of,
+    loop_counters,
 )
 from graphmill.plugins.inplace.options import Inplace
 
@@ -68,6 +69,7 @@ class Dataflow:
         """For each activation, the value whose bytes it is: itself, unless it is a view."""
         self.size_bytes: dict[Value, int] = {}
         """For each owner whose size is known."""
+        self._single: set[Value] = set()
         self.main = self._flow(model.graph, "")
 
     def _flow(self, graph: ir.Graph, path: str) -> Flow:
@@ -78,6 +80,7 @@ class Dataflow:
         local = {*graph.inputs, *graph.initializers.values()}
         for index, node in enumerate(graph):
             inner = enumerate(subgraphs(node))
+            self._single.update(loop_counters(node))
             bodies = [self._flow(body, f"{path}/{index}.{number}") for number, body in inner]
             step = Step(node, index, bodies, {v: None for body in bodies for v in body.captured})
             used = [value for value in (*node.inputs, *step.captured) if value is not None]
@@ -104,7 +107,7 @@ class Dataflow:
 
     def _count(self, value: Value) -> Dim | None:
         shape = self.shapes.shape(value)
-        return None if shape is None else math.prod(shape)
+        return 1 if value in self._single else None if shape is None else math.prod(shape)
 
     def _bits(self, value: Value) -> int | None:
         dtype = self.shapes.dtype(value)

@@ -77,3 +77,9 @@ def carried(node: ir.Node) -> list[Carried]:
         count -= node.attributes["num_scan_inputs"].as_int()
         return [Carried(index, index, index) for index in range(count)]
     return []
+
+
+def loop_counters(node: ir.Node) -> list[ir.Value]:
+    """A Loop's trip number and conditions, which have one element whatever their rank."""
+    bodies = subgraphs(node) if op_name(node) == "Loop" else []
+    return [value for body in bodies for value in (*body.inputs[:2], *body.outputs[:1])]

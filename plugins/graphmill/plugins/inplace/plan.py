@@ -28,7 +28,7 @@ class Tensor(BaseModel):
     name: str
     dtype: str
     shape: list[int] | None
-    """None for a view whose shape depends on data."""
+    """None where only the bytes are known, as for a view whose shape depends on data."""
     bytes: int
     offset: int
     buffer: int

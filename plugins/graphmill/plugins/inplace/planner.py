@@ -90,7 +90,9 @@ def make_plan(model: ir.Model, shapes: Shapes, options: Inplace, effort: Effort)
     ):
         packing = min(packing, best.pack(effort, options.budget), key=lambda p: p.arena_bytes)
     for other in timelines if packing.arena_bytes > lowest_peak else ():
-        if other.peak_bytes < packing.arena_bytes and other.blocks != best.blocks:
+        # With fewer views, more tensors can be of unknown size, which is no saving.
+        is_rival = len(other.block_of) == len(best.block_of) and other.blocks != best.blocks
+        if is_rival and other.peak_bytes < packing.arena_bytes:
             attempt = other.pack(effort.share(0.5))
             if attempt.arena_bytes < packing.arena_bytes:
                 best, packing = other, attempt
