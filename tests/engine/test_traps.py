@@ -14,7 +14,7 @@ def test_default_chain_survives(name):
 
 
 def test_raising_the_opset_survives():
-    assert_conforms("fold", "patterns", registry=REGISTRY, opset=23)
+    assert_conforms("fold", "patterns", registry=REGISTRY, opset=21)
 
 
 def test_a_careless_rule_is_caught_by_the_traps_for_its_mistakes():

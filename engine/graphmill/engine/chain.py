@@ -13,7 +13,8 @@ from graphmill.engine.context import Context
 from graphmill.engine.errors import ConfigError, ModelError, unknown_name
 from graphmill.engine.graphs import count_operators, sort_model
 from graphmill.engine.host import Pass, Registry
-from graphmill.engine.prepare import finish, prepare, unused_dims
+from graphmill.engine.operators import NEWEST_OPSET
+from graphmill.engine.prepare import finish, prepare
 from graphmill.engine.result import PassReport
 from graphmill.engine.settings import Group, Options, Settings, parse_options
 
@@ -49,6 +50,8 @@ def plan_chain(settings: Settings, registry: Registry) -> list[Stage]:
     for name in settings.skip:
         if name not in rules and name not in registry.passes:
             raise unknown_name("rule", name, [*rules, *registry.passes])
+    if settings.opset and settings.opset > NEWEST_OPSET:
+        raise ConfigError(f"opset {settings.opset} does not exist; the newest is {NEWEST_OPSET}")
     given = {
         name: parse_options(registry.find(name).options, values, name)
         for name, values in settings.options.items()
@@ -99,16 +102,15 @@ def run_chain(load: Callable[[], ir.Model], settings: Settings, registry: Regist
     stages = plan_chain(settings, registry)
     errors: dict[str, str] = {}
     while True:
-        model = load()
-        passed_over = unused_dims(model.graph, settings.dims)
-        ctx = Context(prepare(model, settings), settings, registry)
+        model, notes = prepare(load, settings)
+        ctx = Context(model, settings, registry)
         reports = {
             step.name: PassReport(name=step.name, error=errors.get(step.name))
             for stage in stages
             for step, _ in stage.steps
         }
         for report in list(reports.values())[:1]:
-            report.warnings += passed_over
+            report.warnings += notes
         try:
             for stage in stages:
                 _run_stage(ctx, stage, reports)

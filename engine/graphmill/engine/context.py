@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
@@ -21,8 +20,12 @@ if TYPE_CHECKING:
     from graphmill.engine.host import Registry
     from graphmill.engine.rewrite.rule import Rule
 
-Runner = Callable[[Path, Mapping[str, Any]], Mapping[str, Any]]
-"""Takes the result's path less `.onnx`, and inputs by name; returns outputs by name."""
+Runner = Callable[..., Mapping[str, Any]]
+"""Takes the result's path less `.onnx`, and inputs by name; returns outputs by name.
+
+A third parameter receives a function that opens a model file as a session, with random operators
+seeded as the source's are.
+"""
 
 
 @dataclass

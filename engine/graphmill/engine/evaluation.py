@@ -119,7 +119,7 @@ def _check_bounded(
     inner = [n.op_type for graph in subgraphs(node) for n in walk(graph)]
     if {"ConstantOfShape", "Div", "Expand", "Loop", "Mod", "Range", "Tile"}.intersection(inner):
         raise Unknown
-    trips = node.inputs[0]
+    trips = node.inputs[0] if node.inputs else None
     if node.op_type == "Loop" and (not trips or (constants[trips].numpy() > MAX_TRIPS).any()):
         raise Unknown
 

@@ -1,6 +1,7 @@
 """Raising a model's opset in place, without reading its weights."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ import onnx_ir as ir
 
 from graphmill.engine.errors import ModelError
 from graphmill.engine.graphs import bodies, walk
-from graphmill.engine.operators import NEWEST_OPSET, OLDEST_OPSET, refers_to_caller, signature
+from graphmill.engine.operators import OLDEST_OPSET, Signature, refers_to_caller, signature
 from graphmill.engine.rewrite.editor import Ledger
+from graphmill.engine.runtime import import_runtime
 from graphmill.engine.shapes.inference import Shapes
 from graphmill.engine.shapes.site import Site, Unknown, static
 
@@ -152,55 +154,89 @@ _CHANGES: dict[str, list[tuple[int, Callable[[_Upgrade], None]]]] = {
 """By operator: the opset at which more changed than attributes becoming inputs."""
 
 
-def _upgrade(u: _Upgrade) -> None:
-    site, node = u.site, u.node
-    if site.signature is None:
-        return  # not the standard's, though in its domain
-    changes = [
-        c for since, c in _CHANGES.get(node.op_type, ()) if (site.opset or 0) < since <= u.opset
-    ]
-    if changes and refers_to_caller(node):
-        raise Unknown
-    for change in changes:
-        change(u)
-    new = signature("", node.op_type, u.opset)
-    if new is None or new.schema.since_version > max(REVIEWED_OPSET, site.opset or 0):
-        raise Unknown
-    if new.schema.deprecated and node.op_type != "GroupNormalization":  # which came back in 21
-        raise Unknown
-    for name in [name for name in node.attributes if name not in new.defaults]:
-        attr = node.attributes.pop(name)
+class OpsetBlocked(ModelError):
+    """An operator keeps the model from going past the opset `limit`."""
+
+    def __init__(self, reason: str, limit: int) -> None:
+        super().__init__(reason)
+        self.limit = limit
+
+
+@cache
+def _kernels() -> dict[str, list[range]]:
+    """The versions at which onnxruntime implements each standard operator."""
+    found: dict[str, list[range]] = {}
+    for kernel in import_runtime().capi._pybind_state.get_all_opkernel_def():
+        if not kernel.domain and kernel.provider == "CPUExecutionProvider":
+            first, last = kernel.version_range
+            # An open range covers only the version of the operator that it was written for.
+            found.setdefault(kernel.op_name, []).append(
+                range(first, (last if last < 1000 else first) + 1)
+            )
+    return found
+
+
+def _runs(known: Signature) -> bool:
+    schema = known.schema
+    if any(schema.since_version in versions for versions in _kernels().get(schema.name, ())):
+        return True
+    return bool(schema.has_function or schema.has_context_dependent_function)
+
+
+def _move_attributes(u: _Upgrade, old: Signature, new: Signature) -> None:
+    """Attributes that the new version lacks became inputs, or must have been at their default."""
+    for name in [name for name in u.node.attributes if name not in new.defaults]:
+        attr = u.node.attributes.pop(name)
         formal = "K" if name == "k" else name
         if formal in new.inputs and not attr.is_ref():
             is_float = attr.type in (ir.AttributeType.FLOAT, ir.AttributeType.FLOATS)
             value = [attr.value] if name == "k" else attr.value
             u.put(new.inputs.index(formal), np.array(value, np.float32 if is_float else np.int64))
-        elif attr.is_ref() or attr.value != site.signature.defaults.get(name):
+        elif attr.is_ref() or attr.value != old.defaults.get(name):
             raise Unknown
-    if not new.accepts([site.fact().dtype] if site.has(0) else []):
-        raise Unknown
+
+
+def _upgrade(u: _Upgrade) -> None:
+    site, node, old = u.site, u.node, u.site.signature
+    if node.domain or old is None or site.opset is None:
+        return  # not the standard's
+    label = f"{node.op_type} node {node.name!r}"
+    since = u.opset
+    try:
+        for since, change in _CHANGES.get(node.op_type, ()):
+            if site.opset < since <= u.opset:
+                if refers_to_caller(node):
+                    raise Unknown
+                change(u)
+        new = signature("", node.op_type, u.opset) or old
+        since = new.schema.since_version
+        if since <= site.opset:
+            return
+        if since > REVIEWED_OPSET or new.schema.deprecated:
+            raise Unknown
+        if not new.accepts([site.fact().dtype] if site.has(0) else []):
+            raise Unknown
+        _move_attributes(u, old, new)
+    except Unknown:
+        raise OpsetBlocked(f"{label} has no equivalent in opset {since}", since - 1) from None
+    if _runs(old) and not _runs(new):
+        raise OpsetBlocked(f"onnxruntime cannot run {label} in opset {since}", since - 1)
 
 
 def raise_opset(model: ir.Model, opset: int) -> None:
-    """Bring the standard operators up to `opset`. A model that is there or beyond stays as it is."""
+    """Bring the standard operators up to `opset`. A model that is there or beyond stays as it is.
+
+    After OpsetBlocked the model is half raised, and must be loaded anew.
+    """
     shapes, ledger = Shapes(model), Ledger(model)
     for body in bodies(model):
         current = body.opset_imports.get("", opset)
         if current >= opset:
             continue
-        if current < OLDEST_OPSET or opset > NEWEST_OPSET:
-            known = f"{OLDEST_OPSET} to {NEWEST_OPSET}"
-            raise ModelError(f"cannot raise opset {current} to {opset}: only {known} are known")
-        nodes = list(walk(body))
-        for site in [shapes.infer(node, body.opset_imports) for node in nodes]:
-            try:
-                if not site.node.domain:
-                    _upgrade(_Upgrade(site, opset, ledger))
-            except Unknown:
-                raise ModelError(
-                    f"cannot raise opset {current} to {opset}: {site.node.op_type} node "
-                    f"{site.node.name!r} has no equivalent there; keep this model's opset"
-                ) from None
+        if current < OLDEST_OPSET:
+            raise OpsetBlocked(f"opsets before {OLDEST_OPSET} cannot be raised", current)
+        for site in [shapes.infer(node, body.opset_imports) for node in walk(body)]:
+            _upgrade(_Upgrade(site, opset, ledger))
         body.opset_imports[""] = opset
         needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
         model.ir_version = max(model.ir_version, needed)

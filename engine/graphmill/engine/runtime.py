@@ -23,7 +23,7 @@ def open_session(
 
     `libraries` are shared libraries of custom operators.
     """
-    ort = _import_runtime()
+    ort = import_runtime()
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads
@@ -42,12 +42,12 @@ def open_session(
 def check_library(path: str) -> None:
     """Raise ConfigError unless onnxruntime can load these custom operators."""
     try:
-        _import_runtime().SessionOptions().register_custom_ops_library(str(Path(path).absolute()))
+        import_runtime().SessionOptions().register_custom_ops_library(str(Path(path).absolute()))
     except Exception as error:  # its exceptions share no narrower base
         raise ConfigError(f"custom operators: {runtime_message(error)}") from None
 
 
-def _import_runtime() -> ModuleType:
+def import_runtime() -> ModuleType:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when onnxruntime is imported
     return import_module("onnxruntime")
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from graphmill.engine.graphs import op_name
 from graphmill.engine.operators import COMMUTATIVE, refers_to_caller
+from graphmill.engine.rewrite.spelling import check_spelling
 from graphmill.engine.shapes.site import Site, Unknown
 
 if TYPE_CHECKING:
@@ -146,6 +147,15 @@ class Call(Pattern):
         return ((name, depth + 1) for inner in self.inputs for name, depth in inner.paths())
 
 
+def captures(pattern: object) -> set[str]:
+    """The names of the values and attributes that a match can capture."""
+    if isinstance(pattern, Var):
+        return {pattern.name} | captures(pattern.inner)
+    if isinstance(pattern, Call):
+        return set().union(*map(captures, [*pattern.inputs, *pattern.attributes.values()]))
+    return set().union(*map(captures, pattern.options if isinstance(pattern, Either) else ()))
+
+
 def _setting(site: Site, name: str) -> Any:
     """An attribute, or the constant input that later opsets have in its place."""
     if name == "perm" and site.node.op_type == "Transpose":
@@ -182,6 +192,7 @@ class Operators:
 
     def __call__(self, *names: str) -> Callable[..., Pattern]:
         def call(*operands: Operand, **attributes: Any) -> Pattern:
+            check_spelling(names, attributes)
             inputs = tuple(
                 operand if isinstance(operand, Pattern) else filled_with(operand)
                 for operand in operands

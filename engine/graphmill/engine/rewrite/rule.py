@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, overload
 
 import onnx_ir as ir
 
+from graphmill.engine.errors import ConfigError, unknown_name
 from graphmill.engine.operators import refers_to_caller
-from graphmill.engine.rewrite.pattern import Bindings, Call, Pattern, Var
-from graphmill.engine.settings import Math
+from graphmill.engine.rewrite.pattern import Bindings, Call, Pattern, Var, captures
+from graphmill.engine.settings import MATH_LEVELS, Math
 
 if TYPE_CHECKING:
     from graphmill.engine.rewrite.builder import Builder
@@ -84,6 +85,17 @@ def _call(function: Function, b: Builder, found: Bindings) -> Any:
     return function(b, *map(found.get, _parameters(function)))
 
 
+def _check_captures(name: str, patterns: Sequence[Pattern], *users: Var | Function | None) -> None:
+    captured = set[str]().union(*map(captures, patterns))
+    for user in filter(None, users):
+        wanted = [user.name] if isinstance(user, Var) else _parameters(user)
+        if missing := [parameter for parameter in wanted if parameter not in captured]:
+            raise ConfigError(
+                f"rule {name} uses {missing[0]!r}, which its pattern does not capture; "
+                f"it captures {', '.join(sorted(captured)) or 'nothing'}"
+            )
+
+
 @overload
 def rule(
     name: str, *patterns: Pattern, when: Function | None = None, math: Math = "safe"
@@ -109,12 +121,15 @@ def rule(
     A second pattern is a second root, which shares a captured value with the first.
     `math` is the lowest `--math` level at which the rule holds.
     """
-    if len(patterns) not in (1, 2):
-        raise ValueError(f"rule {name} needs one pattern or two")
+    if len(patterns) not in (1, 2) or not all(isinstance(one, Pattern) for one in patterns):
+        raise ConfigError(f"rule {name} needs one pattern or two, such as op.Relu(x)")
+    if math not in MATH_LEVELS:
+        raise unknown_name("math level", math, MATH_LEVELS)
     if len(patterns) == 2 and not dict(patterns[0].paths()).keys() & dict(patterns[1].paths()):
-        raise ValueError(f"the two patterns of rule {name} share no captured value")
+        raise ConfigError(f"the two patterns of rule {name} share no captured value")
 
     def define(target: Var | Function) -> Rule:
+        _check_captures(name, patterns, target, when)
         summary = "" if isinstance(target, Var) else (target.__doc__ or "").partition("\n")[0]
         return Rule(name, patterns, target, when, math, summary)
 

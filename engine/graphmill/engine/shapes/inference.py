@@ -56,7 +56,7 @@ class Shapes:
         return self.fact(value).elements
 
     def fact(self, value: ir.Value) -> Fact:
-        if value not in self._facts and value.producer() is not None and not self._is_complete:
+        if value not in self._facts and value.const_value is None and not self._is_complete:
             self._is_complete = True
             for body in bodies(self._model):
                 for node in body:
