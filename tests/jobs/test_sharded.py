@@ -98,8 +98,9 @@ def test_one_job_takes_real_models_through_the_whole_chain_to_s3(cluster, tmp_pa
     for name in names:
         shutil.copyfile(download(name), source / f"{name}.onnx")
     cluster.start_s3()
+    cluster.copy(source, "s3://fleet/in")  # which makes the bucket
     job = cluster.head.start(
-        *("graphmill", "optimize", source, "-o", "s3://fleet/chain", "--chain", CHAIN),
+        *("graphmill", "optimize", "s3://fleet/in", "-o", "s3://fleet/chain", "--chain", CHAIN),
         *("--set", "layout.devices=2", "--strict", "--json", "--address", cluster.address),
     )
     models = outcomes(job)

@@ -65,8 +65,9 @@ def open_sharded(
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        nodes = (node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
-        if (room := sum(int(cpus // threads) for cpus in nodes)) < len(ranks):
+        nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+        room = sum(int(node["Resources"].get("CPU", 0) // threads) for node in nodes)
+        if room < len(ranks):
             raise ConfigError(
                 f"{folder} has {len(ranks)} ranks, but the cluster has CPUs for {room} "
                 f"at {threads} each"
@@ -75,12 +76,11 @@ def open_sharded(
         stack.callback(ray.util.remove_placement_group, group)  # which ends the actors too
         if not group.wait(timeout_s):
             raise TimeoutError(f"the cluster had no free CPUs for {len(ranks)} ranks")
-        remote: Any = ray.remote(num_cpus=threads, max_concurrency=3)(RankActor)
-        actors = [
-            remote.options(
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank)
-            ).remote()
-            for rank in ranks
+        remote = ray.remote(RankActor)
+        places = (PlacementGroupSchedulingStrategy(group, rank) for rank in ranks)
+        actors: list[Any] = [
+            remote.options(num_cpus=threads, max_concurrency=3, scheduling_strategy=place).remote()
+            for place in places
         ]
         for rank, actor in enumerate(actors):
             for path in sorted((folder / stage_file(rank, 0)).parent.glob("*.onnx*")):

@@ -45,7 +45,7 @@ def _annotate(
     program, layouts, factors = plan.program, {}, {}
     # Sizes at which no dynamic dimension is too short to be split.
     dims = {name: size * plan.mesh.size for name, size in program.dims.items()}
-    for value in (*node.inputs, *node.outputs):
+    for value in filter(None, (*node.inputs, *node.outputs)):
         if value not in placements or (shape := program.shapes.shape(value)) is None:
             continue
         views = placements[value].views(plan.mesh)

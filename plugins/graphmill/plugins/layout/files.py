@@ -183,7 +183,7 @@ class _Writer:
                 np.require(array, requirements="C"), tensor.dtype, name=self.name(tile)
             )
 
+        shape = ir.Shape(self._tile_shape(tile, rank) if placement.splits else tensor.shape.numpy())
         if tensor.dtype is ir.DataType.STRING:
-            return ir.StringTensor(tensor.numpy(), shape=tensor.shape)
-        shape = ir.Shape(self._tile_shape(tile, rank)) if placement.splits else tensor.shape
+            return ir.StringTensor(tensor.numpy(), shape=shape)
         return ir.LazyTensor(share, tensor.dtype, shape)

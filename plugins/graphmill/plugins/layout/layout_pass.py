@@ -64,6 +64,7 @@ def lay_out(ctx: Context, options: LayoutOptions) -> Planned:
         meshes = [mesh for mesh in meshes if set(options.pin.values()) <= mesh.sizes.keys()]
         if not meshes:
             raise ModelError(f"layout: no mesh of {options.devices} devices has the pinned axes")
+    effort = Effort.within(options.time_limit_s)
     program = Program(ctx, options.dims)
     dimensions = find_dimensions(program)
     for pattern in options.forbid:
@@ -73,7 +74,7 @@ def lay_out(ctx: Context, options: LayoutOptions) -> Planned:
     pins = _pins(dimensions, options, meshes)
     if guesses := {n for d in pins for n in d.units.symbols if n not in options.dims}:
         program.resize({name: max(program.dims[name], meshes[0].size) for name in guesses})
-    plan = _solve(program, dimensions, pins, meshes, options)
+    plan = _solve(program, dimensions, pins, meshes, options, effort)
     _report(ctx, plan, dimensions, options)
     planned = Planned(plan, ctx.model.ir_version, _wiring(ctx.model))
     annotate_model(plan)
@@ -113,8 +114,9 @@ def _solve(
     pins: Mapping[Dimension, str],
     meshes: Sequence[Mesh],
     options: LayoutOptions,
+    effort: Effort,
 ) -> Plan:
-    effort, budget = Effort.within(options.time_limit_s), options.budget_bytes(program.weight_bytes)
+    budget = options.budget_bytes(program.weight_bytes)
     limit = _NO_LIMIT if budget is None else min(budget, _NO_LIMIT)
     if (options.objective or ("memory" if budget is None else "time")) == "memory":
         if (plan := plan_for_memory(program, dimensions, pins, meshes, effort)) is None:

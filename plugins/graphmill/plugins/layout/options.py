@@ -49,8 +49,8 @@ class LayoutOptions(Options):
     """Bytes a second that one device can receive from the others."""
     link_latency_s: float = Field(default=1e-4, ge=0, le=10)
     """The time that one round of messages takes, however small."""
-    time_limit_s: float = Field(default=20, gt=0, le=1e6)
-    """The longest that the solver may search."""
+    time_limit_s: float = Field(default=24, gt=0, le=1e6)
+    """When the solver stops at the latest. It is given work for about a third of this."""
 
     @field_validator("mesh", mode="before")
     @classmethod

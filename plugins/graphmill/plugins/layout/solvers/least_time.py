@@ -114,7 +114,7 @@ class _Program:
     def hint(self, choices: Sequence[int]) -> None:
         chosen = dict(zip(self.classes, choices, strict=True))
         true = {int(n[tuple(chosen[node] for node in key)]) for key, n in self.numbers.items()}
-        self.model.clear_hints()
+        self.model.proto.clear_solution_hint()
         self.model.proto.solution_hint.vars.extend(range(len(self.variables)))
         self.model.proto.solution_hint.values.extend(
             [int(number in true) for number in range(len(self.variables))]
@@ -193,6 +193,8 @@ def least_time(
     reserve = effort.part(0.2)
     best, _ = _cheapest(_Program(problem, tied), limit, watched, None, effort)
     bound = 0.0
+    if best:  # the reserve is for finding any solution at all
+        effort.work += reserve.work
     if not effort.spent:
         best, bound = _cheapest(_Program(problem, free), limit, watched, best, effort)
     if best is None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ortools.sat.python import cp_model
 
-# One unit of CP-SAT's deterministic time took up to about this long on the models tried.
+# One unit of CP-SAT's deterministic time took about this long on the models tried.
 SECONDS_PER_WORK = 2.5
 
 
@@ -19,8 +19,8 @@ class Effort:
 
     @classmethod
     def within(cls, seconds: float) -> "Effort":
-        """Work that takes about half of `seconds` on an idle machine."""
-        return cls(seconds / 2 / SECONDS_PER_WORK, time.monotonic() + seconds)
+        """Work that takes about a third of `seconds` on an idle machine."""
+        return cls(seconds / 3 / SECONDS_PER_WORK, time.monotonic() + seconds)
 
     def part(self, share: float) -> "Effort":
         """Set aside a share of what is left."""
