@@ -54,7 +54,11 @@ def _rows(tables: Sequence[Mapping[str, Any]], part: str = "") -> Iterator[list[
         if part or any(values):
             in_bytes = part == "weight_bytes" or (not part and key == "size")
             cells = [_text(value, in_bytes) for value in values]
-            yield [key, *cells, *([_change(*values, in_bytes)] if len(values) == 2 else [])]
+            yield [
+                key,
+                *cells,
+                *([_change(values[0], values[1], in_bytes)] if len(values) == 2 else []),
+            ]
 
 
 def _change(before: Any, after: Any, in_bytes: bool) -> str:

@@ -14,7 +14,6 @@ from prometheus_client.registry import Collector
 _Family = TypeVar("_Family", Counter, Gauge, Histogram)
 
 _BUCKETS_S = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3600)
-_STATISTICS = {"max": max, "mean": fmean, "sum": sum}
 
 
 class Families:
@@ -92,27 +91,31 @@ class PluginMetrics(Collector):
         names = "|".join(metric.name for family in built_in for metric in family.collect())
         self._taken = re.compile(f"({names})(_total|_sum|_count|_bucket)?")
         self._values: dict[str, dict[str, dict[str, float]]] = {}
+        self._declared: dict[str, str] = {}
+        """The plugin's own name for each exported one."""
 
     def set(self, fleet: str, values: Mapping[str, Sequence[float]]) -> None:
         self._values[fleet] = {
-            name: {statistic: compute(numbers) for statistic, compute in _STATISTICS.items()}
+            self._export(name): {"max": max(numbers), "mean": fmean(numbers), "sum": sum(numbers)}
             for name, numbers in values.items()
         }
 
     def collect(self) -> Iterator[Metric]:
-        families: dict[str, GaugeMetricFamily] = {}
-        for fleet, values in [*self._values.items()]:
-            for name, statistics in values.items():
-                exported = re.sub(r"\W", "_", f"graphmill_{name}", flags=re.ASCII)
-                if self._taken.fullmatch(exported):  # a repeated name would spoil every scrape
-                    exported = exported.replace("_", "_plugin_", 1)
-                if exported not in families:
-                    help_text = self._help.get(name, "Reported by a plugin.")
-                    labels = ("fleet", "statistic")
-                    families[exported] = GaugeMetricFamily(exported, help_text, labels=labels)
-                for statistic, value in statistics.items():
-                    families[exported].add_metric((fleet, statistic), value)
-        yield from families.values()
+        for exported, name in [*self._declared.items()]:
+            help_text = self._help.get(name, "Reported by a plugin.")
+            family = GaugeMetricFamily(exported, help_text, labels=("fleet", "statistic"))
+            for fleet, values in [*self._values.items()]:
+                for statistic, value in values.get(exported, {}).items():
+                    family.add_metric((fleet, statistic), value)
+            yield family
+
+    def _export(self, name: str) -> str:
+        """An invalid or repeated name would spoil every scrape."""
+        exported = re.sub(r"\W", "_", f"graphmill_{name}", flags=re.ASCII)
+        if self._taken.fullmatch(exported):
+            exported = exported.replace("_", "_plugin_", 1)
+        self._declared[exported] = name
+        return exported
 
     @cached_property
     def _help(self) -> dict[str, str]:

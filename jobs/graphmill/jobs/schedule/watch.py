@@ -2,7 +2,6 @@
 
 import threading
 import time
-import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,7 @@ from graphmill.jobs.stores import open_store
 
 _POLL_S = 5.0
 _STUCK_S = 600.0
-_UNRENEWED_S = CLAIM_S * 2 / 3
+_UNRENEWED_S = CLAIM_S / 2
 
 
 class Watch:
@@ -118,8 +117,8 @@ class Watch:
                 self._families.run_error.labels(self._name).set(0)
             left_s = self._turns.due_at - time.time()
             return min(left_s, _POLL_S) if left_s > 0 else 1.0
-        owner = uuid.uuid4().hex[:12]
-        with suppress(ClaimLost), claimed(self._turns.queue, record, owner, counts=True) as claim:
+        queue, attempts = self._turns.queue, record.attempts + 1
+        with suppress(ClaimLost), claimed(queue, record, attempts=attempts) as claim:
             self._running = True
             try:
                 claim.advance(**self._fire(self.job, self._recorder, claim, stop))

@@ -1,0 +1,31 @@
+# A run each night, on the cluster of raycluster.yaml.
+# KubeRay's own RayCronJob is not used, since it cannot forbid overlapping runs.
+apiVersion: batch/v1
+kind: CronJob
+metadata:
+  name: graphmill-nightly
+spec:
+  schedule: 30 2 * * *
+  timeZone: Etc/UTC
+  concurrencyPolicy: Forbid
+  startingDeadlineSeconds: 43200
+  jobTemplate:
+    spec:
+      backoffLimit: 0
+      activeDeadlineSeconds: 82800
+      template:
+        spec:
+          restartPolicy: Never
+          securityContext: {runAsNonRoot: true, runAsUser: 1000}
+          containers:
+            - name: submit
+              image: graphmill:0.1.0
+              command: [ray, job, submit, --address, "http://graphmill-head-svc:8265", --]
+              args: [graphmill, run, /etc/graphmill/nightly.yaml]
+              env:
+                - {name: RAY_AUTH_MODE, value: token}
+                - name: RAY_AUTH_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: graphmill-token, key: auth_token}
+              resources:
+                limits: {cpu: 500m, memory: 512Mi}
