@@ -27,7 +27,8 @@ from tests.engine.verify.models import build, encoder
 
 x, y = variables("x y")
 SOURCE = """g (float[N, 4] x) => (float[N, 4] y) {
-    a = Neg(x)  b = Abs(a)  c = Identity(b)  d = Sub(c, x)  e = Relu(d)  f = Relu(e)  y = Sin(f) }"""
+    a = Neg(x)  b = Abs(a)  c = Identity(b)  d = Sub(c, x)
+    e = Relu(d)  f = Relu(e)  y = Sin(f) }"""
 RULES = [
     rule("abs-neg", op.Abs(op.Neg(x)), to=lambda b, x: b.Abs(x)),
     # Wrong, and it can only match once abs-neg has: blame must not fall on that one.
@@ -163,6 +164,21 @@ def test_emitted_files_are_run_and_compared(error, status, tmp_path):
     assert result.status == status
     left = [path.name for path in (tmp_path / "out/m.parts").iterdir()]
     assert left == (["old"] if error else ["all.onnx"])
+
+
+def test_emitted_files_draw_as_the_source_does_if_they_are_opened_for_it(tmp_path):
+    def seeded(stem, feeds, open_file):
+        return {"y": open_file(stem.with_suffix(".onnx")).run(None, feeds)[0]}
+
+    def verdict(runner):
+        def register(registry):
+            registry.analysis("own", lambda ctx: ctx.verify_with("the copy", runner))
+
+        noisy = "g (float[N] x) => (float[N] y) { r = RandomNormalLike(x)  y = Add(x, r) }"
+        return optimize(tmp_path, register, noisy).verification
+
+    assert verdict(seeded) == "verified"
+    assert verdict(lambda stem, feeds: seeded(stem, feeds, open_session)) == "unverified"
 
 
 def test_unverified_can_be_a_failure(tmp_path):

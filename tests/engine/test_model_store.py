@@ -163,6 +163,7 @@ ODD_MODELS = {
     "unsorted": lambda: text_model("y = Neg(b)  b = Abs(a)  a = Identity(x)"),
     "opset 7": lambda: text_model("a = Identity(x)  y = Neg(a)", 7),
     "stale value_info": stale,
+    "an input as output": lambda: parse_model("g (float[N, 2] x) => (float[?, ?] x) {}"),
     "functions": nested,
     "sparse": sparse,
     "ZipMap": zip_map,
@@ -209,7 +210,8 @@ def test_limits(tmp_path, monkeypatch):
         body = "v0 = Neg(x)"
         for n in range(levels):
             then, other = f"t () => (float[N] v{n}) {{ {body} }}", f"e () => (float[N] w{n})"
-            body = f"v{n + 1} = If(c) <then_branch = {then}, else_branch = {other} {{ w{n} = Abs(x) }}>"
+            other += f" {{ w{n} = Abs(x) }}"
+            body = f"v{n + 1} = If(c) <then_branch = {then}, else_branch = {other}>"
         model = parse_model(f"g (float[N] x, bool c) => (float[N] v{levels}) {{ {body} }}")
         onnx.save(model, tmp_path / f"{levels}.onnx")
         return tmp_path / f"{levels}.onnx"

@@ -91,11 +91,11 @@ def frozen_dim(ctx, options, rng):
             is_target = node.op_type == "Reshape" and index == 1
             if value is None or (constant(value) is not None and not is_target):
                 continue
-            read = lambda s, v=value, n=node, t=is_target: (
-                s.shape(n.outputs[0]) if t else s.elements(v)
-            )  # noqa: E731
-            sizes = read(shapes)
-            if sizes and all(isinstance(size, int) for size in sizes) and sizes != read(ctx.shapes):
+            sizes, symbolic = (
+                known.shape(node.outputs[0]) if is_target else known.elements(value)
+                for known in (shapes, ctx.shapes)
+            )
+            if sizes and all(isinstance(size, int) for size in sizes) and sizes != symbolic:
                 array = np.array(sizes, shapes.dtype(value).numpy()).reshape(shapes.shape(value))
                 yield node, lambda n=node, i=index, a=array: set_constant(n, i, a, "planted")
 

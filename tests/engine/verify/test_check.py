@@ -12,7 +12,8 @@ CUSTOM = '<ir_version: 10, opset_import: ["" : 18, "own" : 1]>'
 
 
 def plain(body, constants="", head=HEAD):
-    return f"{head} <float c = {{0.1}}, float k = {{0.3}}, float ck = {{0.03}}{constants}> {{ {body} }}"
+    constants = "float c = {0.1}, float k = {0.3}, float ck = {0.03}" + constants
+    return f"{head} <{constants}> {{ {body} }}"
 
 
 @pytest.mark.parametrize(

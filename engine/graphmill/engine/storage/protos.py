@@ -29,8 +29,8 @@ class Outline:
 
 def proto_bodies(model: ModelProto) -> Iterator[tuple[Body, int]]:
     """Every graph and function, with its depth. A body may be edited when it is yielded."""
-    found: list[tuple[Body, int]] = [(body, 0) for body in (model.graph, *model.functions)]
-    for body, depth in found:  # type: ignore[assignment]
+    found: list[tuple[Body, int]] = [(model.graph, 0), *((body, 0) for body in model.functions)]
+    for body, depth in found:
         yield body, depth
         for node in body.node:
             for attribute in node.attribute:
@@ -58,8 +58,11 @@ def hide(body: Body) -> None:
     for attribute in _attributes(body):
         if _is_unsupported(attribute):
             attribute.CopyFrom(_hidden(f"{HIDDEN}:{attribute.name}", attribute.SerializeToString()))
-    if isinstance(body, GraphProto) and body.sparse_initializer:
-        inputs = {value.name for value in body.input}
+    if isinstance(body, GraphProto):
+        inputs = {value.name: value.type for value in body.input}
+        for output in body.output:  # onnx-ir would let its type overwrite the input's
+            if output.name in inputs and inputs[output.name].WhichOneof("value"):
+                output.type.CopyFrom(inputs[output.name])
         for sparse in body.sparse_initializer:
             name, data = sparse.values.name, sparse.SerializeToString()
             if name in inputs:
@@ -114,7 +117,7 @@ def _holds_map(declared: TypeProto) -> bool:
     kind = declared.WhichOneof("value")
     if kind in ("sequence_type", "optional_type"):
         return _holds_map(getattr(declared, kind).elem_type)
-    return kind == "map_type"
+    return bool(kind == "map_type")
 
 
 def _is_unsupported(attribute: AttributeProto) -> bool:

@@ -48,7 +48,7 @@ class StoredTensor(TensorBase):
     def __init__(self, like: ir.TensorProtocol, file: DataFile, offset: int) -> None:
         super().__init__(like.name, like.doc_string, dict(like.metadata_props))
         self.file, self.offset = file, offset
-        self._dtype, self._shape = like.dtype, ir.Shape(like.shape.dims, frozen=True)
+        self._dtype, self._shape = like.dtype, ir.Shape(like.shape.numpy(), frozen=True)
 
     @property
     def dtype(self) -> ir.DataType:  # type: ignore[override]
@@ -59,7 +59,7 @@ class StoredTensor(TensorBase):
         return self._shape
 
     @property
-    def raw(self) -> DataFile:  # type: ignore[override]
+    def raw(self) -> DataFile:
         return self.file
 
     def __repr__(self) -> str:
@@ -67,6 +67,12 @@ class StoredTensor(TensorBase):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
         return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def __dlpack__(self, *, stream: Any = None) -> Any:
+        return np.array(self).__dlpack__(stream=stream)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
 
     def numpy(self) -> npt.NDArray[Any]:
         """A read-only view, which may be unaligned. Its pages go when the view does."""
@@ -105,10 +111,20 @@ def chunks(tensor: ir.TensorProtocol) -> Iterator[bytes]:
         data = tensor.tobytes()
         yield from (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))
     else:
-        flat = np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8)
-        yield from (
-            flat[at : at + CHUNK_BYTES].tobytes() for at in range(0, flat.size, CHUNK_BYTES)
-        )
+        yield from _array_chunks(np.atleast_1d(tensor.numpy()))
+
+
+def _array_chunks(array: npt.NDArray[Any]) -> Iterator[bytes]:
+    """A few rows at a time, so that a transposed view is never copied whole."""
+    pending = bytearray()
+    rows = max(4 * CHUNK_BYTES * len(array) // max(array.nbytes, 1), 1)
+    for start in range(0, len(array), rows):
+        pending += np.ascontiguousarray(array[start : start + rows]).reshape(-1).view(np.uint8).data
+        while len(pending) >= CHUNK_BYTES:
+            yield bytes(pending[:CHUNK_BYTES])
+            del pending[:CHUNK_BYTES]
+    if pending:
+        yield bytes(pending)
 
 
 def all_graphs(model: ir.Model) -> list[ir.Graph]:

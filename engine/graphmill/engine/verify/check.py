@@ -4,14 +4,17 @@ Each changed segment is fed the source's own values and compared, which a sensit
 disturb. Then the saved file is run from end to end, which no segment can vouch for.
 """
 
+import inspect
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import onnx
 
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.result import Verdict
@@ -22,11 +25,14 @@ from graphmill.engine.storage.protos import Outline
 from graphmill.engine.verify.compare import Distance, Yardstick, leaves, unrelated
 from graphmill.engine.verify.faults import Mismatch, RunError, Unverifiable
 from graphmill.engine.verify.interface import check_declared, check_interface
-from graphmill.engine.verify.network import Network
+from graphmill.engine.verify.network import Network, seed_random
 from graphmill.engine.verify.program import Program
 from graphmill.engine.verify.reference import Reference, Sample
 from graphmill.engine.verify.segments import Segments, find_segments
 from graphmill.engine.verify.values import Feeds, Subset, is_float, run_session, runtime_errors
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
 BLUR_TRIALS = 3
 MARGIN = 4
@@ -35,6 +41,8 @@ MAX_SENSITIVITY = 0.5
 """Where blurring alone allows a larger error, a comparison says nothing."""
 
 Run = Callable[[Feeds], Mapping[str, Any]]
+Runners = Mapping[str, Callable[..., Mapping[str, Any]]]
+"""By label. Each takes feeds, and may take a function that opens files with our seeds."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +68,7 @@ class Verifier:
         self._path, self._settings, self._cleanup = source, settings, cleanup
         self._yardstick = Yardstick(settings.verify.tolerance, settings.math != "safe")
 
-    def check_file(self, path: Path, runners: Mapping[str, Run] | None = None) -> Report:
+    def check_file(self, path: Path, runners: Runners | None = None) -> Report:
         """Check a saved result, and whatever else `runners` can run."""
         return self._report(read_outline(path), path, runners or {})
 
@@ -68,7 +76,7 @@ class Verifier:
         """Quickly check a model in memory, by segments, on the sample that failed last."""
         return self._report(outline, None, {})
 
-    def _report(self, outline: Outline, path: Path | None, runners: Mapping[str, Run]) -> Report:
+    def _report(self, outline: Outline, path: Path | None, runners: Runners) -> Report:
         try:
             return self._check(Network(outline, like=self.source), path, runners)
         except Mismatch as mismatch:
@@ -76,7 +84,7 @@ class Verifier:
         except Unverifiable as error:
             return Report("unverified", str(error), self._coverage() or 0.0)
 
-    def _check(self, result: Network, path: Path | None, runners: Mapping[str, Run]) -> Report:
+    def _check(self, result: Network, path: Path | None, runners: Runners) -> Report:
         settings = self._settings
         check_interface(self.source, result, settings.dims)
         segments = find_segments(self.source, result, self._yardstick)
@@ -106,7 +114,12 @@ class Verifier:
             comparison.outputs(self.witness, saved)
             check_declared(self.source, result, self.witness.values)
         for label, run in runners.items():
-            comparison.emitted(label, run, samples)
+            can_seed = len(inspect.signature(run).parameters) > 1
+            if reference.program.stood_in or (result.is_random and not can_seed):
+                comparison.doubts.append(f"{label} has random or unknown operators")
+            else:
+                opener = [partial(self._open_seeded, result)] * can_seed
+                comparison.emitted(label, lambda feeds: run(feeds, *opener), samples)  # noqa: B023
         doubts = [*filter(None, [reference.doubt()]), *comparison.doubts]
         notes = [*reference.notes, *comparison.notes]
         if stood_in := sorted({step.operator for step in reference.program.stood_in}):
@@ -130,6 +143,16 @@ class Verifier:
             except RunError:
                 return None
             raise Mismatch(path.name, f"onnxruntime does not load the result: {error}") from None
+
+    def _open_seeded(self, like: Network, path: Path) -> "InferenceSession":
+        """A session for an emitted file, whose random operators draw as those of `like` do."""
+        options = self._settings.threads, self._settings.verify.libraries
+        model = onnx.load(path, load_external_data=False) if like.is_random else None
+        if model is None or not seed_random(model, like.seeds):
+            return open_session(path, *options)
+        with tempfile.NamedTemporaryFile(dir=path.parent) as file:  # beside its external data
+            Path(file.name).write_bytes(model.SerializeToString())
+            return open_session(Path(file.name), *options)
 
     def _session(self, path: Path) -> Run:
         with runtime_errors():
@@ -183,9 +206,6 @@ class _Comparison:
 
     def emitted(self, label: str, run: Run, samples: Sequence[Sample]) -> None:
         source = self.reference.program
-        if source.stood_in or source.network.is_random:
-            self.doubts.append(f"{label} cannot be compared: it has random or unknown operators")
-            return
         for sample in (s for s in samples if source.network.defaults.isdisjoint(s.feeds)):
             try:
                 got = run(sample.feeds)

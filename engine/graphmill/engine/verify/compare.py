@@ -80,7 +80,7 @@ class Yardstick:
 
     def _floats(self, want: Array, got: Array) -> Distance:
         """Errors count against each element's own size plus a typical small size."""
-        wide = np.float64 if want.itemsize > 4 else np.float32
+        wide: Any = np.float64 if want.itemsize > 4 else np.float32
         typical = _typical(want[:: want.size // _SAMPLE | 1].astype(wide))
         allowed, worst, place, beyond, nonzero = self.allowed(want), 0.0, 0, 0, 0
         for start in range(0, want.size, _BLOCK):

@@ -57,7 +57,7 @@ class Network:
         self.outputs = {value.name: value.type for value in graph.output}
         self.declared = {value.name: value.type for value in graph.value_info} | self.outputs
         self.opsets = {opset.domain: opset.version for opset in self.model.opset_import}
-        self.seeds = _seed(self.model, like.seeds if like else {})
+        self.seeds: dict[str, int] = seed_random(self.model, like.seeds if like else {})
         self.is_random = any(map(_is_random, _all_nodes(self.model)))
         steps = []
         for node in graph.node:
@@ -119,7 +119,7 @@ def _is_random(node: NodeProto) -> bool:
     return not node.domain and (trains or node.op_type in _RANDOM)
 
 
-def _seed(model: onnx.ModelProto, known: Mapping[str, int]) -> dict[str, int]:
+def seed_random(model: onnx.ModelProto, known: Mapping[str, int]) -> dict[str, int]:
     """Seed each random operator by its output's name; renamed ones pair off in order."""
     nodes = [node for node in _all_nodes(model) if _is_random(node) and node.output]
     nodes = [node for node in nodes if all(a.name != "seed" for a in node.attribute)]

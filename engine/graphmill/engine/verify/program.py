@@ -78,13 +78,15 @@ class Program:
             try:
                 values = self._run_window(window, ChainMap(live, given), outputs, blur)  # type: ignore[arg-type]
             except _NoKernel as error:
-                max_steps = len(window) // 2 or self._give_up_on(window[0], error) or len(steps)
+                if len(window) == 1:
+                    self._give_up_on(window[0], error)
+                max_steps = len(window) // 2 or 1
                 continue
             live = {name: value for name, value in live.items() if last_read[name] >= end}
             live |= {name: values[name] for name in needed_later}
             value_bytes = sum(getattr(v, "nbytes", 0) for v in values.values()) // len(values)
             yield from ((name, values.pop(name)) for name in outputs if name in wanted)
-            start, max_steps = end, 2 * max_steps
+            start, max_steps = end, min(2 * max_steps, len(steps))
 
     def _window(self, steps: list[Step], wanted: Collection[str], max_values: int) -> list[Step]:
         constants = self.network.constants

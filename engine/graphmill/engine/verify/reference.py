@@ -80,7 +80,8 @@ class Reference:
         for name, pool in pools.items():
             if any(leaf.size for leaf in pool) and not any(map(_has_numbers, pool)):
                 return f"output {name!r} is NaN or infinite on every input tried"
-        if any(sample.feeds for sample in self.samples) and not any(map(_varies, pools.values())):
+        pools = {name: pool for name, pool in pools.items() if name in self._network.varying}
+        if pools and not any(map(_varies, pools.values())):
             return "the outputs are constant on every input tried"
         return None
 

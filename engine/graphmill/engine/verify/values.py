@@ -143,7 +143,7 @@ def _to_runtime(value: Any, always_wrap: bool) -> Any:
 
     if not isinstance(value, np.ndarray):
         return value
-    value = np.require(value, requirements="CA")  # a weight inside a model file is unaligned
+    value = np.require(value, requirements=["C", "A"])  # a weight inside a model file is unaligned
     if not any(word in value.dtype.name for word in _NOT_IN_NUMPY):
         return OrtValue.ortvalue_from_numpy(value) if always_wrap else value
     data = numpy_helper.from_array(value).raw_data
