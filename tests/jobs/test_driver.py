@@ -17,6 +17,7 @@ from graphmill.jobs.jobfile import load_job
 from graphmill.jobs.observer import Observer
 from graphmill.jobs.queue import Queue, state_location
 from graphmill.jobs.runs import last_runs
+from graphmill.jobs.worker import _isolator
 from tests.jobs.fleet import WIDTH, answers, files_in, install_faulty_plugin
 
 pytestmark = pytest.mark.usefixtures("inline_ray")
@@ -104,6 +105,8 @@ def test_settings_inputs_and_plugin_versions_count_but_limits_do_not(fleet, site
     assert run(fleet, inputs=inputs.name, priority=3, limits={"time": "5m"}) == {"m": "cached"}
     assert run(fleet, math="finite") == {"m": "done"}
     install_faulty_plugin(site, version="2.0")
+    assert run(fleet, math="finite") == {"m": "config"}  # the warm worker still has the old one
+    _isolator().close()
     assert run(fleet, math="finite") == {"m": "done"}
 
 

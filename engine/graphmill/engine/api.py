@@ -7,6 +7,7 @@ from graphmill.engine.errors import ConfigError, ModelError
 from graphmill.engine.evaluation import evaluate
 from graphmill.engine.graphs import count_operators, op_name, reads, subgraphs, walk
 from graphmill.engine.host import Registry, hookimpl, load_plugins
+from graphmill.engine.one_model import Optimized, optimize
 from graphmill.engine.operators import (
     BROADCASTING,
     COMMUTATIVE,
@@ -57,6 +58,7 @@ __all__ = [
     "Group",
     "Ints",
     "ModelError",
+    "Optimized",
     "Options",
     "PassReport",
     "Pattern",
@@ -90,6 +92,7 @@ __all__ = [
     "op",
     "op_name",
     "open_session",
+    "optimize",
     "optimize_file",
     "product",
     "reads",

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, get_type_hints
 
 import pluggy
 
-from graphmill.engine.discovery import Candidate, find_plugins
+from graphmill.engine.discovery import BUILT_IN, Candidate, find_plugins
 from graphmill.engine.errors import ConfigError, unknown_name
 from graphmill.engine.settings import Options
 
@@ -80,6 +80,10 @@ class Plugin:
     metrics: dict[str, str] = field(default_factory=dict)
     shape_rules: Mapping[str, ShapeRule] = field(default_factory=dict)
     sharding_rules: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.origin == BUILT_IN
 
     def claims(self) -> dict[tuple[str, str], str]:
         """What is called what, by namespace and name. `--skip` takes passes and rules alike."""

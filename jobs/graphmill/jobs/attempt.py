@@ -126,7 +126,11 @@ class Attempt:
         folder.mkdir()
         output = folder / basename(self._task.name)
         reply = self._call(
-            call="optimize", source=str(source), output=str(output), settings=settings
+            call="optimize",
+            source=str(source),
+            output=str(output),
+            settings=settings,
+            versions=self._task.recipe.versions,
         )
         result = Result.model_validate(reply)
         result.source = self._task.source
@@ -181,8 +185,8 @@ class Attempt:
         if len(files) > 1:  # the data keeps its names, so the old model must not meet the new data
             self._claim.confirm()
             self._output.delete(self._task.name)
-        for file in reversed(files):
-            self._publish(file, files[file])
+        for name in reversed(files):
+            self._publish(name, files[name])
         self._mirror_empty_versions()
 
     def _mirror_empty_versions(self) -> None:

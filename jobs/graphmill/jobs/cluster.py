@@ -24,6 +24,7 @@ _OBJECT_STORE_BYTES = 256 << 20  # by default it takes 30% of memory, and we sen
 _lock = threading.Lock()
 _session = ExitStack()
 _users = 0
+_is_own = False
 
 
 @contextmanager
@@ -33,12 +34,13 @@ def ray_session(address: str | None = None, cpus: int | None = None) -> Iterator
     Sessions nest, across threads too, and a Ray that the caller has initialized is used as it is.
     Our own Ray ends with the thread that started it, so the first session must end last.
     """
-    global _users
+    global _users, _is_own
     with _lock:
         if not _users and not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
             address = address or os.environ.get("RAY_ADDRESS")
             own = address in (None, "", "local")
             _session.enter_context(_own_ray(cpus) if own else _connection(address=address))
+            _is_own = own
         _users += 1
     try:
         yield
@@ -46,7 +48,13 @@ def ray_session(address: str | None = None, cpus: int | None = None) -> Iterator
         with _lock:
             _users -= 1
             if not _users:
+                _is_own = False
                 _session.close()
+
+
+def has_joined() -> bool:
+    """Whether this process is connected to a Ray that it did not start for itself."""
+    return not _is_own and "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
 def refuse_package_cache(location: str) -> None:

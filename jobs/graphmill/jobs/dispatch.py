@@ -16,6 +16,7 @@ from graphmill.jobs.observer import Notify
 from graphmill.jobs.plan import Plan
 from graphmill.jobs.queue import CLAIM_S, Commit, Failure, Record
 from graphmill.jobs.redaction import redact
+from graphmill.jobs.rollout import Placement, roll_out
 from graphmill.jobs.task import Task
 from graphmill.jobs.worker import work
 
@@ -58,9 +59,12 @@ class Dispatcher:
         self._ray_faults: Counter[str] = Counter()
         self._nodes: dict[str, dict[str, float]] | None = None
         self._saw_cancel = False
+        self._placement = Placement()
 
     def run(self, tasks: Sequence[Task], stop: threading.Event) -> None:
         """Settle every task, in about this order, or as many as there is time for before `stop`."""
+        if not all(task.companion for task in tasks):
+            self._placement = roll_out(self._plan.recipes, self._note, stop)
         self._pending = {task.name: _Pending(task, rank) for rank, task in enumerate(tasks)}
         for job in [*self._pending.values()]:
             self._route(job, self._plan.record(job.task))
@@ -119,7 +123,8 @@ class Dispatcher:
             shape = (task.recipe.terms.threads, memory_bytes)
             if refusal := self._refusal(task, record, *shape):
                 shape = (1, 0)
-            job.ref = _remote(*shape).remote(task, record, self._run, memory_bytes, refusal)
+            remote = _remote(*shape, self._placement)
+            job.ref = remote.remote(task, record, self._run, memory_bytes, refusal)
             job.sent_at = time.monotonic()
             self._out[job.ref] = job
             if not (refusal or task.companion):
@@ -222,12 +227,8 @@ class Dispatcher:
         # cannot hold. So a task that is not seen to run is sent again.
         moved_on = record.number != self._plan.record(job.task).number
         job.silent_s = job.silent_s + elapsed_s if moved_on else 0.0
-        if (
-            job.ref is None
-            or nodes_changed
-            or record.state == "cancelled"
-            or job.silent_s >= CLAIM_S
-        ):
+        in_doubt = nodes_changed or job.silent_s >= CLAIM_S
+        if job.ref is None or in_doubt or record.state == "cancelled":
             if job.ref and record.state == "queued":  # fence it, lest it claim and then be killed
                 if not (fenced := self._queue.advance(record)):
                     return
@@ -262,22 +263,27 @@ class Dispatcher:
             node["NodeID"]: node["Resources"]
             for node in ray.nodes()  # type: ignore[no-untyped-call]
             if node["Alive"] and node["Resources"].get("CPU")
+            if node["NodeID"] not in self._placement.avoided
         }
         changed = before.keys() != self._nodes.keys() if before is not None else not self._nodes
         if changed:
             size = f"Ray has {self._cpus()} CPUs on {len(self._nodes)} node(s)"
-            note = size if self._nodes else "waiting for a node with CPUs to join"
-            self._notify(lambda observer: observer.noted(note))
+            self._note(size if self._nodes else "waiting for a node with CPUs to join")
         return changed
+
+    def _note(self, message: str) -> None:
+        self._notify(lambda observer: observer.noted(message))
 
     def _cpus(self) -> int:
         return int(sum(node["CPU"] for node in (self._nodes or {}).values()))
 
 
 @cache
-def _remote(cpus: int, memory_bytes: int) -> Any:
+def _remote(cpus: int, memory_bytes: int, placement: Placement) -> Any:
     # Ray's own retries would hide from our count, and never end for want of memory.
-    return ray.remote(num_cpus=cpus, memory=memory_bytes, max_retries=0)(work)
+    return ray.remote(num_cpus=cpus, memory=memory_bytes, max_retries=0, **placement.options())(
+        work
+    )
 
 
 def _failure_of(error: Exception) -> Failure:

@@ -25,7 +25,9 @@ from graphmill.engine.pipeline import optimize_file
 from graphmill.engine.result import Result
 from graphmill.engine.settings import Settings
 from graphmill.engine.storage.load import external_files
+from graphmill.jobs.plugin_files import bundled_files
 from graphmill.jobs.scratch import scratch_folder
+from graphmill.jobs.versions import differences, versions_of
 
 _PR_SET_PDEATHSIG = 1
 _PARENT_CHECK_S = 0.25
@@ -43,6 +45,9 @@ g (float[N, 2] x) => (float[N, 2] y) <float[2] c = {1, 2}, float[2, 2] w = {1, 2
 def _optimize(request: dict[str, Any], registry: Registry) -> Any:
     settings = Settings.model_validate(request["settings"])
     try:
+        needed = request.get("versions", {})
+        if wrong := differences(needed, versions_of(registry), needed):
+            raise ConfigError("; ".join([f"on {os.uname().nodename}, {wrong}", *registry.faults]))
         result = optimize_file(Path(request["source"]), Path(request["output"]), settings, registry)
     except ConfigError as error:  # the driver accepted these settings, so this node differs
         result = Result(source=request["source"], status="failed", cause="config", error=str(error))
@@ -63,7 +68,16 @@ def _measure(request: dict[str, Any], _: Registry) -> Any:
     return measure(Path(request["source"]), Path(request["output"]), settings).model_dump()
 
 
-_CALLS = {"optimize": _optimize, "measure": _measure, "external_files": _external_files}
+def _describe(_: dict[str, Any], registry: Registry) -> Any:
+    return {"versions": versions_of(registry), "faults": registry.faults}
+
+
+_CALLS = {
+    "optimize": _optimize,
+    "measure": _measure,
+    "external_files": _external_files,
+    "describe": _describe,
+}
 
 
 def main(parent: int) -> None:
@@ -71,7 +85,7 @@ def main(parent: int) -> None:
     os.dup2(2, 1)  # what a plugin prints must not be taken for an answer
     signal.signal(signal.SIGALRM, lambda *_: os.getppid() == parent or sys.exit())
     signal.setitimer(signal.ITIMER_REAL, _PARENT_CHECK_S, _PARENT_CHECK_S)
-    registry = load_plugins()
+    registry = load_plugins(files=bundled_files())
     _warm_up(registry)
     for line in sys.stdin:
         request = json.loads(line)

@@ -144,6 +144,8 @@ class Job(Terms):
     """The folder or bucket that mirrors the sources."""
     state: str | None = None
     """Where the queue is kept; by default OUTPUT.graphmill."""
+    plugins: Names = ()
+    """Plugin wheels and `.py` files, which are sent to the workers."""
     overrides: tuple[Override, ...] = ()
     """Applied in order, so that the last match wins."""
     fail_on: Literal["any", "new"] = "any"

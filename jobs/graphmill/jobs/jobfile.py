@@ -151,6 +151,7 @@ _PATHS = {
     ("sources", "path"),
     ("output",),
     ("state",),
+    ("plugins",),
     ("report",),
     ("metrics", "file"),
     ("inputs",),
@@ -180,8 +181,12 @@ def _check_passes(job: Job, document: _Document) -> None:
     from graphmill.engine.chain import plan_chain
     from graphmill.engine.host import load_plugins
     from graphmill.engine.settings import Settings
+    from graphmill.jobs.plugin_files import local_copies
 
-    registry = load_plugins()
+    try:
+        registry = load_plugins(files=local_copies(job.plugins))
+    except ConfigError as error:
+        raise document.error(("plugins",), error) from None
     layers: list[tuple[Key, Terms]] = [((), job.terms())]
     layers += [(("overrides", at), job.terms((one,))) for at, one in enumerate(job.overrides)]
     for prefix, terms in layers:

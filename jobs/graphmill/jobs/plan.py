@@ -22,8 +22,8 @@ class Plan:
         self.state = state_location(job.output, job.state)
         self._check_places()
         self.queue = Queue(self.state)
-        self.notes: list[str] = []
-        self._recipes = Recipes(job)
+        self.recipes = Recipes(job)
+        self.notes = [*self.recipes.plugin_faults]
         listings: dict[tuple[str, bool], Listing] = {}
         ours = (self.output.location, self.state)
         self._found = [Found(source, ours, listings) for source in job.sources]
@@ -40,7 +40,7 @@ class Plan:
             for path in found.models:
                 self._add_model(found, path)
         self.notes += [
-            f"no model matches the override {m}" for m in self._recipes.unused_overrides()
+            f"no model matches the override {m}" for m in self.recipes.unused_overrides()
         ]
         reasons = {name: self.why(task) for name, task in self.models.items()}
         self.settled = [self.models[name] for name, reason in reasons.items() if not reason]
@@ -125,7 +125,7 @@ class Plan:
             size_bytes += sum(
                 entries[n].size_bytes for n in namesakes if "data" in n[len(path) - 5 :]
             )
-        recipe = self._recipes.for_companions if companion else self._recipes.for_model(name)
+        recipe = self.recipes.for_companions if companion else self.recipes.for_model(name)
         output = self.output.location
         return Task(name, found.root, path, size_bytes, recipe, output, self.state, companion)
 

@@ -9,9 +9,11 @@ from graphmill.engine.errors import ConfigError
 from graphmill.engine.host import load_plugins
 from graphmill.jobs.job import Job, Terms
 from graphmill.jobs.patterns import Patterns
+from graphmill.jobs.plugin_files import local_copies
 from graphmill.jobs.queue import digest_of
 from graphmill.jobs.stores import normalize, open_source
 from graphmill.jobs.task import Attachment, Recipe
+from graphmill.jobs.versions import versions_needed, versions_of
 
 
 class Recipes:
@@ -19,8 +21,13 @@ class Recipes:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._registry = load_plugins()
-        self._versions = [metadata.version("graphmill"), self._registry.versions]
+        self.plugin_files = local_copies(job.plugins)
+        self._registry = load_plugins(files=self.plugin_files)
+        self.plugin_faults = self._registry.faults
+        self.versions = versions_of(self._registry)
+        self.needed: set[str] = set()
+        """Those of `versions` on which some recipe depends."""
+        self._key_versions = [metadata.version("graphmill"), self._registry.versions]
         self._patterns = [Patterns(override.match) for override in job.overrides]
         self._made: dict[tuple[int, ...], Recipe] = {}
         self._attached: dict[str, tuple[Attachment, str]] = {}
@@ -39,7 +46,9 @@ class Recipes:
 
     def _make(self, terms: Terms) -> Recipe:
         settings = terms.settings()
-        plan_chain(settings, self._registry)
+        stages = plan_chain(settings, self._registry)
+        needed = versions_needed(self._registry, (p.name for s in stages for p, _ in s.steps))
+        self.needed |= needed.keys()
         paths = (*terms.verify.inputs, *terms.verify.libraries)
         for path in paths:
             if path not in self._attached:
@@ -49,9 +58,10 @@ class Recipes:
         plain |= {"measure": True} if terms.measure else {}
         return Recipe(
             terms,
-            digest_of(plain, self._versions, [self._attached[path][1] for path in paths]),
+            digest_of(plain, self._key_versions, [self._attached[path][1] for path in paths]),
             digest_of(terms.limits.model_dump(mode="json"), terms.on_failure),
             {path: self._attached[path][0] for path in paths},
+            needed,
         )
 
 

@@ -1,7 +1,7 @@
 """One file's work, as the driver hands it to a worker, and when it need not be done again."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from graphmill.jobs.job import Terms
 from graphmill.jobs.queue import Commit
@@ -32,6 +32,8 @@ class Recipe:
     digest: str
     allowance: str
     attachments: Mapping[str, Attachment]
+    versions: Mapping[str, str] = field(default_factory=dict)
+    """Those that a worker must have."""
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """What runs in a Ray task: claim a job, try it once, and record how that went."""
 
 from functools import cache
+from typing import Any
 
 from graphmill.jobs.attempt import Attempt, Outgrown, Reported
 from graphmill.jobs.claim import Claim, ClaimLost, claimed
 from graphmill.jobs.cluster import restore_home
 from graphmill.jobs.isolation import Isolator, Setback
+from graphmill.jobs.job import Limits
 from graphmill.jobs.queue import Failure, Queue, Record
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.task import Task
@@ -17,6 +19,13 @@ _WORTH_REPEATING = frozenset({"crash", "disk_full", "io", "source_changed", "wor
 def _isolator() -> Isolator:
     """One for the life of the worker, so that its fork server stays warm."""
     return Isolator()
+
+
+def describe() -> Any:
+    """The versions and plugin faults of this worker's fork server, which is then warm."""
+    restore_home()
+    with scratch_folder() as scratch:
+        return _isolator().call({"call": "describe"}, Limits(), scratch, lambda: None)
 
 
 def work(

@@ -130,7 +130,8 @@ def rule(
 
     def define(target: Var | Function) -> Rule:
         _check_captures(name, patterns, target, when)
-        summary = "" if isinstance(target, Var) else (target.__doc__ or "").partition("\n")[0]
+        about = target.__doc__ if to is None else None  # a shared function describes no one rule
+        summary = (about or "").partition("\n")[0]
         return Rule(name, patterns, target, when, math, summary)
 
     return define if to is None else define(to)

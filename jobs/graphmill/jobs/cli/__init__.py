@@ -15,6 +15,8 @@ COMMANDS = {
     "retry": ("retry", "Queue failed models for the next run."),
     "cancel": ("cancel", "Cancel queued and running models."),
     "verify": ("verify", "Check that two models give the same answers."),
+    "plugins": ("plugins", "List plugins, with their passes, options, rules and metrics."),
+    "new-plugin": ("new_plugin", "Write a new plugin package to start from."),
     "pack": ("pack", "Place buffers of known lifetimes in one arena."),
     "run-sharded": ("run_sharded", "Run a sharded model on Ray, with one actor for each rank."),
     "reshard": ("reshard", "Explain how to move a sharded tensor to another shape or layout."),

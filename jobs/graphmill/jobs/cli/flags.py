@@ -26,6 +26,9 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON
 state_flag = click.option(
     "--state", metavar="DIR", help="Where the queue is kept.  [default: OUTPUT.graphmill]"
 )
+plugin_flag = click.option(
+    "--plugin", "plugins", multiple=True, metavar="FILE", help="Load a plugin's wheel or .py file."
+)
 
 queue_arguments = _together(
     click.argument("target", metavar="JOB.yaml|OUTPUT"),
@@ -62,6 +65,7 @@ run_flags = _together(
         "--workers", type=click.IntRange(1), metavar="N", help="Models at a time.  [default: CPUs]"
     ),
     click.option("--address", metavar="RAY_ADDRESS", help="Join this Ray cluster; start none."),
+    plugin_flag,
     state_flag,
     click.option(
         "--on-failure",

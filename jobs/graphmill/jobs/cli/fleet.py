@@ -49,7 +49,8 @@ def run_and_exit(
 ) -> NoReturn:
     """Run `job`, with the other `flags` in place of its keys of the same names."""
     metrics = parse_options(Outlets, dict(job.metrics) | take_outlets(flags), "metrics")
-    job = job.model_copy(update={**given(flags), "metrics": metrics})
+    plugins = (*job.plugins, *flags.pop("plugins"))
+    job = job.model_copy(update={**given(flags), "metrics": metrics, "plugins": plugins})
     if dry_run:
         _show_plan(Plan(job, limit), prune, as_json)
         raise SystemExit(0)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import gc
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +12,7 @@ import click
 
 from graphmill.engine.startup import import_onnx_ir
 from graphmill.jobs.cli.flags import run_flags, settings_flags, take_outlets, take_settings
+from graphmill.jobs.cli.plugins import registry_with
 from graphmill.jobs.cli.wording import outcome_text, print_json, say, warnings_of
 from graphmill.jobs.cluster import refuse_package_cache
 
@@ -43,12 +46,13 @@ def command(sources: tuple[str, ...], output: str, **flags: Any) -> None:
     if flags["dry_run"]:
         say(f"{source}: would be optimized into {target}")
         return
+    optimize = partial(_optimize_here, source, Path(target), settings, flags["plugins"])
     if outlets := take_outlets(flags):
         from graphmill.jobs.metrics.export import export_one
 
-        result = export_one(outlets, lambda: _optimize_here(source, Path(target), settings))
+        result = export_one(outlets, optimize)
     else:
-        result = _optimize_here(source, Path(target), settings)
+        result = optimize()
     for line in (*warnings_of(result), outcome_text(result)):
         say(f"{source}: {line}")
     if flags["as_json"]:
@@ -56,12 +60,14 @@ def command(sources: tuple[str, ...], output: str, **flags: Any) -> None:
     raise SystemExit(1 if result.status == "failed" else 0)
 
 
-def _optimize_here(source: Path, output: Path, settings: Settings) -> Result:
+def _optimize_here(
+    source: Path, output: Path, settings: Settings, plugins: Sequence[str]
+) -> Result:
     # Imports and graphs make many objects and little garbage: it pays to collect seldom.
     gc.set_threshold(200_000, 50, 100)
     import_onnx_ir()
     from graphmill.engine.pipeline import optimize_file
 
-    result = optimize_file(source, output, settings)
+    result = optimize_file(source, output, settings, registry_with(plugins))
     gc.freeze()  # nor is a last collection needed at exit
     return result

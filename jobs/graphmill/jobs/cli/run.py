@@ -15,4 +15,4 @@ def command(job_file: str, **flags: Any) -> None:
     from graphmill.jobs.cli.fleet import run_and_exit
     from graphmill.jobs.jobfile import load_job
 
-    run_and_exit(load_job(job_file), **flags)
+    run_and_exit(load_job(job_file, check_passes=not flags["plugins"]), **flags)

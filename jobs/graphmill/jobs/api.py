@@ -1,0 +1,43 @@
+"""The public names, which are imported from `graphmill.jobs`."""
+
+import threading
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+
+from graphmill.jobs.driver import run_job
+from graphmill.jobs.job import Job, Limits, Override, Source
+from graphmill.jobs.jobfile import load_job
+from graphmill.jobs.monitoring import monitoring
+from graphmill.jobs.observer import Observer
+from graphmill.jobs.runs import ModelResult, Run
+
+__all__ = [
+    "Job",
+    "Limits",
+    "ModelResult",
+    "Observer",
+    "Override",
+    "Run",
+    "Source",
+    "load_job",
+    "run",
+]
+
+
+def run(
+    job: Job | str | PathLike[str],
+    *,
+    limit: int | None = None,
+    prune: bool = False,
+    observers: Iterable[Observer] = (),
+    stop: threading.Event | None = None,
+) -> Run:
+    """Do what `graphmill run` does with a job or its file, metrics and report included.
+
+    A model's failure is in the result. A wrong job raises ConfigError, and a store or cluster
+    that is out of reach raises OSError.
+    """
+    job = job if isinstance(job, Job) else load_job(Path(job))
+    with monitoring(job) as monitors:
+        return run_job(job, limit=limit, prune=prune, observers=[*observers, *monitors], stop=stop)
