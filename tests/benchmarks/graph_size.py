@@ -9,11 +9,13 @@ reads, and `region` one long run of elementwise operators between two Transposes
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import onnx
 
-from graphmill.engine import Settings, Verification, load_plugins, optimize_file
+from graphmill.engine import Settings, Verification, load_plugins
+from graphmill.engine.pipeline import optimize_file
 from graphmill.engine.testing import parse_model
 
 CONSTANTS = """float one = {1}, float two = {2}, int64[1] first = {0}, int64[2] rest = {2,2},
@@ -29,9 +31,12 @@ STEPS = {
 
 def model(kind, nodes):
     count = nodes // STEPS[kind].count(" = ")
-    steps = [STEPS[kind].replace("#", str(i + 1)).replace("@", f"x{i}") for i in range(count)]
+    layers = [f"_layer_{index}" for index in range(count + 1)]
+    steps = [
+        STEPS[kind].replace("#", now).replace("@", f"x{last}") for last, now in pairwise(layers)
+    ]
     edge = "Transpose" if kind == "region" else "Relu"
-    body = f"x0 = {edge}(x) {' '.join(steps)} y = {edge}(x{count})"
+    body = f"x{layers[0]} = {edge}(x) {' '.join(steps)} y = {edge}(x{layers[-1]})"
     return parse_model(f"g (float[N,4] x) => (float[N,4] y) <{CONSTANTS}> {{ {body} }}")
 
 

@@ -9,11 +9,11 @@ from graphmill.engine import (
     ModelError,
     Options,
     Settings,
-    count_operators,
     hookimpl,
     load_plugins,
-    run_chain,
 )
+from graphmill.engine.chain import run_chain
+from graphmill.engine.graphs import count_operators
 from graphmill.engine.testing import assert_same_outputs, parse_model, run_passes
 
 TEXT = "g (float[N,3] x) => (float[N,3] y) { a = Identity(x) b = Relu(a) c = Relu(b) y = Neg(c) }"

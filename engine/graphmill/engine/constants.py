@@ -1,7 +1,7 @@
 """Which values are constants, and constants computed from others."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -53,11 +53,11 @@ def derived(
 ) -> ir.TensorProtocol:
     """The tensor that `compute` makes of the sources' arrays."""
 
-    def tensor() -> ir.TensorProtocol:
+    def tensor(order: Literal["C", "K"] = "K") -> ir.TensorProtocol:
         with np.errstate(all="ignore"):
             result = compute(*(source.numpy() for source in sources))
-            return ir.Tensor(np.asarray(result, dtype.numpy(), order="C").reshape(shape))
+            return ir.Tensor(np.asarray(result, dtype.numpy(), order=order).reshape(shape))
 
     lazy = _Derived(tensor, dtype, ir.Shape(shape))
     lazy.steps = 1 + sum(source.steps for source in sources if isinstance(source, _Derived))
-    return lazy if lazy.nbytes > LAZY_BYTES and lazy.steps <= _MAX_LAZY_STEPS else tensor()
+    return lazy if lazy.nbytes > LAZY_BYTES and lazy.steps <= _MAX_LAZY_STEPS else tensor("C")

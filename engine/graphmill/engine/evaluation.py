@@ -21,7 +21,7 @@ MAX_TRIPS = 1000
 _SIZED_BY_VALUES = ("ConstantOfShape", "Expand", "Pad", "Range", "Resize", "Tile")
 _T = ir.DataType
 _FLOATS = {_T.FLOAT16, _T.FLOAT, _T.DOUBLE}
-_PLAIN = _FLOATS | {_T.BOOL} | {_T[f"{u}INT{bits}"] for u in ("", "U") for bits in (8, 16, 32, 64)}
+_PLAIN = _FLOATS | {_T.BOOL} | {t for t in _T if t.is_integer() and t.bitwidth >= 8}
 _CORRECTLY_ROUNDED: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
     "Add": np.add,
@@ -129,7 +129,7 @@ def _is_static(fact: Fact) -> bool:
 
 
 def _width(dtype: ir.DataType | None) -> float:
-    return 8 if dtype in (None, _T.STRING) else dtype.itemsize  # type: ignore[union-attr]
+    return 8 if dtype is None or dtype is _T.STRING else dtype.itemsize
 
 
 def _in_onnxruntime(
@@ -161,7 +161,7 @@ def _in_onnxruntime(
 def _tensor(array: Any, type_name: str) -> ir.TensorProtocol:
     if not isinstance(array, np.ndarray) or not type_name.startswith("tensor("):
         raise Unknown
-    dtype = _T[type_name.removeprefix("tensor(").removesuffix(")").upper()]
+    dtype = ir.DataType[type_name.removeprefix("tensor(").removesuffix(")").upper()]
     if dtype is _T.STRING:
         return ir.serde.deserialize_tensor(onnx.numpy_helper.from_array(array))
     if dtype not in _PLAIN and not (dtype.bitwidth == 8 * array.itemsize):

@@ -25,11 +25,9 @@ UNARY = names("""
     Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu""")
 """Operators that map each element of their one input by itself."""
 COMMUTATIVE = names("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Mul Or Xor")
-BROADCASTING = (
-    COMMUTATIVE
-    | names("""
-    BitShift Div Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod Pow PRelu Sub Sum Where""")
-)
+BROADCASTING = COMMUTATIVE | names("""
+    BitShift Div Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod Pow PRelu Sub Sum
+    Where""")
 """Operators that work element by element on inputs broadcast together."""
 REDUCTIONS = names("""
     ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
@@ -87,7 +85,7 @@ def attribute(node: ir.Node, name: str, known: Signature | None) -> Any:
 
 
 def attribute_key(node: ir.Node, known: Signature | None) -> tuple[Any, ...]:
-    """A hashable form of the attributes, the same for nodes that differ only in stating defaults."""
+    """A hashable form of the attributes, the same whether or not defaults are stated."""
     key: list[tuple[str, object]] = []
     for name, attr in sorted(node.attributes.data.items()):
         if attr.type is ir.AttributeType.TENSOR and (tensor := attr.value).size <= 64:

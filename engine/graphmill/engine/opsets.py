@@ -170,14 +170,13 @@ def _kernels() -> dict[str, list[range]]:
         if not kernel.domain and kernel.provider == "CPUExecutionProvider":
             first, last = kernel.version_range
             # An open range covers only the version of the operator that it was written for.
-            found.setdefault(kernel.op_name, []).append(
-                range(first, (last if last < 1000 else first) + 1)
-            )
+            last = last if last < 1000 else first
+            found.setdefault(kernel.op_name, []).append(range(first, last + 1))
     return found
 
 
 def _runs(known: Signature) -> bool:
-    schema = known.schema
+    schema: Any = known.schema
     if any(schema.since_version in versions for versions in _kernels().get(schema.name, ())):
         return True
     return bool(schema.has_function or schema.has_context_dependent_function)

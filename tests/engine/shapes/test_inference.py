@@ -121,7 +121,8 @@ def shape_text(text, name="y", opset=18):
             "(N, ?)",
         ),
         (
-            """y = Loop(two, flag, x) <body = b (int64 i, bool c, float[?,?] s) => (bool d, float[?,?] t) {
+            """y = Loop(two, flag, x) <
+                body = b (int64 i, bool c, float[?,?] s) => (bool d, float[?,?] t) {
                 d = Identity(c) t = Concat<axis=1>(s, x) }>""",
             "(N, ?)",
         ),

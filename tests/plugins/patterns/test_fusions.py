@@ -29,6 +29,7 @@ test_activations = table_test([
 
 CENTERED = "m = ReduceMean(x, [-1]) d = Sub(x, m)"
 DEVIATION = "v = ReduceMean(p, [-1]) e = Add(v, 0.25) s = Sqrt(e)"
+CONV = "x = Conv(z, float[2,2,1]{1,2,3,4})"
 GAIN, BIAS = "float[2]{2,3}", "float[2]{4,5}"
 LAYER_NORM = f"y = LayerNormalization<epsilon=0.25>(x, {GAIN}, {BIAS})"
 
@@ -47,9 +48,10 @@ test_normalizations = table_test([
     ),
     case("fuse-normalization", X, f"p = Pow(x, 2.0) {DEVIATION} r = Div(1.0, s) n = Mul(x, r) y = Mul({GAIN}, n)", f"y = RMSNormalization<epsilon=0.25>(x, {GAIN})", opset=23),
     case(
-        "fuse-normalization", "(float[N,2,M] x) => (float[N,2,M] y)", f"{CENTERED} p = Mul(d, d) {DEVIATION} y = Div(d, s)",
-        "y = InstanceNormalization<epsilon=0.25>(x, float[2]{1,1}, float[2]{0,0})",
+        "fuse-normalization", "(float[N,2,M] z) => (float[N,2,M] y)", f"{CONV} {CENTERED} p = Mul(d, d) {DEVIATION} y = Div(d, s)",
+        f"{CONV} y = InstanceNormalization<epsilon=0.25>(x, float[2]{{1,1}}, float[2]{{0,0}})",
     ),
+    case("fuse-normalization", "(float[N,2,M] x) => (float[N,2,M] y)", f"{CENTERED} p = Mul(d, d) {DEVIATION} y = Div(d, s)", None),
     case("fuse-normalization", X, f"p = Pow(x, 2.0) {DEVIATION} y = Div(x, s)", None),
     case("fuse-normalization", X, f"{CENTERED} p = Pow(d, 2.0) {DEVIATION} y = Div(x, s)", None, opset=23),
     case("fuse-normalization", X, f"m = ReduceMean(x, [1]) d = Sub(x, m) p = Pow(d, 2.0) {DEVIATION} y = Div(d, s)", None),

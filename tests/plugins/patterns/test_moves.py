@@ -84,6 +84,7 @@ test_sequences = table_test([
         "a, c = Split<axis=2>(x, [3,1]) y = Sub(a, c)",
     ),
     case("sequence-to-split", head("N,M,4", 2), "q = SplitToSequence<axis=2, keepdims=0>(x) y = SequenceAt(q, #1)", "y = Gather<axis=2>(x, #1)"),
+    case("sequence-to-split", NM4, "q = SplitToSequence<axis=2, keepdims=0>(x, #1) y = SequenceAt(q, #0)", None),
     case("sequence-to-split", NM4, "q = SplitToSequence<axis=0>(x, #2) y = SequenceAt(q, #0)", None),
     case("sequence-item", NM4, "e = Exp(x) q = SequenceConstruct(x, x) r = SequenceInsert(q, e, #-1) y = SequenceAt(r, #1)", "y = Exp(x)"),
     case("sequence-length", "(float[N] x) => (int64 y)", "q = SequenceConstruct(x, x) y = SequenceLength(q)", "y = Constant<value=int64{2}>()"),

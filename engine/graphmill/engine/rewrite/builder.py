@@ -219,11 +219,11 @@ class Builder:
             elif known and name not in known.defaults:
                 raise Unknown
             else:
-                kind = ir.AttributeType(int(known.schema.attributes[name].type)) if known else None
+                kind = ir.AttributeType(known.schema.attributes[name].type.value) if known else None
                 attributes.append(ir.convenience.convert_attribute(name, setting, kind))
         while operands and operands[-1] is None:
             operands.pop()
-        if known and not known.accepts([value and self.fact(value).dtype for value in operands]):
+        if known and not known.accepts([self.fact(v).dtype if v else None for v in operands]):
             raise Unknown
         return self._add(ir.Node(domain, op_type, operands, attributes, num_outputs=outputs))
 

@@ -52,7 +52,7 @@ class Ledger:
                 return name
 
     def book(self, growth_bytes: int) -> bool:
-        """Record growth if there is room. Large edits stop sooner, for the many small ones' sake."""
+        """Record growth if there is room. Large edits stop sooner, to leave some for small ones."""
         share = 0.75 if growth_bytes > _SMALL_EDIT_BYTES else 0.9
         if growth_bytes > 0 and self._growth_bytes + growth_bytes > self._allowance * share:
             return False
@@ -202,7 +202,7 @@ class Editor:
         graph.insert_before(root, added)
         self.remove_dead([*producers, *added])
         for old in replaced:
-            if (node := old.producer()) and node.graph is not None:  # kept for another output
+            if (maker := old.producer()) and maker.graph is not None:  # kept for another output
                 old.name, old.shape, old.type = self._ledger.fresh_name("v"), None, None
         return added
 

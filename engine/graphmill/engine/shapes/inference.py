@@ -71,7 +71,7 @@ class Shapes:
 
     def infer(self, node: ir.Node, opsets: Mapping[str, int]) -> Site:
         """Bring the facts of `node`'s outputs up to date with those of its inputs."""
-        facts = [value and self._known(value) for value in node.inputs]
+        facts = [None if value is None else self._known(value) for value in node.inputs]
         site = self._sites.get(node)
         if site is not None and all(map(is_, facts, site.facts)):
             return site

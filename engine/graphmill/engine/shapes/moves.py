@@ -24,7 +24,7 @@ def _slice(site: Site, read: Read, shape: list[int]) -> Array:
         first, count = static(slice_range(data.shape[axis], start, end, step))
         stop = first + count * step
         index[axis] = slice(first, stop if stop >= 0 else None, step) if count else slice(0)
-    return data[(*index, ...)]
+    return data[tuple(index)]
 
 
 def _gather(site: Site, read: Read, shape: list[int]) -> Array:

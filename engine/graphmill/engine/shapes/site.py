@@ -83,7 +83,7 @@ class Site:
     def dims(self, name: str) -> list[Dim] | None:
         """An integer list that is an attribute or an input, as the opset has it; None if absent."""
         index = self.position(name)
-        return self.attr(name) if index is None else self.elements(index)  # type: ignore[no-any-return]
+        return self.attr(name) if index is None else self.elements(index)
 
     def ints(self, name: str) -> list[int] | None:
         """Like `dims`, where every entry is a known number."""

@@ -69,10 +69,14 @@ def _ask(site: Site, facts: list[Fact | None], data: dict[int, np.ndarray]) -> l
     types = {}
     for index, fact in enumerate(facts):
         if fact and fact.dtype:
-            dims = fact.shape and [
-                dim if isinstance(dim, int) else symbols.setdefault(dim, f"d{len(symbols)}")
-                for dim in fact.shape
-            ]
+            dims = (
+                None
+                if fact.shape is None
+                else [
+                    dim if isinstance(dim, int) else symbols.setdefault(dim, f"d{len(symbols)}")
+                    for dim in fact.shape
+                ]
+            )
             types[f"i{index}"] = onnx.helper.make_tensor_type_proto(fact.dtype, dims)
     proto = onnx.NodeProto(
         op_type=node.op_type,

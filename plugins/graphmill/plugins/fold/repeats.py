@@ -41,13 +41,14 @@ def _digest(tensor: ir.TensorProtocol) -> bytes:
 
 def _first_like(b: Builder, value: Value, tensor: ir.TensorProtocol) -> Value:
     """The first initializer met with the same contents; only look-alikes are read in full."""
-    met = b.memo.setdefault("merge-weights", {})
+    firsts: dict[Any, Value] = b.memo.setdefault("merge-weights", {})
+    digested: dict[Any, dict[bytes, Value]] = b.memo.setdefault("merge-weights-digests", {})
     key: Any = (value.graph, tensor.dtype, b.shape(value), _glimpse(tensor))
-    if (first := met.setdefault(key, value)) is value:
+    if (first := firsts.setdefault(key, value)) is value:
         return value
-    if (by_digest := met.get((key,))) is None:
-        by_digest = met[key,] = {_digest(b.tensor(first)): first}
-    return by_digest.setdefault(_digest(tensor), value)  # type: ignore[no-any-return]
+    if key not in digested:
+        digested[key] = {_digest(b.tensor(first)): first}
+    return digested[key].setdefault(_digest(tensor), value)
 
 
 @rule("merge-weights", op()(...))
@@ -87,7 +88,7 @@ def merge_repeats(b: Builder) -> Replacement:
         tuple(bool(value.name) for value in node.outputs),
     )
     first = _earlier(b, "merge-repeats", key)
-    return first and first.outputs
+    return first.outputs if first else None
 
 
 @rule("merge-shapes", op()(...))
@@ -97,7 +98,7 @@ def merge_shapes(b: Builder) -> Value | None:
     if fact.elements is None or fact.tensor is not None:
         return None
     first = _earlier(b, "merge-shapes", fact)
-    return first and first.outputs[0]
+    return first.outputs[0] if first else None
 
 
 RULES = [merge_weights, merge_repeats, merge_shapes]

@@ -20,7 +20,7 @@ from graphmill.plugins.patterns.reading import made_by, operand, operands, optio
 x, y, inner, first, second, test = variables("x y inner first second test")
 _T = ir.DataType
 _NUMBERS = {_T.BOOL, _T.FLOAT16, _T.FLOAT, _T.DOUBLE} | {
-    _T[f"{sign}INT{bits}"] for sign in ("", "U") for bits in (8, 16, 32, 64)
+    t for t in _T if t.is_integer() and t.bitwidth >= 8
 }
 _IDEMPOTENT = ("Abs", "Ceil", "Floor", "Relu", "Round", "Sign")
 

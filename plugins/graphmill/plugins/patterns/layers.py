@@ -127,7 +127,7 @@ def layer(b: Builder, value: Value) -> Layer:
 
 
 def scaled_weight(b: Builder, weight: Value, factor: Array) -> Value:
-    """`weight * factor`. Declines if that overflows, or sinks toward the type's smallest numbers."""
+    """`weight * factor`. Declines if that overflows, or comes near to underflowing."""
     tensor = b.tensor(weight)
     require(b.is_private(weight) or tensor.nbytes <= MAX_COPIED_BYTES)
     dtype = tensor.dtype.numpy()

@@ -66,7 +66,7 @@ def batched_transpose(b: Builder, x: Value, flat: Value) -> Value | None:
     swapped = (*front, columns, rows)
     require(b.shape(flat)[1:] == (rows, columns) or b.site(flat).elements(1)[1:] == [rows, columns])
     if b.shape(b.result) != swapped:
-        # A size that comes out 0 is read as "copy": harmless on the first axis, an error past the third.
+        # A computed 0 is read as "copy": harmless on the first axis, an error past the third.
         require(b.site().elements(1) == list(swapped) and 0 not in swapped)
         require(b.site().attr("allowzero") or all(at_least(dim, 1) for dim in swapped[1:3]))
     return b.Transpose(x, perm=[*range(len(front)), len(front) + 1, len(front)])

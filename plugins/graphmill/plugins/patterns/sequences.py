@@ -60,6 +60,7 @@ def sequence_to_split(b: Builder, x: Value) -> Replacement:
     axis, split = site.axis(), optional(b.node, 1)
     require(all(made_by(node.outputs[0], "SequenceAt") and b.is_ahead(node) for node in readers))
     require(not b.result.is_graph_output())
+    require(split is None or site.attr("keepdims"))  # onnxruntime and the standard disagree there
     if split and b.shape(split) != ():
         sizes = static(b.elements(split))
     else:
@@ -67,7 +68,7 @@ def sequence_to_split(b: Builder, x: Value) -> Replacement:
         require(each > 0 and 0 < length <= each * MAX_ITEMS)
         sizes = [min(each, length - start) for start in range(0, length, each)]
     require(sizes)
-    if split is None and not site.attr("keepdims"):
+    if not site.attr("keepdims"):
         parts = [b.Gather(x, b.constant(index), axis=axis) for index in range(len(sizes))]
     else:
         parts = list(b.make("Split", x, outputs=len(sizes), axis=axis, split=sizes))

@@ -44,7 +44,7 @@ def _laid_out(node: ir.Node) -> list[Value]:
 
 
 def _perm_of(b: Builder, value: Value) -> Ints | None:
-    return (node := made_by(value, "Transpose")) and b.site(node).perm()
+    return b.site(value).perm() if made_by(value, "Transpose") else None
 
 
 def _has_no_layout(b: Builder, value: Value) -> bool:

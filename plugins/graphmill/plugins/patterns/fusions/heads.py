@@ -1,4 +1,4 @@
-"""What an Attention node can take over from around it: repeated heads, the cache, head splitting."""
+"""What an Attention node can take over: repeated heads, the cache, splitting into heads."""
 
 import onnx_ir as ir
 

@@ -8,12 +8,25 @@ from contextlib import suppress
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine import Builder, Unknown, Value, op, product, rule, static, variables
+from graphmill.engine import (
+    BROADCASTING,
+    UNARY,
+    Builder,
+    Unknown,
+    Value,
+    at_least,
+    op,
+    product,
+    rule,
+    static,
+    variables,
+)
 from graphmill.plugins.patterns.fusions.algebra import FUSED_TYPES, as_product, exponent, number
 from graphmill.plugins.patterns.reading import made_by, operand, operands, require
 
 x, gain, offset, mean = variables("x gain offset mean")
 MAX_SCALE_ELEMENTS = 1 << 16
+MAX_HOPS = 6
 
 
 def _mean_of(b: Builder, value: Value) -> tuple[Value, list[int]]:
@@ -67,6 +80,16 @@ def _spread(b: Builder, value: Value) -> tuple[Value, bool, list[int], float]:
     return raw or x, raw is not None, axes, epsilon
 
 
+def _is_convolved(b: Builder, x: Value, hops: int = MAX_HOPS) -> bool:
+    """Whether a convolution gave `x` its spatial sizes, since onnxruntime makes no empty one."""
+    if made_by(x, "Conv", "ConvTranspose"):
+        return True
+    node = made_by(x, *UNARY, *BROADCASTING, "Concat") if hops else None
+    inputs = operands(node)[:2] if node else []
+    alike = (value for value in inputs if (b.fact(value).shape or ())[2:] == b.shape(x)[2:])
+    return any(_is_convolved(b, value, hops - 1) for value in alike)
+
+
 def _normalized(b: Builder, x: Value, centered: bool, axes: list[int], epsilon: float) -> Value:
     shape, dtype = b.shape(x), b.dtype(x)
     require(axes and axes == list(range(axes[0], len(shape))) and dtype in FUSED_TYPES)
@@ -78,6 +101,7 @@ def _normalized(b: Builder, x: Value, centered: bool, axes: list[int], epsilon: 
     # With a known last size this is a LayerNormalization to runtimes, which they fuse themselves.
     require(centered and axes[0] == 2 and dtype is ir.DataType.FLOAT)
     require(len(axes) > 1 or not isinstance(size, int))
+    require(at_least(size, 1) or _is_convolved(b, x))  # onnxruntime's kernel crashes on no elements
     channels = static(shape[1:2])
     require(0 < channels[0] <= MAX_SCALE_ELEMENTS)
     scale, bias = (b.constant(np.full(channels, fill), dtype) for fill in (1, 0))

@@ -30,7 +30,8 @@ def _repeats_itself(b: Builder, value: Value) -> bool:
     for _ in range(MAX_HOPS):
         shape = b.shape(value)
         if b.fact(value).tensor is not None:
-            return bool(np.array_equal(*np.split(b.array(value), 2, axis=-1)))
+            first, second = np.split(b.array(value), 2, axis=-1)
+            return np.array_equal(first, second)
         if node := made_by(value, "Concat"):
             on_last = b.site(node).axis() == len(shape) - 1
             return on_last and len(node.inputs) == 2 and node.inputs[0] is node.inputs[1]
