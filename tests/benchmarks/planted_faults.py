@@ -15,15 +15,11 @@ from pathlib import Path
 
 import numpy as np
 
-from graphmill.engine import (
-    Settings,
-    load_model,
-    load_plugins,
-    open_session,
-    optimize_file,
-    run_chain,
-    save_model,
-)
+from graphmill.engine import Settings, load_plugins, open_session
+from graphmill.engine.chain import run_chain
+from graphmill.engine.pipeline import optimize_file
+from graphmill.engine.storage.load import load_model
+from graphmill.engine.storage.save import save_model
 from tests.engine.verify import planting
 
 REGISTRY = load_plugins({"planting": planting})

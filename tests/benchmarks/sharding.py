@@ -17,7 +17,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from graphmill.engine import Settings, Verification, open_session, optimize_file
+from graphmill.engine import Settings, Verification, open_session
+from graphmill.engine.pipeline import optimize_file
 from graphmill.jobs.sharded import open_sharded
 from graphmill.plugins.layout.executor import open_ranks, run_ranks
 

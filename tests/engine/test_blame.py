@@ -17,11 +17,11 @@ from graphmill.engine import (
     load_plugins,
     op,
     open_session,
-    optimize_file,
     rule,
     variables,
-    verify_files,
 )
+from graphmill.engine.pipeline import optimize_file
+from graphmill.engine.verify import verify_files
 from tests.engine.verify import planting
 from tests.engine.verify.models import build, encoder
 
@@ -190,7 +190,8 @@ def test_unverified_can_be_a_failure(tmp_path):
 
 def test_without_verification_onnxruntime_is_not_imported(tmp_path):
     onnx.save(build(SOURCE), tmp_path / "in.onnx")
-    program = """import sys; from graphmill.engine import Settings, Verification, optimize_file
+    program = """import sys; from graphmill.engine import Settings, Verification
+from graphmill.engine.pipeline import optimize_file
 result = optimize_file("in.onnx", "out.onnx", Settings(verify=Verification(enabled=False)))
 print(result.status, "onnxruntime" in sys.modules)"""
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)

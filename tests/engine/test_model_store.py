@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 import pytest
 
-from graphmill.engine import ConfigError, Settings, load_plugins, open_session, optimize_file
+from graphmill.engine import ConfigError, Settings, load_plugins, open_session
+from graphmill.engine.pipeline import optimize_file
 from graphmill.engine.storage import validate
 from graphmill.engine.testing import parse_model
 from tests.engine.storage.test_round_trip import WEIGHT, nested, sparse, weighted, zip_map

@@ -10,8 +10,10 @@ import onnx_ir as ir
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from graphmill.engine import ModelError, external_files, load_model, open_session, save_model
+from graphmill.engine import ModelError, open_session
 from graphmill.engine.storage import save
+from graphmill.engine.storage.load import external_files, load_model
+from graphmill.engine.storage.save import save_model
 from graphmill.engine.storage.tensors import StoredTensor
 from graphmill.engine.testing import parse_model
 

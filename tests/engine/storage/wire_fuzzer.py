@@ -12,8 +12,10 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from graphmill.engine import ModelError, load_model, save_model
+from graphmill.engine import ModelError
 from graphmill.engine.storage import load, wire
+from graphmill.engine.storage.load import load_model
+from graphmill.engine.storage.save import save_model
 from tests.engine.storage.test_round_trip import annotated, nested, sparse, zip_map
 
 SHORT = np.arange(256, dtype=np.float32)

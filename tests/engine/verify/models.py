@@ -4,8 +4,9 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from graphmill.engine import Settings, Verification, verify_files
+from graphmill.engine import Settings, Verification
 from graphmill.engine.testing import parse_model
+from graphmill.engine.verify import verify_files
 
 
 def build(text, weights=(), opset=18):

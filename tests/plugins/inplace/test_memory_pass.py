@@ -9,15 +9,10 @@ import onnx
 import pytest
 from onnx import helper
 
-from graphmill.engine import (
-    ConfigError,
-    ModelError,
-    Settings,
-    load_model,
-    optimize_file,
-    run_chain,
-    walk,
-)
+from graphmill.engine import ConfigError, ModelError, Settings, walk
+from graphmill.engine.chain import run_chain
+from graphmill.engine.pipeline import optimize_file
+from graphmill.engine.storage.load import load_model
 from graphmill.engine.testing import parse_model
 from graphmill.plugins.inplace.packing.overlap import placement_fault
 from graphmill.plugins.inplace.packing.table import read_buffers

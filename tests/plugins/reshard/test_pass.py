@@ -7,16 +7,9 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from graphmill.engine import (
-    Context,
-    ModelError,
-    Settings,
-    hookimpl,
-    load_plugins,
-    optimize_file,
-    run_chain,
-    walk,
-)
+from graphmill.engine import Context, ModelError, Settings, hookimpl, load_plugins, walk
+from graphmill.engine.chain import run_chain
+from graphmill.engine.pipeline import optimize_file
 from graphmill.engine.testing import parse_model
 from graphmill.plugins.reshard.annotations import SUMS_KEY, annotate
 from graphmill.plugins.reshard.layouts import Layout, Mesh
