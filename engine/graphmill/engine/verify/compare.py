@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.engine.verify.values import Array, is_float
+from graphmill.engine.verify.values import Array, dtype_name, is_float
 
 TOLERANCE = {"float64": 1e-6, "float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2}
 """Relative error allowed by type. Narrower floats and all other types must be equal."""
@@ -41,7 +41,7 @@ class Yardstick:
     """Whether anything may stand where the source has NaN or an infinity."""
 
     def allowed(self, array: Array) -> float:
-        return max(TOLERANCE.get(array.dtype.name, 0), self.tolerance or 0)
+        return max(TOLERANCE.get(dtype_name(array.dtype), 0), self.tolerance or 0)
 
     def distance(self, want: Any, got: Any) -> Distance:
         wants, gots = list(leaves(want)), list(leaves(got))

@@ -49,6 +49,10 @@ class Program:
         self.stood_in: set[Step] = set()
         """Steps that onnxruntime cannot run, whose outputs are made up from their inputs."""
         self._source = source
+        sizes = {
+            n: t.nbytes for n, t in network.constants.items() if t.dtype is not ir.DataType.STRING
+        }
+        self._fed_bytes = {name: size for name, size in sizes.items() if size >= LARGE_BYTES}
         self._sessions: dict[bytes, InferenceSession] = {}
 
     def run(
@@ -89,10 +93,9 @@ class Program:
             start, max_steps = end, min(2 * max_steps, len(steps))
 
     def _window(self, steps: list[Step], wanted: Collection[str], max_values: int) -> list[Step]:
-        constants = self.network.constants
         weight_bytes = weights = values = 0
         for index, step in enumerate(steps):
-            sizes = [_stored_bytes(constants[name]) for name in step.reads if name in constants]
+            sizes = [self._fed_bytes.get(name, 0) for name in step.reads]
             weight_bytes += sum(sizes)
             weights += sum(size > 1 << 20 for size in sizes)
             full = weight_bytes > WINDOW_BYTES or weights > _MAX_WINDOW_VALUES
@@ -149,10 +152,10 @@ class Program:
                 continue
             elif name in network.sparse:
                 graph.sparse_initializer.append(network.sparse[name])
-            elif _stored_bytes(tensor := network.constants[name]):
-                feeds[name] = blur(tensor.numpy())
+            elif name in self._fed_bytes:
+                feeds[name] = blur(network.constants[name].numpy())
             else:  # some kernels need their small operands when they are made
-                ir.serde.serialize_tensor_into(graph.initializer.add(), tensor)
+                ir.serde.serialize_tensor_into(graph.initializer.add(), network.constants[name])
                 graph.initializer[-1].name = name
         for name, value in feeds.items():
             declared = network.inputs.get(name)
@@ -179,9 +182,3 @@ class Program:
             if not self.network.is_random and len(data) < 1 << 22:
                 self._sessions[data] = session
         return session
-
-
-def _stored_bytes(tensor: ir.TensorProtocol) -> int:
-    """The size of a tensor that is fed; 0 for one that is small enough to embed."""
-    large = tensor.dtype is not ir.DataType.STRING and tensor.nbytes >= LARGE_BYTES
-    return tensor.nbytes if large else 0

@@ -7,6 +7,7 @@ import mmap
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
@@ -109,7 +110,7 @@ def runtime_errors() -> Iterator[None]:
 
 def run_session(session: InferenceSession, feeds: Feeds) -> list[Any]:
     """All the session's outputs, with types that numpy lacks as ml_dtypes arrays."""
-    exotic = any(word in out.type for out in session.get_outputs() for word in _NOT_IN_NUMPY)
+    exotic = any(_is_exotic(output.type) for output in session.get_outputs())
     with runtime_errors():
         given = {name: _to_runtime(value, exotic) for name, value in feeds.items()}
         if not exotic:
@@ -129,7 +130,18 @@ def type_of(value: Any) -> onnx.TypeProto:
 
 
 def is_float(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and "float" in value.dtype.name
+    return isinstance(value, np.ndarray) and "float" in dtype_name(value.dtype)
+
+
+@cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """numpy takes ten microseconds to say, which adds up over a small model."""
+    return dtype.name
+
+
+@cache
+def _is_exotic(type_name: str) -> bool:
+    return any(word in type_name for word in _NOT_IN_NUMPY)
 
 
 def _element_type(array: Array) -> int:
@@ -144,7 +156,7 @@ def _to_runtime(value: Any, always_wrap: bool) -> Any:
     if not isinstance(value, np.ndarray):
         return value
     value = np.require(value, requirements=["C", "A"])  # a weight inside a model file is unaligned
-    if not any(word in value.dtype.name for word in _NOT_IN_NUMPY):
+    if not _is_exotic(dtype_name(value.dtype)):
         return OrtValue.ortvalue_from_numpy(value) if always_wrap else value
     data = numpy_helper.from_array(value).raw_data
     wrapped = OrtValue.ortvalue_from_shape_and_type(list(value.shape), _element_type(value))
@@ -153,7 +165,7 @@ def _to_runtime(value: Any, always_wrap: bool) -> Any:
 
 
 def _from_runtime(value: Any) -> Any:
-    if not any(word in value.data_type() for word in _NOT_IN_NUMPY):
+    if not _is_exotic(value.data_type()):
         return value.numpy().copy()
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     proto = onnx.TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=data)
