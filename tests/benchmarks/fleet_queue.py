@@ -60,13 +60,13 @@ def _measure(keys):
     }
 
 
-def make_models(folder, count):
-    """Distinct models of 20 nodes."""
+def make_models(folder, count, layers=5):
+    """Distinct models of four nodes a layer."""
     from tests.jobs.fleet import tiny_model
 
     folder.mkdir()
     for seed in range(count):
-        (folder / f"{seed}.onnx").write_bytes(tiny_model(seed, layers=5).SerializeToString())
+        (folder / f"{seed}.onnx").write_bytes(tiny_model(seed, layers).SerializeToString())
     return str(folder)
 
 
@@ -85,15 +85,16 @@ def workers(scratch, args):
 def growth(scratch, args):
     most, runs = args.models or 10_000, []
     for count in (most // 10, most):
-        source, output = make_models(scratch / f"in{count}", count), str(scratch / f"out{count}")
+        source = make_models(scratch / f"in{count}", count, layers=1)
+        output = str(scratch / f"out{count}")
         runs.append(measure(sources=source, output=output, workers=2, verify=False))
         print(runs[-1], flush=True)
     print({key: round(runs[1][key] / runs[0][key], 1) for key in runs[0] if "driver" in key})
 
     start = time.perf_counter()
-    command = [sys.executable, "-X", "importtime", "-m", "graphmill", "optimize", source]
+    command = [sys.executable, "-v", "-m", "graphmill", "optimize", source]
     again = subprocess.run([*command, "-o", output, "--no-verify"], capture_output=True, text=True)
-    assert f"{most} cached" in again.stderr and "| ray\n" not in again.stderr
+    assert f"{most} cached" in again.stderr and "import 'ray'" not in again.stderr
     print(f"rerun over {most} unchanged models, without Ray: {time.perf_counter() - start:.1f} s")
 
 

@@ -174,15 +174,16 @@ class Cluster:
         require("weed")
         if self.storage.processes():
             return
-        keys = [{"accessKey": "tester", "secretKey": SECRET}]
-        identities = [{"name": "tester", "credentials": keys, "actions": ["Admin"]}]
-        (config := self.folder / "s3.json").write_text(json.dumps({"identities": identities}))
-        (data := self.folder / "s3").mkdir(exist_ok=True)
+        # The server's parts meet at fixed sockets in /tmp, so it needs a /tmp of its own.
+        private = 'cd $TMPDIR; touch weed; mount --bind "$0" weed; mount --rbind . /tmp'
+        self.storage.run("sh", "-ec", f"[ -e /tmp/s3-data ] || ({private})", shutil.which("weed"))
+        self.storage.run("mkdir", "-p", "/tmp/s3-data")
         ip = self.storage.ip
         self.storage.start(
-            *("weed", "server", f"-dir={data}", f"-ip={ip}", f"-ip.bind={ip}", "-s3"),
-            *(f"-s3.config={config}", "-s3.port.iceberg=0", "-master.telemetry=false"),
-            *("-master.volumeSizeLimitMB=64", "-volume.max=20", "-volume.minFreeSpace=10MiB"),
+            *("/tmp/weed", "server", "-dir=/tmp/s3-data", f"-ip={ip}", f"-ip.bind={ip}", "-s3"),
+            *("-s3.port.iceberg=0", "-master.telemetry=false", "-volume.minFreeSpace=10MiB"),
+            *("-master.volumeSizeLimitMB=64", "-volume.max=100"),
+            env={"TMPDIR": "/tmp", "HOME": "/tmp"},  # it takes its one user from AWS_*
         )
 
     def copy(self, source, target):

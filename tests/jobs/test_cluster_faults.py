@@ -247,12 +247,18 @@ def test_s3_goes_away_for_20_seconds(cluster, fleet):
     bucket, job = s3_job(cluster, fleet)
     driver = cluster.drive(job)
     fleet.child_of("caught")
-    for server in cluster.storage.processes():
-        server.terminate()
-    wait_for(lambda: not cluster.storage.processes())
-    fleet.open_gates()
-    time.sleep(20)  # the fault itself
-    cluster.start_s3()
+
+    def route(verb):
+        for host in (cluster.head, *cluster.workers):
+            host.run("ip", "route", verb, "unreachable", cluster.storage.ip)
+
+    route("add")
+    try:
+        fleet.open_gates()
+        time.sleep(20)  # the fault itself
+        assert "caught.onnx: 8 ->" not in driver.err.read_text()
+    finally:
+        route("del")
 
     assert statuses(outcomes(driver)) == all_done("caught")
     cluster.copy(f"{bucket}/out", fleet.output)

@@ -17,6 +17,7 @@ from graphmill.jobs.jobfile import load_job
 from graphmill.jobs.observer import Observer
 from graphmill.jobs.queue import Queue, state_location
 from graphmill.jobs.runs import last_runs
+from graphmill.jobs.stores import Folder, open_source
 from graphmill.jobs.worker import _isolator
 from tests.jobs.fleet import WIDTH, answers, files_in, install_faulty_plugin
 
@@ -65,6 +66,29 @@ def test_a_source_that_goes_a_b_a(fleet):
         assert run(fleet) == {"m": "done"}
         fleet.assert_published("m")
     assert "weights" not in files_in(fleet.output)
+
+
+@pytest.mark.parametrize("fault", ["", "segfault"], ids=["optimized", "copied"])
+def test_a_reader_finds_one_whole_version_after_every_write(fleet, monkeypatch, fault):
+    versions = [answers(fleet.add("m", data="weights", layers=2))]
+    run(fleet, on_failure="copy")
+    model, found = fleet.output / "m.onnx", []
+
+    def reading_after(write):
+        def write_and_read(*arguments, **keywords):
+            write(*arguments, **keywords)
+            if model.exists():
+                now = answers(model)
+                found.append([np.allclose(now, one, atol=1e-5) for one in versions].index(True))
+
+        return write_and_read
+
+    monkeypatch.setattr(Folder, "put", reading_after(Folder.put))
+    monkeypatch.setattr(Folder, "delete", reading_after(Folder.delete))
+    for _ in range(2):
+        versions.append(answers(fleet.add("m", data="weights", layers=2, fault=fault)))
+        run(fleet, on_failure="copy")
+    assert found == sorted(found) and set(found) == {0, 1, 2}
 
 
 def test_changed_external_data_alone_is_noticed(fleet):
@@ -321,3 +345,17 @@ def test_a_job_that_no_worker_can_start_fails_rather_than_loops(fleet, inline_ra
     fleet.add("m")
     inline_ray.get = die
     assert run(fleet) == {"m": "worker_lost"}
+
+
+@pytest.mark.slow
+def test_a_repository_on_the_hub(fleet):
+    repository = "hf://Xenova/all-MiniLM-L6-v2"
+    try:
+        open_source(repository).list()
+    except OSError as error:
+        pytest.skip(f"needs the Hugging Face hub: {error}")
+    sources = [{"path": repository, "include": "model_quantized.onnx"}]
+    for status in ("done", "cached"):
+        assert run(fleet, sources=sources, chain="fold") == {"onnx/model_quantized": status}
+    assert {"onnx/model_quantized.onnx", "tokenizer.json"} < files_in(fleet.output)
+    assert "onnx/model.onnx" not in files_in(fleet.output)

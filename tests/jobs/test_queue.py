@@ -4,7 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from graphmill.engine.errors import ConfigError
+from graphmill.jobs import claim as claim_module
+from graphmill.jobs.claim import ClaimLost, claimed
 from graphmill.jobs.queue import Queue
+from tests.jobs.fleet import wait_for
 
 
 @pytest.fixture
@@ -43,3 +46,16 @@ def test_a_damaged_record_is_written_over_and_a_newer_one_is_not(queue, tmp_path
     next(tmp_path.rglob("*.json")).write_bytes(b'{"version":2}')
     with pytest.raises(ConfigError, match="newer Graphmill"):
         queue.records()
+
+
+def test_a_claim_renews_itself_until_another_takes_the_record(queue, monkeypatch):
+    monkeypatch.setattr(claim_module, "RENEW_S", 0.01)
+    with claimed(queue, queue.get("m")) as claim:
+        wait_for(lambda: queue.get("m").number > 3)
+        claim.confirm()
+        wait_for(lambda: queue.advance(queue.get("m"), state="cancelled"))
+        with pytest.raises(ClaimLost):
+            claim.confirm()
+        with pytest.raises(ClaimLost):
+            claim.advance(state="finished")
+    assert queue.get("m").state == "cancelled"

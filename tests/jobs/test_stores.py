@@ -1,3 +1,7 @@
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
 import pytest
 from obstore.store import MemoryStore
 
@@ -32,6 +36,51 @@ def test_folders_and_buckets_behave_alike(store, tmp_path, name):
     store.delete(name)
     with pytest.raises(FileNotFoundError):
         store.read(name)
+
+
+@pytest.fixture
+def scripted_s3(monkeypatch):
+    """A bucket on loopback, and the list of statuses and bodies with which it will answer."""
+    script = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, body = script.pop(0)
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+        do_GET = do_HEAD = do_PUT = answer
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "tester")
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-a-real-one")
+        yield bucket.Bucket("s3://bucket"), script
+        server.shutdown()
+
+
+def test_answers_that_follow_a_retry_keep_their_meaning(scripted_s3):
+    store, script = scripted_s3
+    script += [(503, ""), (404, "")]
+    with pytest.raises(FileNotFoundError):
+        store.read("a")
+    for stored, created in (("ours", True), ("theirs", False)):
+        script += [(503, ""), (412, ""), (200, stored)]
+        assert store.create("a", b"ours") is created
+
+
+def test_a_buckets_folder_markers_are_not_files(scripted_s3):
+    store, script = scripted_s3
+    about = "<Size>0</Size><LastModified>2026-01-01T00:00:00Z</LastModified>"
+    keys = "".join(f"<Contents><Key>{key}</Key>{about}</Contents>" for key in ("m/", "m/1/"))
+    script += [(200, f"<ListBucketResult>{keys}</ListBucketResult>"), (404, "")]
+    assert store.list() == {}
 
 
 def test_a_folder_follows_links_but_not_round_in_circles(tmp_path):

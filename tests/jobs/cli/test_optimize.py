@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -10,9 +11,9 @@ from graphmill.jobs.cli import COMMANDS, main
 
 
 def imports_of(*arguments):
-    command = [sys.executable, "-X", "importtime", "-m", "graphmill", *map(str, arguments)]
+    command = [sys.executable, "-v", "-m", "graphmill", *arguments]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    return {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    return set(re.findall(r"^import '(\w+)", log, re.MULTILINE))
 
 
 def test_help_imports_nothing_heavy():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -28,6 +29,9 @@ _RETRY: RetryConfig = {
     "backoff": {"max_backoff": timedelta(seconds=2)},
 }
 _ENDPOINTS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT", "AZURE_STORAGE_ENDPOINT")
+_MISSING = (FileNotFoundError, exceptions.NotFoundError)
+_PRESENT = (exceptions.AlreadyExistsError, exceptions.PreconditionError)
+_VERDICT = re.compile(r"Object at location .* (not found|already exists): ")
 
 
 class Bucket(Store):
@@ -75,13 +79,13 @@ class Bucket(Store):
             return self._store.get(name).bytes().to_bytes()
 
     def create(self, name: str, content: bytes) -> bool:
-        with self._faults(name):
-            try:
+        try:
+            with self._faults(name):
                 self._store.put(name, content, mode="create")
-            except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
-                with suppress(FileNotFoundError):
-                    return self.read(name) == content  # ours, if only the answer was lost
-                return False
+        except FileExistsError:
+            with suppress(FileNotFoundError):
+                return self.read(name) == content  # ours, if only the answer was lost
+            return False
         return True
 
     def put(self, name: str, file: Path, *, move: bool = False) -> None:
@@ -98,9 +102,14 @@ class Bucket(Store):
     def _faults(self, name: str) -> Iterator[None]:
         try:
             yield
-        except (FileNotFoundError, exceptions.NotFoundError):
-            raise FileNotFoundError(f"{self.locate(name)} does not exist") from None
-        except (exceptions.BaseError, ValueError) as error:
+        except (exceptions.BaseError, FileNotFoundError, ValueError) as error:
+            # An answer that follows retries comes as a generic error, and only its text tells.
+            told = _VERDICT.search(str(error))
+            verdict = told and told[1]
+            if isinstance(error, _MISSING) or verdict == "not found":
+                raise FileNotFoundError(f"{self.locate(name)} does not exist") from None
+            if isinstance(error, _PRESENT) or verdict == "already exists":
+                raise FileExistsError(f"{self.locate(name)} exists") from None
             raise OSError(f"{self.locate(name)}: {_brief(error)}") from None
 
 
