@@ -226,6 +226,7 @@ def test_prune_removes_only_what_we_wrote_and_whose_source_is_gone(fleet):
     (fleet.source / "taken-over.onnx").unlink()
     for name in ("theirs.onnx", "taken-over.onnx"):
         (fleet.output / name).write_text("not ours")
+    (fleet.output / "gone/m.onnx").unlink()
     before = files_in(fleet.output)
     sources = [{"path": str(fleet.source), "exclude": "excl*"}]
 

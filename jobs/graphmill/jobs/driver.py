@@ -152,7 +152,7 @@ class _Driver:
         """Remove what no longer serves, and return the names of the outputs without a source."""
         plan = self._plan
         gone = plan.orphans()
-        orphans = {r.name for r in gone if self._in_output(r.name) and r.name in plan.output_stamps}
+        orphans = {record.name for record in gone if plan.has_files(record)}
         unwanted = [record for record in gone if prune or record.name not in orphans]
         read = plan.read_by_models()  # copied as companions before a model's worker had read it
         unwanted += [r for r in plan.records.values() if r.companion and r.source in read]

@@ -104,6 +104,10 @@ class Plan:
             if name not in self.models and record.source not in listed and _is_gone(record.source)
         ]
 
+    def has_files(self, record: Record) -> bool:
+        """Whether any of the record's files was in the output when it was listed."""
+        return bool(record.commit and record.commit.written.keys() & self.output_stamps.keys())
+
     def _add_model(self, found: Found, path: str) -> None:
         if not _is_text(path):
             self.misnamed.append(found.listing.store.locate(path))

@@ -1,10 +1,13 @@
 """Removing files and records that no longer serve. Only what we wrote is touched."""
 
+import time
 from collections.abc import Iterable, Mapping
 
 from graphmill.jobs.plan import Plan
 from graphmill.jobs.queue import Record
 from graphmill.jobs.stores import Folder
+
+_DEAD_CLAIM_S = 86400  # nobody takes over a claim on a source that is gone
 
 
 def tidy(plan: Plan, unwanted: Iterable[Record]) -> None:
@@ -12,7 +15,8 @@ def tidy(plan: Plan, unwanted: Iterable[Record]) -> None:
 
     Replaced files stay until now, so that a server still loading the old model finds its data.
     """
-    leaving = {record.name: record for record in unwanted if record.state != "running"}
+    long_ago = time.time() - _DEAD_CLAIM_S
+    leaving = {r.name: r for r in unwanted if r.state != "running" or r.updated_at < long_ago}
     staying = [record for name, record in plan.records.items() if name not in leaving]
     in_use = {name for record in staying if record.commit for name in record.commit.written}
 

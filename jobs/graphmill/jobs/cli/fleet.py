@@ -98,7 +98,7 @@ def _show_plan(plan: Plan, prune: bool, as_json: bool) -> None:
         rows.append((task, "skip", "known failure" if failed else "unchanged"))
     companions = plan.companions({task.name for task in (*plan.to_do, *plan.settled)})
     copies = [(task, "copy", why) for task in companions.values() if (why := plan.why(task))]
-    orphans = [record.name for record in plan.orphans() if record.name in plan.output_stamps]
+    orphans = [record.name for record in plan.orphans() if plan.has_files(record)]
     lines = [(action, task.name, why) for task, action, why in (*rows, *copies)]
     lines += [("remove" if prune else "leave", name, "its source is gone") for name in orphans]
     for action, name, reason in lines:
