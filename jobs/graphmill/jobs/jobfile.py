@@ -49,8 +49,8 @@ class _Document:
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark
             reason = ", ".join(filter(None, (error.context, error.problem)))
-            if "alias" in reason:
-                reason += "; a pattern that starts with * needs quotes"
+            if "alias" in reason or "'@'" in reason:
+                reason += "; a pattern that starts with * needs quotes, as does @"
             raise ConfigError(f"{path}:{mark.line + 1 if mark else 1}: {reason}") from None
         except (yaml.YAMLError, RecursionError):
             raise ConfigError(f"{path}: not a YAML job file") from None

@@ -66,6 +66,18 @@ def test_json_has_the_worst_first_and_totals_of_what_was_published(tmp_path):
     assert (document["totals"]["nodes_before"], document["totals"]["nodes_after"]) == (20, 12)
 
 
+def test_a_job_file_gives_the_name_and_a_partial_arena_is_no_figure(tmp_path):
+    plans = [
+        PassReport(name="inplace", details={"arena_bytes": 64, "unplanned": n}) for n in (0, 9)
+    ]
+    models = done("a", passes=plans[:1]), done("b", passes=plans[1:])
+    save_run(f"{tmp_path}/out.graphmill", run_of(*models))
+    (tmp_path / "job.yaml").write_text("name: night\nsources: in\noutput: out\n")
+    document = json.loads(report(tmp_path / "job.yaml", "--json").stdout)
+    assert document["name"] == "night"
+    assert [model["arena_bytes"] for model in document["models"]] == [64, None]
+
+
 def test_csv_cells_stay_text(tmp_path):
     names = ["=1+1", " @SUM(A1)", "-2", '+a,"b";c', "\t=x", "line\nbreak", "modèle"]
     save_run(f"{tmp_path}/out.graphmill", run_of(*(failed(n, error=n) for n in names), done("z")))

@@ -125,6 +125,8 @@ def test_a_run_that_broke_off_is_tried_again_after_a_pause(turns):
     ("line", "message"),
     [
         ("schedule: nightly", "schedule: wrong number of fields"),
+        ("schedule: */5 * * * *", "needs quotes"),
+        ("schedule: @daily", "needs quotes"),
         ("schedule: 0 25 * * *", "schedule: bad hour"),
         ("schedule: 0 0 30 2 *", "schedule: bad day-of-month"),
         ("timezone: Europe/Pariss", "did you mean 'Europe/Paris'"),

@@ -1,5 +1,7 @@
 """`graphmill report`."""
 
+from pathlib import Path
+
 import click
 
 from graphmill.jobs.cli.flags import json_flag, state_flag
@@ -16,6 +18,7 @@ from graphmill.jobs.cli.wording import say
 def command(target: str, files: tuple[str, ...], state: str | None, as_json: bool) -> None:
     """Report on the last finished run, and on what has changed since the one before."""
     from graphmill.jobs.control import find_state
+    from graphmill.jobs.jobfile import load_job
     from graphmill.jobs.report.fleet import read_fleet
     from graphmill.jobs.report.formats import check_file
     from graphmill.jobs.report.publish import write_report
@@ -28,7 +31,8 @@ def command(target: str, files: tuple[str, ...], state: str | None, as_json: boo
             check_file(file)
         except ValueError as error:
             raise click.BadParameter(f"{file}: {error}", param_hint="-o") from None
-    fleet = read_fleet(find_state(target, state))
+    name = load_job(target, check_passes=False).name if Path(target).is_file() else None
+    fleet = read_fleet(find_state(target, state), name)
     for file in files:
         write_report(fleet, file)
         say(f"{len(fleet.entries)} model(s) in {file}")

@@ -38,7 +38,8 @@ class Entry:
         model = self.model
         if model.status == "failed":
             cause = model.cause or "internal"
-            return cause, model.error or "", REMEDIES.get(cause, REMEDIES["internal"])
+            message = (model.error or "").removeprefix(f"{model.name.rpartition('/')[2]}: ")
+            return cause, message, REMEDIES.get(cause, REMEDIES["internal"])
         if model.status == "cancelled":
             return "cancelled", "", "The next run takes it up again."
         if model.blamed:
@@ -61,14 +62,14 @@ class Entry:
         return next((p.details for p in self.model.passes if p.name == pass_name), {})
 
     def figures(self) -> dict[str, float | None]:
-        """Those of a result that was not published are left out, lest they pass for savings."""
-        model, measured = self.model, self.details("measure")
+        """Without those that would mislead: an unpublished result's, and a partial arena."""
+        model, measured, memory = self.model, self.details("measure"), self.details("inplace")
         figures = {
             "nodes_before": model.nodes_before,
             "nodes_after": model.nodes_after,
             "bytes_before": model.bytes_before,
             "bytes_after": model.bytes_after,
-            "arena_bytes": self.details("inplace").get("arena_bytes"),
+            "arena_bytes": None if memory.get("unplanned") else memory.get("arena_bytes"),
             "latency_before_s": measured.get("latency_before_s"),
             "latency_after_s": measured.get("latency_after_s"),
             "start_before_s": measured.get("start_before_s"),

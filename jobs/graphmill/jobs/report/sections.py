@@ -19,8 +19,8 @@ _MOST_CHARACTERS = 2000
 
 def duration_text(seconds: float) -> str:
     for unit, size_s in (("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3)):
-        if seconds >= size_s:
-            return f"{seconds / size_s:.3g} {unit}".replace("1e+03", "1000")
+        if seconds >= size_s * 0.9995:
+            return f"{seconds / size_s:.3g} {unit}"
     return f"{seconds * 1e6:.0f} µs"
 
 
@@ -36,7 +36,7 @@ def sections_of(entry: Entry, picture: str | None) -> list[Section]:
     if is_published(model):
         sections += [_before_and_after(entry), *_passes(model)]
         if model.operators_before or model.operators_after:
-            sections.insert(2, _operators(model))
+            sections.insert(1, _operators(model))
         for report in model.passes:
             if report.details and report.name != "measure":
                 sections.append(_left_by(report, picture))
@@ -61,7 +61,8 @@ def _summary(entry: Entry) -> Iterator[tuple[str, Any]]:
         yield "Since the run before", entry.change + was
     yield "Source", model.source
     yield "Output", model.output
-    yield "Beside it", ", ".join(model.files[:-1])
+    beside = ("".join(file.partition("/")[:2]) for file in model.files[:-1])
+    yield "Beside it", ", ".join(dict.fromkeys(beside))
     yield "Measured on", entry.details("measure").get("inputs")
 
 

@@ -16,7 +16,7 @@ function make(tag, properties, ...children) {
 }
 
 function scaled(value, units) {
-  const [size, unit] = units.findLast(([size]) => value >= size) ?? units[0];
+  const [size, unit] = units.findLast(([size]) => value >= size * 0.9995) ?? units[0];
   return `${Number((value / size).toPrecision(3))} ${unit}`;
 }
 const numbers = new Intl.NumberFormat("en");
@@ -39,12 +39,16 @@ function beforeAndAfter(title, before, after, text) {
         text(row[after]),
       ],
     },
-    figure("Change", (row) => (row[before] ? row[after] / row[before] - 1 : undefined), percent, 1),
+    change("Change", before, after),
   ];
 }
 
 function figure(title, key, text, first = -1) {
   return { title, key, first, cell: (row) => [text(key(row))] };
+}
+
+function change(title, before, after) {
+  return figure(title, (row) => (row[before] ? row[after] / row[before] - 1 : undefined), percent, 1);
 }
 
 const columns = [
@@ -66,8 +70,8 @@ const columns = [
   ...beforeAndAfter("Nodes", "nodes_before", "nodes_after", count),
   ...beforeAndAfter("Size", "bytes_before", "bytes_after", size),
   figure("Arena", (row) => row.arena_bytes, size),
-  figure("Latency", (row) => row.latency_after_s / row.latency_before_s - 1 || undefined, percent, 1),
-  figure("Start", (row) => row.start_after_s / row.start_before_s - 1 || undefined, percent, 1),
+  change("Latency", "latency_before_s", "latency_after_s"),
+  change("Session start", "start_before_s", "start_after_s"),
   figure("Time", (row) => row.seconds, duration),
 ].filter((column) => rows.some((row) => column.key(row) !== undefined));
 
