@@ -147,6 +147,20 @@ def test_an_unknown_operator_is_worked_around(tmp_path):
     assert compare(tmp_path, CUSTOM + plain("y = own.Secret(x)")).verdict == "unverified"
 
 
+def test_an_unknown_operator_that_gives_integers_shows_no_fault_in_its_inputs(tmp_path):
+    head = "g (float[N, 8] x) => (float[N, 8] y, int64[N] n)"
+    source = CUSTOM + plain("y = Neg(x)  a = Sin(x)  n = own.Count(a)", head=head)
+    assert compare(tmp_path, source).verdict == "verified"
+    changed = source.replace("a = Sin", "b = Cos").replace("(a)", "(b)")
+    assert "whose inputs were changed" in compare(tmp_path, source, changed).reason
+
+
+def test_a_list_of_sizes_keeps_its_length_between_segments(tmp_path):
+    source = """g (float[N, 1, 4] x, float[N, 1, 8] like) => (float[N, 1, 8] y) {
+        sizes = Shape(like)  same = Identity(x)  y = Resize(same, , , sizes) }"""
+    assert compare(tmp_path, source, source.replace("(same,", "(x,")).verdict == "verified"
+
+
 def test_a_result_that_onnxruntime_cannot_run_fails(tmp_path):
     assert (
         compare(tmp_path, plain("y = Neg(x)"), CUSTOM + plain("y = own.Neg(x)")).verdict == "failed"

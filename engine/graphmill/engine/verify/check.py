@@ -6,41 +6,33 @@ disturb. Then the saved file is run from end to end, which no segment can vouch 
 
 import inspect
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import onnx
 
-from graphmill.engine.errors import ConfigError
 from graphmill.engine.result import Verdict
 from graphmill.engine.runtime import check_library, open_session
 from graphmill.engine.settings import Settings
 from graphmill.engine.storage.load import read_outline
 from graphmill.engine.storage.protos import Outline
-from graphmill.engine.verify.compare import Distance, Yardstick, leaves, unrelated
+from graphmill.engine.verify.comparison import Comparison, Run, differences
+from graphmill.engine.verify.distance import Yardstick
 from graphmill.engine.verify.faults import Mismatch, RunError, Unverifiable
 from graphmill.engine.verify.interface import check_declared, check_interface
 from graphmill.engine.verify.network import Network, seed_random
 from graphmill.engine.verify.program import Program
 from graphmill.engine.verify.reference import Reference, Sample
-from graphmill.engine.verify.segments import Segments, find_segments
-from graphmill.engine.verify.values import Feeds, Subset, is_float, run_session, runtime_errors
+from graphmill.engine.verify.segments import find_segments
+from graphmill.engine.verify.values import run_session, runtime_errors
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
-BLUR_TRIALS = 3
-MARGIN = 4
-"""A difference is the source's own if blurring moves the source a quarter as far."""
-MAX_SENSITIVITY = 0.5
-"""Where blurring alone allows a larger error, a comparison says nothing."""
-
-Run = Callable[[Feeds], Mapping[str, Any]]
 Runners = Mapping[str, Callable[..., Mapping[str, Any]]]
 """By label. Each takes feeds, and may take a function that opens files with our seeds."""
 
@@ -97,7 +89,7 @@ class Verifier:
             raise
         reference = self.reference
         program = Program(result, settings.threads, settings.verify.libraries, reference.program)
-        comparison = _Comparison(reference, program, segments, self._yardstick)
+        comparison = Comparison(reference, program, segments, self._yardstick)
         samples = sorted(reference.samples, key=lambda sample: sample is not self.witness)
         samples = samples if path else samples[:1]
         for self.witness in samples:
@@ -111,7 +103,12 @@ class Verifier:
             return Report("unverified", "only segments were compared")
         saved = self._open(path)
         for self.witness in samples:
-            comparison.outputs(self.witness, saved)
+            try:
+                comparison.outputs(self.witness, saved)
+            except Mismatch:
+                if saved is None or self._file_is_faithful(self.witness):
+                    raise
+                comparison.outputs(self.witness, None)
             check_declared(self.source, result, self.witness.values)
         for label, run in runners.items():
             can_seed = len(inspect.signature(run).parameters) > 1
@@ -144,6 +141,14 @@ class Verifier:
                 return None
             raise Mismatch(path.name, f"onnxruntime does not load the result: {error}") from None
 
+    def _file_is_faithful(self, sample: Sample) -> bool:
+        """Whether the source's file gives what its windows gave. Stale shapes can break it."""
+        try:
+            got = self._session(self._path)(sample.feeds)
+        except RunError:
+            return False
+        return self.source.is_random or not differences(self._yardstick, sample, got)
+
     def _open_seeded(self, like: Network, path: Path) -> "InferenceSession":
         """A session for an emitted file, whose random operators draw as those of `like` do."""
         options = self._settings.threads, self._settings.verify.libraries
@@ -159,111 +164,3 @@ class Verifier:
             session = open_session(path, self._settings.threads, self._settings.verify.libraries)
         names = [output.name for output in session.get_outputs()]
         return lambda feeds: dict(zip(names, run_session(session, feeds), strict=True))
-
-
-@dataclass
-class _Comparison:
-    """One result against the reference. Its methods raise Mismatch."""
-
-    reference: Reference
-    program: Program
-    cut: Segments
-    yardstick: Yardstick
-    doubts: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    renamed: Mismatch | None = None
-    """A value that differs throughout: its name may have been given to something else."""
-
-    def segments(self, sample: Sample) -> None:
-        given = Subset(sample.values, self.cut.cuts)
-        found = dict(self._differences(given, self.cut.changed, sample))
-        suspects = {name: found[name] for name in self.cut.changed if name in found}
-        for name, is_wrong in self._unexplained(suspects, given, sample):
-            mismatch = Mismatch(name, f"value {name!r} {suspects[name].text}")
-            if not is_wrong:
-                self.doubts.append(f"the source's own {name!r} is too sensitive to compare")
-            elif suspects[name].share > 0.5 and self._reaches_floats(name, sample):
-                self.renamed = self.renamed or mismatch
-            else:
-                raise self.renamed or mismatch
-
-    def outputs(self, sample: Sample, saved: Run | None) -> None:
-        network = self.program.network
-        try:
-            got = saved(sample.feeds) if saved else None
-            if got is None or network.is_random:  # the saved file has no seeds
-                got = dict(self.program.run(sample.feeds, network.outputs))
-        except RunError as error:
-            first = next(iter(network.outputs))
-            raise self.renamed or Mismatch(first, f"the result does not run: {error}") from None
-        distances = self._distances(sample, got)
-        if distances and self.renamed:
-            raise self.renamed
-        for name, is_wrong in self._unexplained(distances, sample.feeds, sample):
-            if is_wrong:
-                raise Mismatch(name, f"output {name!r} {distances[name].text}")
-            self.notes.append(f"compared by segments: the source's own {name!r} is too sensitive")
-
-    def emitted(self, label: str, run: Run, samples: Sequence[Sample]) -> None:
-        source = self.reference.program
-        for sample in (s for s in samples if source.network.defaults.isdisjoint(s.feeds)):
-            try:
-                got = run(sample.feeds)
-                got = {name: got[name] for name in source.network.outputs}
-            except (ConfigError, MemoryError, OSError):
-                raise
-            except Exception as error:
-                raise Mismatch(label, f"{label} does not run: {error!r:.300}") from None
-            distances = self._distances(sample, got)
-            for name, is_wrong in self._unexplained(distances, sample.feeds, sample):
-                if is_wrong:
-                    raise Mismatch(label, f"{label}: output {name!r} {distances[name].text}")
-                self.doubts.append(
-                    f"{label}: the source's own {name!r} is too sensitive to compare"
-                )
-
-    def _distances(self, sample: Sample, got: Mapping[str, Any]) -> dict[str, Distance]:
-        distances = {n: self.yardstick.distance(sample.values[n], v) for n, v in got.items()}
-        return {name: distance for name, distance in distances.items() if distance.text}
-
-    def _differences(
-        self, given: Feeds, names: Sequence[str], sample: Sample
-    ) -> Iterator[tuple[str, Distance]]:
-        """The result's values that are not the source's. Halving finds the first that fails."""
-        pending = dict.fromkeys(names)
-        try:
-            for name, value in self.program.run(given, names):
-                del pending[name]
-                if (distance := self.yardstick.distance(sample.values[name], value)).text:
-                    yield name, distance
-        except RunError as error:
-            if len(left := list(pending)) == 1:
-                yield left[0], unrelated(f"cannot be computed: {error}")
-                return
-            yield from self._differences(given, left[: len(left) // 2], sample)
-            yield from self._differences(given, left[len(left) // 2 :], sample)
-
-    def _unexplained(
-        self, distances: Mapping[str, Distance], given: Feeds, sample: Sample
-    ) -> Iterator[tuple[str, bool]]:
-        """With True, each value that differs by more than the source does when it is blurred.
-
-        With False, each that does not, but is so far off that its agreeing means nothing.
-        """
-        allowed = dict.fromkeys(distances, 0.0)
-        for trial in range(BLUR_TRIALS):
-            blur = partial(self.yardstick.blur, rng=np.random.default_rng(trial))
-            left = [name for name in distances if distances[name].error > allowed[name]]
-            with suppress(RunError):
-                for name, value in self.reference.program.run(given, left, blur):
-                    moved = self.yardstick.distance(sample.values[name], value).error
-                    allowed[name] = max(allowed[name], MARGIN * moved)
-        for name, distance in distances.items():
-            if distance.error > min(allowed[name], MAX_SENSITIVITY):
-                yield name, distance.error > allowed[name]
-
-    def _reaches_floats(self, name: str, sample: Sample) -> bool:
-        """Whether the outputs would show a fault in `name`. A label can agree by chance."""
-        network = self.program.network
-        floats = [out for out in network.outputs if any(map(is_float, leaves(sample.values[out])))]
-        return any(name in step.makes for step in network.needed(floats))

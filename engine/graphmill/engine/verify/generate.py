@@ -43,11 +43,14 @@ def generate(
         if not (element := tensor_type(declared).tensor_type.elem_type):
             raise Unverifiable(f"input {name!r} is of a type that cannot be generated")
         dtype = onnx.helper.tensor_dtype_to_np_dtype(element)
-        count = 2 + seed % 2 if declared.HasField("sequence_type") else 1
+        is_list = any(
+            t.HasField("sequence_type") for t in (declared, declared.optional_type.elem_type)
+        )
+        count = 2 + seed % 2 if is_list else 1
         items = [
             _tensor(name, role, dtype, shape, sequences, style, rng, seed) for _ in range(count)
         ]
-        feeds[name] = items if declared.HasField("sequence_type") else items[0]
+        feeds[name] = items if is_list else items[0]
     return feeds
 
 

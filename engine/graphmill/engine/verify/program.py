@@ -17,7 +17,7 @@ from graphmill.engine.runtime import open_session
 from graphmill.engine.storage.wire import LARGE_BYTES
 from graphmill.engine.verify.faults import RunError, Unverifiable
 from graphmill.engine.verify.network import Network, Step
-from graphmill.engine.verify.standin import stand_in
+from graphmill.engine.verify.standin import shows_inputs, stand_in
 from graphmill.engine.verify.values import Feeds, run_session, runtime_errors, type_of
 
 if TYPE_CHECKING:
@@ -28,7 +28,8 @@ WINDOW_BYTES = 192 << 20
 MAX_STAND_INS = 200
 _MAX_WINDOW_VALUES = 400  # each that is mapped holds a descriptor
 _IR_VERSION = 10  # enough for every feature of a node, and no runtime finds it too new
-_NO_KERNEL = re.compile("not a registered function/op|No Op registered|not find an implementation")
+_NO_KERNEL = re.compile("registered function/op|No Op registered|find (an implementation|kernel)")
+_NO_OPSET = re.compile(r"Opset \d+ is under development")
 
 
 class _NoKernel(RunError):
@@ -48,6 +49,8 @@ class Program:
         self.network, self.threads, self.libraries = network, threads, libraries
         self.stood_in: set[Step] = set()
         """Steps that onnxruntime cannot run, whose outputs are made up from their inputs."""
+        self.blind: list[Step] = []
+        """Those that were run, and whose outputs would not show a fault in their inputs."""
         self._source = source
         sizes = {
             n: t.nbytes for n, t in network.constants.items() if t.dtype is not ir.DataType.STRING
@@ -105,9 +108,11 @@ class Program:
         return steps
 
     def _give_up_on(self, step: Step, error: RunError) -> None:
-        if self._source and all(step.recipe() != s.recipe() for s in self._source.stood_in):
-            if any(step.operator == other.operator for other in self._source.stood_in):
-                raise Unverifiable(f"{step.operator} was changed, and onnxruntime cannot run it")
+        known = {s.recipe(): s for s in self._source.stood_in} if self._source else {}
+        if self._source and step.recipe() not in known:
+            if gone := known.keys() - {other.recipe() for other in self.network.steps}:
+                operator = known[min(gone, key=repr)].operator
+                raise Unverifiable(f"{operator} was changed, and onnxruntime cannot run it")
             raise error
         self.stood_in.add(step)
         if step.node.domain and "registered" in str(error) and step.node.op_type in str(error):
@@ -140,7 +145,10 @@ class Program:
         if window[0] in self.stood_in:
             read = [known[name] if name in known else self._constant(name) for name in reads]
             types = (self._source or self).network.declared
-            return stand_in(window[0], read, types, is_source=not self._source)
+            values = stand_in(window[0], read, types)
+            if not shows_inputs(read, values):
+                self.blind.append(window[0])
+            return values
         model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=network.model.opset_import)
         model.functions.extend(network.model.functions)
         graph, feeds = model.graph, {}
@@ -158,9 +166,8 @@ class Program:
                 ir.serde.serialize_tensor_into(graph.initializer.add(), network.constants[name])
                 graph.initializer[-1].name = name
         for name, value in feeds.items():
-            declared = network.inputs.get(name)
-            is_tensor = declared is None or declared.HasField("tensor_type")
-            graph.input.add(name=name, type=type_of(value) if is_tensor else declared)
+            declared = network.inputs.get(name) or type_of(value, fixed=name not in known)
+            graph.input.add(name=name, type=declared)
         # A value that is both fed and made is made under another name, which nothing reads.
         alias = {name: f"{name} (recomputed)" for name in made if name in feeds}
         for step in window:
@@ -177,6 +184,8 @@ class Program:
                 with runtime_errors():
                     session = open_session(data, self.threads, self.libraries)
             except RunError as error:
+                if (opset := _NO_OPSET.search(str(error))) and not self._source:
+                    raise Unverifiable(f"onnxruntime says: {opset[0]}") from None
                 raise (_NoKernel(*error.args) if _NO_KERNEL.search(str(error)) else error) from None
             # A random operator's next run would go on from where this one stops.
             if not self.network.is_random and len(data) < 1 << 22:

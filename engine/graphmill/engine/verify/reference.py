@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphmill.engine.settings import Settings
-from graphmill.engine.verify.compare import leaves
+from graphmill.engine.verify.distance import leaves
 from graphmill.engine.verify.faults import RunError, Unverifiable
 from graphmill.engine.verify.generate import Style, generate, overrides
 from graphmill.engine.verify.network import Network

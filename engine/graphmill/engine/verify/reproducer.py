@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from graphmill.engine.verify.check import Verifier
-from graphmill.engine.verify.compare import Yardstick
+from graphmill.engine.verify.distance import Yardstick
 from graphmill.engine.verify.faults import RunError
 from graphmill.engine.verify.network import Network, Step
 from graphmill.engine.verify.segments import find_segments

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from graphmill.engine.storage.tensors import chunks
 from graphmill.engine.storage.wire import LARGE_BYTES
-from graphmill.engine.verify.compare import Yardstick
+from graphmill.engine.verify.distance import Yardstick
 from graphmill.engine.verify.faults import Mismatch
 from graphmill.engine.verify.network import Network, Step
 

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from graphmill.engine.verify.faults import Unverifiable
 from graphmill.engine.verify.network import Step
 from graphmill.engine.verify.values import is_float
 
 
 def stand_in(
-    step: Step, inputs: Sequence[Any], types: Mapping[str, onnx.TypeProto], is_source: bool
+    step: Step, inputs: Sequence[Any], types: Mapping[str, onnx.TypeProto]
 ) -> dict[str, Any]:
     """Noise that depends smoothly on every input, so that it differs where they do.
 
@@ -37,10 +36,13 @@ def stand_in(
             value[...] = 1 + np.sin(rng.uniform(0, 2 * np.pi, shape) + level) / 2
         elif value.dtype == object:
             value[...] = ""
-        if not is_source and not (is_float(value) and len(arrays) == len(inputs)):
-            raise Unverifiable(f"onnxruntime cannot run {step.operator}, whose inputs were changed")
         outputs[name] = value
     return outputs
+
+
+def shows_inputs(inputs: Sequence[Any], outputs: Mapping[str, Any]) -> bool:
+    """Only floats can carry the noise, and only tensors steer it."""
+    return all(map(is_float, outputs.values())) and all(isinstance(x, np.ndarray) for x in inputs)
 
 
 def _projection(array: np.ndarray[Any, Any], rng: np.random.Generator) -> float:

@@ -118,15 +118,20 @@ def run_session(session: InferenceSession, feeds: Feeds) -> list[Any]:
         return [_from_runtime(value) for value in session.run_with_ort_values(None, given)]
 
 
-def type_of(value: Any) -> onnx.TypeProto:
-    """A type that `value` has, with its rank but with no size."""
+def type_of(value: Any, fixed: bool = False) -> onnx.TypeProto:
+    """A type that `value` has. Unless `fixed` it has no sizes, so a session serves every sample.
+
+    A short list of integers keeps its length, which may be another value's rank.
+    """
     if isinstance(value, list):
         element = type_of(value[0] if value else np.zeros(0, np.float32))
         element.tensor_type.ClearField("shape")
         return helper.make_sequence_type_proto(element)
     if not isinstance(value, np.ndarray):
         raise RunError("a map or an empty optional cannot be passed between segments")
-    return helper.make_tensor_type_proto(_element_type(value), [None] * value.ndim)
+    fixed = fixed or (value.dtype == np.int64 and value.ndim == 1 and value.size <= 8)
+    shape = value.shape if fixed else [None] * value.ndim
+    return helper.make_tensor_type_proto(_element_type(value), shape)
 
 
 def is_float(value: Any) -> bool:
