@@ -107,6 +107,7 @@ DECODER = (
             "Attention", "(float[N,M,4] q, float[N,4,T] t, float[N,T,3] v, float[N,M,T] a) => (float[N,M,3] y)",
             f"s = MatMul(q, t) z = Add(s, a) {WEIGHTED}",
         ),
+        ("Attention", PLAIN, f"{SCORES} a = Where(m, 0.0, -1.0e35) c = Add(s, a) z = Where(m, -1.0e35, c) {WEIGHTED}"),
         (None, PLAIN, f"{SCORES} z = Where(m, s, -10.0) {WEIGHTED}"),
         (None, PLAIN, f"{SCORES} c = Cast<to=1>(m) a = Add(s, c) z = Mul(a, 3.0) {WEIGHTED}"),
         (None, PLAIN, f"{SCORES} p = Softmax<axis=2>(s) y = MatMul(p, v)"),

@@ -38,6 +38,7 @@ test_folds = table_test([
     case("fold-pad", SIGNAL, f"p = Pad(x, [0,0,1,0,0,2]) y = Conv<pads=[1,0]>(p, {KERNEL})", f"y = Conv<pads=[2,2]>(x, {KERNEL})"),
     case("fold-pad", SIGNAL, "p = Pad(x, [0,0,1,0,0,1]) y = AveragePool<kernel_shape=[2]>(p)", "y = AveragePool<kernel_shape=[2], pads=[1,1], count_include_pad=1>(x)"),
     case("fold-pad", SIGNAL, "p = Pad(x, [0,0,1,0,0,1]) y = AveragePool<kernel_shape=[3], pads=[1,1]>(p)", None),
+    case("fold-pad", SIGNAL.replace("4", "M"), "p = Pad(x, [0,0,1,0,0,1]) y = AveragePool<kernel_shape=[2]>(p)", None),
     case("fold-pad", SIGNAL, f'p = Pad<mode="reflect">(x, [0,0,1,0,0,1]) y = Conv(p, {KERNEL})', None),
     case("fold-pad", SIGNAL, f"p = Pad(x, [0,0,-1,0,0,1]) y = Conv(p, {KERNEL})", None),
     case("fold-pad", SIGNAL, f'p = Pad(x, [0,0,1,0,0,1]) y = Conv<auto_pad="SAME_UPPER">(p, {KERNEL})', None),

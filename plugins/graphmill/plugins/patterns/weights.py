@@ -3,7 +3,18 @@
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine import CONSTANT, Array, Builder, Ints, Unknown, Value, op, rule, variables
+from graphmill.engine import (
+    CONSTANT,
+    Array,
+    Builder,
+    Ints,
+    Unknown,
+    Value,
+    at_least,
+    op,
+    rule,
+    variables,
+)
 from graphmill.plugins.patterns.layers import LAYERS, Layer, layer, scaled_weight, with_affine
 from graphmill.plugins.patterns.reading import (
     made_by,
@@ -139,6 +150,7 @@ def fold_pad(b: Builder, x: Value, padded: Value, pads: Ints) -> Value:
     if b.node.op_type == "AveragePool":
         require((site.attr("count_include_pad") or not any(own)) and not site.attr("ceil_mode"))
         require(all(p < k for p, k in zip(total, site.attr("kernel_shape") * 2, strict=True)))
+        require(all(at_least(dim, 1) for dim in b.shape(x)[2:]))  # pools refuse an empty image
         counted = {"count_include_pad": 1}
     return b.copy(b.node, x, *b.node.inputs[1:], pads=total, auto_pad=None, **counted)
 

@@ -1,6 +1,7 @@
 """Softmax(Q Kᵀ · scale + mask) V as one Attention node."""
 
 from dataclasses import dataclass, field
+from functools import reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -60,7 +61,10 @@ def _read_scores(b: Builder, value: Value, steps: int = MAX_STEPS) -> _Scores:
         require(fills.count(None) == 1 and min(f for f in fills if f is not None) <= _ABSORBING)
         found = _read_scores(b, options[fills.index(None)], steps - 1)
         dtype = b.dtype(value)
-        found.biases.append(b.Where(test, *(b.constant(fill or 0, dtype) for fill in fills)))
+        # The fill replaces the earlier biases too: added to them, it would rank masked places.
+        kept = reduce(b.Add, found.biases) if found.biases else b.constant(0, dtype)
+        chosen = (kept if fill is None else b.constant(fill, dtype) for fill in fills)
+        found.biases = [b.Where(test, *chosen)]
         return found
     if node := made_by(value, "Add"):
         left, right = operands(node)
@@ -101,9 +105,7 @@ def _mask(b: Builder, biases: list[Value], shape: Shape, q: Value, k: Value) -> 
     """The sum of the biases, with its last two axes written out, as onnxruntime needs."""
     if not biases:
         return None
-    mask = biases[0]
-    for bias in biases[1:]:
-        mask = b.Add(mask, bias)
+    mask = reduce(b.Add, biases)
     require(b.dtype(mask) == b.dtype(q))
     mask = _lifted(b, mask)
     if b.shape(mask)[-2:] != shape[-2:]:
