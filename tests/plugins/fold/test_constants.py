@@ -1,7 +1,8 @@
 import numpy as np
 import onnx
+import pytest
 
-from graphmill.engine.testing import assert_rewrites, parse_model, run_passes
+from graphmill.engine.testing import assert_rewrites, assert_same_outputs, parse_model, run_passes
 from tests.plugins.cases import case, table_test
 
 F = "(float[N,2] x) => (float[N,2] y)"
@@ -76,3 +77,42 @@ def test_a_loop_that_might_not_end_is_not_run():
         y = Loop("", go, one) <body = b (int64 i, bool c, float s) => (bool d, float t) {
             d = Identity(c) t = Neg(s) }> }"""
     assert run_passes(parse_model(text))[0].graph.node[0].op_type == "Loop"
+
+
+def calls(domain):
+    return parse_model(f"""<ir_version: 10, opset_import: ["" : 18, "{domain}" : 1]>
+        g (float[N] x, bool f) => (float[N] y) {{
+            t = {domain}.Twice<k = 1.0>(x, f) y = {domain}.Scale(t, f) }}
+        <domain: "{domain}", opset_import: ["" : 18, "{domain}" : 1]>
+        Twice <k> (v, f) => (w) {{
+            t = {domain}.Scale<factor: float = @k>(v, f) w = {domain}.Scale<factor = 3.0>(t, f) }}
+        <domain: "{domain}", opset_import: ["" : 18]>
+        Scale <factor: float = 5.0> (v, f) => (w) {{
+            w = If(f) <then_branch = a () => (float[?] p) {{ c = Constant<value_float: float = @factor>() p = Mul(v, c) }},
+                       else_branch = b () => (float[?] q) {{ q = Exp(v) }}> }}""")
+
+
+@pytest.mark.parametrize(
+    ("domain", "inline", "functions"),
+    [
+        ("pkg.torch", "exported", 0),
+        ("mine", "exported", 2),
+        ("mine", "all", 0),
+        ("pkg.torch", "none", 2),
+    ],
+)
+def test_functions_are_inlined_with_each_calls_attributes(domain, inline, functions):
+    source = calls(domain)
+    result, _ = run_passes(source, options={"fold": {"inline": inline}})
+    assert len(result.functions) == functions
+    onnx.checker.check_model(result, full_check=True)
+    x = np.array([-2, -1], np.float32)
+    assert_same_outputs(source, result, [{"x": x, "f": np.array(flag)} for flag in (True, False)])
+
+
+def test_a_function_that_calls_itself_does_not_unfold_for_ever():
+    source = parse_model("""<ir_version: 10, opset_import: ["" : 18, "pkg.a" : 1]>
+        g (float[N] x) => (float[N] y) { y = pkg.a.F(x) }
+        <domain: "pkg.a", opset_import: ["" : 18, "pkg.a" : 1]>
+        F (v) => (w) { t = pkg.a.F(v) w = pkg.a.F(t) }""")
+    assert run_passes(source)[0].ByteSize() < source.ByteSize() + 16 * 1024

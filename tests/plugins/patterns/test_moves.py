@@ -22,6 +22,8 @@ test_views = table_test([
     case("constant-reshape", head("N,M,4", 4), f"{SIZES} t = Concat<axis=0>(n, m, [2,2]) y = Reshape(x, t)", "y = Reshape(x, [0,0,2,2])"),
     # [0, -1] would fail on an empty batch.
     case("constant-reshape", head("N,M,4", 2), f"{SIZES} w = Mul(m, [4]) t = Concat<axis=0>(n, w) y = Reshape<allowzero=1>(x, t)", None),
+    case("reduce-and-reshape", head("N,M,4", 2), "r = ReduceMax(x, [1]) y = Squeeze(r, [1])", "y = ReduceMax<keepdims=0>(x, [1])"),
+    case("reduce-and-reshape", NM4, "r = ReduceMax<keepdims=0>(x, [1]) y = Unsqueeze(r, [0])", None),
     case("constant-expand", head("N,M,1", 3), f"{SIZES} t = Concat<axis=0>(n, m, [3]) y = Expand(x, t)", "y = Expand(x, [1,1,3])"),
     case(
         "rebuild-sizes", head("N,M,4", 2),

@@ -12,7 +12,9 @@ import onnx_ir as ir
 from graphmill.engine.constants import derived
 from graphmill.engine.graphs import reads
 from graphmill.engine.operators import signature
+from graphmill.engine.rewrite.calls import instantiate
 from graphmill.engine.rewrite.editor import Effect, discard, effect
+from graphmill.engine.rewrite.spelling import check_spelling
 from graphmill.engine.settings import MATH_LEVELS, Math
 from graphmill.engine.shapes.dims import Dim
 from graphmill.engine.shapes.site import Array, Fact, Shape, Site, Unknown
@@ -207,6 +209,7 @@ class Builder:
         domain, _, op_type = op_type.rpartition(".")
         known = signature(domain, op_type, self._opsets.get(domain))
         if domain not in self._opsets or (known is None and not domain):
+            check_spelling([] if domain else [op_type])
             raise Unknown
         operands, attributes = list(inputs), []
         for name, setting in settings.items():
@@ -217,6 +220,7 @@ class Builder:
                 operands += [None] * (index + 1 - len(operands))
                 operands[index] = setting if isinstance(setting, Value) else self.constant(setting)
             elif known and name not in known.defaults:
+                check_spelling([] if domain else [op_type], [name])
                 raise Unknown
             else:
                 kind = ir.AttributeType(known.schema.attributes[name].type.value) if known else None
@@ -234,9 +238,12 @@ class Builder:
         name = f"{node.domain}.{node.op_type}"
         return self.make(name, *inputs, outputs=len(node.outputs), **kept, **settings)[0]
 
-    def inline(self, graph: ir.Graph) -> list[Value]:
-        """The outputs of a copy of an input-less subgraph, placed at the root."""
-        copy = graph.clone(allow_outer_scope_values=True)
+    def inline(self, body: ir.Graph | ir.Function) -> list[Value]:
+        """The outputs of a copy of one of the root's branches, or of the function that it calls."""
+        if isinstance(body, ir.Function):
+            copy = instantiate(body, self.node, self._opsets, self._ctx._ledger)
+        else:
+            copy = body.clone(allow_outer_scope_values=True)
         outputs, nodes = list(copy.outputs), list(copy)
         copy.outputs.clear()
         copy.initializers.clear()
@@ -244,6 +251,11 @@ class Builder:
         for node in nodes:
             self._add(node)
         return outputs
+
+    def callee(self) -> ir.Function | None:
+        """The local function that the root calls."""
+        functions = self._ctx.model.functions
+        return functions.get(self.node.op_identifier()) if functions else None
 
     def _add(self, node: ir.Node) -> Sequence[Value]:
         self._made.append(node)

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from graphmill.engine.graphs import all_graphs, bodies, op_name, reads, subgraphs, walk
+from graphmill.engine.graphs import all_graphs, op_name, reads, subgraphs
 from graphmill.engine.operators import NEWEST_OPSET, OLDEST_OPSET
 from graphmill.engine.rewrite.builder import Builder
+from graphmill.engine.rewrite.calls import called_functions
 from graphmill.engine.rewrite.editor import Editor, can_take_over, is_unread
 from graphmill.engine.rewrite.pattern import Bindings
 from graphmill.engine.rewrite.rule import Replacement, Rule
@@ -29,12 +30,19 @@ MAX_EDITS_PER_NODE = 50
 
 
 def rewrite(ctx: Context, rules: Sequence[Rule], options: Options) -> None:
-    for body in bodies(ctx.model):
+    def rewrite_body(body: ir.Graph) -> None:
         opset = body.opset_imports.get("", NEWEST_OPSET)
-        if not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        if OLDEST_OPSET <= opset <= NEWEST_OPSET:
+            _Driver(ctx, body, rules, options).run()
+        else:
             ctx.warn(f"rules know opsets {OLDEST_OPSET} to {NEWEST_OPSET}, so left {opset} alone")
-            continue
-        _Driver(ctx, body, rules, options).run()
+
+    model, called = ctx.model, called_functions(ctx.model)
+    rewrite_body(model.graph)
+    for key in called - called_functions(model):  # one that was never called may be a library's
+        del model.functions[key]
+    for function in model.functions.values():
+        rewrite_body(function.graph)
 
 
 class _Driver:
@@ -44,7 +52,12 @@ class _Driver:
         self._entries = [(rule, side) for rule in rules for side in range(len(rule.patterns))]
         self._by_op: dict[str, list[tuple[Rule, int]]] = {}
         self._edits = 0
-        self._max_edits = MAX_EDITS_PER_NODE * (sum(1 for _ in walk(body)) + 20)
+        # Calls can unfold into many more nodes, until the size limit stops them.
+        nodes = (
+            sum(map(len, all_graphs(body)))
+            + sum(len(function) for function in ctx.model.functions.values()) * 20
+        )
+        self._max_edits = MAX_EDITS_PER_NODE * (nodes + 20)
 
     def run(self) -> None:
         nodes = [node for graph in all_graphs(self._body) for node in graph]

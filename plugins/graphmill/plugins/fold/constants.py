@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -35,6 +36,8 @@ _ARITHMETIC = UNARY | BROADCASTING | REDUCTIONS | {"MatMul", "Reshape", "Softmax
 class FoldOptions(Options):
     max_growth_bytes: NonNegativeInt = 65536
     """The most that folding one node may add to the file."""
+    inline: Literal["exported", "all", "none"] = "exported"
+    """Which local functions to inline. A runtime may have its own kernel for a hand-made one."""
 
 
 @rule("lift-constant", op.Constant(...))
@@ -116,6 +119,16 @@ def constant_if(b: Builder, x: Value) -> Replacement:
     return b.inline(b.site().attr("then_branch" if b.array(x).item() else "else_branch"))
 
 
+@rule("inline-function", op()(...))
+def inline_function(b: Builder) -> Replacement:
+    """A call becomes the function's body, where rules can see its shapes and constants."""
+    if b.in_function or (function := b.callee()) is None:
+        return None
+    is_exported = function.domain.startswith("pkg.")  # as PyTorch's exporter names its domains
+    wanted = {"all": True, "exported": is_exported, "none": False}[b.options.inline]
+    return b.inline(function) if wanted else None
+
+
 @rule("remove-dropout", op.Dropout(x, ...))
 def remove_dropout(b: Builder, x: Value) -> Replacement:
     """Outside training, Dropout keeps everything."""
@@ -136,5 +149,6 @@ RULES = [
     fold_constants,
     cast_like,
     constant_if,
+    inline_function,
     remove_dropout,
 ]

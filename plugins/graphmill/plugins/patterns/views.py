@@ -2,10 +2,21 @@
 
 from collections.abc import Sequence
 
-from graphmill.engine import Builder, Dim, Shape, Unknown, Value, at_least, op, rule, variables
+from graphmill.engine import (
+    REDUCTIONS,
+    Builder,
+    Dim,
+    Shape,
+    Unknown,
+    Value,
+    at_least,
+    op,
+    rule,
+    variables,
+)
 from graphmill.plugins.patterns.reading import made_by, operand, require
 
-x, target = variables("x target")
+x, target, reduced = variables("x target reduced")
 VIEWS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 
 
@@ -96,6 +107,14 @@ def merge_views(b: Builder, x: Value) -> Value | None:
     return merged if b.shape(merged) == b.shape(b.result) else None
 
 
+@rule("reduce-and-reshape", op(*VIEWS)(reduced @ op(*sorted(REDUCTIONS))(x, ...), ...))
+def reduce_and_reshape(b: Builder, reduced: Value) -> Value | None:
+    """A reduction keeps or drops its axes by itself."""
+    node, keeps = b.site(reduced).node, b.site(reduced).attr("keepdims")
+    other = b.copy(node, *node.inputs, keepdims=int(not keeps))
+    return other if b.is_private(reduced) and b.shape(other) == b.shape(b.result) else None
+
+
 @rule("constant-reshape", op.Reshape(x, target, ...))
 def constant_reshape(b: Builder, x: Value, target: Value) -> Value | None:
     """A computed target that 0 and -1 can express needs no computing."""
@@ -116,4 +135,4 @@ def constant_expand(b: Builder, x: Value, target: Value) -> Value | None:
     return b.Expand(x, b.sizes(entries))
 
 
-RULES = [same_shape, merge_views, constant_reshape, constant_expand]
+RULES = [same_shape, merge_views, reduce_and_reshape, constant_reshape, constant_expand]

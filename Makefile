@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: install demo test test-slow lint fuzz clean
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Graphmill needs Python 3.11 or newer: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+demo: install
+	$(BIN)/python jobs/examples/demo.py
+
+test: install
+	$(BIN)/pytest --quiet --numprocesses 2
+
+# Real clusters, servers and downloads. A test skips with its reason where something is missing.
+test-slow: install
+	$(BIN)/pytest -m slow -rs --durations 10
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+fuzz: install
+	$(BIN)/python -m tests.engine.differential.fuzzer --graphs 50000
+	$(BIN)/python -m tests.engine.storage.wire_fuzzer -max_total_time=120
+
+clean:
+	rm -rf $(VENV) dist demo-output demo-output.graphmill demo-output.html
