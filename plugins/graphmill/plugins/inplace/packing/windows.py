@@ -30,7 +30,9 @@ def lower_by_windows(
         earliest, latest = max(start - 2 * before, 0), min(end + 2 * after, problem.sections)
         start = earliest + crossing[earliest : max(start - before, 0) + 1].argmin()
         end = latest - crossing[min(end + after, latest) : latest + 1][::-1].argmin()
-        repacked = _repack(problem, offsets, (start, end), target, effort.share(0.1), seed)
+        repacked = _repack(
+            problem, offsets, (int(start), int(end)), target, effort.share(0.1), seed
+        )
         failures = 0 if repacked else failures + 1
     return offsets
 
