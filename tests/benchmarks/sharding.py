@@ -12,12 +12,13 @@ import statistics
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import psutil
 
-from graphmill.engine import Settings, Verification, open_session
+from graphmill.engine import Settings, Verification, load_plugins, open_session
 from graphmill.engine.pipeline import optimize_file
 from graphmill.jobs.sharded import open_sharded
 from graphmill.plugins.layout.executor import open_ranks, run_ranks
@@ -40,11 +41,23 @@ def contest(folder):
 
 
 def run_chain(source, output, *chain, options=""):
+    """The first pass's report, with CPU seconds."""
     layout = {"layout": dict(pair.split("=", 1) for pair in options.split())} if options else {}
     unverified = Verification(enabled=False)
     settings = Settings(chain=chain, options=layout, strict=True, verify=unverified)
-    result = optimize_file(source, output, settings)
+    registry, spent = load_plugins(), []
+    first = registry.passes[chain[0]]
+
+    def timed(*arguments):
+        start = time.process_time()
+        planned = first.run(*arguments)
+        spent.append(time.process_time() - start)
+        return planned
+
+    registry.passes[first.name] = replace(first, run=timed)
+    result = optimize_file(source, output, settings, registry)
     assert result.status == "done", result.error
+    result.passes[0].seconds = sum(spent)
     return result.passes[0]
 
 

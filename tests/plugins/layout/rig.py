@@ -1,5 +1,6 @@
 """Small models, and running any plan for them in memory."""
 
+import random
 import re
 from dataclasses import replace
 from functools import cache
@@ -21,6 +22,7 @@ from graphmill.plugins.layout.for_time import strategies_by_op
 from graphmill.plugins.layout.manifest import FILE_NAME, Manifest, stage_file
 from graphmill.plugins.layout.plan import Plan
 from graphmill.plugins.layout.program import Program
+from graphmill.plugins.reshard.layouts import Mesh
 
 registry = cache(load_plugins)
 
@@ -93,6 +95,18 @@ def forced(program, mesh, strategies, held=None):
         for value in op.writes
     }
     return Plan(program, mesh, strategies, made | (held or {}), "time", 0.0)
+
+
+def random_plan(model, mesh, seed, dims):
+    rng, program, mesh = random.Random(seed), program_for(model, dims), Mesh.parse(mesh)
+    strategies = all_strategies(program, mesh)
+    held = {
+        value: replace(rng.choice(own).placements[value], partial=())
+        for op, own in strategies.items()
+        for value in op.writes
+    }
+    chosen = {op: rng.choice(own) for op, own in strategies.items()}
+    return forced(program, mesh, chosen, held)
 
 
 def ranks_for(plan):

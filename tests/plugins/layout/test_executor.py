@@ -1,8 +1,5 @@
 """Any plan at all must compute what the model does, and move what it says."""
 
-import random
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -14,22 +11,10 @@ from tests.plugins.layout import rig
 PLANNED = {"batch": 4, "length": 6}
 
 
-def random_plan(model, mesh, seed):
-    rng, program, mesh = random.Random(seed), rig.program_for(model, PLANNED), Mesh.parse(mesh)
-    strategies = rig.all_strategies(program, mesh)
-    held = {
-        value: replace(rng.choice(own).placements[value], partial=())
-        for op, own in strategies.items()
-        for value in op.writes
-    }
-    chosen = {op: rng.choice(own) for op, own in strategies.items()}
-    return rig.forced(program, mesh, chosen, held)
-
-
 @pytest.mark.parametrize(("mesh", "seed"), [("x=2", 0), ("x=2", 1), ("x=3", 2), ("x=2,y=2", 3)])
 def test_a_random_plan_computes_the_same(mesh, seed):
     model = rig.transformer(layers=1)
-    ranks = rig.ranks_for(random_plan(model, mesh, seed))
+    ranks = rig.ranks_for(rig.random_plan(model, mesh, seed, PLANNED))
     rig.assert_runs(ranks, model, {"batch": 1, "length": 1}, {"batch": 5, "length": 7}, PLANNED)
     assert sum(rank.received_bytes for rank in ranks) == ranks[0].manifest.traffic_bytes > 0
 
@@ -87,7 +72,9 @@ AWKWARD = {
 def test_awkward_graphs(name):
     model = rig.build(AWKWARD[name])
     for seed in range(6):
-        rig.assert_runs(rig.ranks_for(random_plan(model, "x=2", seed)), model, {}, {"batch": 0})
+        rig.assert_runs(
+            rig.ranks_for(rig.random_plan(model, "x=2", seed, PLANNED)), model, {}, {"batch": 0}
+        )
 
 
 def test_every_rank_gets_the_same_random_numbers():

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import permutations
 
 import onnx
 import pytest
@@ -9,7 +10,10 @@ import pytest
 from graphmill.engine import ConfigError, ModelError, hookimpl, load_plugins
 from graphmill.plugins.layout import factors
 from graphmill.plugins.layout.executor import open_ranks
+from graphmill.plugins.layout.for_time import _axis_by_axis
 from graphmill.plugins.layout.manifest import Manifest, MoveStep
+from graphmill.plugins.layout.plan import Move, Scales
+from graphmill.plugins.reshard.layouts import Mesh
 from tests.plugins.layout import rig
 
 SIZES = ({"batch": 1, "length": 2}, {"batch": 3, "length": 5})
@@ -59,7 +63,7 @@ def test_a_fused_weight_is_annotated_by_its_parts(tmp_path):
     assert [(part.dim_value, part.num_shards) for part in dim.simple_sharding] == [(3, 1), (32, 2)]
 
 
-@pytest.mark.parametrize(("mesh", "budget"), [("x=2", "60%"), ("x=2,y=2", "35%")])
+@pytest.mark.parametrize(("mesh", "budget"), [("x=2", "60%"), ("x=2,y=3", "35%")])
 def test_least_time_keeps_to_the_budget(tmp_path, mesh, budget):
     plan, report = done(tmp_path, rig.transformer(layers=1), mesh=mesh, budget=budget, dims=SHORT)
     assert plan.objective == "time"
@@ -122,6 +126,7 @@ def test_a_pin_that_cannot_hold_fails_the_model(tmp_path, pin, message):
         ({}, "either layout.mesh"),
         ({"mesh": "x=2", "devices": 2}, "either layout.mesh"),
         ({"mesh": "2x2"}, "write x=2,y=4"),
+        ({"mesh": "x=2,y=2,z=2", "budget": "1GB"}, "2 mesh axes at most"),
         ({"mesh": "x=512"}, "256 devices"),
         ({"devices": 2, "budget": "lots"}, "such as 64MiB"),
         ({"devices": 2, "budget": "1,5GB"}, "such as 64MiB"),
@@ -209,3 +214,16 @@ def test_a_damaged_plan_is_named(tmp_path, text, message):
     (tmp_path / "plan.json").write_text(text)
     with pytest.raises(ModelError, match=f"plan.json .*{message}"):
         Manifest.read(tmp_path)
+
+
+def test_the_quick_price_of_a_transfer_is_the_planners_on_one_axis():
+    program, mesh = rig.program_for(rig.build(MLP), {"batch": 4}), Mesh.parse("x=4")
+    op, scales = program.ops[0], Scales(program, mesh)
+    (value,) = op.writes
+    placements = [own.placements[value] for own in rig.all_strategies(program, mesh)[op]]
+    assert len(placements) == 4
+    for source, target in permutations(placements, 2):
+        if not target.partial:
+            move = Move(value, source, target)
+            _, received = _axis_by_axis(move, mesh, scales.tile_bytes(value, source))
+            assert received == max(scales.received_bytes(move))

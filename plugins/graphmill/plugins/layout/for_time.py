@@ -25,6 +25,8 @@ from graphmill.plugins.reshard.layouts import Mesh
 
 STAGE_NS = 50_000
 """What it costs to leave onnxruntime and enter it again."""
+MAX_EXACT_GRID = 4
+"""On a grid of more devices, planning each of some 10,000 possible transfers takes too long."""
 
 
 @dataclass(frozen=True)
@@ -179,12 +181,33 @@ class _Builder:
         """Rounds of messages * latency + bytes that the busiest rank receives / link bandwidth."""
         if move.source == move.target:
             return 0
-        transfer, options = self.scales.transfer(move), self.options
-        rounds = sum({"slice": 0, "all-reduce": 2}.get(step.kind, 1) for step in transfer.steps)
-        received = self.program.bytes_of(move.value, max(transfer.received))
+        mesh, options = self.scales.mesh, self.options
+        if len(mesh.axes) > 1 and mesh.size > MAX_EXACT_GRID:
+            rounds, received = _axis_by_axis(move, mesh, self._bytes(move.value, move.source))
+        else:
+            transfer = self.scales.transfer(move)
+            rounds = sum({"slice": 0, "all-reduce": 2}.get(step.kind, 1) for step in transfer.steps)
+            received = self.program.bytes_of(move.value, max(transfer.received))
         seconds = rounds * options.link_latency_s + received / options.link_bandwidth
         seconds += self._bytes(move.value, move.target) / options.memory_bandwidth
         return STAGE_NS + round(1e9 * seconds)
+
+
+def _axis_by_axis(move: Move, mesh: Mesh, tile_bytes: float) -> tuple[int, float]:
+    """Rounds and bytes received with one collective for each axis, those that shrink first."""
+    before, after = ({s.axis: s for s in p.splits} for p in (move.source, move.target))
+    rounds, received = 0, 0.0
+    for axis in sorted(mesh.sizes, key=lambda axis: (axis in before) - (axis in after)):
+        parts, summed = mesh.sizes[axis], axis in move.source.partial
+        gathered = axis not in after and (summed or axis in before)
+        if summed or (axis in before and axis in after and before[axis] != after[axis]):
+            rounds, received = rounds + 1, received + tile_bytes * (parts - 1) / parts
+        if summed or (axis in after and axis not in before):
+            tile_bytes /= parts
+        if gathered:
+            rounds, received = rounds + 1, received + tile_bytes * (parts - 1)
+            tile_bytes *= parts
+    return rounds, received
 
 
 def _differ(first: _Port, second: _Port) -> Table:

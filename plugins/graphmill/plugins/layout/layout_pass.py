@@ -118,7 +118,7 @@ def _solve(
 ) -> Plan:
     budget = options.budget_bytes(program.weight_bytes)
     limit = _NO_LIMIT if budget is None else min(budget, _NO_LIMIT)
-    if (options.objective or ("memory" if budget is None else "time")) == "memory":
+    if options.goal == "memory":
         if (plan := plan_for_memory(program, dimensions, pins, meshes, effort)) is None:
             raise ModelError(_PINS_CLASH)
         if plan.peak_bytes > limit:

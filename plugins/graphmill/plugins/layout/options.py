@@ -8,6 +8,7 @@ from graphmill.engine import Options
 
 MAX_RANKS = 256
 MAX_AXES = 3
+MAX_TIME_AXES = 2
 Rate = Annotated[float, Field(ge=1e3, allow_inf_nan=False)]
 
 
@@ -84,7 +85,13 @@ class LayoutOptions(Options):
         for name, axis in self.pin.items():
             if axis not in axes:
                 raise ValueError(f"{name} is pinned to {axis!r}; the axes are {', '.join(axes)}")
+        if self.goal == "time" and (len(axes) if self.mesh else self.max_axes) > MAX_TIME_AXES:
+            raise ValueError(f"least time takes {MAX_TIME_AXES} mesh axes at most; merge two")
         return self
+
+    @property
+    def goal(self) -> str:
+        return self.objective or ("memory" if self.budget is None else "time")
 
     def budget_bytes(self, weight_bytes: int) -> int | None:
         return None if self.budget is None else _budget_bytes(self.budget, weight_bytes)

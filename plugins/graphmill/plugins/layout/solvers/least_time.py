@@ -10,6 +10,8 @@ from graphmill.plugins.layout.solvers.choices import FORBIDDEN, ChoiceProblem, N
 from graphmill.plugins.layout.solvers.search import Effort, search
 
 TIE_DEPTH = 2
+ENTRIES_PER_WORK = 100_000
+"""A problem that is larger for its allowance would use it up before the search began."""
 
 
 @dataclass(frozen=True)
@@ -190,16 +192,17 @@ def least_time(
     )
     known = [solution for solution in known if solution.cost < FORBIDDEN]
     watched: set[int] = set()
+    affordable = sum(cost.table.size for cost in problem.costs) <= ENTRIES_PER_WORK * effort.work
     reserve = effort.part(0.2)
     best, _ = _cheapest(_Program(problem, tied), limit, watched, None, effort)
     bound = 0.0
     if best:  # the reserve is for finding any solution at all
         effort.work += reserve.work
-    if not effort.spent:
+    if affordable and not effort.spent:
         best, bound = _cheapest(_Program(problem, free), limit, watched, best, effort)
     if best is None:
         reserve = Effort(reserve.work + max(effort.work, 0), effort.deadline)
-        for classes in (tied, free):
+        for classes in (tied, free) if affordable else (tied,):
             smallest, _ = _smallest(_Program(problem, classes), reserve)
             known += [smallest] if smallest else []
         fitting = [solution for solution in known if solution.peak <= limit]
