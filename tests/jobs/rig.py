@@ -126,6 +126,7 @@ class Cluster:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
+            "RAY_JOB_STOP_WAIT_TIME_S": "30",  # 3 by default, which a busy machine may overrun
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "AWS_ENDPOINT_URL": "http://10.77.0.4:8333",

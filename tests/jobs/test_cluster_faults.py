@@ -63,7 +63,7 @@ def test_plugins_that_crash_hang_or_hoard_fail_alone(cluster, fleet):
     with (fleet.source / "vast.onnx").open("wb") as file:
         file.truncate(1 << 30)
     overrides = [
-        {"match": "hang.onnx", "limits": {"time": "3s"}},
+        {"match": "hang.onnx", "limits": {"time": "5s"}},
         {"match": "memory.onnx", "limits": {"memory": "400MB"}},
     ]
     models = outcomes(cluster.drive(fleet.job_file(overrides=overrides)), status=1)

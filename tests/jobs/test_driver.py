@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from graphmill.engine.errors import ConfigError
 from graphmill.jobs import dispatch
 from graphmill.jobs.cli import main
+from graphmill.jobs.control import cancel
 from graphmill.jobs.driver import run_job
 from graphmill.jobs.jobfile import load_job
 from graphmill.jobs.observer import Observer
@@ -337,6 +338,18 @@ def test_a_silent_claim_is_taken_over_and_its_holder_cannot_commit(fleet, monkey
     assert run(fleet) == {"m": "done"}
     assert fleet.last.models[0].attempts == 2
     assert queue.advance(claim, state="finished") is None
+
+
+def test_a_worker_that_has_just_lost_its_claim_publishes_nothing(fleet):
+    def cancel_and_let_it_finish():
+        fleet.child_of("m")
+        cancel(Queue(state_of(fleet)))
+        fleet.open_gates()
+
+    fleet.add("m", gated=True)
+    threading.Thread(target=cancel_and_let_it_finish).start()
+    assert run(fleet) == {"m": "cancelled"}
+    assert not files_in(fleet.output)
 
 
 def test_a_job_that_no_worker_can_start_fails_rather_than_loops(fleet, inline_ray):
