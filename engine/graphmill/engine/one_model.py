@@ -80,7 +80,7 @@ def optimize(
         result = optimize_file(source, target, settings or Settings(), registry)
         result.source = _IN_MEMORY if in_memory else result.source
         if result.status == "failed":
-            reason = (result.error or "").removeprefix(f"{source}: ")
+            reason = (result.error or "").removeprefix(f"{source.name}: ")
             raise ModelError(f"{result.source}: {reason}")
         if output is not None:
             return Optimized(target, result, {})

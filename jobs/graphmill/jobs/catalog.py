@@ -52,7 +52,7 @@ def _describe_pass(step: Pass) -> dict[str, Any]:
 
 def _field_texts(options: type[Options]) -> dict[str, str]:
     """The docstring under each field. Pydantic can read them too, but would on every start."""
-    texts = {}
+    texts: dict[str, str] = {}
     for kind in reversed(options.__mro__[: options.__mro__.index(Options)]):
         with suppress(OSError, TypeError, SyntaxError):  # its source is not to be had
             match ast.parse(textwrap.dedent(inspect.getsource(kind))).body:

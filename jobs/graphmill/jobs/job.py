@@ -1,5 +1,6 @@
 """A job: which models to optimize, how, and where the results go."""
 
+import os
 import re
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -46,6 +47,15 @@ def _listed(value: Any, single: type | tuple[type, ...] = str) -> Any:
     return [value] if isinstance(value, single) else value
 
 
+def _paths_as_text(value: Any) -> Any:
+    """A caller in Python may give a Path wherever a job file has text."""
+    if isinstance(value, dict):
+        return {key: _paths_as_text(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(_paths_as_text, value)]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
 Size = Annotated[ByteSize, BeforeValidator(_size), AfterValidator(_at_least_1_mb)]
 Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed)]
@@ -68,7 +78,7 @@ class Source(Options):
     @model_validator(mode="before")
     @classmethod
     def _from_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
+        return {"path": value} if isinstance(value, str) else _paths_as_text(value)
 
     @field_validator("into")
     @classmethod
@@ -108,7 +118,7 @@ class Terms(Settings):
         """`verify: false`, `inputs:` beside `dims:`, and one name for a list of one."""
         if not isinstance(values, dict):
             return values
-        values = dict(values)
+        values = _paths_as_text(values)
         for key in ("chain", "skip"):
             if isinstance(values.get(key), str):
                 values[key] = [name.strip() for name in values[key].split(",")]

@@ -28,13 +28,13 @@ def test_a_softmax_that_is_needed_anyway_stays():
 
 
 def test_the_audit_counts_and_warns():
-    (report,) = optimize(parse_model(WITH_NONZERO), Settings(chain=[AUDIT])).result.passes
+    (report,) = optimize(parse_model(WITH_NONZERO), Settings(chain=(AUDIT,))).result.passes
     assert report.metrics == {"example_denied_nodes": 1}
     assert report.warnings == ["denied operators: 1 NonZero"]
 
 
 def test_the_audit_can_fail_a_model():
-    settings = Settings(chain=[AUDIT], options={AUDIT: {"fail": True}})
+    settings = Settings(chain=(AUDIT,), options={AUDIT: {"fail": True}})
     with pytest.raises(ModelError, match="1 NonZero"):
         optimize(parse_model(WITH_NONZERO), settings)
 
