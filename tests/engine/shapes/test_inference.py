@@ -113,6 +113,7 @@ def shape_text(text, name="y", opset=18):
         ("y = Flatten<axis=0>(x)", "(1, 4*N)"),
         ("s = Size(x) y = Range(zero, s, two)", "(2*N,)"),
         ("s = Shape(x) t = Add(s, two) y = ConstantOfShape(t)", "(N + 2, 6)"),
+        ("s = Shape(x) n, w = Split<num_outputs=2>(s) y = ConstantOfShape(n)", "(N,)"),
         ("y = com.microsoft.FastGelu(x)", "(N, 4)"),
         ("y = com.microsoft.FusedMatMul<transB=1>(x, x)", "(N, N)"),
         (

@@ -51,6 +51,13 @@ test_products = table_test([
         "m = MatMul(x, float[2,2]{1,3,2,4}) y = Add(m, float[2]{5,6})",
     ),
     case("unflatten-product", TOKENS, f"s = Shape(x) f = Reshape(x, [-1,2]) g = Gemm<alpha=2.0>(f, {W}) y = Reshape(g, s)", None),
+    case(
+        "unflatten-batch", "(float[N,2,3,4] x) => (float[N,2,3,4] y)",
+        """f = Reshape(x, [-1,3,4]) t = Transpose<perm=[0,2,1]>(f) s = MatMul(f, t) p = Softmax(s) o = MatMul(p, f)
+        y = Reshape(o, [-1,2,3,4])""",
+        "t = Transpose<perm=[0,1,3,2]>(x) s = MatMul(x, t) p = Softmax<axis=3>(s) y = MatMul(p, x)",
+    ),
+    case("unflatten-batch", "(float[N,2,3,3] x) => (float[N,2,3,3] y)", "f = Reshape(x, [-1,3,3]) p = Softmax<axis=0>(f) o = MatMul(p, f) y = Reshape(o, [-1,2,3,3])", None),
     case("matmul-to-gemm", MATRIX, f"m = MatMul(x, {W}) y = Add(m, float[2]{{5,6}})", f"y = Gemm(x, {W}, float[2]{{5,6}})"),
     case("transpose-into-gemm", "(float[2,N] x) => (float[N,2] y)", f"t = Transpose(x) y = Gemm(t, {W})", f"y = Gemm<transA=1>(x, {W})"),
 ])  # fmt: skip

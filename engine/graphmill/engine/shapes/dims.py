@@ -232,6 +232,16 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
     return whole + _symbol("div", (rest, b), (low, high))
 
 
+def is_zero_with(a: Dim, b: Dim) -> bool:
+    """Whether `a` is proved to be 0 wherever `b` is."""
+    return exact_quotient(a * math.gcd(*_terms(b).values()), b) is not None
+
+
+def unless_zero(a: Dim, otherwise: Dim) -> Dim:
+    """The size `a`, or `otherwise` where that is 0."""
+    return _symbol("or", (a, otherwise), (0, math.inf))
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for dim in dims:
@@ -242,6 +252,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 _FUNCTIONS: dict[str, Callable[[list[int]], int | None]] = {
     "min": min,
     "max": max,
+    "or": lambda args: args[0] or args[1],
     "div": lambda args: args[0] // args[1] if args[1] else None,
     "broadcast": lambda args: next((size for size in args if size != 1), 1),
 }

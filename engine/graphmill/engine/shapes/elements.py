@@ -133,6 +133,12 @@ def opaque_elements(shape: list[int], dtype: ir.DataType) -> tuple[Dim, ...] | N
     return tuple(_fitted(None, dtype) for _ in range(count)) if count <= 8 else None
 
 
+def split_elements(site: Site, index: int, sizes: list[int]) -> tuple[Dim, ...]:
+    """The contents of one output of a Split, whose outputs have these sizes on its axis."""
+    parts = np.split(boxed(site.elements(0), site.shape()), np.cumsum(sizes), site.axis())
+    return tuple(parts[index].flat)
+
+
 def output_elements(site: Site, shape: list[int], dtype: ir.DataType) -> tuple[Dim, ...] | None:
     """The contents of the node's only output, which is small and of a type in RANGES."""
     try:

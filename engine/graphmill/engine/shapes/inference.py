@@ -5,6 +5,7 @@ Only the declared inputs are trusted. Declared shapes inside the graph are often
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from operator import is_
 
 import onnx_ir as ir
@@ -15,8 +16,13 @@ from graphmill.engine.operators import refers_to_caller
 from graphmill.engine.shapes import contrib, rules
 from graphmill.engine.shapes.control import CONTROL_FLOW
 from graphmill.engine.shapes.dims import Dim, named, unknown
-from graphmill.engine.shapes.elements import RANGES, opaque_elements, output_elements
-from graphmill.engine.shapes.site import MAX_ELEMENTS, Fact, Shape, ShapeRule, Site, Unknown
+from graphmill.engine.shapes.elements import (
+    RANGES,
+    opaque_elements,
+    output_elements,
+    split_elements,
+)
+from graphmill.engine.shapes.site import MAX_ELEMENTS, Fact, Shape, ShapeRule, Site, Unknown, static
 from graphmill.engine.shapes.standard import StandardInference
 
 PLACEHOLDER_NAMES = {None, "", "?", "-1", "*", "None"}
@@ -100,6 +106,13 @@ class Shapes:
         if node.op_type == "Constant" and (tensor := constant(node.outputs[0])) is not None:
             return [fact_of(tensor)]
         outputs = self._by_rule(site) or self._standard.infer(site, types_only=False)
+        if op_name(node) == "Split" and site.has(0) and site.fact().elements is not None:
+            with suppress(*_MALFORMED):
+                sizes = static([(fact.shape or ())[site.axis()] for fact in outputs])
+                return [
+                    Fact(fact.dtype, fact.shape, split_elements(site, index, sizes))
+                    for index, fact in enumerate(outputs)
+                ]
         if len(outputs) == 1 and (size := _small(first := outputs[0])) is not None and first.dtype:
             return [Fact(first.dtype, first.shape, output_elements(site, size, first.dtype))]
         return outputs

@@ -10,13 +10,14 @@ from graphmill.engine.shapes.dims import (
     Dim,
     at_least,
     broadcast,
-    exact_quotient,
     floor_divide,
+    is_zero_with,
     maximum,
     minimum,
     product,
     symbols,
     unknown,
+    unless_zero,
 )
 from graphmill.engine.shapes.site import (
     Fact,
@@ -97,10 +98,8 @@ def reshape(site: Site) -> Shape:
     if -1 in dims:
         axis = dims.index(-1)
         rest = product(dims[:axis] + dims[axis + 1 :])
-        exact = None if source is None else exact_quotient(product(source), rest)
-        if exact is None and source is not None and isinstance(rest, int) and rest > 0:
-            exact = floor_divide(product(source), rest)
-        dims[axis] = unknown() if exact is None else exact
+        is_open = source is None or (isinstance(rest, int) and rest <= 0)
+        dims[axis] = unknown() if is_open else floor_divide(product(source or ()), rest)
     return tuple(dims)
 
 
@@ -119,13 +118,13 @@ def _reshaped(site: Site, target: list[Dim], axis: int) -> Dim:
         return dim
     if source is None:
         return unknown()
-    if copied is None or exact_quotient(copied, dim) is not None:
+    if copied is None or is_zero_with(copied, dim):
         return dim
     # Where `dim` is 0 the copy takes over. If the tensor is then empty, the Reshape fails unless
     # another entry is 0 too: through another symbol, which is outside what we promise.
     others = target[:axis] + target[axis + 1 :]
     alone = all(other not in (0, -1) and not symbols(other) & symbols(dim) for other in others)
-    return dim if alone and exact_quotient(product(source), dim) is not None else unknown()
+    return dim if alone and is_zero_with(product(source), dim) else unless_zero(dim, copied)
 
 
 @shape_of("Flatten")

@@ -5,6 +5,7 @@ import numpy as np
 from graphmill.engine import (
     CONSTANT,
     Builder,
+    Shape,
     Value,
     at_least,
     op,
@@ -12,10 +13,18 @@ from graphmill.engine import (
     rule,
     variables,
 )
-from graphmill.plugins.patterns.reading import made_by, operand, optional, require
+from graphmill.plugins.patterns.reading import (
+    made_by,
+    operand,
+    operands,
+    optional,
+    require,
+    scaling,
+)
 from graphmill.plugins.patterns.views import VIEWS, reshaped, viewed
 
 x, weight, bias, flat, inner = variables("x weight bias flat inner")
+MAX_HOPS = 6
 
 
 @rule("unflatten-product", op(*VIEWS)(inner @ op("Gemm", "MatMul")(flat, weight, ...), ...))
@@ -72,4 +81,35 @@ def batched_transpose(b: Builder, x: Value, flat: Value) -> Value | None:
     return b.Transpose(x, perm=[*range(len(front)), len(front) + 1, len(front)])
 
 
-RULES = [unflatten_product, matmul_to_gemm, transpose_into_gemm, batched_transpose]
+def _regrouped(b: Builder, value: Value, lead: Shape, hops: int = MAX_HOPS) -> Value:
+    """A stack of matrices, computed all along with `lead` in place of its one leading axis."""
+    shape = b.shape(value)
+    require(hops and len(shape) == 3 and shape[0] == product(lead))
+    if origin := viewed(b, value):
+        return reshaped(b, origin, (*lead, *shape[1:]))
+
+    def inner(source: Value) -> Value:
+        return _regrouped(b, source, lead, hops - 1)
+
+    if found := scaling(b, value):
+        node = b.site(value).node
+        return b.copy(node, *(inner(v) if v is found[0] else v for v in operands(node)))
+    if node := made_by(value, "MatMul", "Add"):
+        return b.copy(node, *map(inner, operands(node)))
+    if (node := made_by(value, "Softmax")) and b.site(node).axis() == 2:
+        return b.Softmax(inner(operand(node)), axis=len(lead) + 1)
+    require(made_by(value, "Transpose") and b.site(value).perm() == [0, 2, 1])
+    front = len(lead)
+    return b.Transpose(inner(operand(b.site(value).node)), perm=[*range(front), front + 1, front])
+
+
+@rule("unflatten-batch", op.Reshape(x @ op("Add", "Div", "MatMul", "Mul")(...), ...))
+def unflatten_batch(b: Builder, x: Value) -> Value | None:
+    """Products over a merged `batch * heads` axis need no merging, as MatMul takes any rank."""
+    shape = b.shape(b.result)
+    require(len(shape) > 3 and shape[-2:] == b.shape(x)[-2:])
+    result = _regrouped(b, x, shape[:-2])
+    return result if b.effect({b.result: result}).nodes_saved > 0 else None
+
+
+RULES = [unflatten_batch, unflatten_product, matmul_to_gemm, transpose_into_gemm, batched_transpose]
