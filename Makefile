@@ -30,6 +30,7 @@ lint: install
 	$(BIN)/lint-imports
 
 fuzz: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[fuzz]'
 	$(BIN)/python -m tests.engine.differential.fuzzer --graphs 50000
 	$(BIN)/python -m tests.engine.storage.wire_fuzzer -max_total_time=120
 
