@@ -11,3 +11,10 @@ output: ../../demo-output
 chain: [fold, patterns, layout, reshard, inplace]
 options:
   layout: {devices: 2}
+
+# The sizes to plan memory for. The models themselves stay dynamic.
+overrides:
+  - match: minilm/
+    options: {inplace: {dims: {batch_size: 1, sequence_length: 128}}}
+  - match: piper/
+    options: {inplace: {dims: {batch_size: 1, phonemes: 64}}}
