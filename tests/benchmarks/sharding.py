@@ -7,6 +7,7 @@ python -m tests.benchmarks.sharding serving MODEL.onnx "mesh=x=2 budget=55%"
 A model needs NAME.inputs.npz and NAME.inputs2.npz beside it.
 """
 
+import ctypes
 import multiprocessing
 import statistics
 import sys
@@ -98,8 +99,10 @@ def median_ms(run):
     return round(1000 * statistics.median(times[2:]), 1)
 
 
-def resident_mb(_=None):
-    return round(psutil.Process().memory_info().rss / MB)
+def private_mb(_=None):
+    """Without libraries and Ray's object store, which processes share."""
+    memory = psutil.Process().memory_info()
+    return round((memory.rss - memory.shared) / MB)
 
 
 def unsharded(path, feeds):
@@ -108,7 +111,8 @@ def unsharded(path, feeds):
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     session = ort.InferenceSession(path, options)
-    return [median_ms(lambda f=f: session.run(None, f)) for f in feeds], resident_mb()
+    ctypes.CDLL(None).malloc_trim(0)  # as a rank does
+    return [median_ms(lambda f=f: session.run(None, f)) for f in feeds], private_mb()
 
 
 def serving(model, variants, scratch):
@@ -118,6 +122,7 @@ def serving(model, variants, scratch):
     feeds = [first, planned]
     print("shapes:", [next(iter(sample.values())).shape for sample in feeds])
     with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print("before loading (MB):", pool.apply(private_mb))
         print("unsharded (ms, MB):", *pool.apply(unsharded, (scratch / "lean.onnx", feeds)))
     for options in variants:
         run_chain(scratch / "lean.onnx", scratch / "m.onnx", "layout", "reshard", options=options)
@@ -125,7 +130,7 @@ def serving(model, variants, scratch):
             import ray
 
             times = [median_ms(lambda f=f, sharded=sharded: sharded.run(f)) for f in feeds]
-            memory = ray.get([a.__ray_call__.remote(resident_mb) for a in sharded._actors])
+            memory = ray.get([a.__ray_call__.remote(private_mb) for a in sharded._actors])
         print(f"{options} (ms, MB by rank):", times, memory)
 
 

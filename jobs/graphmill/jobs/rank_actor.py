@@ -1,5 +1,6 @@
 """One rank of a sharded model, as a Ray actor. Ranks send their pieces straight to each other."""
 
+import ctypes
 import os
 import threading
 from collections.abc import Sequence
@@ -38,6 +39,9 @@ class RankActor:
             }
         self._rank, self._peers = Rank(manifest, rank, sessions.__getitem__), peers
         sessions.pop(None, None)  # the rank now has its own copy of the shared weights
+        # Loading frees as much as it keeps, and glibc would hold on to all of it.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
     def run(self, run: int, inputs: Tiles, dims: Dims) -> Tiles:
         with self._running:

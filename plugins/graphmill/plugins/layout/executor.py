@@ -65,9 +65,15 @@ class Rank:
         shape = step.source.whole_shape(tile.shape, dims)
         wanted = step.target.tile_shape(mesh, shape, dims, rank)
         source, target = (p.layout(mesh, shape, dims) for p in (step.source, step.target))
-        for part in plan_transfer(source, target).rounds:
-            pieces = yield from self._exchange(part.send(rank, tile), part.senders(rank))
-            tile = part.receive(rank, pieces)
+        for collective in plan_transfer(source, target).steps:
+            group = collective.senders(rank)
+            if collective.kind == "all-reduce" and len(group) == 2:  # same traffic, one round
+                pieces = yield from self._exchange(dict.fromkeys(group, tile), group)
+                tile = np.asarray(pieces[group[0]] + pieces[group[1]])
+                continue
+            for part in collective.rounds:
+                pieces = yield from self._exchange(part.send(rank, tile), part.senders(rank))
+                tile = part.receive(rank, pieces)
         return tile.reshape(wanted)
 
     def _exchange(self, sends: Pieces, senders: Sequence[int]) -> Generator[Round, Pieces, Pieces]:
