@@ -154,6 +154,16 @@ def test_sources_are_never_written_to(tmp_path):
             optimize_file(source, output, Settings(), REGISTRY)
 
 
+def test_a_copy_of_an_earlier_result_keeps_its_data_when_it_is_the_source(tmp_path):
+    WEIGHT.tofile(tmp_path / "w.bin")
+    data, _ = assert_verified(external(tmp_path), tmp_path).files
+    model = onnx.load(output := tmp_path / "out/m.onnx", load_external_data=False)
+    model.graph.node[0].CopyFrom(text_model("y = Identity(x)").graph.node[0])
+    (copy := output.with_name("copy.onnx")).write_bytes(model.SerializeToString())
+    assert optimize_file(copy, output, Settings(), REGISTRY).files == ["m.onnx"]
+    assert output.with_name(data).read_bytes() == WEIGHT.tobytes()
+
+
 def stale():
     model = text_model("a = Identity(x)  s = Shape(a)  b = Reshape(x, s)  y = Neg(b)")
     model.graph.value_info.append(onnx.helper.make_tensor_value_info("a", 1, [7]))

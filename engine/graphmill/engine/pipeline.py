@@ -97,7 +97,7 @@ class _Attempt:
             else:
                 result.verification_reason = "verification was turned off"
                 self._write(outcome.context, folder)
-            published = publish(self._files, folder, self._output)
+            published = publish(self._files, folder, self._output, outcome.context.model)
         operators = count_operators(outcome.context.model)
         result.operators_after, result.nodes_after = dict(operators), operators.total()
         result.output = str(self._output)

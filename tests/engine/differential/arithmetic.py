@@ -95,7 +95,7 @@ def unary(g):
     names = ["Neg", "Neg", "Abs", "Relu", "Identity", "Dropout", "Tanh", "Sigmoid", *steps]
     name = g.choice(names)
     for name in g.choice([[name], [name, name], [name, g.choice(names[:6])]]):  # noqa: B020
-        g.takes_nan &= name != "Relu"
+        g.takes_nan &= name not in ("Relu", "Sign")
         x = g.op(name, x, exact=name not in ("Tanh", "Sigmoid"))
     return x
 
@@ -264,12 +264,13 @@ def product(g):
 
 
 def batched_transpose(g):
-    x = ranked(g, 3, 4)
+    x = ranked(g, 4, 4) if g.chance(0.3) else g.input((2, *g.choices([2, 3, "N", "M"], k=3)))
+    g.values.append(x)
     *front, rows, columns = x.shape
-    flat = reshaped(g, x, (combined(front, "*"), rows, columns), [-1, *g.entries([rows, columns])])
-    return reshaped(
-        g, transposed(g, flat, [0, 2, 1]), (*front, *g.rarely((columns, rows), (rows, columns)))
-    )
+    target = g.sizes([-1, *g.entries([rows, columns])])
+    flat = g.op("Reshape", x, target, shape=(combined(front, "*"), rows, columns))
+    shape = (*front, *g.rarely((columns, rows), (rows, columns)))
+    return reshaped(g, transposed(g, flat, [0, 2, 1]), shape)
 
 
 def integer_product(g):
@@ -366,7 +367,7 @@ def other_layout(g):
 
 
 MOTIFS = {
-    identity: 8, binary: 4, unary: 3, divide_by_root: 1, clip: 1, cast: 3, logic: 2, where: 3,
+    identity: 8, binary: 4, unary: 3, divide_by_root: 1, clip: 1, cast: 3, logic: 3, where: 3,
     reduction: 2, dense: 5, product: 2, integer_product: 1, convolution: 4, other_layer: 2,
     other_layout: 4, batched_transpose: 1,
 }  # fmt: skip

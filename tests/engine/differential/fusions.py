@@ -124,12 +124,11 @@ def rotary(g):
     return rotated(g, heads(g, g.choice([1, "N"]), g.randint(1, 2), g.choice([1, 3, "M"]), 4))
 
 
-def masked(g, scores):
+def masked(g, scores, lows):
     shape = g.thinned(scores.shape)
     if g.chance(0.3):
         return g.binary("Add", scores, g.input(shape, F32))
     test = g.input(shape, BOOL)
-    lows = [np.finfo(F32).min, -1e35, -1e4, -3.0, *[-np.inf] * (g.math == "safe")]
     low = g.constant(g.choice(lows), F32)
     if g.chance(0.5):
         shape = broadcast(test.shape, scores.shape)
@@ -162,10 +161,15 @@ def attention(g):
     scores = matmul(g, *(g.binary("Mul", x, 0.75) if g.chance(0.3) else x for x in (q, keys)))
     scores = g.binary("Div", scores, g.rarely(2, -2)) if g.chance(0.6) else scores
     scores = g.binary("Mul", g.op("Tanh", scores), 3) if g.chance(0.1) else scores
-    for _ in range(g.choice([0, 1, 1, 2]) if g.math == "safe" else g.randint(0, 1)):
-        scores = masked(g, scores)
+    is_guarded, masks = g.chance(0.3), g.choice([0, 1, 1, 2])
+    # Unguarded, a row that is -inf throughout is NaN, and the fusion states that it gives 0.
+    may_be_infinite = is_guarded and g.math == "safe"
+    lows = [-1e35, -1e4, -3.0, *[-np.inf] * may_be_infinite]
+    lows += [np.finfo(F32).min] * (may_be_infinite or masks == 1)
+    for _ in range(masks):
+        scores = masked(g, scores, lows)
     weights = g.op("Softmax", scores, axis=g.rarely(scores.rank - 1, scores.rank - 2))
-    if g.chance(0.3):
+    if is_guarded:
         test = g.op("IsNaN", weights, dtype=BOOL)
         weights = g.op("Where", test, g.constant(0, F32), weights, dtype=F32)
     y = matmul(g, weights, v)

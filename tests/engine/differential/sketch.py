@@ -243,6 +243,7 @@ class Sketch(random.Random):
         for dim in (dim for value in graph.input for dim in value.type.tensor_type.shape.dim):
             if dim.dim_param and self.chance(0.04):  # then it may be 1 where its namesakes are not
                 dim.ClearField("dim_param")
+                self.takes_empty = False  # it and its namesakes would be two dimensions at 0
         opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("own", 1)]
         model = onnx.ModelProto(ir_version=10, opset_import=opsets[: 1 + bool(self.functions)])
         model.graph.CopyFrom(graph)

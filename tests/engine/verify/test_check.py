@@ -188,6 +188,16 @@ def test_sequences_and_subgraphs_cross_between_segments(tmp_path):
     assert compare(tmp_path, source, source.replace("{0}", "{1}")).verdict == "failed"
 
 
+def test_a_loop_that_never_ends_is_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr(values, "MAX_LOOP_S", 0.05)
+    endless = """g (float[N] x) => (float[N] y) <bool go = {1}> {
+        y = Loop("", go, x) <body = b (int64 i, bool c, float[N] s) => (bool d, float[N] t) {
+            d = Identity(c)  t = Neg(s) }> }"""
+    report = compare(tmp_path, endless)
+    assert report.verdict == "unverified" and "did not end" in report.reason
+    assert compare(tmp_path, "g (float[N] x) => (float[N] y) { y = Neg(x) }", endless).value == "y"
+
+
 def test_windows_and_spilling_change_no_verdict(tmp_path, monkeypatch):
     monkeypatch.setattr(program, "WINDOW_BYTES", 5000)
     monkeypatch.setattr(values, "RESIDENT_BYTES", 0)

@@ -80,7 +80,7 @@ def external_files(path: Path) -> list[str]:
 
 def source_files(model: ir.Model) -> list[DataFile]:
     """The files that `model` was loaded from."""
-    return list(model.meta[ORIGIN].files)
+    return list(model.meta.get(ORIGIN, Origin()).files)
 
 
 def placeholder(payload: wire.Field) -> bytes:

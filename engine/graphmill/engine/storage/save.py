@@ -2,27 +2,32 @@
 
 import hashlib
 import io
-import os
 import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import onnx
 import onnx_ir as ir
 
+from graphmill.engine.errors import ModelError
 from graphmill.engine.storage import wire
-from graphmill.engine.storage.load import MAX_FILE_BYTES, ORIGIN, Origin
+from graphmill.engine.storage.load import (
+    MAX_FILE_BYTES,
+    ORIGIN,
+    Origin,
+    external_files,
+    source_files,
+)
 from graphmill.engine.storage.protos import Body, Outline, proto_bodies, proto_tensors, reveal
 from graphmill.engine.storage.tensors import chunks, replace_tensors
 
 MAX_INLINE_BYTES = MAX_FILE_BYTES - 2**24
 _PAGE_BYTES = 4096
 _GENERATED_NAME = re.compile(r"node_\w+_\d+")
-_DATA_SUFFIX = re.compile(r"\.[0-9a-f]{16}\.data")
 
 
 def save_model(model: ir.Model, path: Path) -> list[Path]:
@@ -33,7 +38,7 @@ def save_model(model: ir.Model, path: Path) -> list[Path]:
     """
     path = Path(path)
     with staging(path) as folder:
-        return publish(write_model(model, folder / path.name), folder, path)
+        return publish(write_model(model, folder / path.name), folder, path, model)
 
 
 @contextmanager
@@ -44,8 +49,15 @@ def staging(path: Path) -> Iterator[Path]:
         yield Path(folder)
 
 
-def publish(files: Sequence[Path], folder: Path, path: Path) -> list[Path]:
-    """Move `files` from `folder` to stand beside `path`, in order, and drop superseded data."""
+def publish(files: Sequence[Path], folder: Path, path: Path, model: ir.Model) -> list[Path]:
+    """Move `files` from `folder` to stand beside `path`, in order.
+
+    Data that we wrote for the model replaced is dropped, unless `model` was loaded from it.
+    """
+    superseded = []
+    with suppress(ModelError):
+        ours = re.compile(rf"{re.escape(path.name)}\.[0-9a-f]{{16}}\.data")
+        superseded = [path.with_name(name) for name in external_files(path) if ours.fullmatch(name)]
     names = [file.relative_to(folder) for file in files]
     for top in dict.fromkeys(name.parts[0] for name in names):
         target = path.parent / top
@@ -53,10 +65,10 @@ def publish(files: Sequence[Path], folder: Path, path: Path) -> list[Path]:
             shutil.move(target, tempfile.mkdtemp(dir=folder))
         (folder / top).replace(target)
     published = [path.parent / name for name in names]
-    for name in os.listdir(path.parent):  # noqa: PTH208 (a Path for each of 10,000 is slow)
-        ours = name.startswith(path.name) and _DATA_SUFFIX.fullmatch(name, len(path.name))
-        if ours and path.with_name(name) not in published:
-            path.with_name(name).unlink(missing_ok=True)
+    sources = {file.path.resolve() for file in source_files(model)} if superseded else ()
+    for data in superseded:
+        if data not in published and data.resolve() not in sources:
+            data.unlink(missing_ok=True)
     return published
 
 

@@ -162,5 +162,5 @@ class Verifier:
     def _session(self, path: Path) -> Run:
         with runtime_errors():
             session = open_session(path, self._settings.threads, self._settings.verify.libraries)
-        names = [output.name for output in session.get_outputs()]
-        return lambda feeds: dict(zip(names, run_session(session, feeds), strict=True))
+        names, loops = [output.name for output in session.get_outputs()], self.source.has_loops
+        return lambda feeds: dict(zip(names, run_session(session, feeds, loops), strict=True))

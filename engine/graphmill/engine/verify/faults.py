@@ -7,6 +7,10 @@ class RunError(Exception):
     """onnxruntime refused a graph, or failed while running it."""
 
 
+class TimedOut(RunError):
+    """A graph with a loop did not end."""
+
+
 class Unverifiable(Exception):
     """The models cannot be compared, for the reason given."""
 

@@ -40,7 +40,8 @@ def generate(
         if declared.HasField("map_type") and role.words:
             feeds[name] = {word: float(rng.uniform(0.1, 2)) for word in role.words}
             continue
-        if not (element := tensor_type(declared).tensor_type.elem_type):
+        element = tensor_type(declared).tensor_type.elem_type
+        if element not in onnx.helper.get_all_tensor_dtypes():
             raise Unverifiable(f"input {name!r} is of a type that cannot be generated")
         dtype = onnx.helper.tensor_dtype_to_np_dtype(element)
         is_list = any(

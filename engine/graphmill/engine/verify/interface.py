@@ -10,6 +10,8 @@ from graphmill.engine.verify.faults import Mismatch
 from graphmill.engine.verify.network import Network
 from graphmill.engine.verify.segments import same_tensor
 
+_ELEMENTS: dict[int, str] = {n: name.lower() for name, n in onnx.TensorProto.DataType.items()}
+
 
 def check_interface(source: Network, result: Network, dims: Mapping[str, int]) -> None:
     """Raise Mismatch unless the result takes and gives what the source does, with `dims` fixed."""
@@ -72,11 +74,11 @@ def fits(
 def _type_name(declared: onnx.TypeProto) -> str:
     kind = declared.WhichOneof("value") or "unknown"
     if kind in ("tensor_type", "sparse_tensor_type"):
-        return str(onnx.TensorProto.DataType.Name(getattr(declared, kind).elem_type)).lower()
+        return _ELEMENTS.get(getattr(declared, kind).elem_type, "unknown")
     if kind in ("sequence_type", "optional_type"):
         return f"{kind.removesuffix('_type')} of {_type_name(getattr(declared, kind).elem_type)}"
     if kind == "map_type":
-        key = onnx.TensorProto.DataType.Name(declared.map_type.key_type).lower()
+        key = _ELEMENTS.get(declared.map_type.key_type, "unknown")
         return f"map from {key} to {_type_name(declared.map_type.value_type)}"
     return str(kind)
 

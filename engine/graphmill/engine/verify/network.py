@@ -59,9 +59,10 @@ class Network:
         self.opsets = {opset.domain: opset.version for opset in self.model.opset_import}
         self.seeds: dict[str, int] = seed_random(self.model, like.seeds if like else {})
         self.is_random = any(map(_is_random, _all_nodes(self.model)))
+        self.has_loops = any(node.op_type == "Loop" for node in _all_nodes(self.model))
         steps = []
         for node in graph.node:
-            if node.op_type == "Constant" and not node.domain and node.attribute[0].HasField("t"):
+            if _is_tensor_constant(node):
                 self.constants[node.output[0]] = outline.tensor(node.attribute[0].t)
             else:
                 steps.append(Step(node, tuple(_reads(node)), tuple(node.output)))
@@ -85,6 +86,11 @@ class Network:
                 made = (name for name in step.reads if name in self.maker and name not in given)
                 pending.extend(self.maker[name] for name in made)
         return [step for step in self.steps if step in found]
+
+
+def _is_tensor_constant(node: NodeProto) -> bool:
+    is_constant = node.op_type == "Constant" and not node.domain and len(node.output) == 1
+    return is_constant and len(node.attribute) == 1 and bool(node.attribute[0].HasField("t"))
 
 
 def _reads(node: NodeProto) -> Iterator[str]:
@@ -139,7 +145,7 @@ def _embed_nested_tensors(outline: Outline) -> None:
     main = outline.proto.graph
     for body, _ in proto_bodies(outline.proto):
         if body is main:
-            nodes = (node for node in main.node if node.op_type != "Constant" or node.domain)
+            nodes = (node for node in main.node if not _is_tensor_constant(node))
             tensors = [t for n in nodes for a in n.attribute for t in (a.t, *a.tensors)]
         else:
             tensors = list(proto_tensors(body))

@@ -175,7 +175,8 @@ class Program:
             graph.node[-1].output[:] = [alias.get(name, name) for name in step.makes]
         for name in outputs:
             graph.output.add(name=alias.get(name, name))
-        return dict(zip(outputs, run_session(self._session(model), feeds), strict=True))
+        results = run_session(self._session(model), feeds, network.has_loops)
+        return dict(zip(outputs, results, strict=True))
 
     def _session(self, model: onnx.ModelProto) -> InferenceSession:
         data = model.SerializeToString()

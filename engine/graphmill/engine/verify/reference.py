@@ -10,7 +10,7 @@ import numpy as np
 
 from graphmill.engine.settings import Settings
 from graphmill.engine.verify.distance import leaves
-from graphmill.engine.verify.faults import RunError, Unverifiable
+from graphmill.engine.verify.faults import RunError, TimedOut, Unverifiable
 from graphmill.engine.verify.generate import Style, generate, overrides
 from graphmill.engine.verify.network import Network
 from graphmill.engine.verify.program import Program
@@ -130,6 +130,8 @@ class Reference:
             sample.values.add(name, value)
         try:
             self.fill(sample, self._taps)
+        except TimedOut as error:
+            raise Unverifiable(f"in the source, {error}") from None
         except RunError as error:
             self._error = self._error or str(error)
             return None

@@ -5,8 +5,9 @@ from __future__ import annotations
 import ctypes
 import mmap
 import tempfile
+import threading
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -15,8 +16,8 @@ import numpy.typing as npt
 import onnx
 from onnx import helper, numpy_helper
 
-from graphmill.engine.runtime import runtime_message
-from graphmill.engine.verify.faults import RunError
+from graphmill.engine.runtime import import_runtime, runtime_message
+from graphmill.engine.verify.faults import RunError, TimedOut
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -26,6 +27,8 @@ Feeds = Mapping[str, Any]
 """Values by name: arrays, or for ONNX's other types lists, dictionaries and None."""
 
 RESIDENT_BYTES = 256 << 20
+MAX_LOOP_S = 300.0
+"""For one run of a graph with a Loop, which made-up inputs may never bring to an end."""
 _SPILL_BYTES = 1 << 20
 _NOT_IN_NUMPY = ("bfloat16", "float8", "float6", "float4", "int4", "int2")
 
@@ -108,14 +111,30 @@ def runtime_errors() -> Iterator[None]:
         raise RunError(runtime_message(error)) from None
 
 
-def run_session(session: InferenceSession, feeds: Feeds) -> list[Any]:
+@contextmanager
+def _time_limit() -> Iterator[Any]:
+    options = import_runtime().RunOptions()
+    timer = threading.Timer(MAX_LOOP_S, setattr, (options, "terminate", True))
+    timer.start()
+    try:
+        yield options
+    except RunError:
+        if options.terminate:
+            raise TimedOut(f"a loop did not end within {MAX_LOOP_S:g} s") from None
+        raise
+    finally:
+        timer.cancel()
+        timer.join()
+
+
+def run_session(session: InferenceSession, feeds: Feeds, has_loops: bool) -> list[Any]:
     """All the session's outputs, with types that numpy lacks as ml_dtypes arrays."""
     exotic = any(_is_exotic(output.type) for output in session.get_outputs())
-    with runtime_errors():
+    with _time_limit() if has_loops else nullcontext() as options, runtime_errors():
         given = {name: _to_runtime(value, exotic) for name, value in feeds.items()}
         if not exotic:
-            return list(session.run(None, given))
-        return [_from_runtime(value) for value in session.run_with_ort_values(None, given)]
+            return list(session.run(None, given, options))
+        return [_from_runtime(value) for value in session.run_with_ort_values(None, given, options)]
 
 
 def type_of(value: Any, fixed: bool = False) -> onnx.TypeProto:

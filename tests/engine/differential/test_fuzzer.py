@@ -1,0 +1,38 @@
+"""A quick run of the differential fuzzer; `make fuzz` is the long one."""
+
+from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from graphmill.engine import hookimpl, load_plugins, op, rule, variables
+from tests.engine.differential import fuzzer
+
+
+def run(seeds, verify):
+    problems, total = [], Counter()
+    for found, tally, _ in fuzzer.batches(seeds, verify):
+        problems += found
+        total += tally
+    assert not problems, "\n\n".join(problems)
+    assert total["graphs"] > 0.9 * len(seeds)
+
+
+def test_random_graphs_keep_their_answers():
+    run(range(200), verify=False)
+
+
+@pytest.mark.slow
+def test_verification_raises_no_false_alarm_on_random_graphs():
+    run(range(1000, 2000), verify=True)
+
+
+def test_a_wrong_rule_is_found_and_shown_in_small(tmp_path):
+    x, y = variables("x y")
+    wrong = rule("swap", op.Sub(x, y), to=lambda b, x, y: b.Add(y, b.Neg(b.Neg(x))))
+    register = hookimpl(lambda registry: registry.rules("wrong", [wrong], "A wrong rule."))
+    registry = load_plugins({"wrong": SimpleNamespace(register_passes=register)})
+    registry.passes["patterns"] = replace(registry.passes["wrong"], name="patterns")
+    report = next(filter(None, map(fuzzer.Fuzzer(tmp_path, registry).check, range(60))))
+    assert "swap" in report and "Sub" in report.splitlines()[-2]
