@@ -147,3 +147,12 @@ def test_stale_declarations_inside_the_graph_are_not_believed():
     model = ir.serde.deserialize_model(parse_model(text))
     assert str(Shapes(model).shape(model.graph[0].outputs[0])) == "(N,)"
     assert Shapes(model, {"N": 3}).shape(model.graph.outputs[0]) == (3,)
+
+
+@pytest.mark.parametrize("opset", [17, 22])
+@pytest.mark.parametrize("size", range(3, 8))
+def test_a_pool_that_rounds_up_has_the_runtimes_size(size, opset):
+    for kernel, stride, pad in [(1, 2, 0), (2, 3, 0), (2, 2, 1), (3, 2, 1)]:
+        settings = f"kernel_shape=[{kernel}], strides=[{stride}], pads=[{pad}, {pad}], ceil_mode=1"
+        text = f"g (float[N,1,{size}] x) => (float[N,1,?] y) {{ y = MaxPool<{settings}>(x) }}"
+        assert hold_against_runtime(parse_model(text, opset))

@@ -305,9 +305,18 @@ def pool(site: Site) -> Shapes:
         for n, k, s, p in _window(site, kernel)
     ]
     dims = (size if ok else unknown() for size, ok in zip(sizes, sure, strict=True))
-    if site.attr("ceil_mode") and not dilated and all(isinstance(size, int) for size in sizes):
+    if site.attr("ceil_mode") and not dilated and _last_windows_start_inside(site, kernel):
         raise Unknown  # with numbers, the standard's inference settles it
     return [(*site.shape()[:2], *dims)] * 2
+
+
+def _last_windows_start_inside(site: Site, kernel: Sequence[int]) -> bool:
+    """onnxruntime drops a window that starts past the input; before opset 22, ONNX counts it."""
+    before = (site.attr("auto_pad") == "NOTSET" and site.attr("pads")) or [0] * len(kernel)
+    return not site.attr("auto_pad").startswith("SAME") and all(
+        isinstance(n, int) and n + p - k >= 0 and -((k - n - p) // s) * s < n + pad
+        for (n, k, s, p), pad in zip(_window(site, kernel), before, strict=False)
+    )
 
 
 @shape_of("ConvTranspose")
