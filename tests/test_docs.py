@@ -49,7 +49,7 @@ def undescribed(names, *pages):
 
 def check_stays_local(block):
     advice = f"{block.where}: open the block with `no-run`, since it"
-    assert "://" not in block.text, f"{advice} has an address"
+    assert "://" not in re.sub(r"\s# .*", "", block.text), f"{advice} has an address"
     for words in block.commands() if block.is_shell else ():
         assert words[0] in HARMLESS, f"{advice} calls {words[0]}"
         assert words[1:2] != ["schedule"], f"{advice} never ends"

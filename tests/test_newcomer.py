@@ -118,3 +118,14 @@ def test_nodes_that_differ_in_a_plugin_of_the_chain_get_no_work(cluster, folder)
     install(folder / "3", "uneven", saying("3", "uneven"), "3")
     finish(driver := cluster.drive(job, env={"PYTHONPATH": str(folder / "3")}), status=2)
     assert "no node of the cluster can run this job: plugin uneven" in driver.err.read_text()
+
+
+def test_a_plugin_file_may_lie_in_a_bucket(cluster, folder):
+    cluster.start_s3()
+    (folder / "shelf").mkdir()
+    (folder / "shelf/far.py").write_text(saying("far"))
+    cluster.copy(folder / "shelf", "s3://models/plugins")
+    listing = ("graphmill", "plugins", "far", "--plugin")
+    assert "pass say" in cluster.head.run(*listing, "s3://models/plugins/far.py")
+    finish(absent := cluster.head.start(*listing, "s3://models/plugins/no.py"), status=2)
+    assert "s3://models/plugins/no.py: not found" in absent.err.read_text()

@@ -5,7 +5,7 @@ import pytest
 from onnx_ir.passes.common import CommonSubexpressionEliminationPass
 
 from graphmill.engine import ConfigError, Settings, discovery, hookimpl, load_plugins, optimize
-from graphmill.engine.testing import assert_rewrites, parse_model
+from graphmill.engine.testing import assert_rewrites, parse_model, run_passes
 from tests.engine.plugin_files import (
     HEADER,
     install,
@@ -172,3 +172,14 @@ def test_an_onnx_ir_pass_registers_as_it_is(wrap):
         registry=load_plugins({"borrowed": Borrowed()}),
         chain=["cse"],
     )
+
+
+def test_a_shape_rule_lets_built_in_rules_see_past_a_foreign_operator(tmp_path):
+    model = parse_model("""<ir_version: 10, opset_import: ["": 18, "my": 1]>
+        g (float[2, 3] x) => (int64[2] y) { t = my.Same(x)  y = Shape(t) }""")
+    same = "lambda site: Fact(site.fact(0).dtype, site.shape(0))"
+    hook = f"def register_shape_rules(): return {{'my.Same': {same}}}"
+    (trial := tmp_path / "trial.py").write_text(f"{HEADER}@hookimpl\n{hook}")
+    for files, folded in (([], False), ([trial], True)):
+        _, fired = run_passes(model, load_plugins(files=files))
+        assert ("fold-shape" in fired) == folded
