@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from graphmill.engine.constants import derived
 from graphmill.engine.graphs import subgraphs, walk
+from graphmill.engine.operators import refers_to_caller
 from graphmill.engine.runtime import open_session
 from graphmill.engine.shapes.moves import MOVES
 from graphmill.engine.shapes.site import Array, Fact, Site, Unknown, static
@@ -116,8 +117,10 @@ def _check_bounded(
             least = np.iinfo(divisor.dtype).min
             if not divisor.all() or (least and (dividend == least).any() and (divisor == -1).any()):
                 raise Unknown
-    inner = [n.op_type for graph in subgraphs(node) for n in walk(graph)]
-    if {"ConstantOfShape", "Div", "Expand", "Loop", "Mod", "Range", "Tile"}.intersection(inner):
+    inner = [n for graph in subgraphs(node) for n in walk(graph)]
+    if any(
+        n.op_type in (*_SIZED_BY_VALUES, "Div", "Loop", "Mod") or refers_to_caller(n) for n in inner
+    ):
         raise Unknown
     trips = node.inputs[0] if node.inputs else None
     if node.op_type == "Loop" and (not trips or (constants[trips].numpy() > MAX_TRIPS).any()):

@@ -45,14 +45,21 @@ class Signature:
     defaults: Mapping[str, Any]
     """Every attribute, with None where it has no default."""
 
+    def attribute_type(self, name: str) -> ir.AttributeType:
+        kind: Any = self.schema.attributes[name].type
+        return ir.AttributeType(int(kind))
+
     def accepts(self, dtypes: Sequence[ir.DataType | None]) -> bool:
         """Whether inputs of these types are allowed, as far as they are known."""
-        formals = self.schema.inputs
-        return all(
-            dtype is None
-            or f"tensor({dtype.name.lower()})" in formals[min(i, len(formals) - 1)].types
-            for i, dtype in enumerate(dtypes)
-        )
+        formals, chosen = self.schema.inputs, dict[str, ir.DataType]()
+        for index, dtype in enumerate(dtypes):
+            if dtype is not None:
+                formal = formals[min(index, len(formals) - 1)]
+                if f"tensor({dtype.name.lower()})" not in formal.types:
+                    return False
+                if formal.is_homogeneous and chosen.setdefault(formal.type_str, dtype) != dtype:
+                    return False
+        return True
 
 
 @cache

@@ -12,7 +12,7 @@ from graphmill.engine.errors import ModelError
 from graphmill.engine.graphs import bodies, walk
 from graphmill.engine.operators import OLDEST_OPSET, Signature, refers_to_caller, signature
 from graphmill.engine.rewrite.editor import Ledger
-from graphmill.engine.runtime import import_runtime
+from graphmill.engine.runtime import import_runtime, open_session
 from graphmill.engine.shapes.inference import Shapes
 from graphmill.engine.shapes.site import Site, Unknown, static
 
@@ -139,7 +139,7 @@ _CHANGES: dict[str, list[tuple[int, Callable[[_Upgrade], None]]]] = {
     "BatchNormalization": [(14, _training_free)],
     "Clip": [(11, _clip)],
     "DFT": [(20, lambda u: u.set("axis", u.site.attr("axis")))],
-    "Dropout": [(10, _one_output)],
+    "Dropout": [(10, _one_output), (12, _one_output)],
     "GridSample": [(20, _grid_sample)],
     "GroupNormalization": [(21, _group_normalization)],
     "Pad": [(11, _pad)],
@@ -180,6 +180,17 @@ def _runs(known: Signature) -> bool:
     if any(schema.since_version in versions for versions in _kernels().get(schema.name, ())):
         return True
     return bool(schema.has_function or schema.has_context_dependent_function)
+
+
+@cache
+def _loads(opset: int) -> bool:
+    header = f'<ir_version: 10, opset_import: ["" : {opset}]>'
+    probe = onnx.parser.parse_model(f"{header} g (float x) => (float y) {{ y = Neg(x) }}")
+    try:
+        open_session(probe.SerializeToString())
+    except Exception:  # its errors share no base class
+        return False
+    return True
 
 
 def _move_attributes(u: _Upgrade, old: Signature, new: Signature) -> None:
@@ -227,6 +238,8 @@ def raise_opset(model: ir.Model, opset: int) -> None:
 
     After OpsetBlocked the model is half raised, and must be loaded anew.
     """
+    if opset > REVIEWED_OPSET and not _loads(opset):
+        raise OpsetBlocked(f"onnxruntime does not load opset {opset}", opset - 1)
     shapes, ledger = Shapes(model), Ledger(model)
     for body in bodies(model):
         current = body.opset_imports.get("", opset)

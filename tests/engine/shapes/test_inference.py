@@ -90,11 +90,11 @@ def window_node(rng):
 
 def test_windows_slices_and_scales_agree_with_the_runtime():
     rng, tally = random.Random(0), Counter()
-    for _ in range(500):
+    for _ in range(900):
         constants, node = window_node(rng)
         length = rng.choice(["N", "N", 1, 2, 5, 6])
         text = f"g (float[1,2,{length}] x) => (float[?,?,?] y) <{constants}> {{ {node} }}"
-        tally += hold_against_runtime(parse_model(text))
+        tally += hold_against_runtime(parse_model(text, rng.choice([18, 22])))
     assert all(tally[sizes] > 200 for sizes in SIZES)
 
 

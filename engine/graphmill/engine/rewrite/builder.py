@@ -154,7 +154,8 @@ class Builder:
 
         A large one costs no memory until the model is saved.
         """
-        dtype = dtype or sources[0].dtype
+        if (dtype := dtype or sources[0].dtype) is ir.DataType.STRING:
+            raise Unknown
         dims = tuple(sources[0].shape.numpy() if shape is None else shape)
         return self.constant(derived(compute, sources, dtype, dims))
 
@@ -223,12 +224,15 @@ class Builder:
                 check_spelling([] if domain else [op_type], [name])
                 raise Unknown
             else:
-                kind = ir.AttributeType(known.schema.attributes[name].type.value) if known else None
+                kind = known.attribute_type(name) if known else None
                 attributes.append(ir.convenience.convert_attribute(name, setting, kind))
         while operands and operands[-1] is None:
             operands.pop()
-        if known and not known.accepts([self.fact(v).dtype if v else None for v in operands]):
+        dtypes = [self.fact(value).dtype if value else None for value in operands]
+        if known and not known.accepts(dtypes):
             raise Unknown
+        if op_type not in _CONVERSIONS and any(map(_is_narrow, dtypes)):
+            raise Unknown  # the standard allows much that runtimes have no kernel for
         return self._add(ir.Node(domain, op_type, operands, attributes, num_outputs=outputs))
 
     def copy(self, of: ir.Node | Value, *inputs: Value | None, **settings: Any) -> Value:
@@ -268,4 +272,11 @@ class Builder:
         return lambda *inputs, **settings: self.make(op_type, *inputs, **settings)[0]
 
 
+def _is_narrow(dtype: ir.DataType | None) -> bool:
+    if dtype is None or dtype is ir.DataType.STRING:
+        return False
+    return dtype.bitwidth < (16 if dtype.is_floating_point() else 8)
+
+
+_CONVERSIONS = {"Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"}
 _KEEP_FILL = {"Expand", "Flatten", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze"}

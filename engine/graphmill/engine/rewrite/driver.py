@@ -16,7 +16,7 @@ from graphmill.engine.graphs import all_graphs, op_name, reads, subgraphs
 from graphmill.engine.operators import NEWEST_OPSET, OLDEST_OPSET
 from graphmill.engine.rewrite.builder import Builder
 from graphmill.engine.rewrite.calls import called_functions
-from graphmill.engine.rewrite.editor import Editor, can_take_over, is_unread
+from graphmill.engine.rewrite.editor import Editor, can_take_over, is_new_constant, is_unread
 from graphmill.engine.rewrite.pattern import Bindings
 from graphmill.engine.rewrite.rule import Replacement, Rule
 from graphmill.engine.settings import Options
@@ -43,6 +43,7 @@ def rewrite(ctx: Context, rules: Sequence[Rule], options: Options) -> None:
         del model.functions[key]
     for function in model.functions.values():
         rewrite_body(function.graph)
+    ctx.shapes._drop_stale_declarations()
 
 
 class _Driver:
@@ -132,6 +133,8 @@ class _Driver:
         change, made = b.effect(replaced), b._made
         hoisted = _hoisted(b, made, replaced)
         for old, new in replaced.items():
+            if old.is_graph_output() and not _can_stand_as_output(b, new, old):
+                raise Unknown
             if (maker := old.producer()) is not None and not b.is_ahead(maker):
                 readers = (node for node in old.consumers() if node not in change.dead)
                 if not (b.is_available(new) or all(map(b.is_ahead, readers))):
@@ -168,6 +171,16 @@ def _is_progress(old: ir.Value, new: ir.Value, root: ir.Node) -> bool:
     if root.op_type == "Identity":
         return new.graph is None or can_take_over(new, old)
     return root.op_type != "Constant"
+
+
+def _can_stand_as_output(b: Builder, new: ir.Value, old: ir.Value) -> bool:
+    """Whether the opset has the Constant or the Identity that `new` may need for that."""
+    dtype = b.fact(new).dtype
+    if is_new_constant(new):
+        return b.opset >= 9 or bool(b.opset and dtype and dtype.is_floating_point())
+    if new.graph is None or can_take_over(new, old):
+        return True
+    return b.opset >= 16 or bool(b.opset and dtype)  # without a type it may be no tensor
 
 
 def _is_annotated(replaced: Mapping[ir.Value, ir.Value]) -> bool:

@@ -123,7 +123,10 @@ def effect(made: Sequence[ir.Node], replaced: Mapping[Value, Value]) -> Effect:
 def discard(node: ir.Node, shapes: Shapes) -> None:
     """Unhook a node, which is in no graph, from the values that it reads."""
     for inner in (node, *(n for graph in subgraphs(node) for n in walk(graph))):
-        inner.resize_inputs(0)
+        for index, value in enumerate(inner.inputs):  # resize_inputs takes quadratic time
+            if value is not None:
+                value._remove_usage(inner, index)
+        inner._inputs = ()
         shapes.forget(inner)
 
 

@@ -95,6 +95,16 @@ class Shapes:
                 self._facts[value] = fact
         return site
 
+    def _drop_stale_declarations(self) -> None:
+        """Remove inner values' declared shapes that are proved wrong, which checkers refuse."""
+        for value, fact in self._facts.items():
+            if value.shape is None or fact.shape is None or value.producer() is None:
+                continue
+            pairs = zip(value.shape, fact.shape, strict=False)
+            clash = any(isinstance(a, int) and isinstance(b, int) and 0 <= a != b for a, b in pairs)
+            if (clash or len(value.shape) != len(fact.shape)) and not value.is_graph_output():
+                value.shape = None
+
     def forget(self, node: ir.Node) -> None:
         """Release what is held for a node that left the graph."""
         self._sites.pop(node, None)

@@ -84,6 +84,30 @@ def matmul(site: Site) -> Shape:
     return (*broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
+@shape_of("Einsum")
+def einsum(site: Site) -> Shape | Fact:
+    """ONNX's inference takes each size from the first operand, though operands broadcast."""
+    terms, arrow, result = (
+        site.attr("equation").replace(" ", "").replace("...", ".").partition("->")
+    )
+    if any(fact is None or fact.shape is None for fact in site.facts):
+        return Fact()
+    sizes: dict[str, Shape] = {}
+    for index, term in enumerate(terms.split(",")):
+        shape = site.shape(index)
+        for label in term:
+            width = len(site.shape(index)) - len(term) + 1 if label == "." else 1
+            sizes[label], shape = (
+                broadcast_shapes(sizes.get(label, ()), shape[:width]),
+                shape[width:],
+            )
+    if not arrow:
+        result = "".join(
+            sorted(label for label in sizes if label == "." or terms.count(label) == 1)
+        )
+    return tuple(dim for label in result for dim in sizes.get(label, ()))
+
+
 @shape_of("Transpose")
 def transpose(site: Site) -> Shape:
     return tuple(site.shape()[axis] for axis in site.perm())
@@ -296,27 +320,21 @@ def conv(site: Site) -> Shape:
 
 @shape_of("AveragePool", "LpPool", "MaxPool")
 def pool(site: Site) -> Shapes:
-    kernel = site.attr("kernel_shape")
-    sizes = _slid(site, kernel)
-    # Runtimes differ on the last window, on dilated SAME, and on an input smaller than the kernel.
-    dilated = site.attr("auto_pad") != "NOTSET" and set(site.attr("dilations") or [1]) != {1}
-    sure = [
-        not dilated and (s == 1 or (not site.attr("ceil_mode") and at_least(n + p, k)))
-        for n, k, s, p in _window(site, kernel)
-    ]
-    dims = (size if ok else unknown() for size, ok in zip(sizes, sure, strict=True))
-    if site.attr("ceil_mode") and not dilated and _last_windows_start_inside(site, kernel):
-        raise Unknown  # with numbers, the standard's inference settles it
+    """Runtimes differ on dilated SAME, on an input smaller than the kernel, and on a last window
+    that starts in the padding."""
+    kernel, padding = site.attr("kernel_shape"), site.attr("auto_pad")
+    dilated = padding != "NOTSET" and set(site.attr("dilations") or [1]) != {1}
+    fronts = site.attr("pads") or [0] * len(kernel)
+    dims = []
+    for size, (n, k, s, p), front in zip(
+        _slid(site, kernel), _window(site, kernel), fronts, strict=False
+    ):
+        is_sure = not dilated and (s == 1 or at_least(n + p, k))
+        if site.attr("ceil_mode"):
+            size = floor_divide(n + p - k + s - 1, s) + 1
+            is_sure &= padding == "NOTSET" and at_least(n + front - 1, (size - 1) * s)
+        dims.append(size if is_sure else unknown())
     return [(*site.shape()[:2], *dims)] * 2
-
-
-def _last_windows_start_inside(site: Site, kernel: Sequence[int]) -> bool:
-    """onnxruntime drops a window that starts past the input; before opset 22, ONNX counts it."""
-    before = (site.attr("auto_pad") == "NOTSET" and site.attr("pads")) or [0] * len(kernel)
-    return not site.attr("auto_pad").startswith("SAME") and all(
-        isinstance(n, int) and n + p - k >= 0 and -((k - n - p) // s) * s < n + pad
-        for (n, k, s, p), pad in zip(_window(site, kernel), before, strict=False)
-    )
 
 
 @shape_of("ConvTranspose")

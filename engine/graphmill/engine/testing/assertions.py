@@ -34,8 +34,15 @@ def run_passes(
 ) -> tuple[onnx.ModelProto, dict[str, int]]:
     """The model after the chain, strictly and without verification, and the rules that fired."""
     source = model.SerializeToString()
+
+    def load() -> ir.Model:
+        proto = onnx.load_from_string(source)
+        for opset in proto.opset_import:
+            opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
+        return ir.serde.deserialize_model(proto)
+
     outcome = run_chain(
-        lambda: ir.serde.deserialize_model(onnx.load_from_string(source)),
+        load,
         Settings(strict=True, **settings),
         registry or load_plugins(),
     )

@@ -1,6 +1,9 @@
 """Slice, Split, Concat and Pad: taking tensors apart and putting them together."""
 
 from dataclasses import dataclass
+from itertools import accumulate
+
+import onnx_ir as ir
 
 from graphmill.engine import (
     Builder,
@@ -39,7 +42,10 @@ def piece(b: Builder, value: Value) -> Piece | None:
         site, whole = b.site(node), operand(node)
         if node.op_type == "Split":
             axis = site.axis()
-            start = sum(b.shape(out)[axis] for out in node.outputs[: value.index()])
+            cuts_of: dict[ir.Node, list[Dim]] = b.memo.setdefault("split-offsets", {})
+            if node not in cuts_of:
+                cuts_of[node] = [0, *accumulate(b.shape(out)[axis] for out in node.outputs)]
+            start = cuts_of[node][value.index() or 0]
             return Piece(whole, axis, start, start + b.shape(value)[axis])
         if cuts := _cuts(b, value):
             (axis, (start, count, step)), *more = cuts.items()
@@ -88,27 +94,37 @@ def merge_slices(b: Builder, x: Value, inner: Value) -> Value | None:
     return _slice(b, x, ranges) if ranges and b.is_private(inner) else None
 
 
+def _tiling(b: Builder, x: Value, axis: int) -> dict[Value, int]:
+    """Slices still ahead that cover this axis of `x` in order, with their sizes; or none."""
+    starts = {}
+    for node in x.consumers():
+        part = piece(b, node.outputs[0]) if node.op_type == "Slice" and b.is_ahead(node) else None
+        if part and (part.whole, part.axis) == (x, axis):
+            starts[part.start] = node.outputs[0], part.stop
+    tiles: dict[Value, int] = {}
+    start = 0
+    while start != b.shape(x)[axis]:
+        value, stop = starts.get(start, (x, start))
+        if not isinstance(stop, int) or stop <= start:
+            return {}
+        tiles[value], start = stop - start, stop
+    return tiles
+
+
 @rule("slices-to-split", op.Slice(x, ...))
 def slices_to_split(b: Builder, x: Value) -> Replacement:
     """Sibling Slices that tile an axis are one Split."""
-    tilings: dict[Value, dict[tuple[int, Dim], Value]] = b.memo.setdefault("slices-to-split", {})
-    if x not in tilings:  # once for each tensor, however many Slices it has
-        slices = [node.outputs[0] for node in x.consumers() if made_by(node.outputs[0], "Slice")]
-        parts = [(value, piece(b, value)) for value in slices]
-        tilings[x] = {(p.axis, p.start): v for v, p in parts if p and p.whole is x}
     if (mine := piece(b, b.result)) is None:
         return None
-    values, sizes = list[Value](), list[int]()
-    while sum(sizes) != b.shape(x)[mine.axis]:
-        value = tilings[x].get((mine.axis, sum(sizes)))
-        if value is None or not b.is_ahead(b.site(value).node):
-            return None
-        values.append(value)
-        sizes += static([b.shape(value)[mine.axis]])
-        require(sizes[-1] > 0)
-    require(len(values) > 1 and b.result in values)
-    outputs = b.make("Split", x, outputs=len(sizes), axis=mine.axis, split=sizes)
-    return dict(zip(values, outputs, strict=True))
+    tilings: dict[tuple[Value, int], dict[Value, int]] = b.memo.setdefault("slices-to-split", {})
+    if (x, mine.axis) not in tilings:  # once for each tensor, however many Slices it has
+        tilings[x, mine.axis] = _tiling(b, x, mine.axis)
+    if b.result not in tilings[x, mine.axis]:
+        return None
+    tiles, tilings[x, mine.axis] = tilings[x, mine.axis], {}
+    require(len(tiles) > 1)
+    outputs = b.make("Split", x, outputs=len(tiles), axis=mine.axis, split=list(tiles.values()))
+    return dict(zip(tiles, outputs, strict=True))
 
 
 @rule("piece-of-concat", op("Slice", "Split")(inner @ op.Concat(...), ...))
@@ -139,20 +155,29 @@ def concat_of_pieces(b: Builder) -> Value | None:
     return whole if whole and stop == b.shape(whole)[axis] else None
 
 
+def _joins_alike(b: Builder, node: ir.Node | None) -> bool:
+    """Whether `node` is a Concat on the root's axis."""
+    if node is None or not made_by(node.outputs[0], "Concat"):
+        return False
+    axes = [b.site(concat).attr("axis") for concat in (node, b.node)]
+    rank = len(b.fact(b.result).shape or ())
+    return bool(axes[0] == axes[1] or (rank and (axes[0] - axes[1]) % rank == 0))
+
+
 @rule("merge-concats", op.Concat(...))
 def merge_concats(b: Builder) -> Value | None:
-    """A Concat takes over the inputs of one on the same axis, and drops empty inputs."""
-    inputs, written = operands(b.node), b.site().attr("axis")
+    """A Concat takes over the inputs of those on the same axis, and drops empty inputs."""
+    inputs = operands(b.node)
     if len(inputs) == 1:
         return inputs[0]
-    merged = []
-    for value in inputs:
-        inner, shape = made_by(value, "Concat"), b.fact(value).shape
-        on_axis = inner and (
-            b.site(inner).attr("axis") == written or b.site(inner).axis() == b.site().axis()
-        )
-        if inner and on_axis and b.is_private(value):
-            merged += operands(inner)
+    if b.is_private(b.result) and _joins_alike(b, b.result.consumers()[0]):
+        return None  # the outermost takes the whole tree at once
+    merged, pending = [], inputs[::-1]
+    while pending:
+        value = pending.pop()
+        shape = b.fact(value).shape
+        if b.is_private(value) and _joins_alike(b, value.producer()):
+            pending += operands(b.site(value).node)[::-1]
         elif shape is None or shape[b.site().axis(rank=len(shape))] != 0:
             merged.append(value)
     return b.copy(b.node, *merged) if merged and merged != inputs else None

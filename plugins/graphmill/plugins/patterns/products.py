@@ -92,8 +92,8 @@ def _regrouped(b: Builder, value: Value, lead: Shape, hops: int = MAX_HOPS) -> V
         return _regrouped(b, source, lead, hops - 1)
 
     if found := scaling(b, value):
-        node = b.site(value).node
-        return b.copy(node, *(inner(v) if v is found[0] else v for v in operands(node)))
+        inputs = operands(b.site(value).node)
+        return b.copy(value, *(inner(v) if v is found[0] else v for v in inputs))
     if node := made_by(value, "MatMul", "Add"):
         return b.copy(node, *map(inner, operands(node)))
     if (node := made_by(value, "Softmax")) and b.site(node).axis() == 2:

@@ -56,11 +56,13 @@ def _settings(b: Builder, node: ir.Node, perm: Ints) -> dict[str, object]:
     """What `node` must be told to work before the Transpose instead of after it."""
     site, rank = b.site(node), len(perm)
     require(op_name(node) in _ANY_LAYOUT and made_by(node.outputs[0], node.op_type))
+    require(all(b.fact(value).dtype is not ir.DataType.STRING for value in _laid_out(node)))
     require(all(len(b.shape(v)) == rank or _has_no_layout(b, v) for v in _laid_out(node)))
     require(all(len(b.shape(value)) <= rank for value in _laid_out(node)))
     if node.op_type in ("Concat", "Split"):
         return {"axis": perm[site.axis()]}
     if node.op_type == "Slice":
+        require(not site.has(1) or site.fact(1).dtype is ir.DataType.INT64)
         return {"axes": [perm[axis] for axis in site.slices()]}
     if node.op_type == "Pad":
         pads = site.ints("pads") or []

@@ -60,6 +60,7 @@ def fold_bias(b: Builder, x: Value, c: Value) -> Value:
         # A shift that is lost beside the bias may be an epsilon that matters once they cancel.
         old, eps = np.abs(b.array(found.bias).ravel()), np.finfo(b.dtype(c).numpy()).eps
         require((np.abs(shift) >= old * eps**0.5).any())
+        require(((np.abs(shift) >= old * eps * 8) | (shift == 0)).all())
     return with_affine(b, found, 1.0, shift if b.node.op_type == "Add" else -shift)
 
 

@@ -136,7 +136,7 @@ def fuse_attention(b: Builder, weights: Value, probabilities: Value, v: Value) -
     require(b.shape(q)[:-2] == b.shape(keys)[:-2] == b.shape(v)[:-2])
     require(b.shape(weights)[:-1] == shape[:-1])  # no mask enlarges the scores...
     require(shape[-1] == b.shape(v)[-2])  # ...nor can it on the last axis, or this product fails
-    require(0 not in (*shape, *static(b.shape(q)[-1:])))
+    require(0 not in (*shape, *static(b.shape(q)[-1:]), b.shape(v)[-1]))
     k = b.Transpose(keys, perm=[*range(rank - 2), rank - 1, rank - 2])
     heads = 1 if rank == 3 else None
     fused = b.Attention(

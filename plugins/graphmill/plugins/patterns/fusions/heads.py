@@ -8,6 +8,7 @@ from graphmill.plugins.patterns.views import reshaped, viewed
 
 q, k, v, heads = variables("q k v heads")
 _SWAP_HEADS = [0, 2, 1, 3]
+_PLACELESS = ("scale", "softcap", "softmax_precision")
 
 
 def _unrepeated(b: Builder, value: Value) -> Value:
@@ -34,7 +35,16 @@ def group_heads(b: Builder, q: Value, k: Value, v: Value) -> Value | None:
 def attention_cache(b: Builder, q: Value, k: Value, v: Value) -> Replacement:
     """Attention appends to the cache by itself."""
     require(len(b.node.inputs) <= 4 and len(b.node.outputs) == 1 and k is not v)
-    require(not b.site().attr("is_causal"))  # with a past, the causal mask shifts
+    # With a past, whatever goes by position shifts: the causal mask, windows.
+    site = b.site()
+    assert site.signature is not None
+    defaults = site.signature.defaults
+    require(
+        all(
+            name in _PLACELESS or site.attr(name) == defaults.get(name)
+            for name in b.node.attributes
+        )
+    )
     joins = [b.site(value) for value in (k, v)]
     require(all(len(j.facts) == 2 and len(j.shape()) == 4 and j.axis() == 2 for j in joins))
     (past_k, new_k), (past_v, new_v) = (operands(join.node) for join in joins)
