@@ -27,7 +27,7 @@ def measure(source: Path, output: Path, settings: Settings) -> PassReport:
         report.details["start_before_s"], report.details["start_after_s"] = _medians(openers, 10)
         if (feeds := sample_inputs(load_model(source), settings)) is None:
             raise ValueError("no inputs were found on which the model runs")
-        runs = [partial(run_session, open_one(), feeds) for open_one in openers]
+        runs = [partial(run_session, open_one(), feeds, has_loops=False) for open_one in openers]
         for warm_up in runs:
             warm_up()
         latencies = _medians(runs, 200)
