@@ -2,7 +2,7 @@
 
 from onnx import helper
 
-from tests.engine.differential.sketch import BOOL, F32, I32, I64, combined, element_type
+from tests.engine.differential.sketch import BOOL, DYNAMIC, F32, I32, I64, combined, element_type
 
 END = 2**63 - 1
 
@@ -35,7 +35,9 @@ def reshaped(g, x, shape, entries=None):
             entries[axis] = 0
     if entries and -1 not in entries and g.chance(0.45):
         entries[g.randrange(len(entries))] = -1
-    g.takes_empty &= not (allowzero and -1 in entries)  # ONNX forbids 0 beside -1 then
+    if allowzero and -1 in entries:  # ONNX forbids 0 beside -1 then
+        allowzero = all(dim in DYNAMIC or (isinstance(dim, int) and dim) for dim in x.shape)
+        g.takes_empty = False
     return g.op("Reshape", x, g.sizes(entries), allowzero=int(allowzero) or None, shape=shape)
 
 
