@@ -59,6 +59,7 @@ class Dispatcher:
         self._ray_faults: Counter[str] = Counter()
         self._nodes: dict[str, dict[str, float]] | None = None
         self._saw_cancel = False
+        self._last_shape = (0, 0)
         self._placement = Placement()
 
     def run(self, tasks: Sequence[Task], stop: threading.Event) -> None:
@@ -111,18 +112,23 @@ class Dispatcher:
         return same and self._plan.read_the_same(task, record)
 
     def _send(self) -> None:
-        # As many again as can run wait in Ray: they keep workers busy, and show as demand to the
+        # Up to as many as can run wait in Ray: they keep workers busy, and show as demand to the
         # autoscaler. The rest wait here, where their order holds.
         cpus = self._cpus()
         window = self._workers if self._workers and self._workers < cpus else max(2 * cpus, 2)
         while self._waiting and len(self._out) < window:
-            if not (job := self._pending.get(heapq.heappop(self._waiting)[1])):
+            if not (job := self._pending.get(self._waiting[0][1])):
+                heapq.heappop(self._waiting)
                 continue
             task, record = job.task, self._plan.record(job.task)
             memory_bytes = task.memory_bytes(max(task.size_bytes, record.size_bytes))
             shape = (task.recipe.terms.threads, memory_bytes)
             if refusal := self._refusal(task, record, *shape):
                 shape = (1, 0)
+            if len(self._out) > cpus and shape != self._last_shape:
+                break  # Ray keeps the order only among equal asks
+            heapq.heappop(self._waiting)
+            self._last_shape = shape
             remote = _remote(*shape, self._placement)
             job.ref = remote.remote(task, record, self._run, memory_bytes, refusal)
             job.sent_at = time.monotonic()
