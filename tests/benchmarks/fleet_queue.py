@@ -20,14 +20,17 @@ import psutil
 from graphmill.jobs.driver import run_job
 from graphmill.jobs.job import Job
 from graphmill.jobs.observer import Observer
+from graphmill.jobs.queue import Queue
 
 
 class Stopwatch(Observer):
     """From the first job handed to Ray to the last result, which leaves out Ray's start and end."""
 
     first = last = machine_cpu_s = 0.0
+    starts = 0
 
     def started(self, name):
+        self.starts += 1
         self.first = self.first or time.perf_counter()
 
     def finished(self, result):
@@ -48,7 +51,7 @@ def measure(**keys):
 def _measure(keys):
     watch, start = Stopwatch(), time.perf_counter()
     run = run_job(Job(**keys), observers=[watch])
-    assert all(model.status == "done" for model in run.models), run.failures()[:3]
+    assert watch.starts >= len(run.models) and not run.failures(), run.failures()[:3]
     return {
         "models": len(run.models),
         "verified": sum(model.verification == "verified" for model in run.models),
@@ -60,13 +63,13 @@ def _measure(keys):
     }
 
 
-def make_models(folder, count, layers=5):
-    """Distinct models of four nodes a layer."""
+def make_models(folder, count):
+    """Distinct models of 20 nodes."""
     from tests.jobs.fleet import tiny_model
 
     folder.mkdir()
     for seed in range(count):
-        (folder / f"{seed}.onnx").write_bytes(tiny_model(seed, layers).SerializeToString())
+        (folder / f"{seed}.onnx").write_bytes(tiny_model(seed, layers=5).SerializeToString())
     return str(folder)
 
 
@@ -82,18 +85,37 @@ def workers(scratch, args):
     print(*runs, f"{runs[0]['working_s'] / runs[1]['working_s']:.2f} times faster on two", sep="\n")
 
 
+def touched_fleet(folder, count, seed_output):
+    """Copies of one optimized model and its record, whose sources look touched.
+
+    Each is a whole job to the driver and to Ray, while its worker only hashes and commits.
+    """
+    record = Queue(f"{seed_output}.graphmill").get("0.onnx")
+    source, output, queue = folder / "in", folder / "out", Queue(f"{folder}/out.graphmill")
+    source.mkdir(parents=True)
+    output.mkdir()
+    for name in (f"{n}.onnx" for n in range(count)):
+        (source / name).hardlink_to(record.source)
+        (output / name).hardlink_to(seed_output / "0.onnx")
+        commit = record.commit.model_copy(
+            update={"written": {name: record.commit.written["0.onnx"]}}
+        )
+        queue.advance(record.model_copy(update={"name": name, "number": 0}), commit=commit)
+    return str(source), str(output)
+
+
 def growth(scratch, args):
     most, runs = args.models or 10_000, []
+    measure(sources=make_models(scratch / "seed", 1), output=str(scratch / "one"))
     for count in (most // 10, most):
-        source = make_models(scratch / f"in{count}", count, layers=1)
-        output = str(scratch / f"out{count}")
-        runs.append(measure(sources=source, output=output, workers=2, verify=False))
+        source, output = touched_fleet(scratch / str(count), count, scratch / "one")
+        runs.append(measure(sources=source, output=output, workers=2))
         print(runs[-1], flush=True)
     print({key: round(runs[1][key] / runs[0][key], 1) for key in runs[0] if "driver" in key})
 
     start = time.perf_counter()
     command = [sys.executable, "-v", "-m", "graphmill", "optimize", source]
-    again = subprocess.run([*command, "-o", output, "--no-verify"], capture_output=True, text=True)
+    again = subprocess.run([*command, "-o", output], capture_output=True, text=True)
     assert f"{most} cached" in again.stderr and "import 'ray'" not in again.stderr
     print(f"rerun over {most} unchanged models, without Ray: {time.perf_counter() - start:.1f} s")
 
