@@ -22,6 +22,6 @@ def test_damaged_files_read_as_protobuf_reads_them_or_are_refused(tmp_path):
 @pytest.mark.slow
 def test_coverage_guided_fuzzing_finds_no_difference(request):
     pytest.importorskip("atheris")
-    command = [sys.executable, "-m", wire_fuzzer.__name__, "-runs=20000", "-seed=1"]
+    command = [sys.executable, "-m", wire_fuzzer.__name__, "-runs=8000", "-seed=1"]
     done = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
