@@ -17,8 +17,8 @@ from graphmill.engine import load_plugins
 from graphmill.engine.host import HOOKS
 from graphmill.jobs import Job, load_job
 from graphmill.jobs.cli import COMMANDS, main
-from graphmill.jobs.jobfile import _models_in
 from graphmill.jobs.metrics.families import Families
+from graphmill.jobs.spec.jobfile import _models_in
 from tests import public_names
 from tests.manual import PAGES, ROOT, blocks_of, furnish, prose_of, quoted_words, text_of
 

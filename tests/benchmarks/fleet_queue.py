@@ -18,9 +18,9 @@ from pathlib import Path
 import psutil
 
 from graphmill.jobs.driver import run_job
-from graphmill.jobs.job import Job
 from graphmill.jobs.observer import Observer
-from graphmill.jobs.queue import Queue
+from graphmill.jobs.spec.job import Job
+from graphmill.jobs.state.queue import Queue
 
 
 class Stopwatch(Observer):

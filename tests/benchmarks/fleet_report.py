@@ -9,7 +9,7 @@ from pathlib import Path
 
 from graphmill.jobs.report.fleet import read_fleet
 from graphmill.jobs.report.publish import write_report
-from graphmill.jobs.runs import save_run
+from graphmill.jobs.state.runs import save_run
 from tests.jobs.report.browser import chromium
 from tests.jobs.results import large_runs
 

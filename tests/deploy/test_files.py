@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from graphmill.jobs.cli import main
-from graphmill.jobs.jobfile import load_job
+from graphmill.jobs.spec.jobfile import load_job
 from tests.jobs.rig import BIN, require
 
 ROOT = Path(__file__).parents[2]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from graphmill.jobs.runs import last_runs
+from graphmill.jobs.state.runs import last_runs
 from tests.jobs.fleet import Fleet, install_faulty_plugin, wait_for
 from tests.jobs.rig import Cluster, finish, require
 

@@ -3,7 +3,7 @@
 import random
 
 from graphmill.engine.result import PassReport
-from graphmill.jobs.runs import ModelResult, Run
+from graphmill.jobs.state.runs import ModelResult, Run
 
 _OPERATORS = [f"Operator{n}" for n in range(24)]
 

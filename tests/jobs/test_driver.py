@@ -10,16 +10,16 @@ import pytest
 from click.testing import CliRunner
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs import dispatch
 from graphmill.jobs.cli import main
-from graphmill.jobs.control import cancel
+from graphmill.jobs.cluster import dispatch
 from graphmill.jobs.driver import run_job
-from graphmill.jobs.jobfile import load_job
 from graphmill.jobs.observer import Observer
-from graphmill.jobs.queue import Queue, state_location
-from graphmill.jobs.runs import last_runs
+from graphmill.jobs.spec.jobfile import load_job
+from graphmill.jobs.state.control import cancel
+from graphmill.jobs.state.queue import Queue, state_location
+from graphmill.jobs.state.runs import last_runs
 from graphmill.jobs.stores import Folder, open_source
-from graphmill.jobs.worker import _isolator
+from graphmill.jobs.worker.entry import _isolator
 from tests.jobs.fleet import WIDTH, answers, files_in, install_faulty_plugin
 
 pytestmark = pytest.mark.usefixtures("inline_ray")

@@ -13,5 +13,5 @@ else:
 
     def __getattr__(name: str) -> object:
         if name != "__all__" and (name.startswith("_") or find_spec(f"{__name__}.{name}")):
-            raise AttributeError(name)  # so that `from graphmill.jobs import worker` imports it
+            raise AttributeError(name)  # so that `from graphmill.jobs import driver` imports it
         return getattr(import_module(f"{__name__}.api"), name)

@@ -6,11 +6,11 @@ from os import PathLike
 from pathlib import Path
 
 from graphmill.jobs.driver import run_job
-from graphmill.jobs.job import Job, Limits, Override, Source
-from graphmill.jobs.jobfile import load_job
 from graphmill.jobs.monitoring import monitoring
 from graphmill.jobs.observer import Observer
-from graphmill.jobs.runs import ModelResult, Run
+from graphmill.jobs.spec.job import Job, Limits, Override, Source
+from graphmill.jobs.spec.jobfile import load_job
+from graphmill.jobs.state.runs import ModelResult, Run
 
 __all__ = [
     "Job",

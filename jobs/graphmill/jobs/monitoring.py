@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from graphmill.jobs.cluster import refuse_package_cache
-from graphmill.jobs.job import Job
+from graphmill.jobs.cluster.session import refuse_package_cache
 from graphmill.jobs.metrics.options import Outlets
 from graphmill.jobs.observer import Observer
-from graphmill.jobs.queue import state_location
+from graphmill.jobs.spec.job import Job
+from graphmill.jobs.state.queue import state_location
 from graphmill.jobs.stores import normalize
 
 

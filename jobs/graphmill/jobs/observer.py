@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 
-from graphmill.jobs.runs import ModelResult, Run
+from graphmill.jobs.state.runs import ModelResult, Run
 
 
 class Observer:

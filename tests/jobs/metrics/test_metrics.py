@@ -20,7 +20,7 @@ from graphmill.jobs.metrics.families import Families
 from graphmill.jobs.metrics.options import Outlets, split_address
 from graphmill.jobs.metrics.recorder import Recorder
 from graphmill.jobs.metrics.server import serving
-from graphmill.jobs.runs import save_run
+from graphmill.jobs.state.runs import save_run
 from tests.jobs.results import cached, done, failed, run_of
 from tests.jobs.rig import require
 

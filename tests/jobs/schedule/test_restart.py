@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from graphmill.jobs.runs import last_runs
+from graphmill.jobs.state.runs import last_runs
 from tests.jobs.fleet import wait_for
 from tests.jobs.rig import Host, base_environment, finish
 

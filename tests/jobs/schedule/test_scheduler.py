@@ -12,10 +12,10 @@ import pytest
 from click.testing import CliRunner
 
 from graphmill.jobs.cli import main
-from graphmill.jobs.jobfile import load_job
-from graphmill.jobs.runs import save_run
 from graphmill.jobs.schedule import child, watch
 from graphmill.jobs.schedule.scheduler import keep_schedules
+from graphmill.jobs.spec.jobfile import load_job
+from graphmill.jobs.state.runs import save_run
 from tests.jobs.fleet import wait_for
 from tests.jobs.results import done, failed, run_of
 

@@ -5,11 +5,11 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs.job import Job
-from graphmill.jobs.jobfile import load_job
-from graphmill.jobs.queue import CLAIM_S, Failure
 from graphmill.jobs.schedule.cron import next_firing
 from graphmill.jobs.schedule.turns import ATTEMPTS, RETRY_S, Turns
+from graphmill.jobs.spec.job import Job
+from graphmill.jobs.spec.jobfile import load_job
+from graphmill.jobs.state.queue import CLAIM_S, Failure
 
 DAY_S = 86400
 MIDNIGHT = 20_000 * DAY_S

@@ -10,7 +10,7 @@ from graphmill.jobs.cli.wording import say
 @queue_arguments
 def command(target: str, patterns: tuple[str, ...], state: str | None) -> None:
     """Cancel the queued and running models, or those that match. A later run does them."""
-    from graphmill.jobs.control import cancel, find_state
-    from graphmill.jobs.queue import Queue
+    from graphmill.jobs.state.control import cancel, find_state
+    from graphmill.jobs.state.queue import Queue
 
     say(f"{len(cancel(Queue(find_state(target, state)), patterns))} cancelled")

@@ -17,10 +17,10 @@ from graphmill.jobs.cli.flags import given, take_outlets
 from graphmill.jobs.cli.progress import Display
 from graphmill.jobs.cli.wording import print_json, printable, say
 from graphmill.jobs.driver import run_job
-from graphmill.jobs.job import Job, Source
 from graphmill.jobs.metrics.options import Outlets
 from graphmill.jobs.monitoring import monitoring
-from graphmill.jobs.plan import Plan
+from graphmill.jobs.planning.plan import Plan
+from graphmill.jobs.spec.job import Job, Source
 from graphmill.jobs.stores import normalize
 
 

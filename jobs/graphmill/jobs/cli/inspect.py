@@ -21,7 +21,7 @@ _MOST_CHARACTERS = 100
 def command(model: Path, other: Path | None, as_json: bool) -> None:
     """Show MODEL's interface, weights and operators, beside OTHER's if it is given."""
     from graphmill.jobs.cli.progress import print_table
-    from graphmill.jobs.inspection import describe
+    from graphmill.jobs.report.inspection import describe
 
     models = [describe(path) for path in (model, other) if path]
     if as_json:

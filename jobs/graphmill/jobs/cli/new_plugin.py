@@ -15,7 +15,7 @@ from graphmill.jobs.cli.wording import say
 )
 def command(name: str, output: str | None) -> None:
     """Write an installable plugin with a rule, a pass with options, a metric, and tests."""
-    from graphmill.jobs.scaffold import write_plugin
+    from graphmill.jobs.kit.scaffold import write_plugin
 
     name = name.removeprefix("graphmill-")
     folder = Path(output or f"graphmill-{name}")

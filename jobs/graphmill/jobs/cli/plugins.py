@@ -25,7 +25,7 @@ def command(names: tuple[str, ...], plugins: tuple[str, ...], as_json: bool) -> 
     The exit status is 1 if some plugin could not be loaded.
     """
     from graphmill.engine.errors import unknown_name
-    from graphmill.jobs.catalog import describe_plugin
+    from graphmill.jobs.kit.catalog import describe_plugin
 
     registry = registry_with(plugins)
     if unknown := [name for name in names if name not in registry.plugins]:
@@ -43,7 +43,7 @@ def registry_with(files: Sequence[str]) -> Registry:
     from graphmill.engine.host import load_plugins
 
     if files:
-        from graphmill.jobs.plugin_files import local_copies
+        from graphmill.jobs.spec.plugin_files import local_copies
     registry = load_plugins(files=local_copies(files) if files else ())
     for fault in registry.faults:
         say(fault)

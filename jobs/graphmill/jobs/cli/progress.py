@@ -12,7 +12,7 @@ from rich.text import Text
 
 from graphmill.jobs.cli.wording import outcome_text, printable, say, size_text, warnings_of
 from graphmill.jobs.observer import Observer
-from graphmill.jobs.runs import ModelResult, Run
+from graphmill.jobs.state.runs import ModelResult, Run
 
 _MOST_ROWS = 30
 _LOG_EVERY_S = 60.0

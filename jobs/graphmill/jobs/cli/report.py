@@ -17,12 +17,12 @@ from graphmill.jobs.cli.wording import say
 @json_flag
 def command(target: str, files: tuple[str, ...], state: str | None, as_json: bool) -> None:
     """Report on the last finished run, and on what has changed since the one before."""
-    from graphmill.jobs.control import find_state
-    from graphmill.jobs.jobfile import load_job
     from graphmill.jobs.report.fleet import read_fleet
     from graphmill.jobs.report.formats import check_file
     from graphmill.jobs.report.publish import write_report
     from graphmill.jobs.report.tables import as_json_text
+    from graphmill.jobs.spec.jobfile import load_job
+    from graphmill.jobs.state.control import find_state
 
     if not files and not as_json:
         raise click.UsageError("give a file to write, as in -o report.html, or --json")

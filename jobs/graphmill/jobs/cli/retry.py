@@ -10,7 +10,7 @@ from graphmill.jobs.cli.wording import say
 @queue_arguments
 def command(target: str, patterns: tuple[str, ...], state: str | None) -> None:
     """Queue the failed and cancelled models, or those that match, for the next run."""
-    from graphmill.jobs.control import find_state, retry
-    from graphmill.jobs.queue import Queue
+    from graphmill.jobs.state.control import find_state, retry
+    from graphmill.jobs.state.queue import Queue
 
     say(f"{len(retry(Queue(find_state(target, state)), patterns))} queued for the next run")

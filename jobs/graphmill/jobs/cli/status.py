@@ -12,7 +12,7 @@ from graphmill.jobs.cli.flags import json_flag, queue_arguments
 from graphmill.jobs.cli.wording import outcome_text, print_json, printable
 
 if TYPE_CHECKING:
-    from graphmill.jobs.queue import Record
+    from graphmill.jobs.state.queue import Record
 
 
 @click.command("status")
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 @json_flag
 def command(target: str, patterns: tuple[str, ...], state: str | None, as_json: bool) -> None:
     """Count the models by status, and list those that run or have failed, or all that match."""
-    from graphmill.jobs.control import find_state, select, status_of
-    from graphmill.jobs.queue import Queue
+    from graphmill.jobs.state.control import find_state, select, status_of
+    from graphmill.jobs.state.queue import Queue
 
     records = select(Queue(find_state(target, state)), patterns)
     models = [(r, status_of(r)) for r in records if not r.companion or status_of(r) == "failed"]
@@ -36,7 +36,7 @@ def command(target: str, patterns: tuple[str, ...], state: str | None, as_json: 
 
 
 def _describe(record: Record) -> str:
-    from graphmill.jobs.queue import CLAIM_S
+    from graphmill.jobs.state.queue import CLAIM_S
 
     if record.state == "finished" and record.commit:
         return outcome_text(record.commit.result)

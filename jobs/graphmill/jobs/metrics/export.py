@@ -19,7 +19,7 @@ from graphmill.jobs.metrics.options import Outlets
 from graphmill.jobs.metrics.recorder import Recorder
 from graphmill.jobs.metrics.server import serving
 from graphmill.jobs.redaction import redact
-from graphmill.jobs.runs import ModelResult, Run, last_runs
+from graphmill.jobs.state.runs import ModelResult, Run, last_runs
 
 DEADLINE_S = 10.0
 """The longest that an outlet may hold up the end of a run."""

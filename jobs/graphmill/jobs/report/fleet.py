@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs.remedies import REMEDIES
-from graphmill.jobs.runs import ModelResult, Run, last_runs
-from graphmill.jobs.totals import OUTCOMES, Totals, is_published, outcome_of, totals_of
+from graphmill.jobs.report.remedies import REMEDIES
+from graphmill.jobs.report.totals import OUTCOMES, Totals, is_published, outcome_of, totals_of
+from graphmill.jobs.state.runs import ModelResult, Run, last_runs
 
 CHANGES = (
     "newly failed",

@@ -7,8 +7,8 @@ from typing import Any
 from graphmill.engine.result import PassReport
 from graphmill.jobs.cli.wording import printable, size_text
 from graphmill.jobs.report.fleet import Entry
-from graphmill.jobs.runs import ModelResult
-from graphmill.jobs.totals import is_published
+from graphmill.jobs.report.totals import is_published
+from graphmill.jobs.state.runs import ModelResult
 
 Section = dict[str, Any]
 

@@ -19,10 +19,10 @@ from typing import Any, cast
 
 from graphmill.engine.errors import ConfigError
 from graphmill.jobs.driver import run_job
-from graphmill.jobs.job import Job
 from graphmill.jobs.monitoring import monitoring
 from graphmill.jobs.observer import Observer, notifier
-from graphmill.jobs.runs import Run
+from graphmill.jobs.spec.job import Job
+from graphmill.jobs.state.runs import Run
 
 _GRACE_S = 20.0
 _POLL_S = 0.2

@@ -6,7 +6,7 @@ from collections import Counter
 from graphmill.jobs.cli.wording import outcome_text, say, warnings_of
 from graphmill.jobs.observer import Observer
 from graphmill.jobs.redaction import redact
-from graphmill.jobs.runs import ModelResult, Run
+from graphmill.jobs.state.runs import ModelResult, Run
 
 
 def time_text(when: float) -> str:

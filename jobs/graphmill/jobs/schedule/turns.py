@@ -7,10 +7,10 @@ they add up to one run.
 import time
 from collections.abc import Callable
 
-from graphmill.jobs.job import Job
 from graphmill.jobs.monitoring import fleet_name
-from graphmill.jobs.queue import CLAIM_S, Queue, Record, state_location
 from graphmill.jobs.schedule.cron import next_firing
+from graphmill.jobs.spec.job import Job
+from graphmill.jobs.state.queue import CLAIM_S, Queue, Record, state_location
 
 ATTEMPTS = 3
 """Tries for one firing whose run breaks off."""

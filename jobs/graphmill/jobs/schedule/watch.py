@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs.claim import Claim, ClaimLost, claimed
-from graphmill.jobs.job import Job
-from graphmill.jobs.jobfile import load_job
 from graphmill.jobs.metrics.families import Families
 from graphmill.jobs.metrics.recorder import Recorder
 from graphmill.jobs.monitoring import fleet_name
-from graphmill.jobs.queue import CLAIM_S, Failure, Record, state_location
 from graphmill.jobs.redaction import redact
-from graphmill.jobs.runs import last_runs
 from graphmill.jobs.schedule.child import BrokeOff, run_apart
 from graphmill.jobs.schedule.log import Log, time_text
 from graphmill.jobs.schedule.turns import ATTEMPTS, Turns
+from graphmill.jobs.spec.job import Job
+from graphmill.jobs.spec.jobfile import load_job
+from graphmill.jobs.state.claim import Claim, ClaimLost, claimed
+from graphmill.jobs.state.queue import CLAIM_S, Failure, Record, state_location
+from graphmill.jobs.state.runs import last_runs
 from graphmill.jobs.stores import open_store
 
 _POLL_S = 5.0

@@ -6,8 +6,8 @@ from pathlib import Path
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.host import load_plugins
 
-_PACKAGED = Path(__file__).with_name("plugin_template")
-_IN_CHECKOUT = Path(__file__).parents[3] / "plugins" / "example"
+_PACKAGED = Path(__file__).parents[1] / "plugin_template"
+_IN_CHECKOUT = Path(__file__).parents[4] / "plugins" / "example"
 _FILES = ("pyproject.toml", "README.md", "graphmill_example/*.py", "tests/*.py")
 _NAME = re.compile(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*")
 

@@ -12,13 +12,13 @@ from typing import Any
 import ray
 
 from graphmill.engine.result import Result
+from graphmill.jobs.cluster.rollout import Placement, roll_out
 from graphmill.jobs.observer import Notify
-from graphmill.jobs.plan import Plan
-from graphmill.jobs.queue import CLAIM_S, Commit, Failure, Record
+from graphmill.jobs.planning.plan import Plan
+from graphmill.jobs.planning.task import Task
 from graphmill.jobs.redaction import redact
-from graphmill.jobs.rollout import Placement, roll_out
-from graphmill.jobs.task import Task
-from graphmill.jobs.worker import work
+from graphmill.jobs.state.queue import CLAIM_S, Commit, Failure, Record
+from graphmill.jobs.worker.entry import work
 
 _TICK_S = 1.0
 _WAIT_S = 0.2

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import Field, ValidationError
 
 from graphmill.engine.result import Result
-from graphmill.jobs.queue import Stored, refuse_newer
+from graphmill.jobs.state.queue import Stored, refuse_newer
 from graphmill.jobs.stores import Store, open_store
 
 _RUNS_KEPT = 2

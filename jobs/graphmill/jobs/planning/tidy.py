@@ -3,8 +3,8 @@
 import time
 from collections.abc import Iterable, Mapping
 
-from graphmill.jobs.plan import Plan
-from graphmill.jobs.queue import Record
+from graphmill.jobs.planning.plan import Plan
+from graphmill.jobs.state.queue import Record
 from graphmill.jobs.stores import Folder
 
 _DEAD_CLAIM_S = 86400  # nobody takes over a claim on a source that is gone

@@ -15,10 +15,10 @@ from typing import Any
 
 import psutil
 
-from graphmill.jobs.job import Limits
-from graphmill.jobs.queue import Failure
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.scratch import used_bytes
+from graphmill.jobs.spec.job import Limits
+from graphmill.jobs.state.queue import Failure
 
 _CHECK_S = 0.1
 _START_S = 600.0
@@ -95,7 +95,7 @@ class Isolator:
             single = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
             with log.open("ab") as errors:
                 self._server = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "graphmill.jobs.forkserver", str(os.getpid())],
+                    [sys.executable, "-P", "-m", f"{__package__}.forkserver", str(os.getpid())],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=errors,

@@ -1,7 +1,7 @@
 import onnx
 
 from graphmill.engine.settings import Settings
-from graphmill.jobs import timing
+from graphmill.jobs.worker import timing
 
 
 def test_a_much_smaller_model_measures_faster(fleet, monkeypatch):

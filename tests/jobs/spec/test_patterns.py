@@ -1,6 +1,6 @@
 import pytest
 
-from graphmill.jobs.patterns import Patterns
+from graphmill.jobs.spec.patterns import Patterns
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,14 @@
 from functools import cache
 from typing import Any
 
-from graphmill.jobs.attempt import Attempt, Outgrown, Reported
-from graphmill.jobs.claim import Claim, ClaimLost, claimed
-from graphmill.jobs.cluster import restore_home
-from graphmill.jobs.isolation import Isolator, Setback
-from graphmill.jobs.job import Limits
-from graphmill.jobs.queue import Failure, Queue, Record
+from graphmill.jobs.cluster.session import restore_home
+from graphmill.jobs.planning.task import Task
 from graphmill.jobs.scratch import scratch_folder
-from graphmill.jobs.task import Task
+from graphmill.jobs.spec.job import Limits
+from graphmill.jobs.state.claim import Claim, ClaimLost, claimed
+from graphmill.jobs.state.queue import Failure, Queue, Record
+from graphmill.jobs.worker.attempt import Attempt, Outgrown, Reported
+from graphmill.jobs.worker.isolation import Isolator, Setback
 
 _WORTH_REPEATING = frozenset({"crash", "disk_full", "io", "source_changed", "worker_lost"})
 

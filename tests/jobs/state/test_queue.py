@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs import claim as claim_module
-from graphmill.jobs.claim import ClaimLost, claimed
-from graphmill.jobs.queue import Queue
+from graphmill.jobs.state import claim as claim_module
+from graphmill.jobs.state.claim import ClaimLost, claimed
+from graphmill.jobs.state.queue import Queue
 from tests.jobs.fleet import wait_for
 
 

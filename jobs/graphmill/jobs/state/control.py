@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs.jobfile import load_job
-from graphmill.jobs.patterns import Patterns
-from graphmill.jobs.queue import Queue, Record, state_location
+from graphmill.jobs.spec.jobfile import load_job
+from graphmill.jobs.spec.patterns import Patterns
+from graphmill.jobs.state.queue import Queue, Record, state_location
 
 
 def find_state(target: str, state: str | None = None) -> str:

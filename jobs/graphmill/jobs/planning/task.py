@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from graphmill.jobs.job import Terms
-from graphmill.jobs.queue import Commit
+from graphmill.jobs.spec.job import Terms
+from graphmill.jobs.state.queue import Commit
 
 PASSING_CAUSES = frozenset(
     {"config", "disk_full", "io", "source_changed", "too_large", "worker_lost"}

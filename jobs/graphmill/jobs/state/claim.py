@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from graphmill.jobs.queue import RENEW_S, Queue, Record
+from graphmill.jobs.state.queue import RENEW_S, Queue, Record
 
 
 class ClaimLost(Exception):

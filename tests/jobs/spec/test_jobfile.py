@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs.jobfile import load_job
+from graphmill.jobs.spec.jobfile import load_job
 
 HEAD = "sources: models\noutput: out\n"
 FULL = """\
@@ -83,6 +83,6 @@ def test_errors_name_the_line_and_the_key(tmp_path, text, message):
 
 
 def test_the_examples_are_valid():
-    examples = list((Path(__file__).parents[2] / "jobs/examples").glob("*.yaml"))
+    examples = list((Path(__file__).parents[3] / "jobs/examples").glob("*.yaml"))
     assert examples
     assert all(load_job(path).sources for path in examples)

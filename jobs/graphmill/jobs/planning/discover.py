@@ -8,8 +8,8 @@ from pathlib import Path
 from posixpath import dirname, join
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs.job import Source
-from graphmill.jobs.patterns import WILDCARD, Patterns
+from graphmill.jobs.spec.job import Source
+from graphmill.jobs.spec.patterns import WILDCARD, Patterns
 from graphmill.jobs.stores import Entry, normalize, open_source
 from graphmill.jobs.stores.base import folders_above
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from graphmill.engine.discovery import contents_digest, plugin_contents
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs.queue import digest_of
+from graphmill.jobs.state.queue import digest_of
 from graphmill.jobs.stores import normalize, open_source
 
 BUNDLE_VARIABLE = "GRAPHMILL_PLUGIN_BUNDLE"

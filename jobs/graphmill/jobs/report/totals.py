@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphmill.jobs.runs import ModelResult
+from graphmill.jobs.state.runs import ModelResult
 
 OUTCOMES = ("failed", "cancelled", "unverified", "verified")
 """Worst first."""

@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from graphmill.engine.errors import ConfigError, unknown_name
-from graphmill.jobs.job import Job, Terms
+from graphmill.jobs.spec.job import Job, Terms
 from graphmill.jobs.stores import normalize
 
 _MOST_BYTES = 1 << 20
@@ -181,7 +181,7 @@ def _check_passes(job: Job, document: _Document) -> None:
     from graphmill.engine.chain import plan_chain
     from graphmill.engine.host import load_plugins
     from graphmill.engine.settings import Settings
-    from graphmill.jobs.plugin_files import local_copies
+    from graphmill.jobs.spec.plugin_files import local_copies
 
     try:
         registry = load_plugins(files=local_copies(job.plugins))
