@@ -1,0 +1,1 @@
+"""For plugin authors: the template, and what the installed plugins offer."""

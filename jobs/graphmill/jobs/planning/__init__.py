@@ -1,0 +1,1 @@
+"""From a job and its state to the tasks of one run."""

@@ -1,0 +1,1 @@
+"""What a job is: its keys, its file, and the plugin files that it names."""

@@ -1,0 +1,1 @@
+"""What is kept in the store between runs: the queue, its claims and the last runs."""
