@@ -93,3 +93,10 @@ def test_a_long_chain_of_concats_is_merged_in_one_step():
     links = " ".join(f"c{i + 1} = Concat<axis=0>(c{i}, x)" for i in range(300))
     text = f"g (float[N] x) => (float[?] c300) {{ c0 = Neg(x) {links} }}"
     assert run_passes(parse_model(text), REGISTRY)[1] == {"merge-concats": 1}
+
+
+def test_two_computed_zeros_from_one_dimension_keep_their_meaning():
+    body = """p = Slice(x, [-9,0], [-99,-1], [0,2], [-1,1]) s = Shape(p) a = Gather(s, [0])
+        c = Gather(s, [2]) t = Concat<axis=0>(a, c) r = Reshape(p, t) y = Neg(r)"""
+    source = parse_model(spelled_out("(float[N,1,N] x) => (float[?,?] y)", body))
+    check(source, [{"x": np.zeros((n, 1, n), np.float32)} for n in (0, 3)])

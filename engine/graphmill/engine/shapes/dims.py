@@ -115,6 +115,11 @@ def named(name: str) -> Poly:
     return _symbol(f"${name}", (), (0, math.inf))
 
 
+def unnamed() -> Poly:
+    """An input dimension without a name, and so equal to no other."""
+    return Poly({(Symbol("unnamed", (), (0, math.inf)),): 1})
+
+
 def unknown() -> Poly:
     """A size equal to no other."""
     return Poly({(Symbol("?", (), (0, math.inf)),): 1})
@@ -125,8 +130,27 @@ def unknown_value(low: float, high: float) -> Poly:
     return Poly({(Symbol("data", (), (low, high)),): 1})
 
 
-def symbols(dim: Dim) -> set[Symbol]:
-    return {symbol for monomial in _terms(dim) for symbol in monomial}
+def _origins(dim: Dim) -> set[Symbol] | None:
+    """The input dimensions that decide `dim`; None if anything else might."""
+    found: set[Symbol] = set()
+    seen, pending = set[Dim](), [dim]
+    while pending:
+        for symbol in (s for monomial in _terms(pending.pop()) for s in monomial):
+            if symbol.kind.startswith(("$", "unnamed")):
+                found.add(symbol)
+            elif not symbol.args:
+                return None
+            pending += set(symbol.args) - seen
+            seen.update(symbol.args)
+    return found
+
+
+def are_independent(a: Dim, b: Dim) -> bool:
+    """Whether no input dimension has a say in both."""
+    first, second = _origins(a), _origins(b)
+    if first == set() or second == set():
+        return True
+    return first is not None and second is not None and not first & second
 
 
 def is_size(dim: Dim) -> bool:

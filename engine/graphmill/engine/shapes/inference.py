@@ -15,7 +15,7 @@ from graphmill.engine.graphs import bodies, op_name, subgraphs
 from graphmill.engine.operators import refers_to_caller
 from graphmill.engine.shapes import contrib, rules
 from graphmill.engine.shapes.control import CONTROL_FLOW
-from graphmill.engine.shapes.dims import Dim, named, unknown
+from graphmill.engine.shapes.dims import Dim, named, unnamed
 from graphmill.engine.shapes.elements import (
     RANGES,
     opaque_elements,
@@ -190,10 +190,10 @@ def _dtype(value: ir.Value) -> ir.DataType | None:
 def _declared(value: ir.Value, sizes: Mapping[str, int]) -> Fact:
     def dim(declared: int | ir.SymbolicDim) -> Dim:
         if isinstance(declared, int):
-            return declared if declared >= 0 else unknown()
+            return declared if declared >= 0 else unnamed()
         name = declared.value
         return (
-            unknown() if name is None or name in PLACEHOLDER_NAMES else sizes.get(name, named(name))
+            unnamed() if name is None or name in PLACEHOLDER_NAMES else sizes.get(name, named(name))
         )
 
     dtype = _dtype(value)

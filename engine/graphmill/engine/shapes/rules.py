@@ -8,6 +8,7 @@ from typing import TypeVar
 from graphmill.engine.operators import BROADCASTING, REDUCTIONS, UNARY, names
 from graphmill.engine.shapes.dims import (
     Dim,
+    are_independent,
     at_least,
     broadcast,
     floor_divide,
@@ -15,7 +16,6 @@ from graphmill.engine.shapes.dims import (
     maximum,
     minimum,
     product,
-    symbols,
     unknown,
     unless_zero,
 )
@@ -147,7 +147,7 @@ def _reshaped(site: Site, target: list[Dim], axis: int) -> Dim:
     # Where `dim` is 0 the copy takes over. If the tensor is then empty, the Reshape fails unless
     # another entry is 0 too: through another symbol, which is outside what we promise.
     others = target[:axis] + target[axis + 1 :]
-    alone = all(other not in (0, -1) and not symbols(other) & symbols(dim) for other in others)
+    alone = all(other not in (0, -1) and are_independent(other, dim) for other in others)
     return dim if alone and is_zero_with(product(source), dim) else unless_zero(dim, copied)
 
 
