@@ -24,7 +24,6 @@ CORNERS = {
         y = Transpose<perm=[0,2,1]>(u)"""),
     "no Identity of a sequence": (13, "(float[2] x) => (seq(float[2]) a, seq(float[2]) c)",
         "a = SequenceConstruct(x, x) c = SequenceConstruct(x, x)"),
-    "no integer Constant": (8, "(float[2] x) => (int64[1] y)", "y = Shape(x)"),
     "no float8 Squeeze": (21, "(float[1,2,1] x) => (float[2] y)",
         """e = Cast<to=17>(x) r = Reshape(e, [2,1]) s = Reshape(r, [2])
         y = DequantizeLinear(s, 2.0)"""),
@@ -100,3 +99,11 @@ def test_two_computed_zeros_from_one_dimension_keep_their_meaning():
         c = Gather(s, [2]) t = Concat<axis=0>(a, c) r = Reshape(p, t) y = Neg(r)"""
     source = parse_model(spelled_out("(float[N,1,N] x) => (float[?,?] y)", body))
     check(source, [{"x": np.zeros((n, 1, n), np.float32)} for n in (0, 3)])
+
+
+@pytest.mark.parametrize("ir_version", [3, 10])
+def test_an_output_that_no_constant_node_can_hold_becomes_an_initializer(ir_version):
+    text = f"""<ir_version: {ir_version}, opset_import: ["" : 8]>
+        g (float[2] x) => (int64[1] y) {{ y = Shape(x) }}"""
+    assert not check(parse_model(text)).graph.node
+    assert optimize(parse_model(text)).result.verification != "failed"

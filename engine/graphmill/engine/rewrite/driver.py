@@ -16,7 +16,13 @@ from graphmill.engine.graphs import all_graphs, op_name, reads, subgraphs
 from graphmill.engine.operators import NEWEST_OPSET, OLDEST_OPSET
 from graphmill.engine.rewrite.builder import Builder
 from graphmill.engine.rewrite.calls import called_functions
-from graphmill.engine.rewrite.editor import Editor, can_take_over, is_new_constant, is_unread
+from graphmill.engine.rewrite.editor import (
+    Editor,
+    can_take_over,
+    has_constant_node,
+    is_new_constant,
+    is_unread,
+)
 from graphmill.engine.rewrite.pattern import Bindings
 from graphmill.engine.rewrite.rule import Replacement, Rule
 from graphmill.engine.settings import Options
@@ -177,7 +183,7 @@ def _can_stand_as_output(b: Builder, new: ir.Value, old: ir.Value) -> bool:
     """Whether the opset has the Constant or the Identity that `new` may need for that."""
     dtype = b.fact(new).dtype
     if is_new_constant(new):
-        return b.opset >= 9 or bool(b.opset and dtype and dtype.is_floating_point())
+        return has_constant_node(b.opset, new) or b.is_model_output(old)
     if new.graph is None or can_take_over(new, old):
         return True
     return b.opset >= 16 or bool(b.opset and dtype)  # without a type it may be no tensor

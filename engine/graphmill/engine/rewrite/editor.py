@@ -176,12 +176,13 @@ class Editor:
         constants = [value for value in dict.fromkeys(wanted) if is_new_constant(value)]
         fresh.update(constants)
         producers = [old.producer() for old in replaced]
+        opset = self._body.opset_imports.get("", 0)
         for old, new in replaced.items():
             if old.is_graph_output() and not (new in fresh or can_take_over(new, old)):
                 added.append(ir.Node("", "Identity", [new]))
                 new = added[-1].outputs[0]
                 fresh.add(new)
-            elif old.is_graph_output() and new in constants:
+            elif old.is_graph_output() and new in constants and has_constant_node(opset, new):
                 added.append(_constant_node(new))
                 new = added[-1].outputs[0]
                 fresh.add(new)
@@ -194,7 +195,7 @@ class Editor:
                 for index in [i for i, output in enumerate(graph.outputs) if output is old]:
                     graph.outputs[index] = new
         for value in constants:
-            if value._uses:
+            if not is_unread(value):
                 added[:0] = self._place(value)
         for node in added:
             for value in node.outputs:
@@ -226,6 +227,12 @@ def can_take_over(new: Value, output: Value) -> bool:
     return new.producer() is not None and new.graph is output.graph and not new.is_graph_output()
 
 
+def has_constant_node(opset: int, value: Value) -> bool:
+    """Before opset 9, Constant gives only floats. An initializer must then be the output itself."""
+    tensor = value.const_value
+    return opset >= 9 or bool(opset and tensor is not None and tensor.dtype.is_floating_point())
+
+
 def _constant_node(value: Value) -> ir.Node:
     assert value.const_value is not None
     return ir.Node("", "Constant", [], [ir.AttrTensor("value", value.const_value)])
@@ -236,7 +243,7 @@ def _inherit(new: Value, old: Value) -> None:
     if old.producer() is None:
         return
     new.name, new.doc_string = old.name, old.doc_string
-    if new.const_value is None:
+    if new.const_value is None or old.is_graph_output():
         new.type, new.shape = old.type, old.shape
     if old._metadata_props:
         new.metadata_props.update(old.metadata_props)
