@@ -90,6 +90,7 @@ def main():
     parser.add_argument("scratch", type=Path, help="needs 20 GB free")
     parser.add_argument("--layers", type=int, default=30)
     args = parser.parse_args()
+    Path(args.scratch).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
         build(Path(folder), args.layers)
         measure(folder, "--no-verify")
