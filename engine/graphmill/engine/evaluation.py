@@ -13,7 +13,7 @@ from graphmill.engine.constants import derived
 from graphmill.engine.graphs import subgraphs, walk
 from graphmill.engine.operators import refers_to_caller
 from graphmill.engine.runtime import open_session
-from graphmill.engine.shapes.moves import MOVES
+from graphmill.engine.shapes.moves import MOVES, check_indices
 from graphmill.engine.shapes.site import Array, Fact, Site, Unknown, static
 
 MAX_RUNTIME_BYTES = 1 << 28
@@ -23,17 +23,14 @@ _SIZED_BY_VALUES = ("ConstantOfShape", "Expand", "Pad", "Range", "Resize", "Tile
 _T = ir.DataType
 _FLOATS = {_T.FLOAT16, _T.FLOAT, _T.DOUBLE}
 _PLAIN = _FLOATS | {_T.BOOL} | {t for t in _T if t.is_integer() and t.bitwidth >= 8}
-_CORRECTLY_ROUNDED: dict[str, Callable[..., Any]] = {
+_FOR_FLOATS: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
-    "Add": np.add,
     "Div": np.divide,
-    "Mul": np.multiply,
     "Neg": np.negative,
     "Reciprocal": np.reciprocal,
     "Sqrt": np.sqrt,
-    "Sub": np.subtract,
 }
-_EXACT: dict[str, Callable[..., Any]] = {
+_FOR_ANY_TYPE: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "And": np.logical_and,
     "Equal": np.equal,
@@ -72,9 +69,7 @@ def _in_numpy(
 ) -> Callable[..., Array] | None:
     op = site.node.op_type
     if op == "Gather":  # a bad index must show now, not when a lazy result is saved
-        size, indices = sources[0].shape.numpy()[site.axis()], sources[1].numpy()
-        if indices.size and not (-size <= indices.min() and indices.max() < size):
-            raise Unknown
+        check_indices(sources[1].numpy(), sources[0].shape.numpy()[site.axis()])
     if op in MOVES:
         return lambda *arrays: MOVES[op](site, arrays.__getitem__, shape)
     if op == "ConstantOfShape":
@@ -83,7 +78,7 @@ def _in_numpy(
     # Casting a float to an integer is undefined out of range, so that is left to the runtime.
     if op in ("Cast", "CastLike") and (dtype in _FLOATS or sources[0].dtype not in _FLOATS):
         return lambda array, *_: array.astype(dtype.numpy())
-    return _EXACT.get(op) or (_CORRECTLY_ROUNDED.get(op) if dtype in _FLOATS else None)
+    return _FOR_ANY_TYPE.get(op) or (_FOR_FLOATS.get(op) if dtype in _FLOATS else None)
 
 
 def _check_bounded(

@@ -24,7 +24,7 @@ from graphmill.engine.rewrite.editor import (
     is_unread,
 )
 from graphmill.engine.rewrite.pattern import Bindings
-from graphmill.engine.rewrite.rule import Replacement, Rule
+from graphmill.engine.rewrite.rule import Replacing, Rule
 from graphmill.engine.settings import Options
 from graphmill.engine.shapes.site import Unknown
 
@@ -153,9 +153,7 @@ class _Driver:
         return hoisted + self._editor.commit(root, made, replaced)
 
 
-def _by_value(replacement: Replacement, roots: list[ir.Node]) -> dict[ir.Value, ir.Value]:
-    if replacement is None:
-        raise Unknown
+def _by_value(replacement: Replacing, roots: list[ir.Node]) -> dict[ir.Value, ir.Value]:
     if isinstance(replacement, Mapping):
         return dict(replacement)
     olds = roots[0].outputs if len(roots) == 1 else [root.outputs[0] for root in roots]

@@ -18,7 +18,8 @@ from graphmill.engine.settings import MATH_LEVELS, Math
 if TYPE_CHECKING:
     from graphmill.engine.rewrite.builder import Builder
 
-Replacement = ir.Value | Sequence[ir.Value | None] | Mapping[ir.Value, ir.Value] | None
+Replacing = ir.Value | Sequence[ir.Value | None] | Mapping[ir.Value, ir.Value]
+Replacement = Replacing | None
 """For the root's output, for each output (of each root), or by value replaced. None declines."""
 Function = Callable[..., Any]
 

@@ -27,13 +27,17 @@ def _slice(site: Site, read: Read, shape: list[int]) -> Array:
     return data[tuple(index)]
 
 
+def check_indices(indices: Array, size: int) -> None:
+    """Indices beyond an axis of this size are the runtime's to report."""
+    if indices.size and not (-size <= indices.min() and indices.max() < size):
+        raise Unknown
+
+
 def _gather(site: Site, read: Read, shape: list[int]) -> Array:
     data, indices = read(0), read(1)
     if indices.dtype == object:
         indices = np.array(static(list(indices.flat)), np.int64)
-    size = data.shape[site.axis()]
-    if indices.size and not (-size <= indices.min() and indices.max() < size):
-        raise Unknown
+    check_indices(indices, data.shape[site.axis()])
     return np.take(data, indices.ravel(), site.axis()).reshape(shape)
 
 
