@@ -32,7 +32,7 @@ lint: install
 fuzz: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[fuzz]'
 	$(BIN)/python -m tests.engine.differential.fuzzer --graphs 50000
-	$(BIN)/python -m tests.engine.storage.wire_fuzzer -max_total_time=120
+	$(BIN)/python -m tests.engine.model.wire_fuzzer -max_total_time=120
 
 clean:
 	rm -rf $(VENV) dist demo-output demo-output.graphmill demo-output.html

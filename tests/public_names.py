@@ -5,7 +5,7 @@ import re
 from importlib import import_module
 from pathlib import Path
 
-from graphmill.engine.host import HOOKS, Hooks
+from graphmill.engine.passes.registry import HOOKS, Hooks
 
 LISTED = Path(__file__).with_suffix(".txt")
 MODULES = ("graphmill.engine", "graphmill.engine.testing", "graphmill.jobs")

@@ -14,7 +14,7 @@ import yaml
 from pydantic import BaseModel
 
 from graphmill.engine import load_plugins
-from graphmill.engine.host import HOOKS
+from graphmill.engine.passes.registry import HOOKS
 from graphmill.jobs import Job, load_job
 from graphmill.jobs.cli import COMMANDS, main
 from graphmill.jobs.metrics.families import Families

@@ -15,7 +15,7 @@ from pathlib import Path
 import onnx
 
 from graphmill.engine import Settings, Verification, load_plugins
-from graphmill.engine.pipeline import optimize_file
+from graphmill.engine.build import optimize_file
 from graphmill.engine.testing import parse_model
 
 CONSTANTS = """float one = {1}, float two = {2}, int64[1] first = {0}, int64[2] rest = {2,2},

@@ -12,9 +12,9 @@ import onnx
 import onnx_ir as ir
 
 from graphmill.engine import Settings, Shapes, load_plugins, open_session, sample_inputs
-from graphmill.engine.chain import run_chain
-from graphmill.engine.storage.load import load_model
-from graphmill.engine.storage.save import to_proto
+from graphmill.engine.model.load import load_model
+from graphmill.engine.model.save import to_proto
+from graphmill.engine.passes.chain import run_chain
 from graphmill.plugins.inplace.check import check_plan
 from graphmill.plugins.inplace.execute import run_in_arena
 from graphmill.plugins.inplace.options import Inplace

@@ -49,8 +49,8 @@ def measure(paths, inputs, seconds):
     import numpy as np
     import onnxruntime as ort
 
-    from graphmill.engine.graphs import count_operators
-    from graphmill.engine.storage.load import load_model
+    from graphmill.engine.model.graphs import count_operators
+    from graphmill.engine.model.load import load_model
 
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4

@@ -16,11 +16,11 @@ from pathlib import Path
 import numpy as np
 
 from graphmill.engine import Settings, load_plugins, open_session
-from graphmill.engine.chain import run_chain
-from graphmill.engine.pipeline import optimize_file
-from graphmill.engine.storage.load import load_model
-from graphmill.engine.storage.save import save_model
-from tests.engine.verify import planting
+from graphmill.engine.build import optimize_file
+from graphmill.engine.model.load import load_model
+from graphmill.engine.model.save import save_model
+from graphmill.engine.passes.chain import run_chain
+from tests.engine.gates.equivalence import planting
 
 REGISTRY = load_plugins({"planting": planting})
 

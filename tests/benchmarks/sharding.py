@@ -20,7 +20,7 @@ import numpy as np
 import psutil
 
 from graphmill.engine import Settings, Verification, load_plugins, open_session
-from graphmill.engine.pipeline import optimize_file
+from graphmill.engine.build import optimize_file
 from graphmill.jobs.sharded import open_sharded
 from graphmill.plugins.layout.executor import open_ranks, run_ranks
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import yaml
 
-from graphmill.engine.runtime import open_session
+from graphmill.engine.runtime.sessions import open_session
 
 WIDTH = 32
 

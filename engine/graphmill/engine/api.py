@@ -1,13 +1,10 @@
 """The public names, which are imported from `graphmill.engine`."""
 
-from graphmill.engine.constants import constant
-from graphmill.engine.context import Context
 from graphmill.engine.errors import ConfigError, ModelError
-from graphmill.engine.evaluation import evaluate
-from graphmill.engine.graphs import op_name, reads, subgraphs, walk
-from graphmill.engine.host import Registry, hookimpl, load_plugins
-from graphmill.engine.one_model import Optimized, optimize
-from graphmill.engine.operators import (
+from graphmill.engine.gates.equivalence import sample_inputs
+from graphmill.engine.model.constants import constant
+from graphmill.engine.model.graphs import op_name, reads, subgraphs, walk
+from graphmill.engine.model.operators import (
     BROADCASTING,
     COMMUTATIVE,
     REDUCTIONS,
@@ -15,6 +12,10 @@ from graphmill.engine.operators import (
     attribute_key,
     is_pure,
 )
+from graphmill.engine.model.tensors import chunks
+from graphmill.engine.one_model import Optimized, optimize
+from graphmill.engine.passes.context import Context
+from graphmill.engine.passes.registry import Registry, hookimpl, load_plugins
 from graphmill.engine.result import PassReport, Result
 from graphmill.engine.rewrite.builder import Builder, Ints, Value
 from graphmill.engine.rewrite.pattern import (
@@ -27,14 +28,13 @@ from graphmill.engine.rewrite.pattern import (
     variables,
 )
 from graphmill.engine.rewrite.rule import Replacement, Rule, rule
-from graphmill.engine.runtime import open_session
+from graphmill.engine.runtime.evaluation import evaluate
+from graphmill.engine.runtime.sessions import open_session
 from graphmill.engine.settings import Group, Options, Settings, Verification
 from graphmill.engine.shapes.dims import Dim, at_least, product, size_at
 from graphmill.engine.shapes.inference import Shapes
 from graphmill.engine.shapes.rules import broadcast_shapes, slice_range
 from graphmill.engine.shapes.site import Array, Fact, Shape, ShapeRule, Site, Unknown, static
-from graphmill.engine.storage.tensors import chunks
-from graphmill.engine.verify import sample_inputs
 
 __all__ = [
     "BROADCASTING",

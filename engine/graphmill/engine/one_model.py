@@ -11,14 +11,14 @@ from typing import Any, Generic, TypeVar, overload
 import onnx
 import onnx_ir as ir
 
+from graphmill.engine.build import optimize_file
 from graphmill.engine.errors import ModelError
-from graphmill.engine.host import load_plugins
-from graphmill.engine.pipeline import optimize_file
+from graphmill.engine.model.load import MAX_FILE_BYTES
+from graphmill.engine.model.protos import proto_bodies, proto_tensors
+from graphmill.engine.model.save import write_model
+from graphmill.engine.passes.registry import load_plugins
 from graphmill.engine.result import Result
 from graphmill.engine.settings import Settings
-from graphmill.engine.storage.load import MAX_FILE_BYTES
-from graphmill.engine.storage.protos import proto_bodies, proto_tensors
-from graphmill.engine.storage.save import write_model
 
 _Model = TypeVar("_Model", Path, onnx.ModelProto, ir.Model)
 _Path = str | PathLike[str]

@@ -20,7 +20,7 @@ import numpy as np
 import onnx
 
 from graphmill.engine import Settings, Verification, load_plugins, open_session
-from graphmill.engine.pipeline import optimize_file
+from graphmill.engine.build import optimize_file
 from tests.engine.differential.generator import generate
 
 # Shape inference promises exact results with any one dimension at 0, but not with two.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from graphmill.engine.pipeline import optimize_file
+from graphmill.engine.build import optimize_file
 from graphmill.engine.result import PassReport
 from graphmill.engine.settings import Settings
 from graphmill.jobs.report.fleet import fleet_of

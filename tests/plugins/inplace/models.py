@@ -5,7 +5,7 @@ import random
 import onnx_ir as ir
 
 from graphmill.engine import Settings, load_plugins, open_session, sample_inputs
-from graphmill.engine.chain import run_chain
+from graphmill.engine.passes.chain import run_chain
 from graphmill.engine.testing import parse_model
 from graphmill.plugins.inplace.execute import run_in_arena
 

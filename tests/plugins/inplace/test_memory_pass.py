@@ -10,9 +10,9 @@ import pytest
 from onnx import helper
 
 from graphmill.engine import ConfigError, ModelError, Settings, walk
-from graphmill.engine.chain import run_chain
-from graphmill.engine.pipeline import optimize_file
-from graphmill.engine.storage.load import load_model
+from graphmill.engine.build import optimize_file
+from graphmill.engine.model.load import load_model
+from graphmill.engine.passes.chain import run_chain
 from graphmill.engine.testing import parse_model
 from graphmill.plugins.inplace.packing.overlap import placement_fault
 from graphmill.plugins.inplace.packing.table import read_buffers

@@ -12,8 +12,8 @@ import onnx_ir as ir
 import pytest
 
 from graphmill.engine import Context, Settings, load_plugins, open_session
-from graphmill.engine.pipeline import optimize_file
-from graphmill.engine.storage.save import to_proto
+from graphmill.engine.build import optimize_file
+from graphmill.engine.model.save import to_proto
 from graphmill.engine.testing import parse_model
 from graphmill.plugins.layout.dimensions import find_dimensions
 from graphmill.plugins.layout.executor import Rank, run_ranks

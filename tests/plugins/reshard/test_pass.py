@@ -8,8 +8,8 @@ import onnx_ir as ir
 import pytest
 
 from graphmill.engine import Context, ModelError, Settings, hookimpl, load_plugins, walk
-from graphmill.engine.chain import run_chain
-from graphmill.engine.pipeline import optimize_file
+from graphmill.engine.build import optimize_file
+from graphmill.engine.passes.chain import run_chain
 from graphmill.engine.testing import parse_model
 from graphmill.plugins.reshard.annotations import SUMS_KEY, annotate
 from graphmill.plugins.reshard.layouts import Layout, Mesh

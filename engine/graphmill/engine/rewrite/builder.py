@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine.constants import derived
-from graphmill.engine.graphs import reads
-from graphmill.engine.operators import signature
+from graphmill.engine.model.constants import derived
+from graphmill.engine.model.graphs import reads
+from graphmill.engine.model.operators import signature
 from graphmill.engine.rewrite.calls import instantiate
 from graphmill.engine.rewrite.editor import Effect, discard, effect
 from graphmill.engine.rewrite.spelling import check_spelling
@@ -20,7 +20,7 @@ from graphmill.engine.shapes.dims import Dim
 from graphmill.engine.shapes.site import Array, Fact, Shape, Site, Unknown
 
 if TYPE_CHECKING:
-    from graphmill.engine.context import Context
+    from graphmill.engine.passes.context import Context
 
 Value = ir.Value
 Ints = list[int]

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from graphmill.engine.graphs import all_graphs, subgraphs, walk
+from graphmill.engine.model.graphs import all_graphs, subgraphs, walk
 from graphmill.engine.rewrite.editor import Ledger
 from graphmill.engine.shapes.site import Unknown
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from graphmill.engine.graphs import all_graphs, op_name, reads, subgraphs
-from graphmill.engine.operators import NEWEST_OPSET, OLDEST_OPSET
+from graphmill.engine.model.graphs import all_graphs, op_name, reads, subgraphs
+from graphmill.engine.model.operators import NEWEST_OPSET, OLDEST_OPSET
 from graphmill.engine.rewrite.builder import Builder
 from graphmill.engine.rewrite.calls import called_functions
 from graphmill.engine.rewrite.editor import (
@@ -29,7 +29,7 @@ from graphmill.engine.settings import Options
 from graphmill.engine.shapes.site import Unknown
 
 if TYPE_CHECKING:
-    from graphmill.engine.context import Context
+    from graphmill.engine.passes.context import Context
 
 MAX_SWEEPS = 20
 MAX_EDITS_PER_NODE = 50

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from graphmill.engine.constants import constant, stored_bytes
-from graphmill.engine.graphs import all_graphs, bodies, reads, subgraphs, walk
+from graphmill.engine.model.constants import constant, stored_bytes
+from graphmill.engine.model.graphs import all_graphs, bodies, reads, subgraphs, walk
 from graphmill.engine.shapes.inference import Shapes
 
 Value = ir.Value

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import onnx_ir as ir
 
-from graphmill.engine.graphs import op_name
-from graphmill.engine.operators import COMMUTATIVE, refers_to_caller
+from graphmill.engine.model.graphs import op_name
+from graphmill.engine.model.operators import COMMUTATIVE, refers_to_caller
 from graphmill.engine.rewrite.spelling import check_spelling
 from graphmill.engine.shapes.site import Site, Unknown
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, overload
 import onnx_ir as ir
 
 from graphmill.engine.errors import ConfigError, unknown_name
-from graphmill.engine.operators import refers_to_caller
+from graphmill.engine.model.operators import refers_to_caller
 from graphmill.engine.rewrite.pattern import Bindings, Call, Pattern, Var, captures
 from graphmill.engine.settings import MATH_LEVELS, Math
 

@@ -10,9 +10,9 @@ from operator import is_
 
 import onnx_ir as ir
 
-from graphmill.engine.constants import constant
-from graphmill.engine.graphs import bodies, op_name, subgraphs
-from graphmill.engine.operators import refers_to_caller
+from graphmill.engine.model.constants import constant
+from graphmill.engine.model.graphs import bodies, op_name, subgraphs
+from graphmill.engine.model.operators import refers_to_caller
 from graphmill.engine.shapes import contrib, rules
 from graphmill.engine.shapes.control import CONTROL_FLOW
 from graphmill.engine.shapes.dims import Dim, named, unnamed

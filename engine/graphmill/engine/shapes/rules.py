@@ -5,7 +5,7 @@ from functools import reduce
 from itertools import zip_longest
 from typing import TypeVar
 
-from graphmill.engine.operators import BROADCASTING, REDUCTIONS, UNARY, names
+from graphmill.engine.model.operators import BROADCASTING, REDUCTIONS, UNARY, names
 from graphmill.engine.shapes.dims import (
     Dim,
     are_independent,

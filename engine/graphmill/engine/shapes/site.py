@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from graphmill.engine.operators import attribute, signature
+from graphmill.engine.model.operators import attribute, signature
 from graphmill.engine.shapes.dims import Dim, unknown
 
 Shape = tuple[Dim, ...]

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphmill.engine.operators import attribute_key
+from graphmill.engine.model.operators import attribute_key
 from graphmill.engine.shapes.dims import Dim, unknown
 from graphmill.engine.shapes.site import MAX_ELEMENTS, Fact, Site
 

@@ -9,14 +9,14 @@ import onnx.parser
 import onnx.printer
 import onnx_ir as ir
 
-from graphmill.engine.chain import run_chain
-from graphmill.engine.constants import constant
-from graphmill.engine.graphs import op_name, subgraphs
-from graphmill.engine.host import Registry, load_plugins
-from graphmill.engine.operators import COMMUTATIVE, attribute_key, signature
-from graphmill.engine.runtime import open_session
+from graphmill.engine.model.constants import constant
+from graphmill.engine.model.graphs import op_name, subgraphs
+from graphmill.engine.model.operators import COMMUTATIVE, attribute_key, signature
+from graphmill.engine.model.save import to_proto
+from graphmill.engine.passes.chain import run_chain
+from graphmill.engine.passes.registry import Registry, load_plugins
+from graphmill.engine.runtime.sessions import open_session
 from graphmill.engine.settings import Settings
-from graphmill.engine.storage.save import to_proto
 
 DEFAULT_OPSET = 18
 Feeds = Mapping[str, Any]

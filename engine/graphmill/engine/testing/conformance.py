@@ -14,8 +14,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphmill.engine.graphs import bodies, walk
-from graphmill.engine.host import Registry, load_plugins
+from graphmill.engine.model.graphs import bodies, walk
+from graphmill.engine.passes.registry import Registry, load_plugins
 from graphmill.engine.testing.assertions import (
     assert_same_outputs,
     parse_model,

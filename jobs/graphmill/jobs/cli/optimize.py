@@ -66,7 +66,7 @@ def _optimize_here(
     # Imports and graphs make many objects and little garbage: it pays to collect seldom.
     gc.set_threshold(200_000, 50, 100)
     import_onnx_ir()
-    from graphmill.engine.pipeline import optimize_file
+    from graphmill.engine.build import optimize_file
 
     result = optimize_file(source, output, settings, registry_with(plugins))
     gc.freeze()  # nor is a last collection needed at exit

@@ -12,7 +12,7 @@ from graphmill.jobs.cli.flags import json_flag, plugin_flag
 from graphmill.jobs.cli.wording import printable, say
 
 if TYPE_CHECKING:
-    from graphmill.engine.host import Registry
+    from graphmill.engine.passes.registry import Registry
 
 
 @click.command("plugins")
@@ -40,7 +40,7 @@ def command(names: tuple[str, ...], plugins: tuple[str, ...], as_json: bool) -> 
 
 def registry_with(files: Sequence[str]) -> Registry:
     """The installed plugins and those in `files`. Each that is left out is told of."""
-    from graphmill.engine.host import load_plugins
+    from graphmill.engine.passes.registry import load_plugins
 
     if files:
         from graphmill.jobs.spec.plugin_files import local_copies

@@ -63,7 +63,7 @@ def _write(outputs: dict[str, Any], path: Path) -> None:
     """Not by numpy.savez, which cannot take an array named `file`."""
     import numpy as np
 
-    from graphmill.engine.storage.save import staging
+    from graphmill.engine.model.save import staging
 
     with staging(path) as folder:
         with zipfile.ZipFile(folder / path.name, "w") as archive:

@@ -34,8 +34,8 @@ def command(
     **verify: Any,
 ) -> None:
     """Check that RESULT gives the answers of SOURCE. Exits 1 if it does not."""
+    from graphmill.engine.gates.equivalence import verify_files
     from graphmill.engine.settings import Settings, parse_options
-    from graphmill.engine.verify import verify_files
 
     sizes = dict(text.partition("=")[::2] for texts in dims for text in texts.split(","))
     values = {"dims": sizes, "math": math, "threads": threads, "verify": given(verify)}

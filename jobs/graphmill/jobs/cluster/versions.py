@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from graphmill.engine.host import Registry
+    from graphmill.engine.passes.registry import Registry
 
 _LIBRARIES = ("graphmill", "onnx", "onnx-ir", "onnxruntime", "ortools")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from graphmill.engine.host import Pass, Plugin
+from graphmill.engine.passes.registry import Pass, Plugin
 from graphmill.engine.settings import Options
 
 

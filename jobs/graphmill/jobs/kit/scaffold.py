@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from graphmill.engine.errors import ConfigError
-from graphmill.engine.host import load_plugins
+from graphmill.engine.passes.registry import load_plugins
 
 _PACKAGED = Path(__file__).parents[1] / "plugin_template"
 _IN_CHECKOUT = Path(__file__).parents[4] / "plugins" / "example"

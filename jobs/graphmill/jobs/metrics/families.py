@@ -119,6 +119,6 @@ class PluginMetrics(Collector):
 
     @cached_property
     def _help(self) -> dict[str, str]:
-        from graphmill.engine.host import load_plugins
+        from graphmill.engine.passes.registry import load_plugins
 
         return load_plugins().metrics

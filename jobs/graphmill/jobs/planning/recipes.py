@@ -4,9 +4,9 @@ import hashlib
 from importlib import metadata
 from pathlib import Path
 
-from graphmill.engine.chain import plan_chain
 from graphmill.engine.errors import ConfigError
-from graphmill.engine.host import load_plugins
+from graphmill.engine.passes.chain import plan_chain
+from graphmill.engine.passes.registry import load_plugins
 from graphmill.jobs.cluster.versions import versions_needed, versions_of
 from graphmill.jobs.planning.task import Attachment, Recipe
 from graphmill.jobs.spec.job import Job, Terms

@@ -6,8 +6,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphmill.engine.graphs import all_graphs, bodies, count_operators
-from graphmill.engine.storage.load import external_files, load_model, source_files
+from graphmill.engine.model.graphs import all_graphs, bodies, count_operators
+from graphmill.engine.model.load import external_files, load_model, source_files
 
 
 def describe(path: Path) -> dict[str, Any]:

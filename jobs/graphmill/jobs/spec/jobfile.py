@@ -178,8 +178,8 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
 
 def _check_passes(job: Job, document: _Document) -> None:
     """Try the names of passes, rules and options one key at a time, to learn which is wrong."""
-    from graphmill.engine.chain import plan_chain
-    from graphmill.engine.host import load_plugins
+    from graphmill.engine.passes.chain import plan_chain
+    from graphmill.engine.passes.registry import load_plugins
     from graphmill.engine.settings import Settings
     from graphmill.jobs.spec.plugin_files import local_copies
 

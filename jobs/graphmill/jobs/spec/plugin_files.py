@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 
-from graphmill.engine.discovery import contents_digest, plugin_contents
 from graphmill.engine.errors import ConfigError
+from graphmill.engine.passes.discovery import contents_digest, plugin_contents
 from graphmill.jobs.state.queue import digest_of
 from graphmill.jobs.stores import normalize, open_source
 

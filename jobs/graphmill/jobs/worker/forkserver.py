@@ -19,12 +19,12 @@ from typing import Any, NoReturn, TextIO
 
 import onnx
 
+from graphmill.engine.build import optimize_file
 from graphmill.engine.errors import ConfigError, ModelError
-from graphmill.engine.host import Registry, load_plugins
-from graphmill.engine.pipeline import optimize_file
+from graphmill.engine.model.load import external_files
+from graphmill.engine.passes.registry import Registry, load_plugins
 from graphmill.engine.result import Result
 from graphmill.engine.settings import Settings
-from graphmill.engine.storage.load import external_files
 from graphmill.jobs.cluster.versions import differences, versions_of
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.spec.plugin_files import bundled_files

@@ -8,12 +8,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from graphmill.engine.gates.equivalence import sample_inputs
+from graphmill.engine.model.load import load_model
 from graphmill.engine.result import PassReport
-from graphmill.engine.runtime import runtime_message
+from graphmill.engine.runtime.sessions import runtime_message
+from graphmill.engine.runtime.values import run_session
 from graphmill.engine.settings import Settings
-from graphmill.engine.storage.load import load_model
-from graphmill.engine.verify import sample_inputs
-from graphmill.engine.verify.values import run_session
 
 _BUDGET_S = 2.0
 _FEWEST_ROUNDS = 3

@@ -1,0 +1,41 @@
+"""Checking that two models give the same answers. Its modules are imported only when used."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from graphmill.engine.settings import Settings
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from graphmill.engine.gates.equivalence.check import Report
+
+
+def verify_files(source: Path, result: Path, settings: Settings | None = None) -> Report:
+    """Whether the model at `result` gives the answers of that at `source`."""
+    from graphmill.engine.gates.equivalence.check import Verifier
+
+    with ExitStack() as cleanup:
+        return Verifier(Path(source), settings or Settings(), cleanup).check_file(Path(result))
+
+
+def sample_inputs(
+    model: ir.Model, settings: Settings, dims: Mapping[str, int] | None = None
+) -> dict[str, Any] | None:
+    """Inputs on which `model` runs with `dims` at these sizes: the user's, or else generated."""
+    from graphmill.engine.gates.equivalence.reference import Reference
+    from graphmill.engine.model.save import outline_model
+    from graphmill.engine.runtime.faults import Unverifiable
+    from graphmill.engine.runtime.network import Network
+
+    settings = settings.model_copy(update={"dims": {**settings.dims, **(dims or {})}})
+    with ExitStack() as cleanup:
+        try:
+            reference = Reference(Network(outline_model(model)), settings, (), cleanup, limit=1)
+        except Unverifiable:
+            return None
+        return dict(reference.samples[0].feeds)

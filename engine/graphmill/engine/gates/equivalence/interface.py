@@ -1,0 +1,64 @@
+"""What callers see of a model: the names, order, types and shapes of its inputs and outputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+
+from graphmill.engine.gates.equivalence.segments import same_tensor
+from graphmill.engine.runtime.declared import fits, fixed_sizes
+from graphmill.engine.runtime.faults import Mismatch
+from graphmill.engine.runtime.network import Network
+
+_ELEMENTS: dict[int, str] = {n: name.lower() for name, n in onnx.TensorProto.DataType.items()}
+
+
+def check_interface(source: Network, result: Network, dims: Mapping[str, int]) -> None:
+    """Raise Mismatch unless the result takes and gives what the source does, with `dims` fixed."""
+    sides = {"input": (source.inputs, result.inputs), "output": (source.outputs, result.outputs)}
+    for kind, (olds, news) in sides.items():
+        if list(olds) != list(news):
+            name = next((n for n in (*olds, *news) if (n in olds) != (n in news)), None)
+            change = "is missing" if name in olds else "is new" if name else "is out of order"
+            name = name or next(old for old, new in zip(olds, news, strict=True) if old != new)
+            raise Mismatch(name, f"{kind} {name!r} {change}")
+        for name, old in olds.items():
+            if old.WhichOneof("value") and _type_name(old) != _type_name(news[name]):
+                text = f"has type {_type_name(news[name])}, not {_type_name(old)}"
+                raise Mismatch(name, f"{kind} {name!r} {text}")
+    for name, old in source.inputs.items():
+        got = fixed_sizes(result.inputs[name])
+        if got not in (want := fixed_sizes(old, dims), fixed_sizes(old)):
+            raise Mismatch(name, f"input {name!r} has shape {_show(got)}, not {_show(want)}")
+        defaults = source.constants.get(name), result.constants.get(name)
+        if (name in source.defaults) != (name in result.defaults) or (
+            defaults[0] is not None and defaults[1] is not None and not same_tensor(*defaults)  # type: ignore[arg-type]
+        ):
+            raise Mismatch(name, f"input {name!r} does not have the same default")
+
+
+def check_declared(source: Network, result: Network, outputs: Mapping[str, Any]) -> None:
+    """Raise Mismatch if the result promises a shape for an output that it does not have."""
+    for name, declared in result.outputs.items():
+        value = outputs[name]
+        if isinstance(value, np.ndarray) and fits(source.outputs[name], value.shape):  # noqa: SIM102
+            if not fits(declared, value.shape):
+                text = f"is declared as {_show(fixed_sizes(declared))} but is {list(value.shape)}"
+                raise Mismatch(name, f"output {name!r} {text}")
+
+
+def _type_name(declared: onnx.TypeProto) -> str:
+    kind = declared.WhichOneof("value") or "unknown"
+    if kind in ("tensor_type", "sparse_tensor_type"):
+        return _ELEMENTS.get(getattr(declared, kind).elem_type, "unknown")
+    if kind in ("sequence_type", "optional_type"):
+        return f"{kind.removesuffix('_type')} of {_type_name(getattr(declared, kind).elem_type)}"
+    if kind == "map_type":
+        key = _ELEMENTS.get(declared.map_type.key_type, "unknown")
+        return f"map from {key} to {_type_name(declared.map_type.value_type)}"
+    return str(kind)
+
+
+def _show(sizes: list[int | None] | None) -> str:
+    return "unknown" if sizes is None else str(sizes).replace("None", "?")

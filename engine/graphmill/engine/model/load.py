@@ -1,0 +1,233 @@
+"""Loading a model, or saying in one line why a file is not one."""
+
+import math
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path, PurePosixPath
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from graphmill.engine.errors import ModelError
+from graphmill.engine.model import wire
+from graphmill.engine.model.protos import Body, Outline, hide, proto_bodies, proto_tensors
+from graphmill.engine.model.tensors import DataFile, StoredTensor, replace_tensors
+from graphmill.engine.model.validate import check_model, impostor
+
+MAX_FILE_BYTES = 2**31 - 1
+"""Protobuf's limit. Larger models keep their weights as external data."""
+ORIGIN = "graphmill.origin"
+_SPAN = struct.Struct("<QQB")
+
+
+@dataclass
+class Origin:
+    """What the source file had, so that saving adds nothing to it. Kept in `model.meta`."""
+
+    files: list[DataFile] = field(default_factory=list)
+    """The model's file, then its external data."""
+    node_names: set[str] = field(default_factory=set)
+    described: set[str] = field(default_factory=set)
+    """Values with a `value_info`."""
+
+
+def load_model(path: Path) -> ir.Model:
+    """Load the model at `path`, leaving its large tensors on disk. Raises ModelError."""
+    with _naming(path):
+        source, origin = _Source(Path(path).absolute()), Origin()
+        for body in source.bodies:
+            origin.node_names.update(node.name for node in body.node)
+            origin.described.update(value.name for value in body.value_info)
+            hide(body)
+        try:
+            model = ir.serde.deserialize_model(source.proto)
+        except (ir.serde.SerdeError, ValueError, TypeError) as error:
+            cause: BaseException = error
+            while cause.__cause__:
+                cause = cause.__cause__
+            raise ModelError(f"the model is invalid: {cause!s:.200}") from None
+        replace_tensors(model, source.attach)
+        origin.files = list(dict.fromkeys([source.file, *source.external.values()]))
+        model.meta[ORIGIN] = origin
+        return model
+
+
+def read_outline(path: Path) -> Outline:
+    """The file as it is, checked as `load_model` checks it, but with no graph built from it."""
+    with _naming(path):
+        source = _Source(Path(path).absolute())
+
+    def tensor(proto: onnx.TensorProto) -> ir.TensorProtocol:
+        with _naming(path):
+            return source.attach(ir.serde.deserialize_tensor(proto))
+
+    return Outline(source.proto, tensor)
+
+
+def external_files(path: Path) -> list[str]:
+    """Where the model keeps its external data, relative to its folder. Reads no weights."""
+    with _naming(path):
+        proto, _ = _parse(_find(Path(path)))
+        tensors = (tensor for body, _ in proto_bodies(proto) for tensor in proto_tensors(body))
+        stored = (t for t in tensors if t.data_location == onnx.TensorProto.EXTERNAL)
+        entries = (entry for tensor in stored for entry in tensor.external_data)
+        return sorted({_relative(entry.value) for entry in entries if entry.key == "location"})
+
+
+def source_files(model: ir.Model) -> list[DataFile]:
+    """The files that `model` was loaded from."""
+    return list(model.meta.get(ORIGIN, Origin()).files)
+
+
+def placeholder(payload: wire.Field) -> bytes:
+    span = _SPAN.pack(payload.body, payload.end - payload.body, payload.number)
+    return span.ljust(wire.LARGE_BYTES, b"\0")
+
+
+def payload_span(tensor: onnx.TensorProto) -> tuple[int, int, int] | None:
+    """The offset, length and field number of the data that a placeholder stands for."""
+    data = tensor.raw_data
+    return _SPAN.unpack_from(data) if len(data) == wire.LARGE_BYTES else None
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"{Path(path).name}: {error}") from None
+
+
+class _Source:
+    """A parsed and checked model file, and the files that hold its weights."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = _find(path)
+        self.external: dict[str, DataFile] = {}
+        self.proto, self._spliced = _parse(self.file)
+        nested = list(proto_bodies(self.proto))
+        check_model(self.proto, nested)
+        self.bodies = [body for body, _ in nested]
+        for body in self.bodies:
+            _check_tensors(body, self._spliced)
+        imports = [self.proto.opset_import, *(f.opset_import for f in self.proto.functions)]
+        for opset in chain.from_iterable(imports):
+            if opset.domain == "ai.onnx":
+                opset.domain = ""
+
+    def attach(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        """The tensor that a placeholder or a reference to external data stands for."""
+        if isinstance(tensor, ir.ExternalTensor):
+            if (location := str(tensor.location)) not in self.external:
+                self.external[location] = _locate(self.file.path, location)
+            return _external(tensor, self.external[location])
+        inline = self._spliced and isinstance(tensor, ir.TensorProtoTensor)
+        span = payload_span(tensor.raw) if inline else None
+        return StoredTensor(tensor, self.file, span[0]) if span else tensor
+
+
+def _find(path: Path) -> DataFile:
+    try:
+        file = DataFile.at(path)
+    except OSError as error:
+        broken = isinstance(error, FileNotFoundError) and path.is_symlink()
+        raise ModelError("the link leads nowhere" if broken else str(error.strerror)) from None
+    if not path.is_file():
+        raise ModelError("not a regular file")
+    return file
+
+
+def _parse(file: DataFile) -> tuple[onnx.ModelProto, bool]:
+    """The model, and whether placeholders stand for its large tensors."""
+    try:
+        with file.open() as stream:
+            if kind := impostor(stream.read(512)):
+                raise ModelError(f"not an ONNX model: {kind}")
+            if file.size > MAX_FILE_BYTES:
+                raise ModelError("not an ONNX model: larger than protobuf's limit of 2 GiB")
+            try:
+                pieces = wire.splice(stream, file.size, placeholder)
+            except wire.Truncated as error:
+                raise ModelError(f"the file is truncated: {error}") from None
+            except wire.WireError:  # protobuf knows forms that no ONNX writer uses
+                stream.seek(0)
+                return onnx.ModelProto.FromString(stream.read()), False
+            return onnx.ModelProto.FromString(b"".join(pieces)), True  # type: ignore[arg-type]
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise ModelError("subgraphs are nested more deeply than protobuf allows") from None
+        raise ModelError("not an ONNX model, or a damaged one: it cannot be parsed") from None
+    except OSError as error:
+        raise ModelError(str(error.strerror)) from None
+
+
+def _check_tensors(body: Body, spliced: bool) -> None:
+    """Each tensor's data must fill its shape: passes read it long after loading."""
+    for tensor in proto_tensors(body):
+        if tensor.data_type not in ir.DataType._value2member_map_ or not tensor.data_type:
+            raise ModelError(f"tensor {tensor.name!r} has the unknown type {tensor.data_type}")
+        if min(tensor.dims, default=0) < 0 or tensor.HasField("segment"):
+            raise ModelError(f"tensor {tensor.name!r} is segmented or has a negative dimension")
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            continue
+        dtype, count = ir.DataType(tensor.data_type), math.prod(tensor.dims)
+        if dtype is ir.DataType.STRING:
+            have, need = len(tensor.string_data), count
+        elif tensor.HasField("raw_data"):
+            span = payload_span(tensor) if spliced else None
+            have = span[1] if span else len(tensor.raw_data)
+            need = -(-count * dtype.bitwidth // 8)
+        else:
+            have = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(dtype)))
+            need = -(-count * dtype.bitwidth // 8) if dtype.bitwidth in (2, 4) else count
+            need *= 2 if dtype.name.startswith("COMPLEX") else 1
+        if have != need:
+            raise ModelError(f"the data of tensor {tensor.name!r} does not fit its shape")
+
+
+def _relative(location: str) -> str:
+    if not isinstance(location, str):  # protobuf hands back bytes that are not UTF-8
+        raise ModelError("the name of its external data is not text")
+    path = PurePosixPath(location.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in location:
+        raise ModelError(f"external data {location!r} is outside the model's folder")
+    return str(path)
+
+
+def _locate(model: Path, location: str) -> DataFile:
+    """Links may lead to where the model's own link leads, or into a Hugging Face cache's blobs."""
+    name, folders = _relative(location), (model.parent.resolve(), model.resolve().parent)
+    snapshots = [folder for folder in folders[0].parents if folder.name == "snapshots"]
+    blobs = [owner / "blobs" for folder in snapshots for owner in folder.parents[:2]]
+    for folder in folders:
+        if (path := folder / name).exists():
+            if not any(path.resolve().is_relative_to(allowed) for allowed in (*folders, *blobs)):
+                raise ModelError(f"external data {name!r} links outside the model's folder")
+            try:
+                file = _find(path)
+                with file.open() as stream:
+                    pointer = stream.read(30).startswith(b"version https://git-lfs")
+            except (ModelError, OSError) as error:
+                raise ModelError(f"external data {name!r}: {error}") from None
+            if pointer:
+                raise ModelError(f"external data {name!r} is a Git LFS pointer; run `git lfs pull`")
+            return file
+    raise ModelError(f"external data {name!r} is missing")
+
+
+def _external(tensor: ir.ExternalTensor, file: DataFile) -> ir.TensorProtocol:
+    if tensor.dtype is ir.DataType.STRING or tensor.length not in (None, 0, tensor.nbytes):
+        raise ModelError(f"the external data of tensor {tensor.name!r} does not fit its shape")
+    offset = tensor.offset or 0
+    if (missing := offset + tensor.nbytes - file.size) > 0:
+        raise ModelError(
+            f"external data {file.path.name!r} ends {missing:,} bytes short of {tensor.name!r}"
+        )
+    stored = StoredTensor(tensor, file, offset)
+    if stored.nbytes >= wire.LARGE_BYTES:
+        return stored
+    return ir.serde.deserialize_tensor(ir.serde.serialize_tensor(stored))

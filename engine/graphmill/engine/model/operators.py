@@ -1,0 +1,125 @@
+"""What the ONNX standard says of operators: schemas, attribute defaults and families."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from graphmill.engine.model.graphs import subgraphs
+
+OLDEST_OPSET = 7  # before it, operators did not broadcast as numpy does
+NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
+
+
+def names(text: str) -> frozenset[str]:
+    """A set of operator names, written as words."""
+    return frozenset(text.split())
+
+
+UNARY = names("""
+    Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu
+    HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu Round
+    Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu""")
+"""Operators that map each element of their one input by itself."""
+COMMUTATIVE = names("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Mul Or Xor")
+BROADCASTING = COMMUTATIVE | names("""
+    BitShift Div Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod Pow PRelu Sub Sum
+    Where""")
+"""Operators that work element by element on inputs broadcast together."""
+REDUCTIONS = names("""
+    ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
+    ReduceSum ReduceSumSquare""")
+_RANDOM = names("""
+    Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike""")
+
+
+@dataclass(frozen=True)
+class Signature:
+    """One version of an operator."""
+
+    schema: onnx.defs.OpSchema
+    inputs: tuple[str, ...]
+    defaults: Mapping[str, Any]
+    """Every attribute, with None where it has no default."""
+
+    def attribute_type(self, name: str) -> ir.AttributeType:
+        kind: Any = self.schema.attributes[name].type
+        return ir.AttributeType(int(kind))
+
+    def accepts(self, dtypes: Sequence[ir.DataType | None]) -> bool:
+        """Whether inputs of these types are allowed, as far as they are known."""
+        formals, chosen = self.schema.inputs, dict[str, ir.DataType]()
+        for index, dtype in enumerate(dtypes):
+            if dtype is not None:
+                formal = formals[min(index, len(formals) - 1)]
+                if f"tensor({dtype.name.lower()})" not in formal.types:
+                    return False
+                if formal.is_homogeneous and chosen.setdefault(formal.type_str, dtype) != dtype:
+                    return False
+        return True
+
+
+@cache
+def signature(domain: str, op_type: str, opset: int | None) -> Signature | None:
+    """None for an operator, or an opset, that the installed onnx does not know."""
+    if opset is None or (not domain and not OLDEST_OPSET <= opset <= NEWEST_OPSET):
+        return None
+    try:
+        schema = onnx.defs.get_schema(op_type, opset, domain)
+    except onnx.defs.SchemaError:
+        return None
+    defaults = {
+        name: _plain(ir.serde.deserialize_attribute(spec.default_value))
+        if spec.default_value.type
+        else None
+        for name, spec in schema.attributes.items()
+    }
+    return Signature(schema, tuple(formal.name for formal in schema.inputs), defaults)
+
+
+def _plain(attr: ir.Attr) -> Any:
+    return list(attr.value) if isinstance(attr.value, tuple | list) else attr.value
+
+
+def attribute(node: ir.Node, name: str, known: Signature | None) -> Any:
+    """The attribute's value, else its default, else None."""
+    if (attr := node.attributes.data.get(name)) is not None:
+        return _plain(attr)
+    return known.defaults.get(name) if known else None
+
+
+def attribute_key(node: ir.Node, known: Signature | None) -> tuple[Any, ...]:
+    """A hashable form of the attributes, the same whether or not defaults are stated."""
+    key: list[tuple[str, object]] = []
+    for name, attr in sorted(node.attributes.data.items()):
+        if attr.type is ir.AttributeType.TENSOR and (tensor := attr.value).size <= 64:
+            key.append((name, f"{tensor.dtype} {tensor.shape} {tensor.numpy().tolist()}"))
+        elif attr.type in _SIMPLE_ATTRIBUTES:
+            if (text := repr(_plain(attr))) != repr(known.defaults.get(name) if known else None):
+                key.append((name, text))  # text, because -0.0 == 0.0
+        else:
+            key.append((name, node))  # graphs and large tensors are taken to differ
+    return tuple(key)
+
+
+_SIMPLE_ATTRIBUTES = {
+    ir.AttributeType[kind + s] for kind in ("INT", "FLOAT", "STRING") for s in ("", "S")
+}
+
+
+def refers_to_caller(node: ir.Node) -> bool:
+    """Whether an attribute of this node, in a function, takes its value from each call."""
+    attributes = node.attributes.data
+    return bool(attributes) and any(attr.is_ref() for attr in attributes.values())
+
+
+def is_pure(node: ir.Node) -> bool:
+    """Whether the same inputs always give the same outputs. Unknown operators may not."""
+    if node.domain not in ("", "ai.onnx.ml") or node.op_type in _RANDOM:
+        return False
+    if node.op_type == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None:
+        return False  # may be in training mode
+    return all(is_pure(inner) for graph in subgraphs(node) for inner in graph)

@@ -1,0 +1,225 @@
+"""Saving a model, one tensor in memory at a time."""
+
+import hashlib
+import io
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import onnx
+import onnx_ir as ir
+
+from graphmill.engine.errors import ModelError
+from graphmill.engine.model import wire
+from graphmill.engine.model.load import (
+    MAX_FILE_BYTES,
+    ORIGIN,
+    Origin,
+    external_files,
+    source_files,
+)
+from graphmill.engine.model.protos import Body, Outline, proto_bodies, proto_tensors, reveal
+from graphmill.engine.model.tensors import chunks, replace_tensors
+
+MAX_INLINE_BYTES = MAX_FILE_BYTES - 2**24
+_PAGE_BYTES = 4096
+_GENERATED_NAME = re.compile(r"node_\w+_\d+")
+
+
+def save_model(model: ir.Model, path: Path) -> list[Path]:
+    """Write `model` atomically, and return the files written, with the model last.
+
+    Weights go to `PATH.<digest>.data` if the source had external data, or near 2 GiB. With its
+    digest in its name, one version's data is never read with another version's graph.
+    """
+    path = Path(path)
+    with staging(path) as folder:
+        return publish(write_model(model, folder / path.name), folder, path, model)
+
+
+@contextmanager
+def staging(path: Path) -> Iterator[Path]:
+    """A hidden folder from which files can be renamed to stand beside `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".graphmill-", dir=path.parent) as folder:
+        yield Path(folder)
+
+
+def publish(files: Sequence[Path], folder: Path, path: Path, model: ir.Model) -> list[Path]:
+    """Move `files` from `folder` to stand beside `path`, in order.
+
+    Data that we wrote for the model replaced is dropped, unless `model` was loaded from it.
+    """
+    superseded = []
+    with suppress(ModelError):
+        ours = re.compile(rf"{re.escape(path.name)}\.[0-9a-f]{{16}}\.data")
+        superseded = [path.with_name(name) for name in external_files(path) if ours.fullmatch(name)]
+    names = [file.relative_to(folder) for file in files]
+    for top in dict.fromkeys(name.parts[0] for name in names):
+        target = path.parent / top
+        if (folder / top).is_dir() and target.is_dir():
+            shutil.move(target, tempfile.mkdtemp(dir=folder))
+        (folder / top).replace(target)
+    published = [path.parent / name for name in names]
+    sources = {file.path.resolve() for file in source_files(model)} if superseded else ()
+    for data in superseded:
+        if data not in published and data.resolve() not in sources:
+            data.unlink(missing_ok=True)
+    return published
+
+
+def write_model(model: ir.Model, path: Path) -> list[Path]:
+    """Write `model` in place, as `save_model` describes."""
+    proto, tensors = _outline(model)
+    origin: Origin | None = model.meta.get(ORIGIN)
+    size = proto.ByteSize() + sum(tensor.nbytes for tensor in tensors)
+    if tensors and (size > MAX_INLINE_BYTES or (origin and len(origin.files) > 1)):
+        data = _write_external(proto, tensors, path)
+        path.write_bytes(proto.SerializeToString())
+        return [data, path]
+    with path.open("wb") as file:
+        _write_inline(proto, tensors, file)
+    return [path]
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """The model as it would be saved, with all its weights in memory."""
+    proto, tensors = _outline(model)
+    for stub, tensor in _stubs(proto, tensors):
+        stub.raw_data = tensor.tobytes()
+    return proto
+
+
+def outline_model(model: ir.Model) -> Outline:
+    """The model as it would be saved, with its weights left where they are."""
+    proto, tensors = _outline(model)
+
+    def tensor(stub: onnx.TensorProto) -> ir.TensorProtocol:
+        if len(data := stub.raw_data) == wire.LARGE_BYTES:
+            return tensors[int.from_bytes(data, "little")]
+        return ir.serde.deserialize_tensor(stub)
+
+    return Outline(proto, tensor)
+
+
+def _outline(model: ir.Model) -> tuple[onnx.ModelProto, list[ir.TensorProtocol]]:
+    """The model with numbered placeholders for its large tensors, and those tensors."""
+    tensors: list[ir.TensorProtocol] = []
+    originals: dict[int, ir.TensorProtocol] = {}
+
+    def stub(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if _stays_in_proto(tensor):
+            if not isinstance(tensor, ir.ExternalTensor):
+                return tensor
+            data = tensor.tobytes()
+        else:
+            data = len(tensors).to_bytes(wire.LARGE_BYTES, "little")
+            tensors.append(tensor)
+        proto = onnx.TensorProto(
+            name=tensor.name or None,
+            doc_string=tensor.doc_string or None,
+            dims=tensor.shape.numpy(),
+            data_type=tensor.dtype,
+            raw_data=data,
+        )
+        standin = ir.serde.TensorProtoTensor(proto)
+        standin.metadata_props.update(tensor.metadata_props)
+        originals[id(standin)] = tensor
+        return standin
+
+    try:
+        replace_tensors(model, stub)
+        proto = ir.serde.serialize_model(model)
+    finally:
+        replace_tensors(model, lambda tensor: originals.get(id(tensor), tensor))
+    for body, _ in proto_bodies(proto):
+        if origin := model.meta.get(ORIGIN):
+            _drop_additions(body, origin)
+        for tensor in (tensor for tensor in proto_tensors(body) if tensor.metadata_props):
+            entries = {entry.key: entry.value for entry in tensor.metadata_props}
+            onnx.helper.set_metadata_props(tensor, entries)  # onnx-ir writes each entry twice
+        reveal(body)
+    return proto, tensors
+
+
+def _stays_in_proto(tensor: ir.TensorProtocol) -> bool:
+    if tensor.dtype is ir.DataType.STRING or tensor.nbytes < wire.LARGE_BYTES:
+        return True
+    # Integers written as varints can be an eighth of their raw size.
+    proto = tensor.raw if isinstance(tensor, ir.TensorProtoTensor) else None
+    return bool(proto and (proto.int32_data or proto.int64_data or proto.uint64_data))
+
+
+def _drop_additions(body: Body, origin: Origin) -> None:
+    """onnx-ir names every node and describes every value, which can outweigh a small model."""
+    for node in body.node:
+        if node.name not in origin.node_names and _GENERATED_NAME.fullmatch(node.name):
+            node.ClearField("name")
+    kept = [v for v in body.value_info if v.name in origin.described or v.metadata_props]
+    if len(kept) < len(body.value_info):
+        body.ClearField("value_info")
+        body.value_info.extend(kept)
+
+
+def _stubs(
+    proto: onnx.ModelProto, tensors: Sequence[ir.TensorProtocol]
+) -> list[tuple[onnx.TensorProto, ir.TensorProtocol]]:
+    found = (tensor for body, _ in proto_bodies(proto) for tensor in proto_tensors(body))
+    stubs = (tensor for tensor in found if len(tensor.raw_data) == wire.LARGE_BYTES)
+    return [(stub, tensors[int.from_bytes(stub.raw_data, "little")]) for stub in stubs]
+
+
+def _write_inline(
+    proto: onnx.ModelProto, tensors: Sequence[ir.TensorProtocol], file: BinaryIO
+) -> None:
+    outline = proto.SerializeToString()
+    if not tensors:
+        file.write(outline)
+        return
+
+    def swap(field: wire.Field) -> wire.Piece:
+        return tensors[int.from_bytes(outline[field.body : field.end], "little")]
+
+    for piece in wire.splice(io.BytesIO(outline), len(outline), swap):
+        if isinstance(piece, bytes):
+            file.write(piece)
+        else:
+            _stream(piece, file.write)  # type: ignore[arg-type]
+
+
+def _write_external(
+    proto: onnx.ModelProto, tensors: Sequence[ir.TensorProtocol], path: Path
+) -> Path:
+    digest, spans = hashlib.sha256(), []
+    with path.open("wb") as file:
+
+        def write(data: bytes) -> None:
+            digest.update(data)
+            file.write(data)
+
+        for stub, tensor in _stubs(proto, tensors):
+            # Aligned tensors can be used where they are mapped. The padding stays under 1%.
+            alignment = _PAGE_BYTES if tensor.nbytes >= 256 * _PAGE_BYTES else 8
+            write(bytes(-file.tell() % alignment))
+            spans.append((stub, file.tell(), tensor.nbytes))
+            _stream(tensor, write)
+    data = path.replace(path.with_name(f"{path.name}.{digest.hexdigest()[:16]}.data"))
+    for stub, offset, length in spans:
+        stub.ClearField("raw_data")
+        stub.data_location = onnx.TensorProto.EXTERNAL
+        for key, value in (("location", data.name), ("offset", offset), ("length", length)):
+            stub.external_data.add(key=key, value=str(value))
+    return data
+
+
+def _stream(tensor: ir.TensorProtocol, write: Callable[[bytes], Any]) -> None:
+    written = 0
+    for chunk in chunks(tensor):
+        write(chunk)
+        written += len(chunk)
+    if written != tensor.nbytes:
+        raise ValueError(f"tensor {tensor.name!r} gave {written} bytes, not {tensor.nbytes}")

@@ -1,0 +1,98 @@
+"""What a pass is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import onnx_ir as ir
+
+from graphmill.engine.errors import unknown_name
+from graphmill.engine.result import PassReport
+from graphmill.engine.rewrite.driver import rewrite
+from graphmill.engine.rewrite.editor import Ledger
+from graphmill.engine.settings import MATH_LEVELS, Options, Settings
+from graphmill.engine.shapes.inference import Shapes
+
+if TYPE_CHECKING:
+    from graphmill.engine.passes.registry import Registry
+    from graphmill.engine.rewrite.rule import Rule
+
+Runner = Callable[..., Mapping[str, Any]]
+"""Takes the result's path less `.onnx`, and inputs by name; returns outputs by name.
+
+A third parameter receives a function that opens a model file as a session, with random operators
+seeded as the source's are.
+"""
+
+
+@dataclass
+class Context:
+    """One model on its way through the chain."""
+
+    model: ir.Model
+    settings: Settings
+    registry: Registry
+    results: dict[str, Any] = field(default_factory=dict)
+    """What each earlier pass returned, by pass name."""
+    _report: PassReport = field(default_factory=lambda: PassReport(name=""))
+    _files: dict[str, str | bytes | ir.Model] = field(default_factory=dict)
+    _runners: dict[str, Runner] = field(default_factory=dict)
+    _shapes: Shapes | None = None
+
+    @cached_property
+    def _ledger(self) -> Ledger:
+        return Ledger(self.model)
+
+    @property
+    def shapes(self) -> Shapes:
+        """Proved types, shapes and small values."""
+        if self._shapes is None:
+            self._shapes = self.shapes_at({})
+        return self._shapes
+
+    def shapes_at(self, dims: Mapping[str, int]) -> Shapes:
+        """Shapes as they are when the named input dimensions have these sizes."""
+        return Shapes(self.model, dims, self.registry.shape_rules())
+
+    def rewrite(self, rules: Sequence[Rule], options: Options | None = None) -> None:
+        """Apply those of `rules` that the settings allow, until none matches."""
+        allowed = MATH_LEVELS[: MATH_LEVELS.index(self.settings.math) + 1]
+        active = [r for r in rules if r.math in allowed and r.name not in self.settings.skip]
+        rewrite(self, active, options or Options())
+
+    def count(self, rule: str, times: int = 1) -> None:
+        """Record edits. A group repeats for as long as its passes count any."""
+        if times:
+            self._report.rewrites[rule] = self._report.rewrites.get(rule, 0) + times
+
+    def grow(self, size_bytes: int) -> bool:
+        """Ask to make the model's file this much larger. False if that would pass its limit."""
+        return self._ledger.book(size_bytes)
+
+    def warn(self, message: str) -> None:
+        if message not in self._report.warnings:
+            self._report.warnings.append(message)
+
+    def metric(self, name: str, value: float) -> None:
+        """Report this model's value of a metric that the plugin has registered."""
+        if name not in self.registry.metrics:
+            raise unknown_name("metric", name, self.registry.metrics)
+        self._report.metrics[name] = value
+
+    def detail(self, **data: Any) -> None:
+        """Leave a little JSON data for the report."""
+        self._report.details.update(data)
+
+    def emit(self, suffix: str, content: str | bytes | ir.Model) -> None:
+        """Publish a file beside `NAME.onnx`, as `NAME` + `suffix`: `.memory.json`, `.dir/file`."""
+        parts = suffix.split("/")
+        if not suffix.startswith(".") or parts[0] == ".onnx" or {"", ".", ".."} & set(parts):
+            raise ValueError(f"{suffix!r} does not name a file beside the model")
+        self._files[suffix] = content
+
+    def verify_with(self, label: str, runner: Runner) -> None:
+        """Have verification run the emitted files too, and compare their outputs likewise."""
+        self._runners[label] = runner

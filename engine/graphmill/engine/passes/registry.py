@@ -1,0 +1,285 @@
+"""The plugin host: hooks, and the registry of what plugins offer."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_type_hints
+
+import pluggy
+
+from graphmill.engine.errors import ConfigError, unknown_name
+from graphmill.engine.passes.discovery import BUILT_IN, Candidate, find_plugins
+from graphmill.engine.settings import Options
+
+if TYPE_CHECKING:
+    from onnx_ir.passes import PassBase
+
+    from graphmill.engine.passes.context import Context
+    from graphmill.engine.rewrite.rule import Rule
+    from graphmill.engine.shapes.site import ShapeRule
+
+API_VERSION = 1
+"""What a plugin's `GRAPHMILL_API` must be, if it has one."""
+
+hookimpl = pluggy.HookimplMarker("graphmill")
+hookspec = pluggy.HookspecMarker("graphmill")
+
+PassFunction = Callable[..., Any]
+_NAME = re.compile(r"\w[\w-]*", re.ASCII)  # dots and commas would split it on a command line
+_METRIC_NAME = re.compile(r"[a-z][a-z0-9_]*")
+_NOT_THE_PLUGIN = ("graphmill.", "pluggy.", "importlib", "pydantic.", "typing")
+
+
+class Hooks:
+    """What a plugin may implement."""
+
+    @hookspec
+    def register_passes(self, registry: Registry) -> None:
+        """Add passes, rules and metrics to `registry`."""
+
+    @hookspec
+    def register_shape_rules(self) -> Mapping[str, ShapeRule] | None:
+        """Return shape rules by operator: `Op`, or `domain.Op` outside the standard domain."""
+
+    @hookspec
+    def register_sharding_rules(self) -> Mapping[str, Any] | None:
+        """Return the layout plugin's factor rules by operator, named likewise."""
+
+
+HOOKS = [name for name in vars(Hooks) if name.startswith("register_")]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A registered pass."""
+
+    name: str
+    plugin: str
+    summary: str
+    run: Callable[[Context, Any], Any]
+    options: type[Options]
+    edits: bool
+    repeatable: bool
+    needs: tuple[str, ...] = ()
+    rules: tuple[Rule, ...] = ()
+
+
+@dataclass
+class Plugin:
+    """What one plugin offers. The registry takes all of it or none."""
+
+    name: str
+    version: str
+    origin: str
+    passes: dict[str, Pass] = field(default_factory=dict)
+    metrics: dict[str, str] = field(default_factory=dict)
+    shape_rules: Mapping[str, ShapeRule] = field(default_factory=dict)
+    sharding_rules: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.origin == BUILT_IN
+
+    def claims(self) -> dict[tuple[str, str], str]:
+        """What is called what, by namespace and name. `--skip` takes passes and rules alike."""
+        rules = [rule.name for step in self.passes.values() for rule in step.rules]
+        return {
+            **{("skip", name): "rule" for name in rules},
+            **{("skip", name): "pass" for name in self.passes},
+            **{("metric", name): "metric" for name in self.metrics},
+        }
+
+
+@dataclass
+class Registry:
+    """Everything that the loaded plugins offer."""
+
+    passes: dict[str, Pass] = field(default_factory=dict)
+    metrics: dict[str, str] = field(default_factory=dict)
+    """Help text by metric name."""
+    plugins: dict[str, Plugin] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+    """A line for each plugin that was left out."""
+    _loading: Plugin = field(default_factory=lambda: Plugin("", "", ""))
+
+    def transform(
+        self,
+        name: str,
+        function: PassFunction | PassBase,
+        *,
+        needs: Sequence[str] = (),
+        once: bool = False,
+    ) -> None:
+        """Register `function(ctx[, options])`, which edits the model and counts its edits.
+
+        It is repeated with its neighbours in the chain until nothing changes, unless `once`.
+        `needs` names passes that must come earlier in the chain. An onnx-ir pass will do too.
+        """
+        self._add_function(name, function, needs, edits=True, repeatable=not once)
+
+    def analysis(
+        self, name: str, function: PassFunction | PassBase, *, needs: Sequence[str] = ()
+    ) -> None:
+        """Register `function(ctx[, options])`, which runs once and leaves the graph as it is."""
+        self._add_function(name, function, needs, edits=False, repeatable=False)
+
+    def rules(
+        self, name: str, rules: Iterable[Rule], summary: str, *, options: type[Options] = Options
+    ) -> None:
+        """Register a pass that applies `rules`; where several match, the earliest wins."""
+        listed = tuple(rules)
+        if not all(hasattr(rule, "patterns") for rule in listed):
+            raise ConfigError(f"pass {name} lists something that `rule` has not made into a rule")
+
+        def run(ctx: Context, values: Options) -> None:
+            ctx.rewrite(listed, values)
+
+        self._add(Pass(name, self._loading.name, summary, run, options, True, True, rules=listed))
+
+    def metric(self, name: str, help_text: str) -> None:
+        """Declare a number that passes report per model, exported as `graphmill_NAME`."""
+        if not _METRIC_NAME.fullmatch(name):
+            raise ConfigError(f"metric {name!r} needs a name of small letters, digits and _")
+        self._loading.metrics[name] = help_text
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return {name: plugin.version for name, plugin in self.plugins.items()}
+
+    def find(self, name: str) -> Pass:
+        if name not in self.passes:
+            unknown = unknown_name("pass", name, self.passes)
+            raise ConfigError(" ".join([str(unknown), *(f"({fault})" for fault in self.faults)]))
+        return self.passes[name]
+
+    def shape_rules(self) -> dict[str, ShapeRule]:
+        """For each operator the last plugin wins, as for sharding rules."""
+        return {op: rule for p in self.plugins.values() for op, rule in p.shape_rules.items()}
+
+    def sharding_rules(self) -> dict[str, Any]:
+        return {op: rule for p in self.plugins.values() for op, rule in p.sharding_rules.items()}
+
+    def _add_function(
+        self,
+        name: str,
+        function: PassFunction | PassBase,
+        needs: Sequence[str],
+        edits: bool,
+        repeatable: bool,
+    ) -> None:
+        summary = (inspect.getdoc(function) or "").partition("\n")[0]
+        run, options = _as_pass(name, function)
+        plugin, earlier = self._loading.name, (needs,) if isinstance(needs, str) else tuple(needs)
+        self._add(Pass(name, plugin, summary, run, options, edits, repeatable, earlier))
+
+    def _add(self, new: Pass) -> None:
+        for name in (new.name, *(rule.name for rule in new.rules)):
+            if not _NAME.fullmatch(name):
+                raise ConfigError(f"the name {name!r} may have only letters, digits, - and _")
+        if not (isinstance(new.options, type) and issubclass(new.options, Options)):
+            raise ConfigError(f"the options of pass {new.name} must be typed as an Options class")
+        if self._loading.passes.setdefault(new.name, new) is not new:
+            raise ConfigError(f"pass {new.name} is registered twice")
+
+    def _load(self, found: Candidate) -> None:
+        if namesake := self.plugins.get(found.name):
+            raise ConfigError(f"its name is taken by another plugin ({namesake.origin})")
+        hooks = _hooks_of(found.load())
+        new = self._loading = Plugin(found.name, found.version, found.origin)
+        hooks.register_passes(registry=self)
+        new.shape_rules = dict(*hooks.register_shape_rules())
+        new.sharding_rules = dict(*hooks.register_sharding_rules())
+        claims = new.claims()
+        for other in self.plugins.values():
+            for key, kind in other.claims().items():
+                if key in claims:
+                    raise ConfigError(
+                        f"its {claims[key]} {key[1]!r} clashes with a {kind} of plugin "
+                        f"{other.name}; rename it"
+                    )
+        self.plugins[new.name] = new
+        self.passes |= new.passes
+        self.metrics |= new.metrics
+
+
+def _hooks_of(plugin: object) -> pluggy.HookRelay:
+    """Each plugin's hooks are called by themselves, so that a fault has one owner."""
+    if (wanted := getattr(plugin, "GRAPHMILL_API", API_VERSION)) != API_VERSION:
+        raise ConfigError(f"it wants plugin API {wanted!r}, and this Graphmill has {API_VERSION}")
+    manager = pluggy.PluginManager("graphmill")
+    manager.add_hookspecs(Hooks)
+    manager.register(plugin)
+    marked = [caller.name for caller in manager.get_hookcallers(plugin) or ()]
+    if misspelt := [name for name in marked if name not in HOOKS]:
+        raise unknown_name("hook", misspelt[0], HOOKS)
+    if unmarked := [name for name in HOOKS if hasattr(plugin, name) and name not in marked]:
+        raise ConfigError(f"{unmarked[0]} lacks the decorator @hookimpl")
+    if not marked:
+        raise ConfigError(f"it implements none of the hooks {', '.join(HOOKS)}")
+    return manager.hook
+
+
+def _as_pass(
+    name: str, function: PassFunction | PassBase
+) -> tuple[Callable[[Context, Any], Any], Any]:
+    """A function of the context and the options, and the type of those."""
+    from onnx_ir.passes import PassBase
+
+    if isinstance(function, type):
+        raise ConfigError(f"pass {name} is a class; register {function.__name__}() instead")
+    if isinstance(function, PassBase):
+        return lambda ctx, _: _run_onnx_ir_pass(name, function, ctx), Options
+    parameters = list(inspect.signature(function).parameters.values())
+    if len(parameters) not in (1, 2):
+        raise ConfigError(f"pass {name} must take (ctx) or (ctx, options)")
+    if len(parameters) == 1:
+        return lambda ctx, _: function(ctx), Options
+    options = parameters[1].annotation
+    if isinstance(options, str):  # alone, since Context may be imported only for type checkers
+        stub = type("Stub", (), {"__annotations__": {"options": options}})
+        options = get_type_hints(stub, vars(inspect.getmodule(function)))["options"]
+    return function, options
+
+
+def _run_onnx_ir_pass(name: str, step: PassBase, ctx: Context) -> None:
+    result = step(ctx.model)
+    if result.model is not ctx.model:
+        result.model.meta.update(ctx.model.meta)
+        ctx.model = result.model
+    ctx.count(name, int(result.modified))
+
+
+def _reason(error: BaseException) -> str:
+    """One line, with the place in the plugin's own code."""
+    text = str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
+    places = [
+        f" at {Path(frame.f_code.co_filename).name}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not frame.f_globals.get("__name__", "").startswith(_NOT_THE_PLUGIN)
+    ]
+    return " ".join(text.split()) + "".join(places[-1:])
+
+
+def load_plugins(
+    extra: Mapping[str, object] | None = None, *, files: Iterable[str | Path] = ()
+) -> Registry:
+    """Load the installed plugins, those in `files` (wheels and modules), and `extra` by name.
+
+    A faulty plugin is left out and told of in `faults`; one of `extra` raises instead.
+    """
+    registry = Registry()
+    for found in find_plugins(files):
+        try:
+            registry._load(found)
+        except (Exception, SystemExit) as error:  # whatever a plugin does, the others must work
+            about = f"plugin {found.name} ({found.origin})"
+            registry.faults.append(f"{about} is left out: {_reason(error)}")
+    for name, plugin in (extra or {}).items():
+        version = getattr(plugin, "__version__", "0")
+        registry._load(Candidate(name, version, "the caller", lambda: plugin))  # noqa: B023
+    return registry

@@ -1,0 +1,1 @@
+"""Running models in onnxruntime: sessions, sample inputs, inner values and timing."""

@@ -1,0 +1,108 @@
+"""Filling inputs with values that a model can take and that tell something about it."""
+
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+import onnx
+
+from graphmill.engine.runtime.faults import Unverifiable
+from graphmill.engine.runtime.network import Network
+from graphmill.engine.runtime.roles import Role
+from graphmill.engine.runtime.sizes import Shapes, tensor_type
+from graphmill.engine.runtime.values import Array, is_float
+
+_WORDS = ["a", "The cat", "é", "b"]
+
+
+class Style(Enum):
+    """Tried in turn, until the source runs and its outputs vary."""
+
+    WIDE = auto()
+    POSITIVE = auto()
+    FAINT = auto()
+    LOUD = auto()
+
+
+_FLOATS = {Style.POSITIVE: (0.1, 0.9), Style.FAINT: (-0.1, 0.1), Style.LOUD: (1.0, 30.0)}
+_INTEGERS = {Style.WIDE: (1, 9), Style.POSITIVE: (0, 1), Style.FAINT: (0, 0), Style.LOUD: (1, 1)}
+
+
+def generate(
+    network: Network, roles: Mapping[str, Role], shapes: Shapes, style: Style, seed: int
+) -> dict[str, Any]:
+    rng = np.random.default_rng(seed)
+    sequences = [shape for shape in shapes.values() if len(shape) > 1]
+    feeds: dict[str, Any] = {}
+    for name, shape in shapes.items():
+        declared, role = network.inputs[name], roles[name]
+        if declared.HasField("map_type") and role.words:
+            feeds[name] = {word: float(rng.uniform(0.1, 2)) for word in role.words}
+            continue
+        element = tensor_type(declared).tensor_type.elem_type
+        if element not in onnx.helper.get_all_tensor_dtypes():
+            raise Unverifiable(f"input {name!r} is of a type that cannot be generated")
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(element)
+        is_list = any(
+            t.HasField("sequence_type") for t in (declared, declared.optional_type.elem_type)
+        )
+        count = 2 + seed % 2 if is_list else 1
+        items = [
+            _tensor(name, role, dtype, shape, sequences, style, rng, seed) for _ in range(count)
+        ]
+        feeds[name] = items if is_list else items[0]
+    return feeds
+
+
+def overrides(network: Network) -> dict[str, Any]:
+    """Other values for the small float inputs that have a default."""
+    small = {n: network.constants[n] for n in network.inputs if n in network.constants}
+    arrays = {name: tensor.numpy() for name, tensor in small.items() if tensor.size <= 1 << 16}
+    return {n: np.asarray(a * 1.25 + 0.125, a.dtype) for n, a in arrays.items() if is_float(a)}
+
+
+def _tensor(
+    name: str,
+    role: Role,
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    sequences: list[tuple[int, ...]],
+    style: Style,
+    rng: np.random.Generator,
+    seed: int,
+) -> Array:
+    data: Any
+    if dtype.kind == "O":
+        data = rng.choice(role.words or _WORDS, shape)
+    elif "mask" in name.lower() and len(shape) > 1 and not role.is_signal:
+        data = _mask(shape)
+    elif dtype.kind == "b":
+        data = rng.random(shape) < 0.5 if np.prod(shape) > 1 else np.full(shape, seed % 2)
+    elif "float" in dtype.name or dtype.kind == "c":
+        if style is not Style.WIDE:
+            data = rng.uniform(*_FLOATS[style], shape)
+        elif sequences and len(shape) < 2 and np.prod(shape) <= 4:  # a speed, a temperature
+            data = rng.uniform(0.7, 1.2, shape)
+        else:
+            data = rng.standard_normal(shape, np.float32)
+    elif role.rows and style is not Style.FAINT:
+        data = rng.integers(0, role.rows if style is Style.WIDE else min(role.rows, 2), shape)
+    elif sequences and len(shape) < 2 and "len" in name.lower() and style is not Style.FAINT:
+        longest = min(sequences[0][1:])
+        data = np.maximum(longest - 2 * np.arange(np.prod(shape)), 1).reshape(shape)
+    elif dtype.itemsize == 1 and style is Style.WIDE:
+        data = rng.integers(0, 256, shape)
+    else:
+        data = rng.integers(*_INTEGERS[style], shape, endpoint=True)
+        if style is Style.WIDE and dtype.kind == "i" and np.prod(shape) > 4:
+            data *= rng.choice([-1, 1], shape)
+    return np.asarray(data).astype(dtype)
+
+
+def _mask(shape: tuple[int, ...]) -> Array:
+    """Ones, with the last row padded at its end."""
+    mask = np.ones(shape)
+    if mask.size and shape[-1] > 2:
+        mask[-1, ..., -(shape[-1] // 3) :] = 0
+    return mask

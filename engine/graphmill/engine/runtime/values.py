@@ -1,0 +1,196 @@
+"""Values on their way into and out of onnxruntime, and the place where they wait."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import tempfile
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
+import numpy.typing as npt
+import onnx
+from onnx import helper, numpy_helper
+
+from graphmill.engine.runtime.faults import RunError, TimedOut
+from graphmill.engine.runtime.sessions import import_runtime, runtime_message
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
+Array = npt.NDArray[Any]
+Feeds = Mapping[str, Any]
+"""Values by name: arrays, or for ONNX's other types lists, dictionaries and None."""
+
+RESIDENT_BYTES = 256 << 20
+MAX_LOOP_S = 300.0
+"""For one run of a graph with a Loop, which made-up inputs may never bring to an end."""
+_SPILL_BYTES = 1 << 20
+_NOT_IN_NUMPY = ("bfloat16", "float8", "float6", "float4", "int4", "int2")
+
+
+class Store(Mapping[str, Any]):
+    """Named values, of which large ones go to a temporary file beyond `RESIDENT_BYTES`."""
+
+    def __init__(self, cleanup: ExitStack) -> None:
+        self._cleanup = cleanup
+        self._held: dict[str, Any] = {}
+        self._spilled: dict[str, tuple[int, Any, tuple[int, ...], int]] = {}
+        self._held_bytes = 0
+        self._file: BinaryIO | None = None
+
+    def add(self, name: str, value: Any, share: int = 1) -> None:
+        """Keep `value`. `share` stores divide the memory between them."""
+        size = getattr(value, "nbytes", 0)
+        fits = size < _SPILL_BYTES or self._held_bytes + size <= RESIDENT_BYTES // share
+        if fits or value.dtype == object:
+            self._held[name] = value
+            self._held_bytes += size
+            return
+        self._file = self._file or self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        offset = self._file.seek(
+            self._file.tell() + -self._file.tell() % mmap.ALLOCATIONGRANULARITY
+        )
+        self._file.write(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        self._file.flush()
+        self._spilled[name] = (offset, value.dtype, value.shape, size)
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self._held:
+            return self._held[name]
+        offset, dtype, shape, size = self._spilled[name]
+        assert self._file is not None
+        pages = mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_READ, offset=offset)
+        return np.frombuffer(pages, dtype).reshape(shape)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._held or name in self._spilled
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._held, *self._spilled])
+
+    def __len__(self) -> int:
+        return len(self._held) + len(self._spilled)
+
+
+class Subset(Mapping[str, Any]):
+    """Those of `names` that a store has now. None is read until it is asked for."""
+
+    def __init__(self, values: Feeds, names: Collection[str]) -> None:
+        self._values, self._names = values, dict.fromkeys(name for name in values if name in names)
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._values[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+@contextmanager
+def runtime_errors() -> Iterator[None]:
+    """Turn onnxruntime's many exceptions into RunError. Lack of memory is nobody's verdict."""
+    try:
+        yield
+    except (MemoryError, OSError):
+        raise
+    except Exception as error:
+        if "bad_alloc" in str(error):
+            raise MemoryError(runtime_message(error)) from None
+        raise RunError(runtime_message(error)) from None
+
+
+@contextmanager
+def _time_limit() -> Iterator[Any]:
+    options = import_runtime().RunOptions()
+    timer = threading.Timer(MAX_LOOP_S, setattr, (options, "terminate", True))
+    timer.start()
+    try:
+        yield options
+    except RunError:
+        if options.terminate:
+            raise TimedOut(f"a loop did not end within {MAX_LOOP_S:g} s") from None
+        raise
+    finally:
+        timer.cancel()
+        timer.join()
+
+
+def run_session(session: InferenceSession, feeds: Feeds, has_loops: bool) -> list[Any]:
+    """All the session's outputs, with types that numpy lacks as ml_dtypes arrays."""
+    exotic = any(_is_exotic(output.type) for output in session.get_outputs())
+    with _time_limit() if has_loops else nullcontext() as options, runtime_errors():
+        given = {name: _to_runtime(value, exotic) for name, value in feeds.items()}
+        if not exotic:
+            return list(session.run(None, given, options))
+        return [_from_runtime(value) for value in session.run_with_ort_values(None, given, options)]
+
+
+def type_of(value: Any, fixed: bool = False) -> onnx.TypeProto:
+    """A type that `value` has. Unless `fixed` it has no sizes, so a session serves every sample.
+
+    A short list of integers keeps its length, which may be another value's rank.
+    """
+    if isinstance(value, list):
+        element = type_of(value[0] if value else np.zeros(0, np.float32))
+        element.tensor_type.ClearField("shape")
+        return helper.make_sequence_type_proto(element)
+    if not isinstance(value, np.ndarray):
+        raise RunError("a map or an empty optional cannot be passed between segments")
+    fixed = fixed or (value.dtype == np.int64 and value.ndim == 1 and value.size <= 8)
+    shape = value.shape if fixed else [None] * value.ndim
+    return helper.make_tensor_type_proto(_element_type(value), shape)
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and "float" in dtype_name(value.dtype)
+
+
+@cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """numpy takes ten microseconds to say, which adds up over a small model."""
+    return dtype.name
+
+
+@cache
+def _is_exotic(type_name: str) -> bool:
+    return any(word in type_name for word in _NOT_IN_NUMPY)
+
+
+def _element_type(array: Array) -> int:
+    if array.dtype.kind in "OUS":
+        return onnx.TensorProto.STRING
+    return int(helper.np_dtype_to_tensor_dtype(array.dtype))
+
+
+def _to_runtime(value: Any, always_wrap: bool) -> Any:
+    from onnxruntime import OrtValue
+
+    if not isinstance(value, np.ndarray):
+        return value
+    value = np.require(value, requirements=["C", "A"])  # a weight inside a model file is unaligned
+    if not _is_exotic(dtype_name(value.dtype)):
+        return OrtValue.ortvalue_from_numpy(value) if always_wrap else value
+    data = numpy_helper.from_array(value).raw_data
+    wrapped = OrtValue.ortvalue_from_shape_and_type(list(value.shape), _element_type(value))
+    ctypes.memmove(wrapped.data_ptr(), data, min(len(data), wrapped.tensor_size_in_bytes()))
+    return wrapped
+
+
+def _from_runtime(value: Any) -> Any:
+    if not _is_exotic(value.data_type()):
+        return value.numpy().copy()
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    proto = onnx.TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=data)
+    return numpy_helper.to_array(proto)

@@ -1,1 +1,0 @@
-"""Reading and writing model files, with the weights left on disk."""

@@ -1,0 +1,129 @@
+"""Inputs that work without help, and the user's own."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+from graphmill.engine import ConfigError, Settings, sample_inputs
+from tests.engine.gates.equivalence.models import build, compare, encoder
+
+
+def inputs_for(model, **dims):
+    return sample_inputs(ir.from_proto(model), Settings(), dims)
+
+
+def test_ids_fill_their_table_and_masks_have_padding():
+    feeds = inputs_for(encoder(), seq=40)
+    assert (
+        feeds["ids"].shape == (2, 40) and 400 < feeds["ids"].max() < 500 and feeds["ids"].min() >= 0
+    )
+    assert feeds["mask"][0].all() and set(feeds["mask"][1]) == {0, 1}
+
+
+def test_a_mask_spans_the_cache_and_the_new_tokens():
+    feeds = inputs_for(
+        build("""g (float[B, S] new, float[B, P] cache, float[B, T] mask) => (float[B, T] y) {
+            all = Concat <axis = 1> (cache, new)  y = Mul(all, mask) }""")
+    )
+    new, cache, total = (array.shape[1] for array in feeds.values())
+    assert 1 < new < cache and total == new + cache
+
+
+def test_lengths_fit_their_sequences():
+    feeds = inputs_for(
+        build("""g (float[B, T] x, int64[B] lengths) => (float[B, T] y) {
+            y = ReverseSequence <batch_axis = 0, time_axis = 1> (x, lengths) }""")
+    )
+    assert max(feeds["lengths"]) == feeds["x"].shape[1] > min(feeds["lengths"])
+
+
+def test_an_image_gets_the_channels_and_the_size_that_the_weights_need(tmp_path):
+    model = build(
+        """g (float[B, C, H, W] x) => (float[B, 25, 4] y) <int64[3] flat = {0, 4, -1}> {
+            patches = Conv <strides = [7, 7]> (x, w)
+            row = Reshape(patches, flat)
+            tokens = Transpose <perm = [0, 2, 1]> (row)
+            y = Add(tokens, places) }""",
+        {"w": (4, 3, 7, 7), "places": (1, 25, 4)},
+    )
+    assert inputs_for(model)["x"].shape == (2, 3, 35, 35)
+    report = compare(tmp_path, model)
+    assert (report.verdict, report.reason) == (
+        "verified",
+        "the source ran at only one size of H, W",
+    )
+
+
+def test_values_are_changed_until_the_outputs_say_something(tmp_path):
+    source = "g (float[N, 99] x) => (float[N, 1] y) <int64[1] a = {1}> { l = Log(x) y = ReduceSum(l, a) }"  # noqa: E501
+    assert compare(tmp_path, source).verdict == "verified"
+    assert compare(tmp_path, source, source.replace("Sum", "Mean")).verdict == "failed"
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("y = Sub(x, x)", "constant on every input"),
+        ("a = Exp(x)  b = Neg(a)  y = Sqrt(b)", "NaN or infinite on every input"),
+        ("s = Constant <value_ints = [77]> ()  y = Reshape(x, s)", "runs on no input"),
+    ],
+)
+def test_outputs_that_say_nothing_prove_nothing(body, reason, tmp_path):
+    report = compare(tmp_path, f"g (float[N] x) => (float[M] y) {{ {body} }}")
+    assert report.verdict == "unverified" and reason in report.reason
+
+
+PICKY = "g (float[N] x) => (float[77] y) <int64[1] s = {77}> { y = Reshape(x, s) }"
+
+
+def test_the_users_samples_are_used(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.arange(77.0), extra=1)
+    (folder := tmp_path / "sets" / "test_data_set_0").mkdir(parents=True)
+    onnx.save_tensor(onnx.numpy_helper.from_array(np.arange(77, dtype="f")), folder / "input_0.pb")
+    for path in (tmp_path / "a.npz", folder, folder.parent, tmp_path):
+        assert compare(tmp_path, PICKY, inputs=[str(path)]).verdict == "verified"
+
+
+def test_a_sample_can_show_what_generated_inputs_do_not(tmp_path):
+    source = "g (float[N] x) => (float[N] y) <float top = {1000}> { y = Min(x, top) }"
+    result = "g (float[N] x) => (float[N] y) { y = Identity(x) }"
+    np.savez(tmp_path / "a.npz", x=[1, 2000])
+    assert compare(tmp_path, source, result, inputs=[str(tmp_path / "a.npz")]).verdict == "failed"
+
+
+@pytest.mark.parametrize(
+    ("arrays", "note"),
+    [
+        ({"other": 1}, "a.npz has no 'ids'"),
+        ({"ids": [1], "mask": [1]}, "wrong shape"),
+        ({"ids": [[0.5]], "mask": [[1]]}, "does not fit its type"),
+        ({"ids": [[500]], "mask": [[1]]}, "does not run on a.npz"),
+    ],
+)
+def test_a_sample_that_does_not_fit_is_reported(arrays, note, tmp_path):
+    np.savez(tmp_path / "a.npz", **arrays)
+    report = compare(tmp_path, encoder(), inputs=[str(tmp_path / "a.npz")])
+    assert report.verdict == "verified" and note in report.reason
+
+
+def test_unreadable_samples_and_libraries_are_wrong_calls(tmp_path):
+    (tmp_path / "text.npz").write_text("x = 1")
+    np.savez(tmp_path / "pickled.npz", x=np.array([{}]))
+    for name in ("text.npz", "pickled.npz", "missing.npz"):
+        with pytest.raises(ConfigError, match=name):
+            compare(tmp_path, PICKY, inputs=[str(tmp_path / name)])
+    with pytest.raises(ConfigError, match=r"missing\.so"):
+        compare(tmp_path, PICKY, libraries=[str(tmp_path / "missing.so")])
+
+
+@pytest.mark.slow
+def test_custom_operators_are_loaded(tmp_path):
+    extensions = pytest.importorskip("onnxruntime_extensions")
+    model = """<ir_version: 10, opset_import: ["" : 18, "ai.onnx.contrib" : 1]>
+        g (string[N] x) => (string[N] y) { y = ai.onnx.contrib.StringUpper(x) }"""
+    libraries = [extensions.get_library_path()]
+    assert compare(tmp_path, model).verdict == "unverified"
+    assert compare(tmp_path, model, libraries=libraries).coverage == 1
+    wrong = model.replace("Upper", "Lower")
+    assert compare(tmp_path, model, wrong, libraries=libraries).verdict == "failed"
