@@ -17,10 +17,10 @@ from pathlib import Path
 
 import psutil
 
-from graphmill.jobs.driver import run_job
-from graphmill.jobs.observer import Observer
+from graphmill.jobs.service.driver import run_job
 from graphmill.jobs.spec.job import Job
 from graphmill.jobs.state.queue import Queue
+from graphmill.jobs.tasks.observer import Observer
 
 
 class Stopwatch(Observer):

@@ -21,7 +21,7 @@ import psutil
 
 from graphmill.engine import Settings, Verification, load_plugins, open_session
 from graphmill.engine.build import optimize_file
-from graphmill.jobs.sharded import open_sharded
+from graphmill.jobs.service.sharded import open_sharded
 from graphmill.plugins.layout.executor import open_ranks, run_ranks
 
 MB = 1e6

@@ -19,7 +19,7 @@ def site(tmp_path_factory):
 @pytest.fixture(scope="module")
 def faulty_plugin(site):
     """The faulty plugin, here and in the fork server, which the tests of a module share."""
-    from graphmill.jobs.worker.entry import _isolator
+    from graphmill.jobs.tasks.entry import _isolator
 
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(site)

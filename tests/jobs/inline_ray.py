@@ -6,9 +6,9 @@ All else is real, the fork server included. The slow tests use Ray itself.
 from contextlib import nullcontext
 from types import SimpleNamespace
 
-from graphmill.jobs import driver
-from graphmill.jobs.cluster import dispatch
-from graphmill.jobs.worker import entry as worker
+from graphmill.jobs.executors.ray import dispatch
+from graphmill.jobs.service import driver
+from graphmill.jobs.tasks import entry as worker
 
 
 class Call:

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
 
-from graphmill.jobs.driver import run_job
-from graphmill.jobs.monitoring import monitoring
-from graphmill.jobs.observer import Observer
+from graphmill.jobs.service.driver import run_job
+from graphmill.jobs.service.monitoring import monitoring
 from graphmill.jobs.spec.job import Job, Limits, Override, Source
 from graphmill.jobs.spec.jobfile import load_job
 from graphmill.jobs.state.runs import ModelResult, Run
+from graphmill.jobs.tasks.observer import Observer
 
 __all__ = [
     "Job",

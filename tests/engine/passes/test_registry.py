@@ -4,7 +4,8 @@ import onnx_ir as ir
 import pytest
 from onnx_ir.passes.common import CommonSubexpressionEliminationPass
 
-from graphmill.engine import ConfigError, Settings, discovery, hookimpl, load_plugins, optimize
+from graphmill.engine import ConfigError, Settings, hookimpl, load_plugins, optimize
+from graphmill.engine.passes import discovery
 from graphmill.engine.testing import assert_rewrites, parse_model, run_passes
 from tests.engine.plugin_files import (
     HEADER,

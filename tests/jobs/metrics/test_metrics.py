@@ -17,9 +17,9 @@ from graphmill.engine.result import Blame, PassReport
 from graphmill.jobs.cli import main
 from graphmill.jobs.metrics import export
 from graphmill.jobs.metrics.families import Families
-from graphmill.jobs.metrics.options import Outlets, split_address
 from graphmill.jobs.metrics.recorder import Recorder
 from graphmill.jobs.metrics.server import serving
+from graphmill.jobs.spec.outlets import Outlets, split_address
 from graphmill.jobs.state.runs import save_run
 from tests.jobs.results import cached, done, failed, run_of
 from tests.jobs.rig import require

@@ -8,7 +8,7 @@ from graphmill.engine.settings import Settings
 from graphmill.jobs.report.fleet import fleet_of
 from graphmill.jobs.report.publish import write_report
 from graphmill.jobs.state.runs import ModelResult
-from graphmill.jobs.worker.timing import measure
+from graphmill.jobs.tasks.timing import measure
 from tests.jobs.report.browser import chromium
 from tests.jobs.results import done, failed, large_runs, run_of
 from tests.jobs.rig import require

@@ -6,8 +6,8 @@ from click.testing import CliRunner
 
 from graphmill.engine.result import Blame, PassReport
 from graphmill.jobs.cli import main
-from graphmill.jobs.monitoring import monitoring
 from graphmill.jobs.report.fleet import fleet_of
+from graphmill.jobs.service.monitoring import monitoring
 from graphmill.jobs.spec.job import Job
 from graphmill.jobs.state.runs import save_run
 from tests.jobs.results import cached, done, failed, run_of

@@ -10,9 +10,9 @@ from click.testing import CliRunner
 from graphmill.engine import ConfigError
 from graphmill.jobs import Job, load_job, run
 from graphmill.jobs.cli import main
-from graphmill.jobs.cluster import rollout
+from graphmill.jobs.executors.ray import rollout
 from graphmill.jobs.spec.plugin_files import BUNDLE_VARIABLE, bundle
-from graphmill.jobs.worker.entry import _isolator
+from graphmill.jobs.tasks.entry import _isolator
 from tests.engine.plugin_files import package_files, saying, write_wheel
 
 

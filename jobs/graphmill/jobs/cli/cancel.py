@@ -3,7 +3,7 @@
 import click
 
 from graphmill.jobs.cli.flags import queue_arguments
-from graphmill.jobs.cli.wording import say
+from graphmill.jobs.wording import say
 
 
 @click.command("cancel")

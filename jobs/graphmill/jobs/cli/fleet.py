@@ -15,13 +15,13 @@ from graphmill.engine.errors import ConfigError
 from graphmill.engine.settings import Settings, parse_options
 from graphmill.jobs.cli.flags import given, take_outlets
 from graphmill.jobs.cli.progress import Display
-from graphmill.jobs.cli.wording import print_json, printable, say
-from graphmill.jobs.driver import run_job
-from graphmill.jobs.metrics.options import Outlets
-from graphmill.jobs.monitoring import monitoring
-from graphmill.jobs.planning.plan import Plan
+from graphmill.jobs.service.driver import run_job
+from graphmill.jobs.service.monitoring import monitoring
 from graphmill.jobs.spec.job import Job, Source
+from graphmill.jobs.spec.outlets import Outlets
 from graphmill.jobs.stores import normalize
+from graphmill.jobs.tasks.plan import Plan
+from graphmill.jobs.wording import print_json, printable, say
 
 
 def job_of_arguments(sources: Sequence[str], output: str, settings: Settings) -> Job:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from graphmill.jobs.cli.flags import json_flag
-from graphmill.jobs.cli.wording import print_json, size_text
+from graphmill.jobs.wording import print_json, size_text
 
 _MOST_CHARACTERS = 100
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from graphmill.jobs.cli.wording import say
+from graphmill.jobs.wording import say
 
 
 @click.command("new-plugin")
@@ -15,7 +15,7 @@ from graphmill.jobs.cli.wording import say
 )
 def command(name: str, output: str | None) -> None:
     """Write an installable plugin with a rule, a pass with options, a metric, and tests."""
-    from graphmill.jobs.kit.scaffold import write_plugin
+    from graphmill.jobs.cli.scaffold import write_plugin
 
     name = name.removeprefix("graphmill-")
     folder = Path(output or f"graphmill-{name}")

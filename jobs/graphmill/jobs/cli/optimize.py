@@ -13,8 +13,8 @@ import click
 from graphmill.engine.startup import import_onnx_ir
 from graphmill.jobs.cli.flags import run_flags, settings_flags, take_outlets, take_settings
 from graphmill.jobs.cli.plugins import registry_with
-from graphmill.jobs.cli.wording import outcome_text, print_json, say, warnings_of
-from graphmill.jobs.cluster.session import refuse_package_cache
+from graphmill.jobs.executors.ray.session import refuse_package_cache
+from graphmill.jobs.wording import outcome_text, print_json, say, warnings_of
 
 if TYPE_CHECKING:
     from graphmill.engine.result import Result

@@ -5,7 +5,7 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from graphmill.jobs.cli.wording import say
+from graphmill.jobs.wording import say
 
 
 @click.command("pack")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from graphmill.jobs.cli.flags import json_flag, plugin_flag
-from graphmill.jobs.cli.wording import printable, say
+from graphmill.jobs.wording import printable, say
 
 if TYPE_CHECKING:
     from graphmill.engine.passes.registry import Registry
@@ -25,7 +25,7 @@ def command(names: tuple[str, ...], plugins: tuple[str, ...], as_json: bool) -> 
     The exit status is 1 if some plugin could not be loaded.
     """
     from graphmill.engine.errors import unknown_name
-    from graphmill.jobs.kit.catalog import describe_plugin
+    from graphmill.jobs.cli.catalog import describe_plugin
 
     registry = registry_with(plugins)
     if unknown := [name for name in names if name not in registry.plugins]:

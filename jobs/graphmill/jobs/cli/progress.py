@@ -10,9 +10,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 from rich.text import Text
 
-from graphmill.jobs.cli.wording import outcome_text, printable, say, size_text, warnings_of
-from graphmill.jobs.observer import Observer
 from graphmill.jobs.state.runs import ModelResult, Run
+from graphmill.jobs.tasks.observer import Observer
+from graphmill.jobs.wording import outcome_text, printable, say, size_text, warnings_of
 
 _MOST_ROWS = 30
 _LOG_EVERY_S = 60.0

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from graphmill.jobs.cli.flags import json_flag, state_flag
-from graphmill.jobs.cli.wording import say
+from graphmill.jobs.wording import say
 
 
 @click.command("report")
@@ -18,9 +18,9 @@ from graphmill.jobs.cli.wording import say
 def command(target: str, files: tuple[str, ...], state: str | None, as_json: bool) -> None:
     """Report on the last finished run, and on what has changed since the one before."""
     from graphmill.jobs.report.fleet import read_fleet
-    from graphmill.jobs.report.formats import check_file
     from graphmill.jobs.report.publish import write_report
     from graphmill.jobs.report.tables import as_json_text
+    from graphmill.jobs.spec.formats import check_file
     from graphmill.jobs.spec.jobfile import load_job
     from graphmill.jobs.state.control import find_state
 

@@ -31,7 +31,7 @@ from graphmill.engine.errors import ConfigError, ModelError
 @click.option("--threads", type=click.IntRange(1), default=1, metavar="N", help="CPUs per rank.")
 def command(folder: Path, inputs: Path, output: Path, address: str | None, threads: int) -> None:
     """Run FOLDER, a NAME.sharded, with one Ray actor for each rank."""
-    from graphmill.jobs.sharded import open_sharded
+    from graphmill.jobs.service.sharded import open_sharded
     from graphmill.plugins.layout.manifest import Manifest
 
     if output.exists() and output.samefile(inputs):

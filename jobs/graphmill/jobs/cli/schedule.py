@@ -21,8 +21,8 @@ def command(job_files: tuple[Path, ...], listen: str, address: str | None) -> No
     Job files are read again when they change. A run that was missed is made up once.
     """
     from graphmill.jobs.cli.fleet import stop_on_signals
-    from graphmill.jobs.metrics.options import split_address
-    from graphmill.jobs.schedule.scheduler import keep_schedules
+    from graphmill.jobs.service.schedule.scheduler import keep_schedules
+    from graphmill.jobs.spec.outlets import split_address
 
     try:
         split_address(listen)

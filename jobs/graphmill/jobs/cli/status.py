@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from graphmill.jobs.cli.flags import json_flag, queue_arguments
-from graphmill.jobs.cli.wording import outcome_text, print_json, printable
+from graphmill.jobs.wording import outcome_text, print_json, printable
 
 if TYPE_CHECKING:
     from graphmill.jobs.state.queue import Record

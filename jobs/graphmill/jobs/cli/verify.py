@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from graphmill.jobs.cli.flags import given, json_flag
-from graphmill.jobs.cli.wording import printable
+from graphmill.jobs.wording import printable
 
 _MODEL = click.Path(exists=True, dir_okay=False, path_type=Path)
 

@@ -15,10 +15,10 @@ from graphmill.engine.errors import ConfigError
 from graphmill.engine.result import Result
 from graphmill.engine.settings import parse_options
 from graphmill.jobs.metrics.families import Families
-from graphmill.jobs.metrics.options import Outlets
 from graphmill.jobs.metrics.recorder import Recorder
 from graphmill.jobs.metrics.server import serving
 from graphmill.jobs.redaction import redact
+from graphmill.jobs.spec.outlets import Outlets
 from graphmill.jobs.state.runs import ModelResult, Run, last_runs
 
 DEADLINE_S = 10.0

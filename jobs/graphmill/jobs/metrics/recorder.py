@@ -5,10 +5,10 @@ from typing import get_args
 
 from graphmill.engine.result import Status, Verdict
 from graphmill.jobs.metrics.families import Families
-from graphmill.jobs.observer import Observer
 from graphmill.jobs.report.remedies import REMEDIES
 from graphmill.jobs.report.totals import is_published, totals_of
 from graphmill.jobs.state.runs import ModelResult, Run
+from graphmill.jobs.tasks.observer import Observer
 
 
 class Recorder(Observer):

@@ -12,7 +12,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
-from graphmill.jobs.metrics.options import split_address
+from graphmill.jobs.spec.outlets import split_address
 
 Health = Callable[[], dict[str, Any]]
 """Returns JSON data, in which `healthy` decides the HTTP status."""

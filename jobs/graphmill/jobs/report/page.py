@@ -15,10 +15,10 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from graphmill.jobs.cli.wording import size_text
 from graphmill.jobs.report.fleet import CHANGES, Entry, Fleet
 from graphmill.jobs.report.sections import change_text, duration_text, sections_of, shortened
 from graphmill.jobs.stores import open_store
+from graphmill.jobs.wording import size_text
 
 MOST_PICTURES = 200
 """Memory pictures in one page, for the largest arenas. The others stand beside their models."""

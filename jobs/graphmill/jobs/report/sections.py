@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from graphmill.engine.result import PassReport
-from graphmill.jobs.cli.wording import printable, size_text
 from graphmill.jobs.report.fleet import Entry
 from graphmill.jobs.report.totals import is_published
 from graphmill.jobs.state.runs import ModelResult
+from graphmill.jobs.wording import printable, size_text
 
 Section = dict[str, Any]
 

@@ -6,8 +6,8 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from graphmill.jobs.cli.wording import printable
 from graphmill.jobs.report.fleet import Entry, Fleet
+from graphmill.jobs.wording import printable
 
 
 def as_json_text(fleet: Fleet) -> str:

@@ -16,9 +16,9 @@ from pydantic import (
 )
 
 from graphmill.engine.settings import Options, Settings
-from graphmill.jobs.metrics.options import Outlets
-from graphmill.jobs.report.formats import check_file
-from graphmill.jobs.schedule.cron import check_expression, check_timezone
+from graphmill.jobs.spec.cron import check_expression, check_timezone
+from graphmill.jobs.spec.formats import check_file
+from graphmill.jobs.spec.outlets import Outlets
 
 OnFailure = Literal["keep", "copy", "omit"]
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from graphmill.engine.gates.equivalence import program, values
+from graphmill.engine.runtime import program, values
 from tests.engine.gates.equivalence.models import build, compare, encoder
 
 HEAD = "g (float[N, 8] x) => (float[N, 8] y)"

@@ -8,14 +8,14 @@ from contextlib import ExitStack
 from functools import cached_property
 
 from graphmill.engine.result import Result
-from graphmill.jobs.cluster.session import ray_session
-from graphmill.jobs.observer import Observer, notifier
-from graphmill.jobs.planning.plan import Plan
-from graphmill.jobs.planning.task import Task
-from graphmill.jobs.planning.tidy import tidy
+from graphmill.jobs.executors.ray.session import ray_session
 from graphmill.jobs.spec.job import Job
 from graphmill.jobs.state.queue import Record
 from graphmill.jobs.state.runs import ModelResult, Run, last_runs, save_run
+from graphmill.jobs.tasks.observer import Observer, notifier
+from graphmill.jobs.tasks.plan import Plan
+from graphmill.jobs.tasks.task import Task
+from graphmill.jobs.tasks.tidy import tidy
 
 
 def run_job(
@@ -107,7 +107,7 @@ class _Driver:
         threads = max(task.recipe.terms.threads for task in tasks)
         workers = self._job.workers
         self._ray.enter_context(ray_session(self._job.address, workers and workers * threads))
-        from graphmill.jobs.cluster.dispatch import Dispatcher  # imports Ray
+        from graphmill.jobs.executors.ray.dispatch import Dispatcher  # imports Ray
 
         Dispatcher(plan, self._id, workers, self._notify, self._settle).run(tasks, self._stop)
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.passes.chain import plan_chain
 from graphmill.engine.passes.registry import load_plugins
-from graphmill.jobs.cluster.versions import versions_needed, versions_of
-from graphmill.jobs.planning.task import Attachment, Recipe
 from graphmill.jobs.spec.job import Job, Terms
 from graphmill.jobs.spec.patterns import Patterns
 from graphmill.jobs.spec.plugin_files import local_copies
 from graphmill.jobs.state.queue import digest_of
 from graphmill.jobs.stores import normalize, open_source
+from graphmill.jobs.tasks.task import Attachment, Recipe
+from graphmill.jobs.tasks.versions import versions_needed, versions_of
 
 
 class Recipes:

@@ -25,9 +25,9 @@ from graphmill.engine.model.load import external_files
 from graphmill.engine.passes.registry import Registry, load_plugins
 from graphmill.engine.result import Result
 from graphmill.engine.settings import Settings
-from graphmill.jobs.cluster.versions import differences, versions_of
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.spec.plugin_files import bundled_files
+from graphmill.jobs.tasks.versions import differences, versions_of
 
 _PR_SET_PDEATHSIG = 1
 _PARENT_CHECK_S = 0.25
@@ -62,7 +62,7 @@ def _external_files(request: dict[str, Any], _: Registry) -> Any:
 
 
 def _measure(request: dict[str, Any], _: Registry) -> Any:
-    from graphmill.jobs.worker.timing import measure
+    from graphmill.jobs.tasks.timing import measure
 
     settings = Settings.model_validate(request["settings"])
     return measure(Path(request["source"]), Path(request["output"]), settings).model_dump()

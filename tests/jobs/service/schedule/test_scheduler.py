@@ -12,8 +12,8 @@ import pytest
 from click.testing import CliRunner
 
 from graphmill.jobs.cli import main
-from graphmill.jobs.schedule import child, watch
-from graphmill.jobs.schedule.scheduler import keep_schedules
+from graphmill.jobs.service.schedule import child, watch
+from graphmill.jobs.service.schedule.scheduler import keep_schedules
 from graphmill.jobs.spec.jobfile import load_job
 from graphmill.jobs.state.runs import save_run
 from tests.jobs.fleet import wait_for

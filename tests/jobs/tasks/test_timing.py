@@ -1,7 +1,7 @@
 import onnx
 
 from graphmill.engine.settings import Settings
-from graphmill.jobs.worker import timing
+from graphmill.jobs.tasks import timing
 
 
 def test_a_much_smaller_model_measures_faster(fleet, monkeypatch):

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.engine import Array, ConfigError, ModelError
-from graphmill.jobs.cluster.rank_actor import RankActor
-from graphmill.jobs.cluster.session import ray_session
+from graphmill.jobs.executors.ray.rank_actor import RankActor
+from graphmill.jobs.executors.ray.session import ray_session
 from graphmill.plugins.layout.manifest import Manifest, stage_file
 
 __all__ = ["ShardedModel", "open_sharded"]

@@ -11,15 +11,15 @@ from click.testing import CliRunner
 
 from graphmill.engine.errors import ConfigError
 from graphmill.jobs.cli import main
-from graphmill.jobs.cluster import dispatch
-from graphmill.jobs.driver import run_job
-from graphmill.jobs.observer import Observer
+from graphmill.jobs.executors.ray import dispatch
+from graphmill.jobs.service.driver import run_job
 from graphmill.jobs.spec.jobfile import load_job
 from graphmill.jobs.state.control import cancel
 from graphmill.jobs.state.queue import Queue, state_location
 from graphmill.jobs.state.runs import last_runs
 from graphmill.jobs.stores import Folder, open_source
-from graphmill.jobs.worker.entry import _isolator
+from graphmill.jobs.tasks.entry import _isolator
+from graphmill.jobs.tasks.observer import Observer
 from tests.jobs.fleet import WIDTH, answers, files_in, install_faulty_plugin
 
 pytestmark = pytest.mark.usefixtures("inline_ray")

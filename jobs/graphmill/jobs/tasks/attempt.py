@@ -7,12 +7,12 @@ from posixpath import basename, dirname, join, normpath
 from typing import Any
 
 from graphmill.engine.result import PassReport, Result
-from graphmill.jobs.planning.task import Task
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.state.claim import Claim
 from graphmill.jobs.state.queue import Commit, Failure
 from graphmill.jobs.stores import Folder, open_source, open_store
-from graphmill.jobs.worker.isolation import Isolator, Setback, check_scratch
+from graphmill.jobs.tasks.isolation import Isolator, Setback, check_scratch
+from graphmill.jobs.tasks.task import Task
 
 
 class Outgrown(Exception):

@@ -5,13 +5,13 @@ from pathlib import Path
 from posixpath import splitext
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs.cluster.session import refuse_package_cache
-from graphmill.jobs.planning.discover import Found, Listing, name_within
-from graphmill.jobs.planning.recipes import Recipes
-from graphmill.jobs.planning.task import Task
+from graphmill.jobs.executors.ray.session import refuse_package_cache
 from graphmill.jobs.spec.job import Job
 from graphmill.jobs.state.queue import Queue, Record, state_location
 from graphmill.jobs.stores import normalize, open_source, open_store
+from graphmill.jobs.tasks.discover import Found, Listing, name_within
+from graphmill.jobs.tasks.recipes import Recipes
+from graphmill.jobs.tasks.task import Task
 
 
 class Plan:

@@ -5,8 +5,8 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs.schedule.cron import next_firing
-from graphmill.jobs.schedule.turns import ATTEMPTS, RETRY_S, Turns
+from graphmill.jobs.service.schedule.turns import ATTEMPTS, RETRY_S, Turns
+from graphmill.jobs.spec.cron import next_firing
 from graphmill.jobs.spec.job import Job
 from graphmill.jobs.spec.jobfile import load_job
 from graphmill.jobs.state.queue import CLAIM_S, Failure

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Iterable, Mapping
 
-from graphmill.jobs.planning.plan import Plan
 from graphmill.jobs.state.queue import Record
 from graphmill.jobs.stores import Folder
+from graphmill.jobs.tasks.plan import Plan
 
 _DEAD_CLAIM_S = 86400  # nobody takes over a claim on a source that is gone
 

@@ -3,10 +3,10 @@
 import time
 from collections import Counter
 
-from graphmill.jobs.cli.wording import outcome_text, say, warnings_of
-from graphmill.jobs.observer import Observer
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.state.runs import ModelResult, Run
+from graphmill.jobs.tasks.observer import Observer
+from graphmill.jobs.wording import outcome_text, say, warnings_of
 
 
 def time_text(when: float) -> str:

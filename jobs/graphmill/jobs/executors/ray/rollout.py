@@ -10,12 +10,12 @@ from typing import Any
 import ray
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs.cluster.session import has_joined
-from graphmill.jobs.cluster.versions import differences
-from graphmill.jobs.planning.recipes import Recipes
+from graphmill.jobs.executors.ray.session import has_joined
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.spec.plugin_files import BUNDLE_VARIABLE, bundle
-from graphmill.jobs.worker.entry import describe
+from graphmill.jobs.tasks.entry import describe
+from graphmill.jobs.tasks.recipes import Recipes
+from graphmill.jobs.tasks.versions import differences
 
 _NODE = "ray.io/node-id"
 _ANSWER_S = 120.0

@@ -18,11 +18,11 @@ from operator import methodcaller
 from typing import Any, cast
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs.driver import run_job
-from graphmill.jobs.monitoring import monitoring
-from graphmill.jobs.observer import Observer, notifier
+from graphmill.jobs.service.driver import run_job
+from graphmill.jobs.service.monitoring import monitoring
 from graphmill.jobs.spec.job import Job
 from graphmill.jobs.state.runs import Run
+from graphmill.jobs.tasks.observer import Observer, notifier
 
 _GRACE_S = 20.0
 _POLL_S = 0.2

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from graphmill.jobs.cluster.session import refuse_package_cache
-from graphmill.jobs.metrics.options import Outlets
-from graphmill.jobs.observer import Observer
+from graphmill.jobs.executors.ray.session import refuse_package_cache
 from graphmill.jobs.spec.job import Job
+from graphmill.jobs.spec.outlets import Outlets
 from graphmill.jobs.state.queue import state_location
 from graphmill.jobs.stores import normalize
+from graphmill.jobs.tasks.observer import Observer
 
 
 def fleet_name(job: Job) -> str:

@@ -3,14 +3,14 @@
 from functools import cache
 from typing import Any
 
-from graphmill.jobs.cluster.session import restore_home
-from graphmill.jobs.planning.task import Task
+from graphmill.jobs.executors.ray.session import restore_home
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.spec.job import Limits
 from graphmill.jobs.state.claim import Claim, ClaimLost, claimed
 from graphmill.jobs.state.queue import Failure, Queue, Record
-from graphmill.jobs.worker.attempt import Attempt, Outgrown, Reported
-from graphmill.jobs.worker.isolation import Isolator, Setback
+from graphmill.jobs.tasks.attempt import Attempt, Outgrown, Reported
+from graphmill.jobs.tasks.isolation import Isolator, Setback
+from graphmill.jobs.tasks.task import Task
 
 _WORTH_REPEATING = frozenset({"crash", "disk_full", "io", "source_changed", "worker_lost"})
 

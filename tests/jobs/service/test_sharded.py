@@ -66,8 +66,8 @@ def test_the_command_starts_its_own_ray(cluster, small, tmp_path):
 FAULTS = """
 import sys, numpy as np, pytest, ray
 from graphmill.engine import ConfigError, ModelError
-from graphmill.jobs.cluster.session import ray_session
-from graphmill.jobs.sharded import open_sharded
+from graphmill.jobs.executors.ray.session import ray_session
+from graphmill.jobs.service.sharded import open_sharded
 folder, address, output = sys.argv[1:]
 feeds = dict(np.load(folder + "/in.npz"))
 with ray_session(address):

@@ -9,11 +9,11 @@ from typing import Any
 from graphmill.engine.errors import ConfigError
 from graphmill.jobs.metrics.families import Families
 from graphmill.jobs.metrics.recorder import Recorder
-from graphmill.jobs.monitoring import fleet_name
 from graphmill.jobs.redaction import redact
-from graphmill.jobs.schedule.child import BrokeOff, run_apart
-from graphmill.jobs.schedule.log import Log, time_text
-from graphmill.jobs.schedule.turns import ATTEMPTS, Turns
+from graphmill.jobs.service.monitoring import fleet_name
+from graphmill.jobs.service.schedule.child import BrokeOff, run_apart
+from graphmill.jobs.service.schedule.log import Log, time_text
+from graphmill.jobs.service.schedule.turns import ATTEMPTS, Turns
 from graphmill.jobs.spec.job import Job
 from graphmill.jobs.spec.jobfile import load_job
 from graphmill.jobs.state.claim import Claim, ClaimLost, claimed

@@ -8,8 +8,8 @@ from typing import Any
 from graphmill.engine.errors import ConfigError
 from graphmill.jobs.metrics.families import Families
 from graphmill.jobs.metrics.server import serving
-from graphmill.jobs.schedule.log import Log
-from graphmill.jobs.schedule.watch import Watch
+from graphmill.jobs.service.schedule.log import Log
+from graphmill.jobs.service.schedule.watch import Watch
 
 
 def keep_schedules(

@@ -12,13 +12,13 @@ from typing import Any
 import ray
 
 from graphmill.engine.result import Result
-from graphmill.jobs.cluster.rollout import Placement, roll_out
-from graphmill.jobs.observer import Notify
-from graphmill.jobs.planning.plan import Plan
-from graphmill.jobs.planning.task import Task
+from graphmill.jobs.executors.ray.rollout import Placement, roll_out
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.state.queue import CLAIM_S, Commit, Failure, Record
-from graphmill.jobs.worker.entry import work
+from graphmill.jobs.tasks.entry import work
+from graphmill.jobs.tasks.observer import Notify
+from graphmill.jobs.tasks.plan import Plan
+from graphmill.jobs.tasks.task import Task
 
 _TICK_S = 1.0
 _WAIT_S = 0.2

@@ -7,8 +7,8 @@ they add up to one run.
 import time
 from collections.abc import Callable
 
-from graphmill.jobs.monitoring import fleet_name
-from graphmill.jobs.schedule.cron import next_firing
+from graphmill.jobs.service.monitoring import fleet_name
+from graphmill.jobs.spec.cron import next_firing
 from graphmill.jobs.spec.job import Job
 from graphmill.jobs.state.queue import CLAIM_S, Queue, Record, state_location
 

@@ -1,0 +1,1 @@
+"""Where tasks run: on Ray, or on this machine alone."""

@@ -1,1 +1,0 @@
-"""For plugin authors: the template, and what the installed plugins offer."""

@@ -1,1 +1,0 @@
-"""From a job and its state to the tasks of one run."""

@@ -1,1 +1,0 @@
-"""The worker's side: one task, with the engine in a child process."""
