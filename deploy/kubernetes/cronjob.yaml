@@ -19,7 +19,7 @@ spec:
           securityContext: {runAsNonRoot: true, runAsUser: 1000}
           containers:
             - name: submit
-              image: graphmill:0.1.0
+              image: graphmill:0.2.0
               command: [ray, job, submit, --address, "http://graphmill-head-svc:8265", --]
               args: [graphmill, run, /etc/graphmill/nightly.yaml]
               env:

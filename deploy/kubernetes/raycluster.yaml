@@ -21,7 +21,7 @@ spec:
           runAsUser: 1000
         containers:
           - name: head
-            image: graphmill:0.1.0
+            image: graphmill:0.2.0
             envFrom: &storage
               - secretRef: {name: graphmill-storage, optional: true}
             resources:
@@ -43,7 +43,7 @@ spec:
           securityContext: *unprivileged
           containers:
             - name: worker
-              image: graphmill:0.1.0
+              image: graphmill:0.2.0
               envFrom: *storage
               resources:
                 limits: {cpu: "4", memory: 16Gi, ephemeral-storage: 40Gi}
