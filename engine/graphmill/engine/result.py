@@ -1,11 +1,39 @@
 """What became of one model."""
 
+import errno
+from enum import StrEnum, auto
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 Status = Literal["done", "cached", "failed", "cancelled"]
 Verdict = Literal["verified", "unverified", "failed"]
+
+
+class Cause(StrEnum):
+    """The kinds of failure. Their values are stored in records and used as metric labels."""
+
+    BAD_MODEL = auto()
+    PASS = auto()
+    VERIFICATION = auto()
+    UNVERIFIED = auto()
+    TIMEOUT = auto()
+    MEMORY = auto()
+    SCRATCH = auto()
+    TOO_LARGE = auto()
+    CRASH = auto()
+    WORKER_LOST = auto()
+    DISK_FULL = auto()
+    IO = auto()
+    SOURCE_CHANGED = auto()
+    CONFIG = auto()
+    INTERNAL = auto()
+
+    @classmethod
+    def of_os_error(cls, error: OSError) -> "Cause":
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return cls.DISK_FULL
+        return cls.MEMORY if error.errno == errno.ENOMEM else cls.IO
 
 
 class PassReport(BaseModel):
@@ -61,7 +89,7 @@ class Result(BaseModel):
     blamed: list[Blame] = Field(default_factory=list)
     error: str | None = None
     cause: str | None = None
-    """The kind of failure, from a short fixed list, such as `bad_model` or `verification`."""
+    """The kind of failure: a value of `Cause`, such as `bad_model` or `verification`."""
     nodes_before: int | None = None
     nodes_after: int | None = None
     bytes_before: int | None = None

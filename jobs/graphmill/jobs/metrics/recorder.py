@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import get_args
 
-from graphmill.engine.result import Status, Verdict
+from graphmill.engine.result import Cause, Status, Verdict
 from graphmill.jobs.metrics.families import Families
 from graphmill.jobs.report.remedies import REMEDIES
 from graphmill.jobs.report.totals import is_published, totals_of
@@ -55,7 +55,7 @@ class Recorder(Observer):
             return  # its figures are an earlier run's
         if result.seconds:
             families.job_seconds.labels(fleet).observe(result.seconds)
-        if result.status == "done" or result.cause in ("verification", "unverified"):
+        if result.status == "done" or result.cause in (Cause.VERIFICATION, Cause.UNVERIFIED):
             families.verifications.labels(fleet, result.verification).inc()
         for report in result.passes:
             families.pass_seconds.labels(fleet, report.name).observe(report.seconds)
@@ -112,4 +112,4 @@ class Recorder(Observer):
 
 
 def _bounded(cause: str | None) -> str:
-    return cause if cause and cause in REMEDIES else "internal"
+    return cause if cause and cause in REMEDIES else Cause.INTERNAL

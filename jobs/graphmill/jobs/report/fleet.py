@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphmill.engine.errors import ConfigError
+from graphmill.engine.result import Cause
 from graphmill.jobs.report.remedies import REMEDIES
 from graphmill.jobs.report.totals import OUTCOMES, Totals, is_published, outcome_of, totals_of
 from graphmill.jobs.state.runs import ModelResult, Run, last_runs
@@ -37,9 +38,9 @@ class Entry:
         """If the model needs attention: the kind of problem, its message and the remedy."""
         model = self.model
         if model.status == "failed":
-            cause = model.cause or "internal"
+            cause = model.cause or Cause.INTERNAL
             message = (model.error or "").removeprefix(f"{model.name.rpartition('/')[2]}: ")
-            return cause, message, REMEDIES.get(cause, REMEDIES["internal"])
+            return cause, message, REMEDIES.get(cause, REMEDIES[Cause.INTERNAL])
         if model.status == "cancelled":
             return "cancelled", "", "The next run takes it up again."
         if model.blamed:

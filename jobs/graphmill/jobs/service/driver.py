@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 
-from graphmill.engine.result import Result
+from graphmill.engine.result import Cause, Result
 from graphmill.jobs.executors.ray.session import ray_session
 from graphmill.jobs.spec.job import Job
 from graphmill.jobs.state.queue import Record
@@ -91,7 +91,9 @@ class _Driver:
         for source in plan.misnamed:
             name = source.encode(errors="backslashreplace").decode()
             error = "its name is not UTF-8; rename it"
-            self._report(name, Result(source=name, status="failed", cause="bad_model", error=error))
+            self._report(
+                name, Result(source=name, status="failed", cause=Cause.BAD_MODEL, error=error)
+            )
 
     def _do(self, tasks: Sequence[Task]) -> None:
         plan = self._plan

@@ -5,7 +5,6 @@ claim, renew, commit, cancel or take over is to create the next number if it is 
 acts on an outdated record therefore fails, and a store needs no other kind of lock.
 """
 
-import errno
 import hashlib
 import json
 import os
@@ -18,7 +17,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from graphmill.engine.errors import ConfigError
-from graphmill.engine.result import Result
+from graphmill.engine.result import Cause, Result
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.stores import Store, normalize, open_store
 
@@ -42,8 +41,7 @@ class Failure(Stored):
 
     @classmethod
     def of_storage(cls, error: OSError) -> "Failure":
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        return cls(cause="disk_full" if full else "io", error=redact(str(error)))
+        return cls(cause=Cause.of_os_error(error), error=redact(str(error)))
 
 
 class Commit(Stored):

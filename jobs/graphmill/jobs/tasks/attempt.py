@@ -6,7 +6,7 @@ from pathlib import Path
 from posixpath import basename, dirname, join, normpath
 from typing import Any
 
-from graphmill.engine.result import PassReport, Result
+from graphmill.engine.result import Cause, PassReport, Result
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.state.claim import Claim
 from graphmill.jobs.state.queue import Commit, Failure
@@ -58,7 +58,7 @@ class Attempt:
         result = result or Result(source=self._task.source, status="failed")
         result.cause, result.error, result.files = failure.cause, failure.error, []
         copied = False
-        if self._terms.on_failure == "copy" and failure.cause != "source_changed":
+        if self._terms.on_failure == "copy" and failure.cause != Cause.SOURCE_CHANGED:
             try:
                 if not self._digest:
                     self._fetch(None)
@@ -77,7 +77,7 @@ class Attempt:
         path = self._task.path
         self._stat(path)
         if not self._read[path]:
-            raise Setback("source_changed", f"{self._task.source} is gone")
+            raise Setback(Cause.SOURCE_CHANGED, f"{self._task.source} is gone")
         self._download(path)
         for name in self._external_data():
             self._stat(name)
@@ -172,7 +172,7 @@ class Attempt:
         if self._source.stamps(self._read) != {
             n: stamp for n, stamp in self._read.items() if stamp
         }:
-            raise Setback("source_changed", f"{self._task.source} changed while it was read")
+            raise Setback(Cause.SOURCE_CHANGED, f"{self._task.source} changed while it was read")
 
     def _copy_source(self) -> None:
         folder = dirname(self._task.path)
@@ -226,7 +226,7 @@ class Reported(Setback):
     """The engine failed the model, and has figures about it."""
 
     def __init__(self, result: Result) -> None:
-        super().__init__(result.cause or "internal", result.error or "")
+        super().__init__(result.cause or Cause.INTERNAL, result.error or "")
         self.result = result
 
 

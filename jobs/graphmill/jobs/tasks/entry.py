@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any
 
+from graphmill.engine.result import Cause
 from graphmill.jobs.executors.ray.session import restore_home
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.spec.job import Limits
@@ -12,7 +13,9 @@ from graphmill.jobs.tasks.attempt import Attempt, Outgrown, Reported
 from graphmill.jobs.tasks.isolation import Isolator, Setback
 from graphmill.jobs.tasks.task import Task
 
-_WORTH_REPEATING = frozenset({"crash", "disk_full", "io", "source_changed", "worker_lost"})
+_WORTH_REPEATING = frozenset(
+    {Cause.CRASH, Cause.DISK_FULL, Cause.IO, Cause.SOURCE_CHANGED, Cause.WORKER_LOST}
+)
 
 
 @cache

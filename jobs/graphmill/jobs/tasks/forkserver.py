@@ -23,7 +23,7 @@ from graphmill.engine.build import optimize_file
 from graphmill.engine.errors import ConfigError, ModelError
 from graphmill.engine.model.load import external_files
 from graphmill.engine.passes.registry import Registry, load_plugins
-from graphmill.engine.result import Result
+from graphmill.engine.result import Cause, Result
 from graphmill.engine.settings import Settings
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.spec.plugin_files import bundled_files
@@ -50,7 +50,9 @@ def _optimize(request: dict[str, Any], registry: Registry) -> Any:
             raise ConfigError("; ".join([f"on {os.uname().nodename}, {wrong}", *registry.faults]))
         result = optimize_file(Path(request["source"]), Path(request["output"]), settings, registry)
     except ConfigError as error:  # the driver accepted these settings, so this node differs
-        result = Result(source=request["source"], status="failed", cause="config", error=str(error))
+        result = Result(
+            source=request["source"], status="failed", cause=Cause.CONFIG, error=str(error)
+        )
     return result.model_dump(mode="json")
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from graphmill.engine.result import Cause
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.scratch import used_bytes
 from graphmill.jobs.spec.job import Limits
@@ -36,7 +37,7 @@ class Setback(Exception):
 def check_scratch(size_bytes: int, limits: Limits) -> None:
     if limits.scratch and size_bytes > limits.scratch:
         limit = limits.scratch.human_readable()
-        raise Setback("scratch", f"needs more than its {limit} of disk; raise limits.scratch")
+        raise Setback(Cause.SCRATCH, f"needs more than its {limit} of disk; raise limits.scratch")
 
 
 class Isolator:
@@ -70,7 +71,7 @@ class Isolator:
         self._preload = answers.get("preload", [])
         if "reply" not in answers:
             code: int = answers["exit"] if "exit" in answers else server.wait()
-            cause = "crash" if "exit" in answers else "worker_lost"  # the child's, or the server's
+            cause = Cause.CRASH if "exit" in answers else Cause.WORKER_LOST  # child, or server
             raise Setback(cause, _ending(code) + _where(log))
         if limits.scratch:
             check_scratch(used_bytes(scratch), limits)
@@ -135,17 +136,19 @@ def _converse(server: subprocess.Popen[bytes], request: str) -> Iterator[dict[st
 def _enforce(limits: Limits, pid: int | None, elapsed_s: float, scratch: Path) -> None:
     if pid is None:
         if elapsed_s > _START_S:
-            raise Setback("worker_lost", f"the engine did not start in {_START_S:g} s")
+            raise Setback(Cause.WORKER_LOST, f"the engine did not start in {_START_S:g} s")
         return
     if elapsed_s > limits.time:
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGUSR1)  # has it log where it is
         time.sleep(_CHECK_S)
         where = _where(scratch / "log")
-        raise Setback("timeout", f"still running after {limits.time:g} s{where}; raise limits.time")
+        raise Setback(
+            Cause.TIMEOUT, f"still running after {limits.time:g} s{where}; raise limits.time"
+        )
     if limits.memory and _resident_bytes(pid) > limits.memory:
         limit = limits.memory.human_readable()
-        raise Setback("memory", f"passed its {limit} of memory; raise limits.memory")
+        raise Setback(Cause.MEMORY, f"passed its {limit} of memory; raise limits.memory")
     if limits.scratch:
         check_scratch(used_bytes(scratch), limits)
 

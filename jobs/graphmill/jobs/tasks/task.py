@@ -3,11 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from graphmill.engine.result import Cause
 from graphmill.jobs.spec.job import Terms
 from graphmill.jobs.state.queue import Commit
 
 PASSING_CAUSES = frozenset(
-    {"config", "disk_full", "io", "source_changed", "too_large", "worker_lost"}
+    {
+        Cause.CONFIG,
+        Cause.DISK_FULL,
+        Cause.IO,
+        Cause.SOURCE_CHANGED,
+        Cause.TOO_LARGE,
+        Cause.WORKER_LOST,
+    }
 )
 """Failures that say nothing about the model, so that the next run tries it again."""
 

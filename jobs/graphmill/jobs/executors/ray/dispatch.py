@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 
-from graphmill.engine.result import Result
+from graphmill.engine.result import Cause, Result
 from graphmill.jobs.executors.ray.rollout import Placement, roll_out
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.state.queue import CLAIM_S, Commit, Failure, Record
@@ -144,7 +144,7 @@ class Dispatcher:
             return None
         most_bytes = max(node.get("memory", 0) for node in nodes)
         return Failure(
-            cause="too_large",
+            cause=Cause.TOO_LARGE,
             error=f"needs about {memory_bytes / 2**30:.1f} GiB of memory and {cpus} CPU, which no "
             f"node has (at most {most_bytes / 2**30:.1f} GiB); add a larger node, or ask for "
             "less with limits.memory or threads",
@@ -171,7 +171,7 @@ class Dispatcher:
             if record.state == "running" and record.run == self._run:
                 record = self._take_back(job, record, failure)
         except OSError as error:
-            if (failure := Failure.of_storage(error)).cause != "disk_full":
+            if (failure := Failure.of_storage(error)).cause != Cause.DISK_FULL:
                 raise
         else:
             hopeless = self._ray_faults[task.name] > task.recipe.terms.limits.attempts + 2
@@ -225,7 +225,7 @@ class Dispatcher:
             job.seen = record.number
             if job.silent_s >= CLAIM_S:
                 lost = Failure(
-                    cause="worker_lost", error=f"the worker on {record.host} fell silent"
+                    cause=Cause.WORKER_LOST, error=f"the worker on {record.host} fell silent"
                 )
                 self._route(self._withdraw(job), self._take_back(job, record, lost))
             return
@@ -297,4 +297,4 @@ def _failure_of(error: Exception) -> Failure:
     if isinstance(cause, OSError):
         return Failure.of_storage(cause)
     first_line = redact(str(cause)).strip().partition("\n")[0][:300]
-    return Failure(cause="worker_lost", error=f"{type(cause).__name__}: {first_line}")
+    return Failure(cause=Cause.WORKER_LOST, error=f"{type(cause).__name__}: {first_line}")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.engine.errors import ConfigError
+from graphmill.engine.result import Cause
 from graphmill.jobs.metrics.families import Families
 from graphmill.jobs.metrics.recorder import Recorder
 from graphmill.jobs.redaction import redact
@@ -148,7 +149,7 @@ class Watch:
         except BrokeOff as error:
             recorder.broke_off()
             self._log.noted(f"attempt {attempts} of {ATTEMPTS} broke off: {error}")
-            return {"state": "queued", "setback": Failure(cause="io", error=redact(str(error)))}
+            return {"state": "queued", "setback": Failure(cause=Cause.IO, error=redact(str(error)))}
         self._log.noted("interrupted; the run will be taken up again")
         return {"state": "queued", "attempts": attempts - 1}
 
