@@ -1,10 +1,10 @@
 """`graphmill pack`."""
 
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import click
 
+from graphmill.engine.files import atomic_write
 from graphmill.jobs.wording import say
 
 
@@ -79,10 +79,6 @@ def command(
 def _write(text: str, output: Path | None) -> None:
     if output is None:
         click.echo(text.encode(), nl=False)
-    elif output.exists() and not output.is_file():  # a device or a pipe must not be replaced
-        output.write_bytes(text.encode())
     else:
-        output = output.resolve()
-        with TemporaryDirectory(dir=output.parent, prefix=".graphmill-") as folder:
-            (draft := Path(folder, output.name)).write_bytes(text.encode())
-            draft.replace(output)
+        with atomic_write(output) as draft:
+            draft.write_bytes(text.encode())

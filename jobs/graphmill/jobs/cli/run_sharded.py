@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from graphmill.engine.errors import ConfigError, ModelError
+from graphmill.engine.files import atomic_write
 
 
 @click.command()
@@ -63,13 +64,9 @@ def _write(outputs: dict[str, Any], path: Path) -> None:
     """Not by numpy.savez, which cannot take an array named `file`."""
     import numpy as np
 
-    from graphmill.engine.model.save import staging
-
-    with staging(path) as folder:
-        with zipfile.ZipFile(folder / path.name, "w") as archive:
-            for name, array in outputs.items():
-                if not isinstance(array, np.ndarray):
-                    raise ModelError(f"output {name!r} is not a tensor, so .npz cannot hold it")
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                    np.save(file, array.astype(str) if array.dtype == object else array)
-        (folder / path.name).replace(path)
+    with atomic_write(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, array in outputs.items():
+            if not isinstance(array, np.ndarray):
+                raise ModelError(f"output {name!r} is not a tensor, so .npz cannot hold it")
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, array.astype(str) if array.dtype == object else array)

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.passes.discovery import contents_digest, plugin_contents
-from graphmill.jobs.state.queue import digest_of
 from graphmill.jobs.stores import normalize, open_source
 
 BUNDLE_VARIABLE = "GRAPHMILL_PLUGIN_BUNDLE"
@@ -30,7 +29,7 @@ def _local_copy(location: str) -> Path:
     store = open_source(root)
     if (entry := store.stat(name)) is None:
         raise ConfigError(f"{location}: not found")
-    folder = Path(_downloads().name, digest_of(location, entry.stamp))
+    folder = Path(_downloads().name, contents_digest({location: entry.stamp.encode()}))
     return folder / name if (folder / name).exists() else store.fetch(name, folder)
 
 

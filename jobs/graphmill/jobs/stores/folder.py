@@ -9,18 +9,17 @@ import os
 import shutil
 import stat
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from graphmill.engine.files import DRAFT_SUFFIX, draft_for, rename_durably
 from graphmill.jobs.stores.base import Entry, Store
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
-_PARTIAL_SUFFIX = ".graphmill-partial"
 _ABANDONED_S = 3600
 
 
@@ -77,23 +76,24 @@ class Folder(Store):
         return Path(f"{self.location}/{name}").read_bytes()
 
     def create(self, name: str, content: bytes) -> bool:
-        with self._partial(name) as partial:
-            partial.write_bytes(content)
+        with draft_for(self.root / name) as draft:
+            draft.write_bytes(content)
             try:
-                os.link(partial, self.root / name)
+                os.link(draft, self.root / name)
             except FileExistsError:
                 return False
         return True
 
     def put(self, name: str, file: Path, *, move: bool = False) -> None:
-        with self._partial(name) as partial:
-            if move and file.stat().st_dev == partial.parent.stat().st_dev:
-                shutil.move(file, partial)
+        """The file keeps its mode, and gets the group of any new file in that folder."""
+        with draft_for(self.root / name) as draft:
+            here, there = draft.stat(), file.stat()
+            if move and (there.st_dev, there.st_gid) == (here.st_dev, here.st_gid):
+                shutil.move(file, draft)
             else:
-                shutil.copyfile(file, partial)
-            with partial.open("rb") as written:
-                os.fsync(written.fileno())
-            partial.replace(self.root / name)
+                draft.chmod(0o600)  # a private file must not be readable while it is copied
+                shutil.copy(file, draft)
+            rename_durably(draft, self.root / name)
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -104,24 +104,10 @@ class Folder(Store):
 
     def remove_partial(self, names: Iterable[str]) -> None:
         """Remove those of `names` that a killed writer left half written, long enough ago."""
-        for path in (self.root / name for name in names if name.endswith(_PARTIAL_SUFFIX)):
+        for path in (self.root / name for name in names if name.endswith(DRAFT_SUFFIX)):
             with suppress(OSError):
                 if time.time() - path.stat().st_ctime > _ABANDONED_S:
                     path.unlink()
-
-    @contextmanager
-    def _partial(self, name: str) -> Iterator[Path]:
-        """A hidden path beside `name`, to write to before the file takes its name."""
-        partial = (self.root / name).with_name(f".{uuid.uuid4().hex}{_PARTIAL_SUFFIX}")
-        while True:
-            partial.parent.mkdir(parents=True, exist_ok=True)
-            with suppress(FileNotFoundError):  # `delete` has just removed the empty folder
-                partial.touch()
-                break
-        try:
-            yield partial
-        finally:
-            partial.unlink(missing_ok=True)
 
     def _entry(self, status: os.stat_result) -> Entry:
         stamp = f"{status.st_size:x}-{status.st_mtime_ns:x}"
