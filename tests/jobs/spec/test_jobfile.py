@@ -73,7 +73,7 @@ def test_a_file_saved_elsewhere_reads_the_same(tmp_path, encoding, line_end):
         (HEAD + "options: &a {<<: *a}", "job.yaml"),
         ("sources: ftp://x\noutput: out", ":1: sources: unknown kind of address"),
         ("sources:\n- {path: a, into: ../b}\noutput: out", r":2: sources\[0\].into: .* inside"),
-        (HEAD.encode() + b"# caf\xe9", ":3: not UTF-8"),
+        (HEAD.encode() + b"# caf\xe9", "byte at position 33 is not UTF-8"),
         ("", ":1: expected keys"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The report's file formats. Cheap to import, since every job file may name one."""
+"""Tell a report's format from its file name. Job files need this, so it imports little."""
 
 from posixpath import splitext
 

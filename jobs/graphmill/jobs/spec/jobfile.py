@@ -1,6 +1,5 @@
-"""Reading a job file. Every error names the file, the line and the key."""
+"""Read a job file. Every error names the file, the line and the key."""
 
-import codecs
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
@@ -12,9 +11,9 @@ from graphmill.engine.errors import ConfigError, unknown_name
 from graphmill.jobs.spec.job import Job, Terms
 from graphmill.jobs.stores import normalize
 
-_MOST_BYTES = 1 << 20
-_MOST_VALUES = 200_000  # once aliases are expanded
-_MOST_DEPTH = 32
+_MAX_BYTES = 1 << 20
+_MAX_VALUES = 200_000  # once aliases are expanded
+_MAX_DEPTH = 32
 _MERGE = "tag:yaml.org,2002:merge"
 _NULL = "tag:yaml.org,2002:null"
 
@@ -34,14 +33,14 @@ def load_job(path: str | Path, *, check_passes: bool = True) -> Job:
 
 
 class _Document:
-    """The file's values, and the line of each."""
+    """A job file's values, with the line on which each key stands."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lines: dict[Key, int] = {(): 1}
         self._count = 0
         try:
-            self._loader = yaml.SafeLoader(self._text())
+            self._loader = yaml.SafeLoader(self._content())
             root = self._loader.get_single_node()
             if not isinstance(root, yaml.MappingNode):
                 raise self.error((), "expected keys such as `sources:` and `output:`")
@@ -52,6 +51,12 @@ class _Document:
             if "alias" in reason or "'@'" in reason:
                 reason += "; a pattern that starts with * needs quotes, as does @"
             raise ConfigError(f"{path}:{mark.line + 1 if mark else 1}: {reason}") from None
+        except yaml.reader.ReaderError as error:
+            fault = "a control character" if error.encoding == "unicode" else "a byte"
+            raise ConfigError(
+                f"{path}: {fault} at position {error.position} is not UTF-8 text; "
+                "save the file as plain UTF-8"
+            ) from None
         except (yaml.YAMLError, RecursionError):
             raise ConfigError(f"{path}: not a YAML job file") from None
 
@@ -61,11 +66,11 @@ class _Document:
         return ConfigError(f"{self._path}:{line}: {f'{name[1:]}: ' if key else ''}{reason}")
 
     def invalid(self, error: ValidationError) -> ConfigError:
-        # A misspelt key also shows as a missing one, and the misspelling is the one to tell.
+        # A misspelt key is reported as both unknown and missing. The first is more useful.
         first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         *path, last = first["loc"] or ("",)
         key: Key = ()
-        for part in path:  # less the parts that pydantic adds for unions
+        for part in path:  # leave out the parts that pydantic adds for unions
             key += (part,) if (*key, part) in self._lines else ()
         if first["type"] == "extra_forbidden":
             return self.error(
@@ -76,25 +81,19 @@ class _Document:
         key += (last,) if (*key, last) in self._lines else ()
         return self.error(key, first["msg"].removeprefix("Value error, "))
 
-    def _text(self) -> str:
+    def _content(self) -> bytes:
         try:
             with self._path.open("rb") as file:
-                content = file.read(_MOST_BYTES + 1)
+                content = file.read(_MAX_BYTES + 1)
         except OSError as error:
             raise ConfigError(f"{self._path}: {error.strerror}") from None
-        if len(content) > _MOST_BYTES:
+        if len(content) > _MAX_BYTES:
             raise ConfigError(f"{self._path}: a job file may have 1 MiB at most")
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        try:
-            text = content.decode("utf-16" if wide else "utf-8-sig")
-        except UnicodeDecodeError as error:
-            line = content.count(b"\n", 0, error.start) + 1
-            raise ConfigError(f"{self._path}:{line}: not UTF-8; save it as that") from None
-        return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+        return content
 
     def _value(self, node: yaml.Node, key: Key) -> Any:
         self._count += 1
-        if self._count > _MOST_VALUES or len(key) > _MOST_DEPTH:
+        if self._count > _MAX_VALUES or len(key) > _MAX_DEPTH:
             raise self.error(key[:1], "aliases or nesting make the file too large")
         self._lines.setdefault(key, node.start_mark.line + 1)
         if isinstance(node, yaml.SequenceNode):
@@ -106,7 +105,7 @@ class _Document:
         return self._scalar(node, key)
 
     def _items(self, node: yaml.MappingNode, key: Key) -> Iterator[tuple[str, Any]]:
-        """Merged tables come first, so that the table's own keys win."""
+        """Yield a table's items. Those merged in with `<<` come first, so that its own win."""
         seen: dict[str, int] = {}
         for name, value in sorted(node.value, key=lambda item: item[0].tag != _MERGE):
             line = name.start_mark.line + 1
@@ -125,7 +124,7 @@ class _Document:
             yield name.value, self._value(value, (*key, name.value))
 
     def _scalar(self, node: yaml.Node, key: Key) -> Any:
-        """Values stay as typed, and the schema gives them types.
+        """Return a value as text, for the job's schema to convert, and resolve it if it is a path.
 
         YAML's own guesses would make a number of a folder named 2026, 010 or 1:30.
         """
@@ -161,7 +160,7 @@ _PATHS = {
 
 
 def _keys_under(key: Key) -> list[str]:
-    """The keys that may stand beside the last part of `key`."""
+    """List the keys that are allowed beside the last part of `key`."""
     model: type[BaseModel] = Job
     for part in key[:-1]:
         if isinstance(part, str) and part in model.model_fields:
@@ -177,7 +176,7 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
 
 
 def _check_passes(job: Job, document: _Document) -> None:
-    """Try the names of passes, rules and options one key at a time, to learn which is wrong."""
+    """Check the names of passes, rules and options key by key, so that an error has a line."""
     from graphmill.engine.passes.chain import plan_chain
     from graphmill.engine.passes.registry import load_plugins
     from graphmill.engine.settings import Settings

@@ -1,49 +1,48 @@
-"""Patterns over file names, read as .gitignore reads them."""
+"""Match file names against patterns in the syntax of .gitignore."""
 
 import re
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
+
+from pathspec import PathSpec
+
+from graphmill.engine.errors import ConfigError
+from graphmill.jobs.stores.base import folders_above
 
 WILDCARD = re.compile(r"[*?[]")
 
 
 class Patterns:
-    """`*`, `?` and `[a-z]` stay within a folder and `**` crosses any number.
+    """A list of patterns. A name matches if it, or a folder above it, matches any of them.
 
-    A pattern with a slash before its end starts at the top; any other matches at every depth.
-    One that matches a folder matches all that is in it.
+    `*`, `?` and `[a-z]` stay within a folder, and `**` crosses any number of folders. A pattern
+    with a slash before its end starts at the top; any other matches at every depth. Unlike in
+    .gitignore, `!`, `#` and the backslash are ordinary characters.
     """
 
     def __init__(self, patterns: Iterable[str]) -> None:
-        self._paths: set[tuple[str, ...]] = set()
-        self._globs: list[tuple[str, ...]] = []
+        # Each pattern also counts as a literal name, since a name may contain a bracket. Looking
+        # those up in sets keeps a list of thousands of models cheap.
+        self._paths: set[str] = set()
+        self._parts: set[str] = set()
+        self._globs: list[PathSpec] = []
         for pattern in patterns:
-            parts = tuple(part for part in pattern.split("/") if part not in ("", "."))
-            if "/" not in pattern.rstrip("/"):
-                self._globs.append(("**", *parts))
-                continue
-            self._paths.add(parts)  # a name may contain a bracket
-            if WILDCARD.search(pattern):
-                self._globs.append(parts)
+            path = "/".join(part for part in pattern.split("/") if part not in ("", "."))
+            from_top = "/" in pattern.rstrip("/") or not path
+            (self._paths if from_top else self._parts).add(path)
+            if WILDCARD.search(path):
+                self._globs.append(_compile(f"/{path}" if from_top else f"**/{path}", pattern))
 
     def match(self, name: str) -> bool:
-        parts = tuple(name.split("/"))
-        if self._paths and any(parts[:end] in self._paths for end in range(len(parts) + 1)):
-            return True
-        return any(_starts_with(parts, glob) for glob in self._globs)
+        return (
+            not self._parts.isdisjoint(name.split("/"))
+            or not self._paths.isdisjoint([name, *folders_above(name)])
+            or any(glob.match_file(name) for glob in self._globs)
+        )
 
 
-def _starts_with(parts: tuple[str, ...], glob: tuple[str, ...]) -> bool:
-    reached = {0}
-    for piece in glob:
-        if piece == "**":
-            reached = set(range(min(reached), len(parts) + 1))
-        else:
-            reached = {
-                at + 1
-                for at in reached
-                if at < len(parts) and (parts[at] == piece or fnmatchcase(parts[at], piece))
-            }
-        if not reached:
-            return False
-    return True
+def _compile(glob: str, as_typed: str) -> PathSpec:
+    glob = glob.replace("\\", "\\\\")
+    try:  # without the second line, `a/*` would leave out what is in the folder `a/b`
+        return PathSpec.from_lines("gitignore", [glob, f"{glob}/"], backend="simple")
+    except (re.error, ValueError) as error:
+        raise ConfigError(f"the pattern {as_typed!r} is not valid: {error}") from None
