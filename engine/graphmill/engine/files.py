@@ -1,14 +1,21 @@
 """Writing files atomically, and temporary folders that do not outlive a killed process."""
 
-import fcntl
 import os
 import shutil
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+try:
+    import fcntl
+except ImportError:  # Windows, where a file is locked simply by being open
+    fcntl = None  # type: ignore[assignment]
+
+STAGING_PREFIX = ".graphmill-"
+"""Begins the name of the folder in which a result is written before it is published."""
 DRAFT_SUFFIX = ".graphmill-partial"
 _IN_USE = ".in-use"
 
@@ -53,7 +60,7 @@ def replace_content(path: Path, draft: Path) -> None:
 
 def rename_durably(draft: Path, path: Path) -> None:
     """Flush `draft` to disk and rename it, so that a power cut leaves the old or the new file."""
-    with draft.open("rb") as file:
+    with draft.open("r+b" if sys.platform == "win32" else "rb") as file:  # as each needs to flush
         os.fsync(file.fileno())
     draft.replace(path)
 
@@ -69,9 +76,10 @@ def temporary_folder(parent: Path, prefix: str) -> Iterator[Path]:
     remove_abandoned(parent, prefix)
     folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     try:
-        with (folder / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            (folder / "lock").rename(folder / _IN_USE)  # so that it is never seen unlocked
+        with (folder / ("lock" if fcntl else _IN_USE)).open("wb") as lock:
+            if fcntl:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                (folder / "lock").rename(folder / _IN_USE)  # so that it is never seen unlocked
             yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
@@ -80,7 +88,11 @@ def temporary_folder(parent: Path, prefix: str) -> Iterator[Path]:
 def remove_abandoned(parent: Path, prefix: str) -> None:
     """Remove this user's temporary folders whose process has died."""
     for folder in parent.glob(f"{prefix}*"):
-        with suppress(OSError), (folder / _IN_USE).open() as lock:
-            if folder.lstat().st_uid == os.getuid():
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with suppress(OSError):  # raised for a folder that is in use, or not one of ours
+            if sys.platform == "win32":
+                (folder / _IN_USE).unlink()
                 shutil.rmtree(folder, ignore_errors=True)
+            elif fcntl and folder.lstat().st_uid == os.getuid():
+                with (folder / _IN_USE).open("rb") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(folder, ignore_errors=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import gc
+import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from graphmill.engine.startup import import_onnx_ir
+from graphmill.engine.files import STAGING_PREFIX, remove_abandoned
+from graphmill.jobs.cli.child import Crashed, in_child
 from graphmill.jobs.cli.flags import run_flags, settings_flags, take_outlets, take_settings
 from graphmill.jobs.cli.plugins import registry_with
 from graphmill.jobs.executors.ray.session import refuse_package_cache
+from graphmill.jobs.platforms import require_linux
+from graphmill.jobs.redaction import redact
 from graphmill.jobs.wording import outcome_text, print_json, say, warnings_of
 
 if TYPE_CHECKING:
@@ -29,24 +32,26 @@ if TYPE_CHECKING:
 def command(sources: tuple[str, ...], output: str, **flags: Any) -> None:
     """Optimize SOURCE and verify the result.
 
-    One file is optimized in this process. A folder, a glob, or an s3://, gs://, az:// or hf://
+    One file is optimized without Ray. A folder, a glob, or an s3://, gs://, az:// or hf://
     address is optimized on Ray into the folder OUTPUT, and only what has changed is done again.
     """
     settings = take_settings(flags)
     source = Path(sources[0])
     if len(sources) > 1 or "://" in sources[0] + output or not source.is_file():
+        require_linux(f"{redact(sources[0])} is not one local file, and optimizing many")
         from graphmill.jobs.cli.fleet import job_of_arguments, run_and_exit
 
         run_and_exit(job_of_arguments(sources, output, settings), **flags)
-    target = Path(output, source.name) if output.endswith("/") or Path(output).is_dir() else output
-    refuse_package_cache(str(Path(target).absolute()))
+    is_folder = output.endswith(("/", os.sep)) or Path(output).is_dir()
+    target = Path(output, source.name) if is_folder else Path(output)
+    refuse_package_cache(str(target.absolute()))
     for name in ("address", "on_failure", "prune", "state"):
         if flags[name]:
             say(f"--{name.replace('_', '-')} has no effect on one file")
     if flags["dry_run"]:
         say(f"{source}: would be optimized into {target}")
         return
-    optimize = partial(_optimize_here, source, Path(target), settings, flags["plugins"])
+    optimize = partial(_optimize_in_child, source, target, settings, flags["plugins"])
     if outlets := take_outlets(flags):
         from graphmill.jobs.metrics.export import export_one
 
@@ -60,14 +65,21 @@ def command(sources: tuple[str, ...], output: str, **flags: Any) -> None:
     raise SystemExit(1 if result.status == "failed" else 0)
 
 
-def _optimize_here(
+def _optimize_in_child(
     source: Path, output: Path, settings: Settings, plugins: Sequence[str]
 ) -> Result:
-    # Imports and graphs make many objects and little garbage: it pays to collect seldom.
-    gc.set_threshold(200_000, 50, 100)
-    import_onnx_ir()
+    """Optimize one file. A crash is a failed result, and leaves the earlier output as it was."""
+    from graphmill.engine.result import Cause, Result
+
+    try:
+        return in_child(partial(_optimize, source, output, settings, plugins))
+    except Crashed as crash:
+        return Result(source=str(source), status="failed", cause=Cause.CRASH, error=str(crash))
+    finally:
+        remove_abandoned(output.parent, STAGING_PREFIX)
+
+
+def _optimize(source: Path, output: Path, settings: Settings, plugins: Sequence[str]) -> Result:
     from graphmill.engine.build import optimize_file
 
-    result = optimize_file(source, output, settings, registry_with(plugins))
-    gc.freeze()  # nor is a last collection needed at exit
-    return result
+    return optimize_file(source, output, settings, registry_with(plugins))
