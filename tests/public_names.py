@@ -12,7 +12,8 @@ MODULES = ("graphmill.engine", "graphmill.engine.testing", "graphmill.jobs")
 OPAQUE = {"Pattern", "Rule", "Where"}
 """Types that plugins make and hand over, but do not look into."""
 INNER = {
-    "Registry": {"find", "metrics", "passes", "plugins", "shape_rules", "versions"},
+    "Registry": {"find", "metrics", "passes", "plugins", "shape_rules", "versions"}
+    | {"commands", "gates", "operator_facts", "stores"},
     "Shapes": {"forget"},
     "Job": {"settings", "terms"},
     "Override": {"settings"},

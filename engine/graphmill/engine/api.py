@@ -2,6 +2,7 @@
 
 from graphmill.engine.errors import ConfigError, ModelError
 from graphmill.engine.gates.equivalence import sample_inputs
+from graphmill.engine.gates.trial import Trial
 from graphmill.engine.model.constants import constant
 from graphmill.engine.model.graphs import op_name, reads, subgraphs, walk
 from graphmill.engine.model.operators import (
@@ -9,14 +10,15 @@ from graphmill.engine.model.operators import (
     COMMUTATIVE,
     REDUCTIONS,
     UNARY,
+    OperatorFacts,
     attribute_key,
     is_pure,
 )
 from graphmill.engine.model.tensors import chunks
 from graphmill.engine.one_model import Optimized, optimize
-from graphmill.engine.passes.context import Context
+from graphmill.engine.passes.context import Context, Retries
 from graphmill.engine.passes.registry import Registry, hookimpl, load_plugins
-from graphmill.engine.result import PassReport, Result
+from graphmill.engine.result import Judgement, PassReport, Result
 from graphmill.engine.rewrite.builder import Builder, Ints, Value
 from graphmill.engine.rewrite.pattern import (
     CONSTANT,
@@ -27,9 +29,19 @@ from graphmill.engine.rewrite.pattern import (
     op,
     variables,
 )
+from graphmill.engine.rewrite.reading import (
+    made_by,
+    operand,
+    operands,
+    optional_operand,
+    require,
+    scalar,
+    scaling,
+)
 from graphmill.engine.rewrite.rule import Replacement, Rule, rule
 from graphmill.engine.runtime.evaluation import evaluate
 from graphmill.engine.runtime.sessions import open_session
+from graphmill.engine.runtime.target import Target
 from graphmill.engine.settings import Group, Options, Settings, Verification
 from graphmill.engine.shapes.dims import Dim, at_least, product, size_at
 from graphmill.engine.shapes.inference import Shapes
@@ -52,7 +64,9 @@ __all__ = [
     "Fact",
     "Group",
     "Ints",
+    "Judgement",
     "ModelError",
+    "OperatorFacts",
     "Optimized",
     "Options",
     "PassReport",
@@ -60,12 +74,15 @@ __all__ = [
     "Registry",
     "Replacement",
     "Result",
+    "Retries",
     "Rule",
     "Settings",
     "Shape",
     "ShapeRule",
     "Shapes",
     "Site",
+    "Target",
+    "Trial",
     "Unknown",
     "Value",
     "Verification",
@@ -79,14 +96,21 @@ __all__ = [
     "hookimpl",
     "is_pure",
     "load_plugins",
+    "made_by",
     "op",
     "op_name",
     "open_session",
+    "operand",
+    "operands",
     "optimize",
+    "optional_operand",
     "product",
     "reads",
+    "require",
     "rule",
     "sample_inputs",
+    "scalar",
+    "scaling",
     "size_at",
     "slice_range",
     "static",

@@ -1,52 +1,55 @@
-"""One model's whole way: load, chain, save, verify, publish."""
+"""One model's way from source to result: build candidates, judge them, and publish the best.
 
-import errno
+Each phase of the chain makes one candidate, as a file. The exact phase starts from the source, and
+each later phase from the last candidate that the gates accepted, or else from the exact one.
+"""
+
 import shutil
+import tempfile
 import time
-from contextlib import ExitStack
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import onnx_ir as ir
-
-from graphmill.engine.errors import ConfigError, ModelError
-from graphmill.engine.model.graphs import count_operators
-from graphmill.engine.model.load import load_model, source_files
-from graphmill.engine.model.save import publish, staging, write_model
-from graphmill.engine.passes.chain import Outcome, PassFailed, plan_chain, run_chain
-from graphmill.engine.passes.context import Context
+from graphmill.engine.errors import ConfigError, ModelError, UnverifiedError, WrongResultError
+from graphmill.engine.gates.candidate import Candidate
+from graphmill.engine.gates.panel import judge_candidate
+from graphmill.engine.gates.trial import Trial
+from graphmill.engine.model.save import publish, staging
+from graphmill.engine.passes.chain import PassFailed, plan_chain
+from graphmill.engine.passes.context import Retries
+from graphmill.engine.passes.phases import Subchain, split_chain
 from graphmill.engine.passes.registry import Registry, load_plugins
-from graphmill.engine.result import Result
+from graphmill.engine.result import Cause, Result
+from graphmill.engine.runtime.target import Target
 from graphmill.engine.settings import Settings
 
-if TYPE_CHECKING:
-    from graphmill.engine.gates.equivalence.check import Report, Verifier
+MAX_TRIES = 6
+"""Candidates that one phase may offer to the gates."""
 
-MAX_FAULTS = 5
-"""Rules or passes that may be left out before the model itself fails."""
-
-
-class _Wrong(ModelError):
-    """The result differs from its source."""
-
-
-class _Unverified(ModelError):
-    """The result could not be verified, and the settings require it."""
-
-
+_CONFIDENCE = ("failed", "unverified", "approximate", "verified")
 _CAUSES = {
-    _Wrong: "verification",
-    _Unverified: "unverified",
-    PassFailed: "pass",
-    ModelError: "bad_model",
-    MemoryError: "memory",
-    OSError: "io",
+    WrongResultError: Cause.VERIFICATION,
+    UnverifiedError: Cause.UNVERIFIED,
+    PassFailed: Cause.PASS,
+    ModelError: Cause.BAD_MODEL,
+    MemoryError: Cause.MEMORY,
 }
 
 
+@dataclass
+class SharedWork:
+    """Exact candidates that several variants of one model can start from."""
+
+    folder: Path
+    candidates: dict[tuple[Path, str, str], Candidate] = field(default_factory=dict)
+
+
 def optimize_file(
-    source: Path, output: Path, settings: Settings, registry: Registry | None = None
+    source: Path,
+    output: Path,
+    settings: Settings,
+    registry: Registry | None = None,
+    shared: SharedWork | None = None,
 ) -> Result:
     """Optimize the model at `source` and publish it at `output`, unless it fails.
 
@@ -54,13 +57,15 @@ def optimize_file(
     """
     source, output, registry = Path(source), Path(output), registry or load_plugins()
     plan_chain(settings, registry)
-    result, start = Result(source=str(source), status="done"), time.perf_counter()
+    target, start = Target.of(settings).name, time.perf_counter()
+    result = Result(source=str(source), status="done", goal=settings.goal, target=target)
     try:
         if output.is_dir():
             raise ConfigError(f"{output} is a folder; name the file to write")
         if output.exists() and source.exists() and output.samefile(source):
             raise ConfigError(f"{output} is the source itself; choose another output")
-        _Attempt(source, output, settings, registry, result).run()
+        with staging(output) as folder:
+            _Build(source, output, settings, registry, result, folder, shared).run()
     except ConfigError:
         raise
     except Exception as error:
@@ -71,105 +76,147 @@ def optimize_file(
     return result
 
 
-def _cause(error: Exception) -> str:
-    codes = {errno.ENOSPC: "disk_full", errno.EDQUOT: "disk_full", errno.ENOMEM: "memory"}
-    if isinstance(error, OSError) and error.errno in codes:
-        return codes[error.errno]
-    return next((cause for kind, cause in _CAUSES.items() if isinstance(error, kind)), "internal")
+def _cause(error: Exception) -> Cause:
+    if isinstance(error, OSError):
+        return Cause.of_os_error(error)
+    return next((c for kind, c in _CAUSES.items() if isinstance(error, kind)), Cause.INTERNAL)
 
 
-class _Attempt:
+@dataclass
+class _Build:
     """Fills in `result` as it goes, so that a failure keeps what was learnt before it."""
 
-    def __init__(
-        self, source: Path, output: Path, settings: Settings, registry: Registry, result: Result
-    ) -> None:
-        self._source, self._output = source, output
-        self._settings, self._registry, self._result = settings, registry, result
-        self._files: list[Path] = []
+    source: Path
+    output: Path
+    settings: Settings
+    registry: Registry
+    result: Result
+    folder: Path
+    shared: SharedWork | None
 
     def run(self) -> None:
-        result, outcome = self._result, self._run_chain()
-        with ExitStack() as cleanup:
-            folder = cleanup.enter_context(staging(self._output))
-            if self._settings.verify.enabled:
-                outcome = self._write_verified(outcome, folder, cleanup)
-            else:
-                result.verification_reason = "verification was turned off"
-                self._write(outcome.context, folder)
-            published = publish(self._files, folder, self._output, outcome.context.model)
-        operators = count_operators(outcome.context.model)
-        result.operators_after, result.nodes_after = dict(operators), operators.total()
-        result.output = str(self._output)
-        result.files = [file.relative_to(self._output.parent).as_posix() for file in published]
+        first, *later = split_chain(self.settings, self.registry)
+        exact = self._make_exact(first)
+        lineage = [exact]  # the candidates that the result descends from
+        trial = Trial(
+            self.source, exact.path, self.source, exact.path, "exact", self.settings, self.registry
+        )
+        is_accepted = self._accepts(trial)
+        for subchain in (subchain for subchain in later if subchain.phase != "plan"):
+            baseline = lineage[-1].path if is_accepted else self.source
+            if candidate := self._improve(lineage[-1], subchain, replace(trial, baseline=baseline)):
+                lineage.append(candidate)
+                is_accepted = True
+        if not is_accepted:  # only the edits that the user asked for are left
+            no_passes = first.settings.model_copy(update={"chain": ()})
+            lineage = [self._make(self.source, replace(first, settings=no_passes))]
+        self.result.published = lineage[-1].phase if is_accepted else "source"
+        for subchain in (subchain for subchain in later if subchain.phase == "plan"):
+            lineage.append(self._make(lineage[-1].path, subchain))
+        self._publish(lineage)
 
-    def _load(self) -> ir.Model:
-        model, result = load_model(self._source), self._result
-        if any(file.path.resolve() == self._output.resolve() for file in source_files(model)):
-            raise ConfigError(f"{self._output} holds the source's weights; choose another output")
-        operators = count_operators(model)
-        result.operators_before, result.nodes_before = dict(operators), operators.total()
-        result.bytes_before = sum(file.size for file in source_files(model))
-        return model
+    def _make_exact(self, subchain: Subchain) -> Candidate:
+        if self.shared is None:
+            return self._make(self.source, subchain)
+        key = self.source, self.output.name, subchain.settings.model_dump_json()
+        if key in self.shared.candidates:
+            self._record(self.shared.candidates[key])
+        else:
+            self.shared.candidates[key] = self._make(self.source, subchain, self.shared.folder)
+        return self.shared.candidates[key]
 
-    def _run_chain(self) -> Outcome:
-        outcome = run_chain(self._load, self._settings, self._registry)
-        self._result.passes = outcome.reports
-        return outcome
-
-    def _write(self, ctx: Context, folder: Path) -> None:
-        self._files = []
-        for suffix, content in ctx._files.items():
-            path = folder / f"{self._output.stem}{suffix}"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if isinstance(content, ir.Model):
-                self._files += write_model(content, path)
-            else:
-                path.write_bytes(content.encode() if isinstance(content, str) else content)
-                self._files.append(path)
-        files = write_model(ctx.model, folder / self._output.name)
-        self._result.bytes_after = sum(file.stat().st_size for file in files)
-        self._files += files
-
-    def _write_verified(self, outcome: Outcome, folder: Path, cleanup: ExitStack) -> Outcome:
-        """Write a result that is not wrong, leaving out the rules and passes that make it so."""
-        from graphmill.engine.gates.blame import find_fault, judge, leave_out
-        from graphmill.engine.gates.equivalence.check import Verifier
-
-        result, reproducers = self._result, {}
-        verifier = Verifier(self._source, self._settings, cleanup)
-        while True:
-            report = judge(partial(self._write_and_check, outcome.context, folder, verifier))
-            result.verification, result.verification_reason = report.verdict, report.reason
-            result.coverage = report.coverage
-            if report.verdict != "failed":
+    def _improve(self, parent: Candidate, subchain: Subchain, trial: Trial) -> Candidate | None:
+        """The first candidate of this phase that the gates accept, if there is one."""
+        retries, passes_before = Retries(), len(self.result.passes)
+        for _ in range(MAX_TRIES):
+            del self.result.passes[passes_before:]  # only the last try is reported
+            retries.is_offered = False
+            candidate = self._make(parent.path, subchain, retries=retries)
+            if not candidate.is_edited:
                 break
-            settings = self._settings
-            for rolled_back in (done.name for done in outcome.reports if done.error):
-                settings = leave_out(rolled_back, settings, self._registry)
-            beyond = report.value in outcome.context._runners or len(result.blamed) == MAX_FAULTS
-            fault = None if beyond else find_fault(self._load, settings, self._registry, verifier)
-            if fault is None:
-                raise _Wrong(f"the result is wrong: {report.reason}")
-            result.blamed.append(fault.blame)
-            if settings.strict:
-                raise _Wrong(str(fault.blame))
-            if fault.reproducer:
-                fault.blame.reproducer = f"{self._output.stem}.fault-{len(result.blamed)}.zip"
-                reproducers[folder / fault.blame.reproducer] = fault.reproducer
-            self._settings = leave_out(fault.skip, self._settings, self._registry)
-            outcome = self._run_chain()
-            shutil.rmtree(folder)
-            folder.mkdir()
-        if report.verdict == "unverified" and self._settings.verify.required:
-            raise _Unverified(f"the result cannot be verified: {report.reason}")
-        for path, data in reproducers.items():
-            path.write_bytes(data)
-        self._files[:0] = reproducers
-        return outcome
+            if self._accepts(replace(trial, candidate=candidate.path, phase=subchain.phase)):
+                return candidate
+            shutil.rmtree(candidate.path.parent)
+            if not retries.is_offered:
+                break
+            retries.refusals.append(self.result.gates[-1])
+        return None
 
-    def _write_and_check(self, ctx: Context, folder: Path, verifier: "Verifier") -> "Report":
-        self._write(ctx, folder)
-        stem = folder / self._output.stem
-        runners = {label: partial(runner, stem) for label, runner in ctx._runners.items()}
-        return verifier.check_file(self._files[-1], runners)
+    def _make(
+        self,
+        parent: Path,
+        subchain: Subchain,
+        folder: Path | None = None,
+        retries: Retries | None = None,
+    ) -> Candidate:
+        """Run one phase on `parent` and save the model. All but lossy ones are verified."""
+        path = Path(tempfile.mkdtemp(dir=folder or self.folder), self.output.name)
+        candidate = Candidate(subchain.phase, parent, path)
+        settings, registry = subchain.settings, subchain.registry
+        try:
+            ctx = candidate.run(settings, registry, retries)
+            if any(file.path.resolve() == self.output.resolve() for file in candidate.parent_files):
+                raise ConfigError(
+                    f"{self.output} holds the source's weights; choose another output"
+                )
+            if subchain.phase in ("lossy", "lower") and not candidate.is_edited:
+                return candidate
+            if subchain.phase == "lossy":
+                candidate.write(ctx)
+                candidate.verification = "approximate"
+            elif settings.verify.enabled:
+                from graphmill.engine.gates.repair import write_verified
+
+                write_verified(candidate, ctx, settings, registry)
+            else:
+                candidate.write(ctx)
+                candidate.verification_reason = "verification was turned off"
+        finally:
+            self._record(candidate)
+        return candidate
+
+    def _accepts(self, trial: Trial) -> bool:
+        judgements = judge_candidate(trial)
+        self.result.gates += judgements
+        return all(judgement.passed for judgement in judgements)
+
+    def _record(self, candidate: Candidate) -> None:
+        result = self.result
+        result.passes += [report.model_copy() for report in candidate.passes]
+        result.blamed += candidate.blamed
+        if (
+            candidate.parent == self.source
+            and (operators := candidate.parent_operators) is not None
+        ):
+            result.operators_before, result.nodes_before = dict(operators), operators.total()
+            result.bytes_before = sum(file.size for file in candidate.parent_files)
+            result.coverage = candidate.coverage
+        result.verification = candidate.verification
+        result.verification_reason = candidate.verification_reason
+
+    def _publish(self, lineage: list[Candidate]) -> None:
+        """Move the last candidate into place, with the files that its ancestors have emitted."""
+        result, chosen = self.result, lineage[-1]
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        files = {}
+        for candidate in lineage:
+            is_own = candidate.path.is_relative_to(self.folder)
+            for file in candidate.emitted + (chosen.model_files if candidate is chosen else []):
+                files[file] = folder / file.relative_to(candidate.path.parent)
+                files[file].parent.mkdir(parents=True, exist_ok=True)
+                (shutil.move if is_own else shutil.copy)(file, files[file])
+        ordered = list(dict.fromkeys(files.values()))
+        published = publish(ordered, folder, self.output, lineage[0].parent_files)
+        result.output = str(self.output)
+        result.files = [file.relative_to(self.output.parent).as_posix() for file in published]
+        result.operators_after, result.nodes_after = (
+            dict(chosen.operators),
+            chosen.operators.total(),
+        )
+        result.bytes_after = chosen.size_bytes
+        weakest = min(lineage, key=lambda made: _CONFIDENCE.index(made.verification))
+        result.verification = weakest.verification
+        result.verification_reason = weakest.verification_reason
+        kept = {report.name for made in lineage for report in made.passes}
+        for report in result.passes:
+            report.is_discarded = report.name not in kept

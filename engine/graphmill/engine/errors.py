@@ -15,6 +15,14 @@ class ModelError(Exception):
     """
 
 
+class WrongResultError(ModelError):
+    """The result differs from its source."""
+
+
+class UnverifiedError(ModelError):
+    """The result could not be verified, and the settings require it."""
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> ConfigError:
     """The error for a misspelt name, with the nearest right one."""
     choices = sorted(known)

@@ -6,8 +6,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from graphmill.engine.settings import Goal, Phase, TargetName
+
 Status = Literal["done", "cached", "failed", "cancelled"]
-Verdict = Literal["verified", "unverified", "failed"]
+Verdict = Literal["verified", "approximate", "unverified", "failed"]
+"""A lossy result is at best `approximate`: within its accuracy budget."""
 
 
 class Cause(StrEnum):
@@ -52,6 +55,23 @@ class PassReport(BaseModel):
     """JSON data that the pass left for the report."""
     error: str | None = None
     """Why the pass was rolled back."""
+    is_discarded: bool = False
+    """Whether the published model lacks this pass's work, because another candidate was chosen."""
+
+
+class Judgement(BaseModel):
+    """What one gate found of one candidate."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    passed: bool
+    reason: str = ""
+    """The finding in one line, with its figures."""
+    evidence: dict[str, Any] = Field(default_factory=dict)
+    """The measurements behind it, as JSON data."""
+    gate: str = ""
+    phase: Phase = "exact"
+    """The phase that made the candidate."""
 
 
 class Blame(BaseModel):
@@ -81,6 +101,12 @@ class Result(BaseModel):
     source: str
     output: str | None = None
     status: Status
+    goal: Goal = "exact"
+    target: TargetName = "standard"
+    published: Literal["source"] | Phase = "exact"
+    """The phase whose candidate was chosen, or `source` if the gates accepted none."""
+    gates: list[Judgement] = Field(default_factory=list)
+    """Every judgement in order, those on refused candidates included."""
     verification: Verdict = "unverified"
     verification_reason: str | None = None
     """Why the model is not verified, or what qualifies its being verified."""

@@ -8,6 +8,18 @@ from graphmill.engine.errors import ConfigError, unknown_name
 
 Math = Literal["safe", "finite", "aggressive"]
 MATH_LEVELS: tuple[Math, ...] = get_args(Math)
+Goal = Literal["exact", "latency", "size"]
+TargetName = Literal["standard", "onnxruntime"]
+Phase = Literal["exact", "lossy", "lower", "plan"]
+PHASES: tuple[Phase, ...] = get_args(Phase)
+
+GOAL_CHAINS: dict[Goal, tuple[str, ...]] = {
+    "exact": ("fold", "patterns"),
+    "latency": ("fold", "patterns"),
+    "size": ("fold", "patterns"),
+}
+SOURCE_EDITS = ("dims", "opset")
+"""The settings that edit the source before the first pass."""
 
 
 class Options(BaseModel):
@@ -22,6 +34,11 @@ class Group(Options):
     passes: tuple[str, ...] = Field(min_length=1)
     max_rounds: PositiveInt = 10
     """The cap on rounds; 1 runs the group once."""
+
+
+def stage_names(stage: str | Group) -> tuple[str, ...]:
+    """The passes of one entry of a chain."""
+    return (stage,) if isinstance(stage, str) else stage.passes
 
 
 class Verification(Options):
@@ -42,10 +59,20 @@ class Verification(Options):
 class Settings(Options):
     """Everything that decides one model's result."""
 
-    chain: tuple[str | Group, ...] = ("fold", "patterns")
+    goal: Goal = "exact"
+    """What to make least: nodes, CPU time or bytes. It picks the chain and the gates."""
+    max_loss: float = Field(default=0.01, gt=0, lt=1)
+    """The share of a task's score that a lossy result may lose."""
+    target: TargetName | None = None
+    """The runtime that the result is for; by default `standard` for the goal `exact`."""
+    chain: tuple[str | Group, ...] = Field(
+        default_factory=lambda given: GOAL_CHAINS[given.get("goal", "exact")]
+    )
     """Stages in order. Neighbouring repeatable passes form a group by themselves."""
+    gates: tuple[str, ...] = ()
+    """Plugins' gates that a candidate must pass, beside the built-in ones."""
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """Options by pass name. Values may be text, as typed on a command line."""
+    """Options by the name of a pass or gate. Values may be text, as typed on a command line."""
     skip: tuple[str, ...] = ()
     """Rules or passes to leave out."""
     dims: dict[str, NonNegativeInt] = Field(default_factory=dict)

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from graphmill.engine.model.graphs import subgraphs
+from graphmill.engine.model.graphs import op_name, subgraphs
 
 OLDEST_OPSET = 7  # before it, operators did not broadcast as numpy does
 NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
@@ -116,10 +116,27 @@ def refers_to_caller(node: ir.Node) -> bool:
     return bool(attributes) and any(attr.is_ref() for attr in attributes.values())
 
 
-def is_pure(node: ir.Node) -> bool:
+@dataclass(frozen=True)
+class OperatorFacts:
+    """What a plugin knows of an operator that the standard does not define."""
+
+    pure: bool = False
+    """The same inputs always give the same outputs."""
+    commutative: bool = False
+    """Its two inputs can be swapped."""
+
+
+def is_commutative(node: ir.Node, declared: Mapping[str, OperatorFacts]) -> bool:
+    name = op_name(node)
+    return name in COMMUTATIVE or (name in declared and declared[name].commutative)
+
+
+def is_pure(node: ir.Node, declared: Mapping[str, OperatorFacts] | None = None) -> bool:
     """Whether the same inputs always give the same outputs. Unknown operators may not."""
+    if declared and (facts := declared.get(op_name(node))):
+        return facts.pure
     if node.domain not in ("", "ai.onnx.ml") or node.op_type in _RANDOM:
         return False
     if node.op_type == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None:
         return False  # may be in training mode
-    return all(is_pure(inner) for graph in subgraphs(node) for inner in graph)
+    return all(is_pure(inner, declared) for graph in subgraphs(node) for inner in graph)

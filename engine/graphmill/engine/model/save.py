@@ -23,7 +23,7 @@ from graphmill.engine.model.load import (
     source_files,
 )
 from graphmill.engine.model.protos import Body, Outline, proto_bodies, proto_tensors, reveal
-from graphmill.engine.model.tensors import chunks, replace_tensors
+from graphmill.engine.model.tensors import DataFile, chunks, replace_tensors
 
 MAX_INLINE_BYTES = MAX_FILE_BYTES - 2**24
 _PAGE_BYTES = 4096
@@ -38,7 +38,7 @@ def save_model(model: ir.Model, path: Path) -> list[Path]:
     """
     path = Path(path)
     with staging(path) as folder:
-        return publish(write_model(model, folder / path.name), folder, path, model)
+        return publish(write_model(model, folder / path.name), folder, path, source_files(model))
 
 
 @contextmanager
@@ -49,10 +49,12 @@ def staging(path: Path) -> Iterator[Path]:
         yield Path(folder)
 
 
-def publish(files: Sequence[Path], folder: Path, path: Path, model: ir.Model) -> list[Path]:
+def publish(
+    files: Sequence[Path], folder: Path, path: Path, read: Sequence[DataFile]
+) -> list[Path]:
     """Move `files` from `folder` to stand beside `path`, in order.
 
-    Data that we wrote for the model replaced is dropped, unless `model` was loaded from it.
+    Data that we wrote for the model replaced is dropped, unless it is among the files `read`.
     """
     superseded = []
     with suppress(ModelError):
@@ -65,7 +67,7 @@ def publish(files: Sequence[Path], folder: Path, path: Path, model: ir.Model) ->
             shutil.move(target, tempfile.mkdtemp(dir=folder))
         (folder / top).replace(target)
     published = [path.parent / name for name in names]
-    sources = {file.path.resolve() for file in source_files(model)} if superseded else ()
+    sources = {file.path.resolve() for file in read} if superseded else ()
     for data in superseded:
         if data not in published and data.resolve() not in sources:
             data.unlink(missing_ok=True)

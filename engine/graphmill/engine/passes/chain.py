@@ -12,7 +12,8 @@ import onnx_ir as ir
 from graphmill.engine.errors import ConfigError, ModelError, unknown_name
 from graphmill.engine.model.graphs import count_operators, sort_model
 from graphmill.engine.model.operators import NEWEST_OPSET
-from graphmill.engine.passes.context import Context
+from graphmill.engine.passes.context import Context, Retries
+from graphmill.engine.passes.phases import split_chain
 from graphmill.engine.passes.prepare import finish, prepare
 from graphmill.engine.passes.registry import Pass, Registry
 from graphmill.engine.result import PassReport
@@ -52,8 +53,11 @@ def plan_chain(settings: Settings, registry: Registry) -> list[Stage]:
             raise unknown_name("rule", name, [*rules, *registry.passes])
     if settings.opset and settings.opset > NEWEST_OPSET:
         raise ConfigError(f"opset {settings.opset} does not exist; the newest is {NEWEST_OPSET}")
+    if unknown := [name for name in settings.gates if name not in registry.gates]:
+        raise unknown_name("gate", unknown[0], registry.gates)
+    split_chain(settings, registry)  # which checks the order of the phases
     given = {
-        name: parse_options(registry.find(name).options, values, name)
+        name: parse_options((registry.gates.get(name) or registry.find(name)).options, values, name)
         for name, values in settings.options.items()
     }
     stages, seen = [], set[str]()
@@ -93,7 +97,12 @@ def _rare_collections() -> Iterator[None]:
 
 
 @_rare_collections()
-def run_chain(load: Callable[[], ir.Model], settings: Settings, registry: Registry) -> Outcome:
+def run_chain(
+    load: Callable[[], ir.Model],
+    settings: Settings,
+    registry: Registry,
+    retries: Retries | None = None,
+) -> Outcome:
     """Run the chain on the model that `load` gives.
 
     A pass that raises is rolled back by starting again without it, from a fresh `load()`:
@@ -103,7 +112,7 @@ def run_chain(load: Callable[[], ir.Model], settings: Settings, registry: Regist
     errors: dict[str, str] = {}
     while True:
         model, notes = prepare(load, settings)
-        ctx = Context(model, settings, registry)
+        ctx = Context(model, settings, registry, retries=retries or Retries())
         reports = {
             step.name: PassReport(name=step.name, error=errors.get(step.name))
             for stage in stages

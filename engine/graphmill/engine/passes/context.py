@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 
 from graphmill.engine.errors import unknown_name
-from graphmill.engine.result import PassReport
+from graphmill.engine.model.operators import OperatorFacts
+from graphmill.engine.result import Judgement, PassReport
 from graphmill.engine.rewrite.driver import rewrite
 from graphmill.engine.rewrite.editor import Ledger
+from graphmill.engine.runtime.target import Target
 from graphmill.engine.settings import MATH_LEVELS, Options, Settings
 from graphmill.engine.shapes.inference import Shapes
 
@@ -29,6 +31,18 @@ seeded as the source's are.
 
 
 @dataclass
+class Retries:
+    """Lets a lossy or lowering pass try again when a gate refuses its candidate."""
+
+    refusals: list[Judgement] = field(default_factory=list)
+    """Why each earlier try on this model was refused."""
+    memo: dict[str, Any] = field(default_factory=dict)
+    """Lasts from try to try, so that nothing is measured twice. Key it by your pass's name."""
+    is_offered: bool = False
+    """Set this to say that another try would give another candidate."""
+
+
+@dataclass
 class Context:
     """One model on its way through the chain."""
 
@@ -36,7 +50,8 @@ class Context:
     settings: Settings
     registry: Registry
     results: dict[str, Any] = field(default_factory=dict)
-    """What each earlier pass returned, by pass name."""
+    """What each earlier pass of this phase returned, by pass name."""
+    retries: Retries = field(default_factory=Retries)
     _report: PassReport = field(default_factory=lambda: PassReport(name=""))
     _files: dict[str, str | bytes | ir.Model] = field(default_factory=dict)
     _runners: dict[str, Runner] = field(default_factory=dict)
@@ -45,6 +60,15 @@ class Context:
     @cached_property
     def _ledger(self) -> Ledger:
         return Ledger(self.model)
+
+    @property
+    def target(self) -> Target:
+        return Target.of(self.settings)
+
+    @cached_property
+    def operators(self) -> Mapping[str, OperatorFacts]:
+        """What plugins have declared of operators, by `op_name`."""
+        return self.registry.operator_facts()
 
     @property
     def shapes(self) -> Shapes:

@@ -14,11 +14,12 @@ import pluggy
 
 from graphmill.engine.errors import ConfigError, unknown_name
 from graphmill.engine.passes.discovery import BUILT_IN, Candidate, find_plugins
-from graphmill.engine.settings import Options
+from graphmill.engine.settings import PHASES, Options, Phase
 
 if TYPE_CHECKING:
     from onnx_ir.passes import PassBase
 
+    from graphmill.engine.model.operators import OperatorFacts
     from graphmill.engine.passes.context import Context
     from graphmill.engine.rewrite.rule import Rule
     from graphmill.engine.shapes.site import ShapeRule
@@ -40,7 +41,7 @@ class Hooks:
 
     @hookspec
     def register_passes(self, registry: Registry) -> None:
-        """Add passes, rules and metrics to `registry`."""
+        """Add passes, rules, gates and metrics to `registry`."""
 
     @hookspec
     def register_shape_rules(self) -> Mapping[str, ShapeRule] | None:
@@ -49,6 +50,18 @@ class Hooks:
     @hookspec
     def register_sharding_rules(self) -> Mapping[str, Any] | None:
         """Return the layout plugin's factor rules by operator, named likewise."""
+
+    @hookspec
+    def register_operator_facts(self) -> Mapping[str, OperatorFacts] | None:
+        """Return what is known of operators outside the standard, named likewise."""
+
+    @hookspec
+    def register_stores(self) -> Mapping[str, Any] | None:
+        """Return, by the scheme of an address, a function that opens a store there."""
+
+    @hookspec
+    def register_commands(self) -> Mapping[str, Any] | None:
+        """Return click commands by name, which become subcommands of `graphmill`."""
 
 
 HOOKS = [name for name in vars(Hooks) if name.startswith("register_")]
@@ -67,6 +80,20 @@ class Pass:
     repeatable: bool
     needs: tuple[str, ...] = ()
     rules: tuple[Rule, ...] = ()
+    phase: Phase = "exact"
+
+
+@dataclass(frozen=True)
+class Gate:
+    """A registered gate."""
+
+    name: str
+    plugin: str
+    summary: str
+    judge: Callable[[Any, Any], Any]
+    options: type[Options]
+    phases: tuple[Phase, ...]
+    """It judges the candidates of these phases."""
 
 
 @dataclass
@@ -77,20 +104,28 @@ class Plugin:
     version: str
     origin: str
     passes: dict[str, Pass] = field(default_factory=dict)
+    gates: dict[str, Gate] = field(default_factory=dict)
     metrics: dict[str, str] = field(default_factory=dict)
     shape_rules: Mapping[str, ShapeRule] = field(default_factory=dict)
     sharding_rules: Mapping[str, Any] = field(default_factory=dict)
+    operator_facts: Mapping[str, OperatorFacts] = field(default_factory=dict)
+    stores: Mapping[str, Any] = field(default_factory=dict)
+    commands: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def is_built_in(self) -> bool:
         return self.origin == BUILT_IN
 
     def claims(self) -> dict[tuple[str, str], str]:
-        """What is called what, by namespace and name. `--skip` takes passes and rules alike."""
+        """The kind of thing that each name stands for, by namespace and name."""
         rules = [rule.name for step in self.passes.values() for rule in step.rules]
         return {
-            **{("skip", name): "rule" for name in rules},
-            **{("skip", name): "pass" for name in self.passes},
+            # `--skip` takes rules and passes alike, and `--set` passes and gates.
+            **{("chain", name): "rule" for name in rules},
+            **{("chain", name): "pass" for name in self.passes},
+            **{("chain", name): "gate" for name in self.gates},
+            **{("store", name): "store" for name in self.stores},
+            **{("command", name): "command" for name in self.commands},
             **{("metric", name): "metric" for name in self.metrics},
         }
 
@@ -100,6 +135,7 @@ class Registry:
     """Everything that the loaded plugins offer."""
 
     passes: dict[str, Pass] = field(default_factory=dict)
+    gates: dict[str, Gate] = field(default_factory=dict)
     metrics: dict[str, str] = field(default_factory=dict)
     """Help text by metric name."""
     plugins: dict[str, Plugin] = field(default_factory=dict)
@@ -114,22 +150,31 @@ class Registry:
         *,
         needs: Sequence[str] = (),
         once: bool = False,
+        phase: Phase = "exact",
     ) -> None:
         """Register `function(ctx[, options])`, which edits the model and counts its edits.
 
         It is repeated with its neighbours in the chain until nothing changes, unless `once`.
         `needs` names passes that must come earlier in the chain. An onnx-ir pass will do too.
         """
-        self._add_function(name, function, needs, edits=True, repeatable=not once)
+        self._add_function(name, function, needs, phase, edits=True, repeatable=not once)
 
     def analysis(
         self, name: str, function: PassFunction | PassBase, *, needs: Sequence[str] = ()
     ) -> None:
         """Register `function(ctx[, options])`, which runs once and leaves the graph as it is."""
-        self._add_function(name, function, needs, edits=False, repeatable=False)
+        self._add_function(name, function, needs, "exact", edits=False, repeatable=False)
 
     def rules(
-        self, name: str, rules: Iterable[Rule], summary: str, *, options: type[Options] = Options
+        self,
+        name: str,
+        rules: Iterable[Rule],
+        summary: str,
+        *,
+        options: type[Options] = Options,
+        needs: Sequence[str] = (),
+        once: bool = False,
+        phase: Phase = "exact",
     ) -> None:
         """Register a pass that applies `rules`; where several match, the earliest wins."""
         listed = tuple(rules)
@@ -139,7 +184,22 @@ class Registry:
         def run(ctx: Context, values: Options) -> None:
             ctx.rewrite(listed, values)
 
-        self._add(Pass(name, self._loading.name, summary, run, options, True, True, rules=listed))
+        plugin, earlier = self._loading.name, _listed(needs)
+        self._add(Pass(name, plugin, summary, run, options, True, not once, earlier, listed, phase))
+
+    def gate(
+        self,
+        name: str,
+        function: PassFunction,
+        *,
+        phases: Sequence[Phase] = ("exact", "lossy", "lower"),
+    ) -> None:
+        """Register `function(trial[, options])`, which returns its `Judgement` of a candidate."""
+        judge, options = _with_options(f"gate {name}", "trial", function)
+        _check(name, options, judged := _listed(phases))
+        gate = Gate(name, self._loading.name, _summary(function), judge, options, judged)
+        if self._loading.gates.setdefault(name, gate) is not gate:
+            raise ConfigError(f"gate {name} is registered twice")
 
     def metric(self, name: str, help_text: str) -> None:
         """Declare a number that passes report per model, exported as `graphmill_NAME`."""
@@ -164,25 +224,31 @@ class Registry:
     def sharding_rules(self) -> dict[str, Any]:
         return {op: rule for p in self.plugins.values() for op, rule in p.sharding_rules.items()}
 
+    def operator_facts(self) -> dict[str, OperatorFacts]:
+        return {op: fact for p in self.plugins.values() for op, fact in p.operator_facts.items()}
+
+    def stores(self) -> dict[str, Any]:
+        return {name: store for p in self.plugins.values() for name, store in p.stores.items()}
+
+    def commands(self) -> dict[str, Any]:
+        return {name: made for p in self.plugins.values() for name, made in p.commands.items()}
+
     def _add_function(
         self,
         name: str,
         function: PassFunction | PassBase,
         needs: Sequence[str],
+        phase: Phase,
         edits: bool,
         repeatable: bool,
     ) -> None:
-        summary = (inspect.getdoc(function) or "").partition("\n")[0]
         run, options = _as_pass(name, function)
-        plugin, earlier = self._loading.name, (needs,) if isinstance(needs, str) else tuple(needs)
-        self._add(Pass(name, plugin, summary, run, options, edits, repeatable, earlier))
+        plugin, summary, earlier = self._loading.name, _summary(function), _listed(needs)
+        self._add(Pass(name, plugin, summary, run, options, edits, repeatable, earlier, (), phase))
 
     def _add(self, new: Pass) -> None:
         for name in (new.name, *(rule.name for rule in new.rules)):
-            if not _NAME.fullmatch(name):
-                raise ConfigError(f"the name {name!r} may have only letters, digits, - and _")
-        if not (isinstance(new.options, type) and issubclass(new.options, Options)):
-            raise ConfigError(f"the options of pass {new.name} must be typed as an Options class")
+            _check(name, new.options, [new.phase])
         if self._loading.passes.setdefault(new.name, new) is not new:
             raise ConfigError(f"pass {new.name} is registered twice")
 
@@ -194,6 +260,9 @@ class Registry:
         hooks.register_passes(registry=self)
         new.shape_rules = dict(*hooks.register_shape_rules())
         new.sharding_rules = dict(*hooks.register_sharding_rules())
+        new.operator_facts = dict(*hooks.register_operator_facts())
+        new.stores = dict(*hooks.register_stores())
+        new.commands = dict(*hooks.register_commands())
         claims = new.claims()
         for other in self.plugins.values():
             for key, kind in other.claims().items():
@@ -204,7 +273,25 @@ class Registry:
                     )
         self.plugins[new.name] = new
         self.passes |= new.passes
+        self.gates |= new.gates
         self.metrics |= new.metrics
+
+
+def _listed(names: Sequence[Any]) -> tuple[Any, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _summary(function: object) -> str:
+    return (inspect.getdoc(function) or "").partition("\n")[0]
+
+
+def _check(name: str, options: Any, phases: Sequence[str]) -> None:
+    if not _NAME.fullmatch(name):
+        raise ConfigError(f"the name {name!r} may have only letters, digits, - and _")
+    if not (isinstance(options, type) and issubclass(options, Options)):
+        raise ConfigError(f"the options of {name} must be typed as an Options class")
+    if unknown := [phase for phase in phases if phase not in PHASES]:
+        raise unknown_name("phase", unknown[0], PHASES)
 
 
 def _hooks_of(plugin: object) -> pluggy.HookRelay:
@@ -234,11 +321,18 @@ def _as_pass(
         raise ConfigError(f"pass {name} is a class; register {function.__name__}() instead")
     if isinstance(function, PassBase):
         return lambda ctx, _: _run_onnx_ir_pass(name, function, ctx), Options
+    return _with_options(f"pass {name}", "ctx", function)
+
+
+def _with_options(
+    owner: str, first: str, function: PassFunction
+) -> tuple[Callable[[Any, Any], Any], Any]:
+    """`function` as one that always takes options, and the type of those."""
     parameters = list(inspect.signature(function).parameters.values())
     if len(parameters) not in (1, 2):
-        raise ConfigError(f"pass {name} must take (ctx) or (ctx, options)")
+        raise ConfigError(f"{owner} must take ({first}) or ({first}, options)")
     if len(parameters) == 1:
-        return lambda ctx, _: function(ctx), Options
+        return lambda subject, _: function(subject), Options
     options = parameters[1].annotation
     if isinstance(options, str):  # alone, since Context may be imported only for type checkers
         stub = type("Stub", (), {"__annotations__": {"options": options}})

@@ -4,26 +4,43 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
 from graphmill.engine.model.constants import derived
 from graphmill.engine.model.graphs import reads
-from graphmill.engine.model.operators import signature
+from graphmill.engine.model.operators import OperatorFacts, signature
 from graphmill.engine.rewrite.calls import instantiate
-from graphmill.engine.rewrite.editor import Effect, discard, effect
+from graphmill.engine.rewrite.editor import Effect, Ledger, discard, effect
 from graphmill.engine.rewrite.spelling import check_spelling
-from graphmill.engine.settings import MATH_LEVELS, Math
+from graphmill.engine.runtime.target import Target
+from graphmill.engine.settings import MATH_LEVELS, Math, Settings
 from graphmill.engine.shapes.dims import Dim
+from graphmill.engine.shapes.inference import Shapes
 from graphmill.engine.shapes.site import Array, Fact, Shape, Site, Unknown
-
-if TYPE_CHECKING:
-    from graphmill.engine.passes.context import Context
 
 Value = ir.Value
 Ints = list[int]
+FIRST_VERSION = 1
+"""The version at which a model imports a domain that a rule brings in."""
+
+
+class Host(Protocol):
+    """What the rewriter needs of a pass's context."""
+
+    model: ir.Model
+    settings: Settings
+
+    @property
+    def shapes(self) -> Shapes: ...
+    @property
+    def operators(self) -> Mapping[str, OperatorFacts]: ...
+    @property
+    def _ledger(self) -> Ledger: ...
+    def count(self, rule: str, times: int = 1) -> None: ...
+    def warn(self, message: str) -> None: ...
 
 
 class Builder:
@@ -35,12 +52,14 @@ class Builder:
     node: ir.Node
     """The root of the match."""
 
-    def __init__(self, ctx: Context, body: ir.Graph, options: Any) -> None:
+    def __init__(self, ctx: Host, body: ir.Graph, options: Any) -> None:
         opsets = body.opset_imports
         self.in_function = body is not ctx.model.graph
         self.options = options
         """The options of the pass that the rule belongs to."""
         self.settings = ctx.settings
+        self.target = Target.of(ctx.settings)
+        self.operators = ctx.operators
         self.opset = opsets.get("", 0)
         self.memo: dict[str, Any] = {}
         """Scratch space that lasts for one sweep over the graph, keyed by rule name."""
@@ -205,13 +224,15 @@ class Builder:
         """A node's outputs. A keyword becomes an attribute or an input, as the opset has it.
 
         Declines if the opset lacks the operator, a keyword or one of the inputs' types.
-        `domain.Op` makes an operator of a domain that the model imports.
+        `domain.Op` makes an operator of another domain, which the model then imports.
         """
         domain, _, op_type = op_type.rpartition(".")
-        known = signature(domain, op_type, self._opsets.get(domain))
-        if domain not in self._opsets or (known is None and not domain):
-            check_spelling([] if domain else [op_type])
+        known = signature(domain, op_type, self._opsets.get(domain, FIRST_VERSION))
+        if known is None and not domain:
+            check_spelling([op_type])
             raise Unknown
+        if self.settings.target and domain not in self._opsets and not self.target.allows(domain):
+            raise ValueError(f"the target {self.target.name} has no domain {domain}")
         operands, attributes = list(inputs), []
         for name, setting in settings.items():
             if setting is None:

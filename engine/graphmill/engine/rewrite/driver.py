@@ -8,13 +8,12 @@ repeat until one changes nothing.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
 from graphmill.engine.model.graphs import all_graphs, op_name, reads, subgraphs
 from graphmill.engine.model.operators import NEWEST_OPSET, OLDEST_OPSET
-from graphmill.engine.rewrite.builder import Builder
+from graphmill.engine.rewrite.builder import FIRST_VERSION, Builder, Host
 from graphmill.engine.rewrite.calls import called_functions
 from graphmill.engine.rewrite.editor import (
     Editor,
@@ -28,14 +27,11 @@ from graphmill.engine.rewrite.rule import Replacing, Rule
 from graphmill.engine.settings import Options
 from graphmill.engine.shapes.site import Unknown
 
-if TYPE_CHECKING:
-    from graphmill.engine.passes.context import Context
-
 MAX_SWEEPS = 20
 MAX_EDITS_PER_NODE = 50
 
 
-def rewrite(ctx: Context, rules: Sequence[Rule], options: Options) -> None:
+def rewrite(ctx: Host, rules: Sequence[Rule], options: Options) -> None:
     def rewrite_body(body: ir.Graph) -> None:
         opset = body.opset_imports.get("", NEWEST_OPSET)
         if OLDEST_OPSET <= opset <= NEWEST_OPSET:
@@ -53,7 +49,7 @@ def rewrite(ctx: Context, rules: Sequence[Rule], options: Options) -> None:
 
 
 class _Driver:
-    def __init__(self, ctx: Context, body: ir.Graph, rules: Sequence[Rule], options: Options):
+    def __init__(self, ctx: Host, body: ir.Graph, rules: Sequence[Rule], options: Options):
         self._ctx, self._body, self._options = ctx, body, options
         self._editor = Editor(ctx.model, body, ctx.shapes, ctx._ledger)
         self._entries = [(rule, side) for rule in rules for side in range(len(rule.patterns))]
@@ -148,6 +144,9 @@ class _Driver:
         if not ledger.book(change.growth_bytes):
             raise Unknown
         b._made = []
+        for domain in dict.fromkeys(node.domain for node in made):
+            for imports in (self._body.opset_imports, self._ctx.model.opset_imports):
+                imports.setdefault(domain, FIRST_VERSION)
         assert root.graph is not None
         root.graph.insert_before(root, hoisted)
         return hoisted + self._editor.commit(root, made, replaced)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import onnx_ir as ir
 
 from graphmill.engine.model.graphs import op_name
-from graphmill.engine.model.operators import COMMUTATIVE, refers_to_caller
+from graphmill.engine.model.operators import is_commutative, refers_to_caller
 from graphmill.engine.rewrite.spelling import check_spelling
 from graphmill.engine.shapes.site import Site, Unknown
 
@@ -119,7 +119,7 @@ class Call(Pattern):
             except Unknown:
                 return
         yield from _match_all(b, self.inputs, node.inputs, found)
-        if self.inputs and node.op_type in COMMUTATIVE and not node.domain:
+        if self.inputs and is_commutative(node, b.operators):
             yield from _match_all(b, self.inputs, node.inputs[::-1], found)
 
     def _match_attributes(self, site: Site, found: Bindings) -> Bindings:

@@ -1,4 +1,4 @@
-"""Starting onnxruntime the one way that Graphmill uses it."""
+"""The one place where onnxruntime is imported and its sessions are opened."""
 
 from __future__ import annotations
 
@@ -8,30 +8,36 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from graphmill.engine.errors import ConfigError
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
+Mode = Literal["literal", "optimized", "serving"]
+
 
 def open_session(
-    model: Path | bytes, threads: int = 1, libraries: Sequence[str] = ()
+    model: Path | bytes, threads: int = 1, libraries: Sequence[str] = (), mode: Mode = "literal"
 ) -> InferenceSession:
-    """A silent CPU session that runs the graph as it is written.
+    """Open a silent CPU session. `libraries` are shared libraries of custom operators.
 
-    `libraries` are shared libraries of custom operators.
+    A `literal` session runs the graph as it is written. An `optimized` one lets onnxruntime
+    rewrite it and repack its weights, as users' sessions do. A `serving` one also keeps its
+    memory between runs, and is the one to time.
     """
     ort = import_runtime()
     options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if mode == "literal":
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
-    # Sessions run only a few times, so whatever they keep for the next run is wasted memory.
-    options.enable_cpu_mem_arena = False
-    options.enable_mem_pattern = False
-    options.add_session_config_entry("session.disable_prepacking", "1")
+    if mode != "serving":  # it runs only a few times, so what it keeps for the next is wasted
+        options.enable_cpu_mem_arena = False
+        options.enable_mem_pattern = False
+    if mode == "literal":  # some kernels compute otherwise on repacked weights
+        options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     for library in libraries:
         options.register_custom_ops_library(str(Path(library).absolute()))

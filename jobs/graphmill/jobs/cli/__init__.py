@@ -28,10 +28,12 @@ class _LazyGroup(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        command: click.Command = import_module(f"{__name__}.{COMMANDS[cmd_name][0]}").command
-        return command
+        if cmd_name in COMMANDS:
+            command: click.Command = import_module(f"{__name__}.{COMMANDS[cmd_name][0]}").command
+            return command
+        from graphmill.engine.passes.registry import load_plugins  # slow, so only when needed
+
+        return load_plugins().commands().get(cmd_name)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from graphmill.engine.passes.registry import Pass, Plugin
+from graphmill.engine.passes.registry import Gate, Pass, Plugin
 from graphmill.engine.settings import Options
 
 
@@ -19,15 +19,23 @@ def describe_plugin(plugin: Plugin) -> dict[str, Any]:
         "version": plugin.version,
         "origin": plugin.origin,
         "passes": [_describe_pass(step) for step in plugin.passes.values()],
+        "gates": [_describe_gate(gate) for gate in plugin.gates.values()],
         "metrics": plugin.metrics,
         "shape_rules": sorted(plugin.shape_rules),
         "sharding_rules": sorted(plugin.sharding_rules),
+        "operator_facts": sorted(plugin.operator_facts),
+        "stores": sorted(plugin.stores),
+        "commands": sorted(plugin.commands),
     }
 
 
-def _describe_pass(step: Pass) -> dict[str, Any]:
-    texts = _field_texts(step.options)
-    options = [
+def _describe_gate(gate: Gate) -> dict[str, Any]:
+    return {"name": gate.name, "summary": gate.summary, "options": _describe_options(gate.options)}
+
+
+def _describe_options(options: type[Options]) -> list[dict[str, Any]]:
+    texts = _field_texts(options)
+    return [
         {
             "name": name,
             "summary": field.description or texts.get(name, ""),
@@ -36,8 +44,11 @@ def _describe_pass(step: Pass) -> dict[str, Any]:
             if field.is_required()
             else to_jsonable_python(field.get_default(call_default_factory=True), fallback=str),
         }
-        for name, field in step.options.model_fields.items()
+        for name, field in options.model_fields.items()
     ]
+
+
+def _describe_pass(step: Pass) -> dict[str, Any]:
     rules: dict[str, dict[str, str]] = {}
     for rule in step.rules:  # several patterns may go under one name, and the first speaks for all
         rules.setdefault(rule.name, {"name": rule.name, "summary": rule.summary, "math": rule.math})
@@ -45,7 +56,8 @@ def _describe_pass(step: Pass) -> dict[str, Any]:
         "name": step.name,
         "summary": step.summary,
         "needs": step.needs,
-        "options": options,
+        "phase": step.phase,
+        "options": _describe_options(step.options),
         "rules": [*rules.values()],
     }
 

@@ -37,7 +37,25 @@ queue_arguments = _together(
 )
 
 settings_flags = _together(
-    click.option("--chain", metavar="PASS,...", help="Passes in order.  [default: fold,patterns]"),
+    click.option(
+        "--goal",
+        type=click.Choice(["exact", "latency", "size"]),
+        help="Keep the answers exactly, or trade a little accuracy for CPU time or bytes."
+        "  [default: exact]",
+    ),
+    click.option(
+        "--max-loss",
+        type=float,
+        metavar="FRACTION",
+        help="The share of a task's score that a goal may lose.  [default: 0.01]",
+    ),
+    click.option(
+        "--target",
+        type=click.Choice(["standard", "onnxruntime"]),
+        help="Whether onnxruntime's own operators may be added.  [default: by the goal]",
+    ),
+    click.option("--chain", metavar="PASS,...", help="Passes in order.  [default: by the goal]"),
+    click.option("--gate", "gates", multiple=True, metavar="GATE", help="Add a plugin's gate."),
     click.option("--skip", multiple=True, metavar="RULE", help="Leave out a rule or a pass."),
     click.option(
         "--set", "options", multiple=True, metavar="PASS.OPTION=VALUE", help="Set a pass's option."
@@ -103,10 +121,12 @@ def take_settings(flags: dict[str, Any]) -> Settings:
     values = {
         "chain": None if chain is None else _names([chain]),
         "skip": _names(flags.pop("skip")),
+        "gates": _names(flags.pop("gates")),
         "options": _nested(flags.pop("options")),
         "dims": dict(_pair(text, "--dim", "NAME=SIZE") for text in _names(flags.pop("dims"))),
         "verify": given(verify),
         **{name: flags.pop(name) for name in ("opset", "math", "strict", "threads")},
+        **{name: flags.pop(name) for name in ("goal", "max_loss", "target")},
     }
     return parse_options(Settings, given(values), "settings")
 

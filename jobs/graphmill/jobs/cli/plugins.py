@@ -55,17 +55,23 @@ def _lines(plugin: dict[str, Any]) -> Iterator[str]:
     for step in plugin["passes"]:
         needs = f" (needs {', '.join(step['needs'])})" if step["needs"] else ""
         yield _line(f"  pass {step['name']}{needs}", step["summary"])
-        for option in step["options"]:
-            default = " (required)" if option["required"] else f" = {json.dumps(option['default'])}"
-            yield _line(f"    option {option['name']}{default}", option["summary"])
+        yield from map(_option_line, step["options"])
         for rule in step["rules"]:
             level = "" if rule["math"] == "safe" else f" (--math {rule['math']})"
             yield _line(f"    rule {rule['name']}{level}", rule["summary"])
+    for gate in plugin["gates"]:
+        yield _line(f"  gate {gate['name']}", gate["summary"])
+        yield from map(_option_line, gate["options"])
     for name, summary in plugin["metrics"].items():
         yield _line(f"  metric {name}", summary)
-    for kind in ("shape_rules", "sharding_rules"):
+    for kind in ("shape_rules", "sharding_rules", "operator_facts", "stores", "commands"):
         if plugin[kind]:
             yield _line(f"  {kind.replace('_', ' ')}", ", ".join(plugin[kind]))
+
+
+def _option_line(option: dict[str, Any]) -> str:
+    default = " (required)" if option["required"] else f" = {json.dumps(option['default'])}"
+    return _line(f"    option {option['name']}{default}", option["summary"])
 
 
 def _line(subject: str, summary: str) -> str:

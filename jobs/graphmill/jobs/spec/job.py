@@ -119,7 +119,7 @@ class Terms(Settings):
         if not isinstance(values, dict):
             return values
         values = _paths_as_text(values)
-        for key in ("chain", "skip"):
+        for key in ("chain", "skip", "gates"):
             if isinstance(values.get(key), str):
                 values[key] = [name.strip() for name in values[key].split(",")]
         if isinstance(values.get("verify"), bool):

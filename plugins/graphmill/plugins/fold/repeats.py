@@ -79,7 +79,7 @@ def _earlier(b: Builder, table: str, key: Any) -> ir.Node | None:
 def merge_repeats(b: Builder) -> Replacement:
     """The same operator on the same inputs, with the same attributes."""
     node = b.node
-    if not is_pure(node):
+    if not is_pure(node, b.operators):
         return None
     key = (
         op_name(node),

@@ -13,7 +13,7 @@ def inplace(ctx: Context, options: Inplace) -> object:
 
 @hookimpl
 def register_passes(registry: Registry) -> None:
-    registry.transform("inplace", inplace, once=True)
+    registry.transform("inplace", inplace, once=True, phase="plan")
     registry.metric("arena_bytes", "Size of the planned arena of activations.")
     registry.metric("arena_lower_bound_bytes", "The least that the plan's buffers could take.")
     registry.metric("arena_unplanned_tensors", "Tensors of unknown size, which the arena omits.")

@@ -28,7 +28,7 @@ def layout(ctx: Context, options: LayoutOptions) -> object:
 
 @hookimpl
 def register_passes(registry: Registry) -> None:
-    registry.transform("layout", layout, once=True)
+    registry.transform("layout", layout, once=True, phase="plan")
     registry.metric("layout_gap_ratio", "How far the layout may be from the best: 0 is optimal.")
     registry.metric("layout_peak_bytes", "Planned weights and live tensors of the fullest device.")
     registry.metric("layout_traffic_bytes", "Planned bytes that the devices exchange in one run.")

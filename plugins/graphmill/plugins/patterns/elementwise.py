@@ -11,11 +11,15 @@ from graphmill.engine import (
     Builder,
     Value,
     broadcast_shapes,
+    made_by,
     op,
+    operand,
+    operands,
+    optional_operand,
+    require,
     rule,
     variables,
 )
-from graphmill.plugins.patterns.reading import made_by, operand, operands, optional, require
 
 x, y, inner, first, second, test = variables("x y inner first second test")
 _T = ir.DataType
@@ -84,7 +88,7 @@ def _clip_bounds(b: Builder, value: Value) -> tuple[float, float]:
         return 0, np.inf
     if b.opset < 11:
         return site.attr("min"), site.attr("max")
-    low, high = (optional(site.node, index) for index in (1, 2))
+    low, high = (optional_operand(site.node, index) for index in (1, 2))
     return b.array(low).item() if low else -np.inf, b.array(high).item() if high else np.inf
 
 

@@ -6,8 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine import Array, Builder, Value, product, static
-from graphmill.plugins.patterns.reading import made_by, operand, operands, optional, require
+from graphmill.engine import (
+    Array,
+    Builder,
+    Value,
+    made_by,
+    operand,
+    operands,
+    optional_operand,
+    product,
+    require,
+    static,
+)
 
 MAX_COPIED_BYTES = 4096
 """A weight that other nodes share is copied to be changed only up to this size."""
@@ -55,7 +65,9 @@ def _plain(
         return b.copy(node, node.inputs[0], weight, bias, *node.inputs[3:])
 
     takes_bias = node.op_type not in ("MatMul", "RMSNormalization")
-    return Layer(operand(node, 1), optional(node, 2), axis, channels, spread, build, takes_bias)
+    return Layer(
+        operand(node, 1), optional_operand(node, 2), axis, channels, spread, build, takes_bias
+    )
 
 
 def _product(b: Builder, node: ir.Node) -> Layer:

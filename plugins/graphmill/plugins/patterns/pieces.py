@@ -11,13 +11,16 @@ from graphmill.engine import (
     Replacement,
     Unknown,
     Value,
+    made_by,
     op,
+    operand,
+    operands,
+    require,
     rule,
     slice_range,
     static,
     variables,
 )
-from graphmill.plugins.patterns.reading import made_by, operand, operands, require
 from graphmill.plugins.patterns.views import reshaped
 
 x, inner, pads, indices = variables("x inner pads indices")

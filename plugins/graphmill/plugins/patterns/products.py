@@ -8,18 +8,16 @@ from graphmill.engine import (
     Shape,
     Value,
     at_least,
-    op,
-    product,
-    rule,
-    variables,
-)
-from graphmill.plugins.patterns.reading import (
     made_by,
+    op,
     operand,
     operands,
-    optional,
+    optional_operand,
+    product,
     require,
+    rule,
     scaling,
+    variables,
 )
 from graphmill.plugins.patterns.views import VIEWS, reshaped, viewed
 
@@ -43,7 +41,7 @@ def unflatten_product(b: Builder, inner: Value, flat: Value, weight: Value) -> V
             np.transpose, b.tensor(weight), shape=b.tensor(weight).shape.numpy()[::-1]
         )
     result = b.MatMul(x, weight)
-    if (bias := optional(site.node, 2)) is None:
+    if (bias := optional_operand(site.node, 2)) is None:
         return result
     return b.Add(result, bias) if product(b.shape(bias)[:-1]) == 1 and len(shape) > 1 else None
 

@@ -1,7 +1,19 @@
 """Sequences whose items are known become plain tensors."""
 
-from graphmill.engine import Builder, Replacement, Value, op, rule, static, variables
-from graphmill.plugins.patterns.reading import made_by, operand, operands, optional, require
+from graphmill.engine import (
+    Builder,
+    Replacement,
+    Value,
+    made_by,
+    op,
+    operand,
+    operands,
+    optional_operand,
+    require,
+    rule,
+    static,
+    variables,
+)
 
 x, items = variables("x items")
 MAX_ITEMS = 1024
@@ -17,7 +29,7 @@ def _known_items(b: Builder, sequence: Value) -> list[Value]:
     require(made_by(sequence, "SequenceConstruct", "SequenceEmpty"))
     found = operands(b.site(sequence).node)
     for node in reversed(insertions):
-        at = optional(node, 2)
+        at = optional_operand(node, 2)
         (position,) = static(b.elements(at)) if at else [len(found)]
         require(abs(position) <= len(found))
         found.insert(position, operand(node, 1))
@@ -57,7 +69,7 @@ def sequence_to_concat(b: Builder, items: Value) -> Value | None:
 def sequence_to_split(b: Builder, x: Value) -> Replacement:
     """A SplitToSequence whose items are all taken by number is a Split."""
     site, readers = b.site(), b.result.consumers()
-    axis, split = site.axis(), optional(b.node, 1)
+    axis, split = site.axis(), optional_operand(b.node, 1)
     require(all(made_by(node.outputs[0], "SequenceAt") and b.is_ahead(node) for node in readers))
     require(not b.result.is_graph_output())
     require(split is None or site.attr("keepdims"))  # onnxruntime and the standard disagree there

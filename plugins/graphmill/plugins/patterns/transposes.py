@@ -13,14 +13,17 @@ from graphmill.engine import (
     Ints,
     Unknown,
     Value,
+    made_by,
     op,
     op_name,
+    operand,
+    operands,
     product,
+    require,
     rule,
     static,
     variables,
 )
-from graphmill.plugins.patterns.reading import made_by, operand, operands, require
 
 x, inner, outer = variables("x inner outer")
 _ANY_LAYOUT = UNARY | BROADCASTING | REDUCTIONS | {"Clip", "Concat", "Pad", "Slice", "Split"}

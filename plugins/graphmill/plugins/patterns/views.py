@@ -10,11 +10,13 @@ from graphmill.engine import (
     Unknown,
     Value,
     at_least,
+    made_by,
     op,
+    operand,
+    require,
     rule,
     variables,
 )
-from graphmill.plugins.patterns.reading import made_by, operand, require
 
 x, target, reduced = variables("x target reduced")
 VIEWS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")

@@ -11,19 +11,17 @@ from graphmill.engine import (
     Unknown,
     Value,
     at_least,
+    made_by,
     op,
+    operand,
+    operands,
+    optional_operand,
+    require,
     rule,
+    scaling,
     variables,
 )
 from graphmill.plugins.patterns.layers import LAYERS, Layer, layer, scaled_weight, with_affine
-from graphmill.plugins.patterns.reading import (
-    made_by,
-    operand,
-    operands,
-    optional,
-    require,
-    scaling,
-)
 from graphmill.plugins.patterns.views import VIEWS
 
 x, c, padded, pads, left, right = variables("x c padded pads left right")
@@ -141,7 +139,7 @@ def zero_bias(b: Builder, x: Value, c: Value) -> Value:
 def fold_pad(b: Builder, x: Value, padded: Value, pads: Ints) -> Value:
     """Zeros around the spatial axes are the padding of a Conv, or of an average that counts it."""
     site, pad, rank = b.site(), b.site(padded), len(pads) // 2
-    fill = optional(pad.node, 2)
+    fill = optional_operand(pad.node, 2)
     require(not pad.attr("value") and (fill is None or b.fill(fill) == 0) and not pad.has(3))
     require(min(pads, default=-1) >= 0 and not any(pads[:2] + pads[rank : rank + 2]))
     require(site.attr("auto_pad") in ("NOTSET", "VALID"))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 
-from graphmill.engine import Builder, Unknown, Value, op, rule
+from graphmill.engine import Builder, Unknown, Value, op, operand, require, rule, scaling
 from graphmill.plugins.patterns.fusions.algebra import (
     FUSED_TYPES,
     as_product,
@@ -12,7 +12,6 @@ from graphmill.plugins.patterns.fusions.algebra import (
     is_close,
     polynomial,
 )
-from graphmill.plugins.patterns.reading import operand, require, scaling
 
 _TANH = math.sqrt(2 / math.pi)
 Gate = Callable[[Builder, Value, Value], tuple[float, Callable[[], Value]]]

@@ -5,8 +5,17 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine import Array, Builder, Unknown, Value
-from graphmill.plugins.patterns.reading import made_by, operand, operands, require, scalar
+from graphmill.engine import (
+    Array,
+    Builder,
+    Unknown,
+    Value,
+    made_by,
+    operand,
+    operands,
+    require,
+    scalar,
+)
 
 MAX_DEPTH = 6
 FUSED_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)

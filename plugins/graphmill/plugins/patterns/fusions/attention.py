@@ -11,13 +11,18 @@ from graphmill.engine import (
     Shape,
     Unknown,
     Value,
+    made_by,
     op,
+    operand,
+    operands,
+    require,
     rule,
+    scalar,
+    scaling,
     static,
     variables,
 )
 from graphmill.plugins.patterns.fusions.algebra import FUSED_TYPES
-from graphmill.plugins.patterns.reading import made_by, operand, operands, require, scalar, scaling
 
 weights, v, probabilities = variables("weights v probabilities")
 MAX_STEPS = 8

@@ -2,8 +2,21 @@
 
 import onnx_ir as ir
 
-from graphmill.engine import Builder, Replacement, Unknown, Value, op, rule, static, variables
-from graphmill.plugins.patterns.reading import made_by, operand, operands, optional, require
+from graphmill.engine import (
+    Builder,
+    Replacement,
+    Unknown,
+    Value,
+    made_by,
+    op,
+    operand,
+    operands,
+    optional_operand,
+    require,
+    rule,
+    static,
+    variables,
+)
 from graphmill.plugins.patterns.views import reshaped, viewed
 
 q, k, v, heads = variables("q k v heads")
@@ -28,7 +41,11 @@ def group_heads(b: Builder, q: Value, k: Value, v: Value) -> Value | None:
     """Attention shares key and value heads by itself."""
     require(len(b.node.inputs) <= 4 and len(b.node.outputs) == 1)
     k, v = _unrepeated(b, k), _unrepeated(b, v)
-    return b.copy(b.node, q, k, v, optional(b.node, 3)) if b.shape(k)[1] == b.shape(v)[1] else None
+    return (
+        b.copy(b.node, q, k, v, optional_operand(b.node, 3))
+        if b.shape(k)[1] == b.shape(v)[1]
+        else None
+    )
 
 
 @rule("attention-cache", op.Attention(q, k @ op.Concat(...), v @ op.Concat(...), ...))
@@ -49,7 +66,7 @@ def attention_cache(b: Builder, q: Value, k: Value, v: Value) -> Replacement:
     require(all(len(j.facts) == 2 and len(j.shape()) == 4 and j.axis() == 2 for j in joins))
     (past_k, new_k), (past_v, new_v) = (operands(join.node) for join in joins)
     require(b.shape(past_k)[:3] == b.shape(past_v)[:3] and b.shape(new_k)[2] == b.shape(q)[2])
-    inputs = (q, new_k, new_v, optional(b.node, 3), past_k, past_v)
+    inputs = (q, new_k, new_v, optional_operand(b.node, 3), past_k, past_v)
     outputs = b.make("Attention", *inputs, outputs=3, **b.node.attributes)
     return dict(zip((b.result, k, v), outputs, strict=True))
 

@@ -15,14 +15,17 @@ from graphmill.engine import (
     Unknown,
     Value,
     at_least,
+    made_by,
     op,
+    operand,
+    operands,
     product,
+    require,
     rule,
     static,
     variables,
 )
 from graphmill.plugins.patterns.fusions.algebra import FUSED_TYPES, as_product, exponent, number
-from graphmill.plugins.patterns.reading import made_by, operand, operands, require
 
 x, gain, offset, mean = variables("x gain offset mean")
 MAX_SCALE_ELEMENTS = 1 << 16

@@ -2,10 +2,22 @@
 
 import numpy as np
 
-from graphmill.engine import UNARY, Builder, Unknown, Value, op, rule, static, variables
+from graphmill.engine import (
+    UNARY,
+    Builder,
+    Unknown,
+    Value,
+    made_by,
+    op,
+    operand,
+    require,
+    rule,
+    scaling,
+    static,
+    variables,
+)
 from graphmill.plugins.patterns.fusions.algebra import FUSED_TYPES
 from graphmill.plugins.patterns.pieces import Piece, piece
-from graphmill.plugins.patterns.reading import made_by, operand, require, scaling
 from graphmill.plugins.patterns.views import reshaped, viewed
 
 x, low, high, cos, sin, axis = variables("x low high cos sin axis")

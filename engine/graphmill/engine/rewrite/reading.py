@@ -1,8 +1,10 @@
-"""Questions that rules of several families ask."""
+"""Helpers for rules that read the graph beyond their pattern."""
 
 import onnx_ir as ir
 
-from graphmill.engine import Builder, Unknown, Value, op_name
+from graphmill.engine.model.graphs import op_name
+from graphmill.engine.rewrite.builder import Builder, Value
+from graphmill.engine.shapes.site import Unknown
 
 
 def made_by(value: Value | None, *ops: str) -> ir.Node | None:
@@ -15,12 +17,12 @@ def made_by(value: Value | None, *ops: str) -> ir.Node | None:
 
 def operand(node: ir.Node, index: int = 0) -> Value:
     """An input that must be there."""
-    if (value := optional(node, index)) is None:
+    if (value := optional_operand(node, index)) is None:
         raise Unknown
     return value
 
 
-def optional(node: ir.Node, index: int) -> Value | None:
+def optional_operand(node: ir.Node, index: int) -> Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 

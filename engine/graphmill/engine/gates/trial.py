@@ -1,0 +1,30 @@
+"""What a gate is given."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from graphmill.engine.runtime.target import Target
+from graphmill.engine.settings import Phase, Settings
+
+if TYPE_CHECKING:
+    from graphmill.engine.passes.registry import Registry
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate before a gate. All models are files, which the gate must leave as they are."""
+
+    source: Path
+    exact: Path
+    """The exact phase's result: the source's answers, with any edits that the user asked for."""
+    baseline: Path
+    """What is published if this candidate is refused."""
+    candidate: Path
+    phase: Phase
+    settings: Settings
+    registry: "Registry"
+
+    @property
+    def target(self) -> Target:
+        return Target.of(self.settings)

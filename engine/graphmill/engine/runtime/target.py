@@ -1,0 +1,39 @@
+"""The runtime that a result is made for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from graphmill.engine.runtime.sessions import Mode, open_session
+from graphmill.engine.settings import Settings, TargetName
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
+_STANDARD_DOMAINS = ("", "ai.onnx.ml")
+_DOMAINS = {"standard": _STANDARD_DOMAINS, "onnxruntime": (*_STANDARD_DOMAINS, "com.microsoft")}
+
+
+@dataclass(frozen=True)
+class Target:
+    """Says which operators a result may use, and opens models as they will be run."""
+
+    name: TargetName = "standard"
+    threads: int = 1
+    libraries: tuple[str, ...] = ()
+    """Shared libraries of custom operators."""
+
+    @classmethod
+    def of(cls, settings: Settings) -> Target:
+        """Measurements are taken in onnxruntime, so a goal that measures targets it by default."""
+        name = settings.target or ("standard" if settings.goal == "exact" else "onnxruntime")
+        return cls(name, settings.threads, settings.verify.libraries)
+
+    def allows(self, domain: str) -> bool:
+        """Whether a pass may add operators of this domain."""
+        return domain in _DOMAINS[self.name]
+
+    def open(self, model: Path | bytes, mode: Mode = "literal") -> InferenceSession:
+        return open_session(model, self.threads, self.libraries, mode)
