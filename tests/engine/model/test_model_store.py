@@ -119,6 +119,29 @@ def test_external_data_may_not_leave_the_folder(tmp_path):
     assert_refused(external(tmp_path / "in"), tmp_path, "links outside")
 
 
+@pytest.mark.parametrize("kind", ["Split", "OneHot"])
+def test_a_long_operand_that_shape_inference_reads_stays_in_the_model(kind, tmp_path):
+    ones, parts = ",".join("1" * 128), ",".join(f"p{index}" for index in range(128))
+    operand, node = {
+        "Split": ("int64[128]", f"{parts} = Split(x, k)"),
+        "OneHot": ("int64[1,128]", "p0 = OneHot(k, depth, x)"),
+    }[kind]
+    model = parse_model(
+        f"""g (float[N] x) => (float y) <float[4] w = {{1,2,3,4}}, int64 depth = {{4}},
+        {operand} k = {{{ones}}}> {{ {node} t = Mul(p0, w) y = ReduceSum<keepdims=0>(t) }}""",
+        opset=13 if kind == "Split" else 9,
+    )
+    for tensor in model.graph.initializer:
+        tensor.CopyFrom(
+            onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor), tensor.name)
+        )
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], "w.bin")
+    onnx.save(model, source := tmp_path / "m.onnx")
+    result = optimize_file(source, tmp_path / "out.onnx", Settings(verify={"enabled": False}))
+    assert result.files == ["out.onnx"]
+    open_session(tmp_path / "out.onnx")
+
+
 def test_two_models_share_their_data(tmp_path):
     WEIGHT.tofile(tmp_path / "w.bin")
     for name in ("a.onnx", "b.onnx"):

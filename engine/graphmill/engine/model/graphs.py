@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+_CONTROL_FLOW = {"If", "Loop", "Scan", "SequenceMap"}
 
 
 def op_name(node: ir.Node) -> str:
@@ -22,6 +23,14 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
         elif attribute.type is _GRAPHS and not attribute.is_ref():
             found.extend(attribute.as_graphs())
     return found
+
+
+def has_unknown_subgraphs(node: ir.Node) -> bool:
+    """Whether `node` has subgraphs and is not one of the standard's control flow operators.
+
+    Such an operator may find its subgraphs' inputs and outputs by name, as BeamSearch does.
+    """
+    return op_name(node) not in _CONTROL_FLOW and bool(subgraphs(node))
 
 
 def walk(graph: ir.Graph) -> Iterator[ir.Node]:

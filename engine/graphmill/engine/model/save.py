@@ -27,6 +27,10 @@ from graphmill.engine.model.tensors import DataFile, chunks, replace_tensors
 
 MAX_INLINE_BYTES = MAX_FILE_BYTES - 2**24
 _PAGE_BYTES = 4096
+_SIZE_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
+_MAX_OPERAND_BYTES = 1 << 24  # a longer list holds data: it would be the sizes of 2 million outputs
+_Stub = tuple[onnx.TensorProto, ir.TensorProtocol]
+"""A placeholder in the model's protobuf, and the tensor that it stands for."""
 _GENERATED_NAME = re.compile(r"node_\w+_\d+")
 
 
@@ -80,9 +84,10 @@ def write_model(model: ir.Model, path: Path) -> list[Path]:
     origin: Origin | None = model.meta.get(ORIGIN)
     size = proto.ByteSize() + sum(tensor.nbytes for tensor in tensors)
     if tensors and (size > MAX_INLINE_BYTES or (origin and len(origin.files) > 1)):
-        data = _write_external(proto, tensors, path)
+        weights = _inline_shape_operands(proto, _stubs(proto, tensors))
+        data = [_write_external(weights, path)] if weights else []
         path.write_bytes(proto.SerializeToString())
-        return [data, path]
+        return [*data, path]
     with path.open("wb") as file:
         _write_inline(proto, tensors, file)
     return [path]
@@ -167,9 +172,7 @@ def _drop_additions(body: Body, origin: Origin) -> None:
         body.value_info.extend(kept)
 
 
-def _stubs(
-    proto: onnx.ModelProto, tensors: Sequence[ir.TensorProtocol]
-) -> list[tuple[onnx.TensorProto, ir.TensorProtocol]]:
+def _stubs(proto: onnx.ModelProto, tensors: Sequence[ir.TensorProtocol]) -> list[_Stub]:
     found = (tensor for body, _ in proto_bodies(proto) for tensor in proto_tensors(body))
     stubs = (tensor for tensor in found if len(tensor.raw_data) == wire.LARGE_BYTES)
     return [(stub, tensors[int.from_bytes(stub.raw_data, "little")]) for stub in stubs]
@@ -193,9 +196,26 @@ def _write_inline(
             _stream(piece, file.write)  # type: ignore[arg-type]
 
 
-def _write_external(
-    proto: onnx.ModelProto, tensors: Sequence[ir.TensorProtocol], path: Path
-) -> Path:
+def _inline_shape_operands(proto: onnx.ModelProto, stubs: list[_Stub]) -> list[_Stub]:
+    """Put into `proto` the tensors that shape inference may read. Returns the other stubs.
+
+    A model does not load if one of those is external. They are the lists of integers, which any
+    operator may take as sizes, and the indices of a OneHot.
+    """
+    nodes = (node for body, _ in proto_bodies(proto) for node in body.node)
+    indices = {name for node in nodes if node.op_type == "OneHot" for name in node.input[:1]}
+    weights, room = [], MAX_INLINE_BYTES - proto.ByteSize()
+    for stub, tensor in stubs:
+        is_list = tensor.dtype in _SIZE_TYPES and len(tensor.shape) == 1
+        if (is_list or stub.name in indices) and tensor.nbytes <= min(room, _MAX_OPERAND_BYTES):
+            stub.raw_data = tensor.tobytes()
+            room -= tensor.nbytes
+        else:
+            weights.append((stub, tensor))
+    return weights
+
+
+def _write_external(stubs: Sequence[_Stub], path: Path) -> Path:
     digest, spans = hashlib.sha256(), []
     with path.open("wb") as file:
 
@@ -203,7 +223,7 @@ def _write_external(
             digest.update(data)
             file.write(data)
 
-        for stub, tensor in _stubs(proto, tensors):
+        for stub, tensor in stubs:
             # Aligned tensors can be used where they are mapped. The padding stays under 1%.
             alignment = _PAGE_BYTES if tensor.nbytes >= 256 * _PAGE_BYTES else 8
             write(bytes(-file.tell() % alignment))

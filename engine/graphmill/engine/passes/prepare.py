@@ -5,16 +5,20 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from graphmill.engine.errors import ModelError, unknown_name
-from graphmill.engine.model.graphs import all_graphs, sort_model
+from graphmill.engine.model.graphs import sort_model
 from graphmill.engine.passes.opsets import OpsetBlocked, raise_opset
 from graphmill.engine.settings import Settings
+from graphmill.engine.shapes.declarations import declare_proved_shapes
+from graphmill.engine.shapes.inference import Shapes
 
 _FIRST_OVERRIDABLE_IR = 4
 """Before this IR version every weight is listed as an input, though none can be fed."""
+RESIZED = "graphmill.resized"
+"""Set in `model.meta` once an input's size has been fixed, so that the outputs' sizes follow."""
 
 
 def prepare(load: Callable[[], ir.Model], settings: Settings) -> tuple[ir.Model, list[str]]:
-    """The model sorted, with the dimensions and opset asked for; and what could not be done."""
+    """Load and sort the model, fix its dimensions and raise its opset. Also returns warnings."""
     opset, notes = settings.opset, list[str]()
     while True:
         model = load()
@@ -25,7 +29,7 @@ def prepare(load: Callable[[], ir.Model], settings: Settings) -> tuple[ir.Model,
         graph = model.graph
         if model.ir_version < _FIRST_OVERRIDABLE_IR:
             graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
-        passed_over = _fix_dims(graph, settings.dims) if settings.dims else []
+        passed_over = _fix_dims(model, settings.dims) if settings.dims else []
         try:
             if opset:
                 raise_opset(model, opset)
@@ -39,6 +43,8 @@ def prepare(load: Callable[[], ir.Model], settings: Settings) -> tuple[ir.Model,
 
 
 def finish(model: ir.Model) -> None:
+    """Make the model ready to be saved."""
+    declare_proved_shapes(model, Shapes(model), refine_outputs=RESIZED in model.meta)
     if model.ir_version < _FIRST_OVERRIDABLE_IR:
         for value in model.graph.initializers.values():
             if (tensor := value.const_value) is not None and not value.is_graph_input():
@@ -49,15 +55,19 @@ def finish(model: ir.Model) -> None:
                 model.graph.inputs.append(value)
 
 
-def _fix_dims(graph: ir.Graph, sizes: dict[str, int]) -> list[str]:
-    """Says which names no input has. The models of a fleet differ, so that is no error."""
-    declared = (dim for value in graph.inputs for dim in value.shape or ())
+def _fix_dims(model: ir.Model, sizes: dict[str, int]) -> list[str]:
+    """Fix the named input dimensions. Returns a warning for each name that no input has.
+
+    Other axes of the same name are left to `finish`: an upscaler's output is often called
+    `height` too. A missing name is no error, because the models of a fleet differ.
+    """
+    declared = (dim for value in model.graph.inputs for dim in value.shape or ())
     names = {dim.value for dim in declared if not isinstance(dim, int) and dim.value}
     fixed = {name: sizes[name] for name in names & sizes.keys()}
-    inner = (value for g in all_graphs(graph) for node in g for value in node.outputs)
-    for value in (*graph.inputs, *inner):
+    for value in model.graph.inputs:
         if value.shape is not None and any(dim in fixed for dim in map(str, value.shape)):
             dims = [fixed.get(str(dim), dim) for dim in value.shape]
             denotations = [value.shape.get_denotation(axis) for axis in range(len(dims))]
             value.shape = ir.Shape(dims, denotations=denotations)
+            model.meta[RESIZED] = True
     return [str(unknown_name("dimension", name, names)) for name in sizes if name not in names]

@@ -7,22 +7,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
 MAX_TERMS = 32
 MAX_DEGREE = 8
+MAX_DEPTH = 64
+"""Symbols nested more deeply than this are not taken apart, which takes recursion."""
 Bounds = tuple[float, float]
 
 
 class Symbol:
     """An integer known only at run time: a named size, an unknown, or `kind(*args)`."""
 
-    __slots__ = ("__weakref__", "args", "bounds", "is_size", "kind")
+    __slots__ = ("__weakref__", "args", "bounds", "by_name", "depth", "is_size", "kind")
 
     def __init__(self, kind: str, args: frozenset[Dim] | tuple[Dim, ...], bounds: Bounds) -> None:
         self.kind, self.args, self.bounds = kind, args, bounds
         self.is_size: bool = kind != "data" and all(map(is_size, args))
+        inner = (symbol for arg in args for monomial in _terms(arg) for symbol in monomial)
+        self.depth: int = 1 + max((symbol.depth for symbol in inner), default=0)
+        self.by_name: Dim | None = None  # the cache of `by_name`
 
     def __repr__(self) -> str:
         args = map(str, self.args) if isinstance(self.args, tuple) else sorted(map(str, self.args))
@@ -145,6 +151,11 @@ def _origins(dim: Dim) -> set[Symbol] | None:
     return found
 
 
+def depends_only_on_inputs(dim: Dim) -> bool:
+    """Whether the sizes of the model's inputs decide `dim`."""
+    return _origins(dim) is not None
+
+
 def are_independent(a: Dim, b: Dim) -> bool:
     """Whether no input dimension has a say in both."""
     first, second = _origins(a), _origins(b)
@@ -263,7 +274,7 @@ def is_zero_with(a: Dim, b: Dim) -> bool:
 
 def unless_zero(a: Dim, otherwise: Dim) -> Dim:
     """The size `a`, or `otherwise` where that is 0."""
-    return _symbol("or", (a, otherwise), (0, math.inf))
+    return a if a == otherwise else _symbol("or", (a, otherwise), (0, math.inf))
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -299,3 +310,28 @@ def size_at(dim: Dim, sizes: Mapping[str, int]) -> int | None:
             factor *= size
         total += factor
     return total
+
+
+_CONSTRUCTORS: dict[str, Callable[[Dim, Dim], Dim]] = {
+    "min": minimum,
+    "max": maximum,
+    "or": unless_zero,
+    "div": lambda a, b: unknown() if at_least(0, b) else floor_divide(a, b),
+    "broadcast": broadcast,
+}
+
+
+def by_name(dim: Dim) -> Dim:
+    """What `dim` would be if input dimensions of the same name were equal, as runtimes assume."""
+
+    def renamed(symbol: Symbol) -> Dim:
+        if symbol.by_name is None:
+            if symbol.kind in _CONSTRUCTORS and symbol.depth <= MAX_DEPTH:
+                symbol.by_name = reduce(_CONSTRUCTORS[symbol.kind], map(by_name, symbol.args))
+            elif symbol.kind.startswith("$"):
+                symbol.by_name = named(symbol.kind[1:])
+            else:
+                symbol.by_name = Poly({(symbol,): 1})
+        return symbol.by_name
+
+    return sum(factor * product(map(renamed, monomial)) for monomial, factor in _terms(dim).items())
