@@ -13,6 +13,7 @@ from graphmill.engine.model.constants import derived
 from graphmill.engine.model.graphs import subgraphs, walk
 from graphmill.engine.model.operators import refers_to_caller
 from graphmill.engine.runtime.sessions import open_session
+from graphmill.engine.runtime.submodel import submodel
 from graphmill.engine.shapes.moves import MOVES, check_indices
 from graphmill.engine.shapes.site import Array, Fact, Site, Unknown, static
 
@@ -135,17 +136,9 @@ def _in_onnxruntime(
 ) -> list[ir.TensorProtocol | None]:
     node = site.node
     wanted = [value.name for value in node.outputs if value.name]
-    graph = onnx.GraphProto(
-        name="fold",
-        node=[ir.serde.serialize_node(node)],
-        output=[onnx.ValueInfoProto(name=name) for name in wanted],
-    )
-    for value, tensor in constants.items():
-        graph.initializer.append(ir.serde.serialize_tensor(tensor))
-        graph.initializer[-1].name = value.name or ""
-    opsets = [onnx.helper.make_opsetid(node.domain, site.opset or 1)]
-    version = max(4, onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True))
-    model = onnx.ModelProto(ir_version=version, opset_import=opsets, graph=graph)
+    named = {value.name or "": tensor for value, tensor in constants.items()}
+    opsets = {node.domain: site.opset or 1}
+    model = submodel([node], inputs={}, constants=named, outputs=wanted, opsets=opsets)
     try:
         session = open_session(model.SerializeToString())
         types = [output.type for output in session.get_outputs()]

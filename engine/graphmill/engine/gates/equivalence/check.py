@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 import onnx
 
 from graphmill.engine.gates.equivalence.comparison import Comparison, Run, differences
-from graphmill.engine.gates.equivalence.distance import Yardstick
 from graphmill.engine.gates.equivalence.interface import check_declared, check_interface
 from graphmill.engine.gates.equivalence.reference import Reference, Sample
 from graphmill.engine.gates.equivalence.segments import find_segments
@@ -27,6 +26,7 @@ from graphmill.engine.runtime.faults import Mismatch, RunError, Unverifiable
 from graphmill.engine.runtime.network import Network, seed_random
 from graphmill.engine.runtime.program import Program
 from graphmill.engine.runtime.sessions import check_library, open_session
+from graphmill.engine.runtime.tolerance import Tolerance
 from graphmill.engine.runtime.values import run_session, runtime_errors
 from graphmill.engine.settings import Settings
 
@@ -58,7 +58,7 @@ class Verifier:
         self.witness: Sample | None = None
         """The sample that was compared last: after a failure, the one that shows it."""
         self._path, self._settings, self._cleanup = source, settings, cleanup
-        self._yardstick = Yardstick(settings.verify.tolerance, settings.math != "safe")
+        self._tolerance = Tolerance(settings.verify.tolerance, settings.math != "safe")
 
     def check_file(self, path: Path, runners: Runners | None = None) -> Report:
         """Check a saved result, and whatever else `runners` can run."""
@@ -79,7 +79,7 @@ class Verifier:
     def _check(self, result: Network, path: Path | None, runners: Runners) -> Report:
         settings = self._settings
         check_interface(self.source, result, settings.dims)
-        segments = find_segments(self.source, result, self._yardstick)
+        segments = find_segments(self.source, result, self._tolerance)
         taps = [*segments.feeds, *segments.changed]
         try:
             self.reference = self.reference or Reference(self.source, settings, taps, self._cleanup)
@@ -89,7 +89,7 @@ class Verifier:
             raise
         reference = self.reference
         program = Program(result, settings.threads, settings.verify.libraries, reference.program)
-        comparison = Comparison(reference, program, segments, self._yardstick)
+        comparison = Comparison(reference, program, segments, self._tolerance)
         samples = sorted(reference.samples, key=lambda sample: sample is not self.witness)
         samples = samples if path else samples[:1]
         for self.witness in samples:
@@ -147,7 +147,7 @@ class Verifier:
             got = self._session(self._path)(sample.feeds)
         except RunError:
             return False
-        return self.source.is_random or not differences(self._yardstick, sample, got)
+        return self.source.is_random or not differences(self._tolerance, sample, got)
 
     def _open_seeded(self, like: Network, path: Path) -> "InferenceSession":
         """A session for an emitted file, whose random operators draw as those of `like` do."""

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from graphmill.engine.errors import ConfigError
-from graphmill.engine.gates.equivalence.distance import Distance, Yardstick, leaves, unrelated
+from graphmill.engine.gates.equivalence.noise import perturb
 from graphmill.engine.gates.equivalence.reference import Reference, Sample
 from graphmill.engine.gates.equivalence.segments import Segments
 from graphmill.engine.runtime.faults import Mismatch, RunError
 from graphmill.engine.runtime.program import Program
+from graphmill.engine.runtime.tolerance import Distance, Tolerance, incomparable, leaves
 from graphmill.engine.runtime.values import Feeds, Subset, is_float
 
 BLUR_TRIALS = 3
@@ -25,9 +26,9 @@ MAX_SENSITIVITY = 0.5
 Run = Callable[[Feeds], Mapping[str, Any]]
 
 
-def differences(yardstick: Yardstick, sample: Sample, got: Feeds) -> dict[str, Distance]:
+def differences(tolerance: Tolerance, sample: Sample, got: Feeds) -> dict[str, Distance]:
     """Those of `got` that are not the source's values, within the tolerance."""
-    distances = {name: yardstick.distance(sample.values[name], got[name]) for name in got}
+    distances = {name: tolerance.distance(sample.values[name], got[name]) for name in got}
     return {name: distance for name, distance in distances.items() if distance.text}
 
 
@@ -38,7 +39,7 @@ class Comparison:
     reference: Reference
     program: Program
     cut: Segments
-    yardstick: Yardstick
+    tolerance: Tolerance
     doubts: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     renamed: Mismatch | None = None
@@ -69,7 +70,7 @@ class Comparison:
         except RunError as error:
             first = next(iter(network.outputs))
             raise self.renamed or Mismatch(first, f"the result does not run: {error}") from None
-        distances = differences(self.yardstick, sample, got)
+        distances = differences(self.tolerance, sample, got)
         if distances and self.renamed:
             raise self.renamed
         for name, is_wrong in self._unexplained(distances, sample.feeds, sample):
@@ -87,7 +88,7 @@ class Comparison:
                 raise
             except Exception as error:
                 raise Mismatch(label, f"{label} does not run: {error!r:.300}") from None
-            distances = differences(self.yardstick, sample, got)
+            distances = differences(self.tolerance, sample, got)
             for name, is_wrong in self._unexplained(distances, sample.feeds, sample):
                 if is_wrong:
                     raise Mismatch(label, f"{label}: output {name!r} {distances[name].text}")
@@ -103,11 +104,11 @@ class Comparison:
         try:
             for name, value in self.program.run(given, names):
                 del pending[name]
-                if (distance := self.yardstick.distance(sample.values[name], value)).text:
+                if (distance := self.tolerance.distance(sample.values[name], value)).text:
                     yield name, distance
         except RunError as error:
             if len(left := list(pending)) == 1:
-                yield left[0], unrelated(f"cannot be computed: {error}")
+                yield left[0], incomparable(f"cannot be computed: {error}")
                 return
             yield from self._wrong_segments(given, left[: len(left) // 2], sample)
             yield from self._wrong_segments(given, left[len(left) // 2 :], sample)
@@ -121,11 +122,11 @@ class Comparison:
         """
         allowed = dict.fromkeys(distances, 0.0)
         for trial in range(BLUR_TRIALS):
-            blur = partial(self.yardstick.blur, rng=np.random.default_rng(trial))
+            blur = partial(perturb, rng=np.random.default_rng(trial))
             left = [name for name in distances if distances[name].error > allowed[name]]
             with suppress(RunError):
                 for name, value in self.reference.program.run(given, left, blur):
-                    moved = self.yardstick.distance(sample.values[name], value).error
+                    moved = self.tolerance.distance(sample.values[name], value).error
                     allowed[name] = max(allowed[name], MARGIN * moved)
         for name, distance in distances.items():
             if distance.error > min(allowed[name], MAX_SENSITIVITY):

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.engine.gates.equivalence.distance import leaves
 from graphmill.engine.runtime.faults import RunError, TimedOut, Unverifiable
 from graphmill.engine.runtime.generate import Style, generate, overrides
 from graphmill.engine.runtime.network import Network
@@ -16,6 +15,7 @@ from graphmill.engine.runtime.program import Program
 from graphmill.engine.runtime.roles import find_roles
 from graphmill.engine.runtime.samples import read_sample, sample_paths
 from graphmill.engine.runtime.sizes import SCALES, Scale, Shapes, Sizer
+from graphmill.engine.runtime.tolerance import leaves
 from graphmill.engine.runtime.values import Feeds, Store, Subset, is_float
 from graphmill.engine.settings import Settings
 

@@ -10,10 +10,10 @@ import onnx
 import onnx_ir as ir
 
 from graphmill.engine.gates.equivalence.check import Verifier
-from graphmill.engine.gates.equivalence.distance import Yardstick
 from graphmill.engine.gates.equivalence.segments import find_segments
 from graphmill.engine.runtime.faults import RunError
 from graphmill.engine.runtime.network import Network, Step
+from graphmill.engine.runtime.tolerance import Tolerance
 from graphmill.engine.runtime.values import type_of
 
 MAX_BYTES = 64 << 20
@@ -23,7 +23,7 @@ MAX_BYTES = 64 << 20
 def reproducer(verifier: Verifier, before: Network, after: Network, value: str) -> bytes | None:
     """A zip of `before.onnx`, `after.onnx` and `inputs.npz`, if the fault lies in a small part."""
     reference, witness = verifier.reference, verifier.witness
-    segments = find_segments(before, after, Yardstick())
+    segments = find_segments(before, after, Tolerance())
     cuts = segments.cuts & verifier.source.varying
     readers = [name for step in after.steps if value in step.reads for name in step.makes]
     candidates = [value, *readers, *segments.changed]

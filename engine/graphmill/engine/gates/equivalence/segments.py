@@ -6,11 +6,11 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine.gates.equivalence.distance import Yardstick
 from graphmill.engine.model.tensors import chunks
 from graphmill.engine.model.wire import LARGE_BYTES
 from graphmill.engine.runtime.faults import Mismatch
 from graphmill.engine.runtime.network import Network, Step
+from graphmill.engine.runtime.tolerance import Tolerance
 
 _STRAY_SHARE = 0.1
 
@@ -27,7 +27,7 @@ class Segments:
     """A weight that differs with no visible reason. Samples may never reach the difference."""
 
 
-def find_segments(source: Network, result: Network, yardstick: Yardstick) -> Segments:
+def find_segments(source: Network, result: Network, tolerance: Tolerance) -> Segments:
     cuts = (source.varying & result.varying) - {""}
     alike = set(cuts)  # names that mean the same in both, if every changed cut checks out
     same_meaning = source.opsets.items() & result.opsets.items()
@@ -71,7 +71,7 @@ def find_segments(source: Network, result: Network, yardstick: Yardstick) -> Seg
         suspects += [(name, name, _STRAY_SHARE) for name in step.reads]
         for a, b, max_share in suspects:
             if not edited and a in source.constants and b in result.constants and not matches(a, b):
-                edited = _edit(b, source.constants[a], result.constants[b], max_share, yardstick)
+                edited = _edit(b, source.constants[a], result.constants[b], max_share, tolerance)
     changed += [n for n in result.outputs if n not in result.maker and not matches(n, n)]
     steps = [*source.needed(changed, cuts), *result.needed(changed, cuts)]
     feeds = dict.fromkeys(name for step in steps for name in step.reads if name in cuts)
@@ -97,12 +97,12 @@ def _edit(
     old: ir.TensorProtocol,
     new: ir.TensorProtocol,
     max_share: float,
-    yardstick: Yardstick,
+    tolerance: Tolerance,
 ) -> Mismatch | None:
     comparable = (old.dtype, old.shape) == (new.dtype, new.shape) and old.dtype.name != "STRING"
     if not comparable or old.nbytes < LARGE_BYTES:
         return None
-    distance = yardstick.distance(old.numpy(), new.numpy())
+    distance = tolerance.distance(old.numpy(), new.numpy())
     if not distance.text or distance.share > max_share:
         return None
     return Mismatch(name, f"weight {name!r} {distance.text}")

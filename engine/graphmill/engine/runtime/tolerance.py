@@ -1,4 +1,4 @@
-"""How far apart two values are, and how far apart they may be."""
+"""Comparing two values: how far apart they are, and how far apart they may be."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,93 +18,103 @@ _NOT_A_NUMBER = 1e30  # the error of a stray NaN: above any other, but below a w
 
 @dataclass(frozen=True)
 class Distance:
+    """How much a value differs from the one that was expected."""
+
     error: float
     """The largest relative error; for exact types, the share of elements that differ."""
+    mean_error: float
+    """The mean relative error, with no element counting for more than 1."""
     share: float
     """The share of nonzero elements that are beyond the tolerance."""
     text: str = ""
     """What differs. Empty within the tolerance."""
 
 
-SAME = Distance(0, 0)
+SAME = Distance(0, 0, 0)
 
 
-def unrelated(text: str) -> Distance:
-    return Distance(np.inf, 1, text)
+def incomparable(text: str) -> Distance:
+    """The distance between values of different types or shapes."""
+    return Distance(np.inf, 1, 1, text)
+
+
+def difference(want: Any, got: Any, tolerance: float | None = None) -> str | None:
+    """Say how `got` differs from `want`, as verification would. None if they agree."""
+    return Tolerance(tolerance).distance(want, got).text or None
 
 
 @dataclass(frozen=True)
-class Yardstick:
-    tolerance: float | None = None
+class Tolerance:
+    """The error that is allowed between two values."""
+
+    relative: float | None = None
     """Replaces the tolerance of each float type where it is larger."""
     assumes_finite: bool = False
     """Whether anything may stand where the source has NaN or an infinity."""
 
     def allowed(self, array: Array) -> float:
-        return max(TOLERANCE.get(dtype_name(array.dtype), 0), self.tolerance or 0)
+        return max(TOLERANCE.get(dtype_name(array.dtype), 0), self.relative or 0)
 
     def distance(self, want: Any, got: Any) -> Distance:
+        """Compare tensors, or sequences, maps or optionals of them."""
         wants, gots = list(leaves(want)), list(leaves(got))
         if len(wants) != len(gots):
-            return unrelated(f"has {len(gots)} items, not {len(wants)}")
+            return incomparable(f"has {len(gots)} items, not {len(wants)}")
         return max(
             map(self._tensors, wants, gots), key=lambda d: (bool(d.text), d.error), default=SAME
         )
 
-    def blur(self, value: Any, rng: np.random.Generator) -> Any:
-        """`value` with each float off by up to a quarter of its tolerance.
-
-        Whole numbers stay: they are masks, counts and indices far more often than rounded results.
-        """
-        if not is_float(value) or not value.size:
-            return value
-        wide = np.float64 if value.itemsize > 4 else np.float32
-        noise = rng.uniform(-1, 1, min(value.size, 8191)) * self.allowed(value) / 4
-        factors = np.resize((1 + noise).astype(wide), value.shape)
-        with np.errstate(all="ignore"):
-            exact = value.astype(wide, copy=False)
-            blurred = np.asarray(factors * exact).astype(value.dtype)
-            return np.where(np.isinf(blurred) | (exact == np.rint(exact)), value, blurred)
-
     def _tensors(self, want: Array, got: Array) -> Distance:
         if want.dtype != got.dtype and not {want.dtype.kind, got.dtype.kind} <= set("OUS"):
-            return unrelated(f"has type {got.dtype}, not {want.dtype}")
+            return incomparable(f"has type {got.dtype}, not {want.dtype}")
         if want.shape != got.shape:
-            return unrelated(f"has shape {list(got.shape)}, not {list(want.shape)}")
-        if not (unequal := int(np.count_nonzero(want != got))):
-            return SAME
+            return incomparable(f"has shape {list(got.shape)}, not {list(want.shape)}")
         if is_float(want):
             return self._floats(want.reshape(-1), got.reshape(-1))
+        if not (unequal := int(np.count_nonzero(want != got))):
+            return SAME
         share = unequal / want.size
-        return Distance(share, share, f"differs in {unequal:,} of {want.size:,} elements")
+        return Distance(share, share, share, f"differs in {unequal:,} of {want.size:,} elements")
 
     def _floats(self, want: Array, got: Array) -> Distance:
         """Errors count against each element's own size plus a typical small size."""
         wide: Any = np.float64 if want.itemsize > 4 else np.float32
-        typical = _typical(want[:: want.size // _SAMPLE | 1].astype(wide))
-        allowed, worst, place, beyond, nonzero = self.allowed(want), 0.0, 0, 0, 0
+        allowed, typical = self.allowed(want), None
+        worst, total, place, beyond, nonzero = 0.0, 0.0, 0, 0, 0
         for start in range(0, want.size, _BLOCK):
             a, b = (x[start : start + _BLOCK].astype(wide, copy=False) for x in (want, got))
-            with np.errstate(all="ignore"):
-                errors = np.abs(a - b) / (np.abs(a) + typical)
-            if not np.isfinite(errors.max()):
-                excused = (a == b) | (np.isnan(a) & np.isnan(b))
-                excused |= self.assumes_finite & ~np.isfinite(a)
-                errors = np.where(excused, 0, np.where(np.isfinite(errors), errors, _NOT_A_NUMBER))
-            beyond += int(np.count_nonzero(errors > allowed))
             nonzero += int(np.count_nonzero(a != 0))
+            if not (a != b).any():
+                continue
+            typical = typical or _typical(want[:: want.size // _SAMPLE | 1].astype(wide))
+            errors = self._errors(a, b, typical)
             if errors[at := int(errors.argmax())] > worst:
                 worst, place = float(errors[at]), start + at
+            if errors[at] > allowed:
+                beyond += int(np.count_nonzero(errors > allowed))
+            total += float((np.minimum(errors, 1) if errors[at] > 1 else errors).sum())
+        mean = total / (want.size or 1)
         if not beyond:
-            return Distance(worst, 0)
+            return Distance(worst, mean, 0)
         example = f"such as {float(got[place]):.6g} for {float(want[place]):.6g}"
         text = f"differs in {beyond:,} of {want.size:,} elements, {example}"
-        return Distance(worst, min(beyond / (nonzero or 1), 1), text)
+        return Distance(worst, mean, min(beyond / (nonzero or 1), 1), text)
+
+    def _errors(self, want: Array, got: Array, typical: Any) -> Array:
+        with np.errstate(all="ignore"):
+            errors: Array = np.abs(want - got) / (np.abs(want) + typical)
+        if np.isfinite(errors.max()):
+            return errors
+        excused = (want == got) | (np.isnan(want) & np.isnan(got))
+        excused |= self.assumes_finite & ~np.isfinite(want)
+        return np.where(excused, 0, np.where(np.isfinite(errors), errors, _NOT_A_NUMBER))
 
 
 def _typical(sample: Array) -> Any:
-    """Not the largest size, or a mask's -1e38 would hide any error beside it. Nor only a low
-    quantile, which in a sparse activation is the noise of a cancellation.
+    """A small size that is typical of a tensor's elements.
+
+    The largest size would let a mask's -1e38 hide any error beside it. A low quantile alone is,
+    in a sparse activation, only the noise of a cancellation.
     """
     sizes = np.sort(np.abs(sample[np.isfinite(sample) & (sample != 0)]))
     if not sizes.size:
