@@ -18,7 +18,7 @@ from graphmill.engine.model.tensors import chunks
 from graphmill.engine.one_model import Optimized, optimize
 from graphmill.engine.passes.context import Context, Retries
 from graphmill.engine.passes.registry import Registry, hookimpl, load_plugins
-from graphmill.engine.result import Judgement, PassReport, Result
+from graphmill.engine.result import Cost, Judgement, PassReport, Result, Timing
 from graphmill.engine.rewrite.builder import Builder, Ints, Value
 from graphmill.engine.rewrite.pattern import (
     CONSTANT,
@@ -60,6 +60,7 @@ __all__ = [
     "Builder",
     "ConfigError",
     "Context",
+    "Cost",
     "Dim",
     "Fact",
     "Group",
@@ -82,6 +83,7 @@ __all__ = [
     "Shapes",
     "Site",
     "Target",
+    "Timing",
     "Trial",
     "Unknown",
     "Value",

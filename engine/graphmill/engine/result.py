@@ -93,6 +93,53 @@ class Blame(BaseModel):
         return f"{rule}pass {self.pass_name} (plugin {self.plugin}) is wrong: {self.reason}"
 
 
+class Timing(BaseModel):
+    """The CPU time of one inference, for the source and for the result."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    workload: str
+    """`sample`, or for a decoder `prompt` and `token`."""
+    before_s: float
+    after_s: float
+    speedup_low: float
+    speedup_high: float
+    """Given the noise, the true speed-up lies from `speedup_low` to `speedup_high`."""
+
+    @property
+    def speedup(self) -> float:
+        return self.before_s / self.after_s
+
+    @property
+    def saved_s(self) -> float:
+        """Negative for a slower result, and 0 where the difference may be noise."""
+        return 0.0 if self.speedup_low <= 1 <= self.speedup_high else self.before_s - self.after_s
+
+
+class Cost(BaseModel):
+    """What the source and the result cost to serve in onnxruntime."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    timings: list[Timing] = Field(default_factory=list)
+    peak_bytes_before: int | None = None
+    peak_bytes_after: int | None = None
+    """Resident memory of a process that serves only this model."""
+    start_before_s: float | None = None
+    start_after_s: float | None = None
+    """CPU time to open a session."""
+    inputs: dict[str, list[int]] = Field(default_factory=dict)
+    """The shapes of the inputs that were timed."""
+    has_real_inputs: bool = False
+    problem: str | None = None
+    """Why some figures are missing."""
+
+    @property
+    def timing(self) -> Timing | None:
+        """The figure that totals use: for a decoder, that of one new token."""
+        return self.timings[-1] if self.timings else None
+
+
 class Result(BaseModel):
     """The outcome for one model. Node counts include subgraphs and leave out Constant nodes."""
 
@@ -120,6 +167,8 @@ class Result(BaseModel):
     nodes_after: int | None = None
     bytes_before: int | None = None
     bytes_after: int | None = None
+    cost: Cost | None = None
+    """Measured on request, and for the goals `latency` and `size`."""
     operators_before: dict[str, int] = Field(default_factory=dict)
     operators_after: dict[str, int] = Field(default_factory=dict)
     passes: list[PassReport] = Field(default_factory=list)

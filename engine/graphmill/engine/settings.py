@@ -86,6 +86,12 @@ class Settings(Options):
     verify: Verification = Field(default_factory=Verification)
     threads: PositiveInt = 1
     """CPUs that solvers and onnxruntime may use."""
+    measure: bool = False
+    """Measure what the source and the result cost to serve, though the goal is `exact`."""
+
+    @property
+    def is_measured(self) -> bool:
+        return self.measure or self.goal != "exact"
 
 
 _Parsed = TypeVar("_Parsed", bound=Options)

@@ -3,12 +3,12 @@
 import pytest
 
 from graphmill.engine.build import optimize_file
+from graphmill.engine.cost import measure_cost
 from graphmill.engine.result import PassReport
 from graphmill.engine.settings import Settings
 from graphmill.jobs.report.fleet import fleet_of
 from graphmill.jobs.report.publish import write_report
 from graphmill.jobs.state.runs import ModelResult
-from graphmill.jobs.tasks.timing import measure
 from tests.jobs.report.browser import chromium
 from tests.jobs.results import done, failed, large_runs, run_of
 from tests.jobs.rig import require
@@ -58,7 +58,7 @@ def test_a_real_result_shows_operators_rules_plans_and_times(show, fleet):
     chain = ("fold", "layout", "reshard", "inplace")
     settings = Settings(chain=chain, options={"layout": {"devices": 2}}, strict=True)
     result = optimize_file(source, output, settings)
-    result.passes.append(measure(source, output, settings))
+    result.cost = measure_cost(source, output, settings)
     model = ModelResult(**dict(result), name="team/a.onnx")
     page = show(run_of(model, failed("z.onnx", "timeout"), output=str(fleet.output)))
 

@@ -50,8 +50,10 @@ def _subchain(
     changes: dict[str, Any] = {"chain": chain}
     if phase != "exact":  # it starts from a file that already has these edits
         changes |= _defaults(*SOURCE_EDITS)
-    elif settings.goal != "exact":  # the goal is hidden, so that variants can share this phase
-        changes |= _defaults("goal", "max_loss") | {"target": Target.of(settings).name}
+    else:  # what concerns only later steps is hidden, so that variants can share this phase
+        changes |= _defaults("goal", "max_loss", "measure")
+        if settings.goal != "exact":
+            changes["target"] = Target.of(settings).name
     passes = {  # what a pass needs from an earlier phase has run already
         name: replace(step, needs=tuple(need for need in step.needs if need in names))
         for name, step in registry.passes.items()

@@ -72,6 +72,7 @@ settings_flags = _together(
     click.option("--require-verified", is_flag=True, help="Fail a model that is not verified."),
     click.option("--tolerance", type=float, help="The difference that verification allows."),
     click.option("--custom-ops", multiple=True, metavar="LIB.so", help="An operator library."),
+    click.option("--measure", is_flag=True, help="Measure CPU time and memory, before and after."),
     click.option("--strict", is_flag=True, help="Fail a model when a pass is rolled back."),
     click.option(
         "--threads", type=click.IntRange(1), metavar="N", help="CPUs for each model.  [default: 1]"
@@ -126,7 +127,7 @@ def take_settings(flags: dict[str, Any]) -> Settings:
         "dims": dict(_pair(text, "--dim", "NAME=SIZE") for text in _names(flags.pop("dims"))),
         "verify": given(verify),
         **{name: flags.pop(name) for name in ("opset", "math", "strict", "threads")},
-        **{name: flags.pop(name) for name in ("goal", "max_loss", "target")},
+        **{name: flags.pop(name) for name in ("goal", "max_loss", "target", "measure")},
     }
     return parse_options(Settings, given(values), "settings")
 

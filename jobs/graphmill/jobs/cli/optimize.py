@@ -20,7 +20,7 @@ from graphmill.jobs.redaction import redact
 from graphmill.jobs.wording import outcome_text, print_json, say, warnings_of
 
 if TYPE_CHECKING:
-    from graphmill.engine.result import Result
+    from graphmill.engine.result import Cost, Result
     from graphmill.engine.settings import Settings
 
 
@@ -69,14 +69,26 @@ def _optimize_in_child(
     source: Path, output: Path, settings: Settings, plugins: Sequence[str]
 ) -> Result:
     """Optimize one file. A crash is a failed result, and leaves the earlier output as it was."""
-    from graphmill.engine.result import Cause, Result
+    from graphmill.engine.result import Cause, Cost, Result
 
     try:
-        return in_child(partial(_optimize, source, output, settings, plugins))
+        result = in_child(partial(_optimize, source, output, settings, plugins))
     except Crashed as crash:
         return Result(source=str(source), status="failed", cause=Cause.CRASH, error=str(crash))
     finally:
         remove_abandoned(output.parent, STAGING_PREFIX)
+    if settings.is_measured and result.status == "done":
+        try:
+            result.cost = in_child(partial(_measure, source, output, settings))
+        except Crashed as crash:
+            result.cost = Cost(problem=str(crash))
+    return result
+
+
+def _measure(source: Path, output: Path, settings: Settings) -> Cost:
+    from graphmill.engine.cost import measure_cost
+
+    return measure_cost(source, output, settings)
 
 
 def _optimize(source: Path, output: Path, settings: Settings, plugins: Sequence[str]) -> Result:

@@ -109,8 +109,6 @@ class Terms(Settings):
     limits: Limits = Field(default_factory=Limits)
     on_failure: OnFailure = "keep"
     """Keep the last result, copy the source, or omit the model from the output."""
-    measure: bool = False
-    """Time the source and the result in onnxruntime, for the report."""
 
     @model_validator(mode="before")
     @classmethod

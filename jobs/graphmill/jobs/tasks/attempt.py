@@ -6,7 +6,7 @@ from pathlib import Path
 from posixpath import basename, dirname, join, normpath
 from typing import Any
 
-from graphmill.engine.result import Cause, PassReport, Result
+from graphmill.engine.result import Cause, Cost, Result
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.state.claim import Claim
 from graphmill.jobs.state.queue import Commit, Failure
@@ -134,10 +134,8 @@ class Attempt:
         )
         result = Result.model_validate(reply)
         result.source = self._task.source
-        if self._terms.measure and result.status == "done":
-            result.passes.append(
-                self._measure(source=str(source), output=str(output), settings=settings)
-            )
+        if self._terms.is_measured and result.status == "done":
+            result.cost = self._measure(source=str(source), output=str(output), settings=settings)
 
         def shown(text: str | None) -> Any:
             return text and redact(text.replace(str(self._scratch / "in"), self._task.root))
@@ -148,12 +146,12 @@ class Attempt:
             report.error, report.warnings = shown(report.error), [*map(shown, report.warnings)]
         return result
 
-    def _measure(self, **request: Any) -> PassReport:
+    def _measure(self, **request: Any) -> Cost:
         """In a child of its own, so that a crash or a limit costs the figures and not the model."""
         try:
-            return PassReport.model_validate(self._call(call="measure", **request))
+            return Cost.model_validate(self._call(call="measure", **request))
         except Setback as setback:
-            return PassReport(name="measure", warnings=[f"not measured: {setback}"])
+            return Cost(problem=str(setback))
 
     def _attachment(self, path: str) -> str:
         attachment = self._task.recipe.attachments[path]

@@ -64,10 +64,10 @@ def _external_files(request: dict[str, Any], _: Registry) -> Any:
 
 
 def _measure(request: dict[str, Any], _: Registry) -> Any:
-    from graphmill.jobs.tasks.timing import measure
+    from graphmill.engine.cost import measure_cost
 
     settings = Settings.model_validate(request["settings"])
-    return measure(Path(request["source"]), Path(request["output"]), settings).model_dump()
+    return measure_cost(Path(request["source"]), Path(request["output"]), settings).model_dump()
 
 
 def _describe(_: dict[str, Any], registry: Registry) -> Any:

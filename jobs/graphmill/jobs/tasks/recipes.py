@@ -55,7 +55,6 @@ class Recipes:
                 self._attached[path] = _attach(path)
         # Attachments count by content, since their paths change with each `ray job submit`.
         plain = settings.model_dump(mode="json", exclude={"verify": {"inputs", "libraries"}})
-        plain |= {"measure": True} if terms.measure else {}
         return Recipe(
             terms,
             digest_of(plain, self._key_versions, [self._attached[path][1] for path in paths]),
