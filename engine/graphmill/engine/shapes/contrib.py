@@ -47,6 +47,11 @@ def _fused_matmul(site: Site) -> Fact:
     return Fact(site.fact().dtype, (*broadcast_shapes(a[:-2], b[:-2]), rows, columns))
 
 
+def _matmul_bnb4(site: Site) -> Fact:
+    columns = site.attr("K" if site.attr("transB") == 0 else "N")
+    return Fact(site.fact().dtype, (*site.shape()[:-1], columns))
+
+
 def _quantized_pair(site: Site) -> Fact:
     return Fact(site.fact().dtype, broadcast_shapes(site.shape(0), site.shape(3)))
 
@@ -66,6 +71,7 @@ _MICROSOFT: dict[str, ShapeRule] = {
     "FusedConv": _fused_conv,
     "FusedMatMul": _fused_matmul,
     "GroupQueryAttention": _group_query_attention,
+    "MatMulBnb4": _matmul_bnb4,
     "MatMulIntegerToFloat": lambda site: Fact(site.fact(2).dtype, matmul(site)),
     "MatMulNBits": lambda site: Fact(site.fact().dtype, (*site.shape()[:-1], site.attr("N"))),
     "MultiHeadAttention": _multi_head_attention,

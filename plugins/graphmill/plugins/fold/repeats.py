@@ -39,11 +39,11 @@ def _digest(tensor: ir.TensorProtocol) -> bytes:
     return digest.digest()
 
 
-def _first_like(b: Builder, value: Value, tensor: ir.TensorProtocol) -> Value:
-    """The first initializer met with the same contents; only look-alikes are read in full."""
+def first_like(b: Builder, value: Value, tensor: ir.TensorProtocol, scope: object) -> Value:
+    """The first initializer met in `scope` with the same contents. Reads only look-alikes whole."""
     firsts: dict[Any, Value] = b.memo.setdefault("merge-weights", {})
     digested: dict[Any, dict[bytes, Value]] = b.memo.setdefault("merge-weights-digests", {})
-    key: Any = (value.graph, tensor.dtype, b.shape(value), _glimpse(tensor))
+    key: Any = (scope, tensor.dtype, b.shape(value), _glimpse(tensor))
     if (first := firsts.setdefault(key, value)) is value:
         return value
     if key not in digested:
@@ -62,7 +62,7 @@ def merge_weights(b: Builder) -> Replacement:
         seen.add(value)
         tensor = b.fact(value).tensor
         if tensor is not None and not isinstance(tensor, ir.LazyTensor):
-            replaced[value] = _first_like(b, value, tensor)
+            replaced[value] = first_like(b, value, tensor, value.graph)
     return {old: new for old, new in replaced.items() if new is not old} or None
 
 

@@ -3,6 +3,7 @@
 from graphmill.engine import Registry, hookimpl
 from graphmill.plugins.patterns import (
     elementwise,
+    neutral,
     pieces,
     products,
     sequences,
@@ -14,7 +15,18 @@ from graphmill.plugins.patterns import (
 from graphmill.plugins.patterns.fusions import activations, attention, heads, norms, rotary
 
 _FUSIONS = (norms, activations, rotary, attention, heads)
-_FAMILIES = (*_FUSIONS, views, products, transposes, pieces, sequences, elementwise, weights, sizes)
+_FAMILIES = (
+    *_FUSIONS,
+    neutral,
+    views,
+    products,
+    transposes,
+    pieces,
+    sequences,
+    elementwise,
+    weights,
+    sizes,
+)
 
 
 @hookimpl
