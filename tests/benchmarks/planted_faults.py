@@ -18,7 +18,7 @@ import numpy as np
 from graphmill.engine import Settings, load_plugins, open_session
 from graphmill.engine.build import optimize_file
 from graphmill.engine.model.load import load_model
-from graphmill.engine.model.save import save_model
+from graphmill.engine.model.publish import save_model
 from graphmill.engine.passes.chain import run_chain
 from tests.engine.gates.equivalence import planting
 

@@ -4,24 +4,29 @@ Each phase of the chain makes one candidate, as a file. The exact phase starts f
 each later phase from the last candidate that the gates accepted, or else from the exact one.
 """
 
+import hashlib
+import pickle
 import shutil
 import tempfile
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graphmill.engine.errors import ConfigError, ModelError, UnverifiedError, WrongResultError
+from graphmill.engine.files import atomic_write
 from graphmill.engine.gates.candidate import Candidate
 from graphmill.engine.gates.panel import judge_candidate
 from graphmill.engine.gates.trial import Trial
-from graphmill.engine.model.save import publish, staging
+from graphmill.engine.model.load import load_model
+from graphmill.engine.model.publish import publish, staging
+from graphmill.engine.model.save import write_model
 from graphmill.engine.passes.chain import PassFailed, plan_chain
 from graphmill.engine.passes.context import Retries
 from graphmill.engine.passes.phases import Subchain, split_chain
 from graphmill.engine.passes.registry import Registry, load_plugins
 from graphmill.engine.result import Cause, Result
 from graphmill.engine.runtime.target import Target
-from graphmill.engine.settings import Settings
+from graphmill.engine.settings import Settings, stage_names
 
 MAX_TRIES = 6
 """Candidates that one phase may offer to the gates."""
@@ -36,24 +41,18 @@ _CAUSES = {
 }
 
 
-@dataclass
-class SharedWork:
-    """Exact candidates that several variants of one model can start from."""
-
-    folder: Path
-    candidates: dict[tuple[Path, str, str], Candidate] = field(default_factory=dict)
-
-
 def optimize_file(
     source: Path,
     output: Path,
     settings: Settings,
     registry: Registry | None = None,
-    shared: SharedWork | None = None,
+    shared: Path | None = None,
 ) -> Result:
     """Optimize the model at `source` and publish it at `output`, unless it fails.
 
     Raises only ConfigError. A fault of the model is a result with the status `failed`.
+    Calls that are given the same private folder as `shared`, one after another, run the exact phase
+    only once for each source and settings.
     """
     source, output, registry = Path(source), Path(output), registry or load_plugins()
     plan_chain(settings, registry)
@@ -92,7 +91,7 @@ class _Build:
     registry: Registry
     result: Result
     folder: Path
-    shared: SharedWork | None
+    shared: Path | None
 
     def run(self) -> None:
         first, *later = split_chain(self.settings, self.registry)
@@ -118,12 +117,21 @@ class _Build:
     def _make_exact(self, subchain: Subchain) -> Candidate:
         if self.shared is None:
             return self._make(self.source, subchain)
-        key = self.source, self.output.name, subchain.settings.model_dump_json()
-        if key in self.shared.candidates:
-            self._record(self.shared.candidates[key])
-        else:
-            self.shared.candidates[key] = self._make(self.source, subchain, self.shared.folder)
-        return self.shared.candidates[key]
+        # The later phases' options do not change this one.
+        names = {name for stage in subchain.settings.chain for name in stage_names(stage)}
+        options = {name: v for name, v in subchain.settings.options.items() if name in names}
+        settings = subchain.settings.model_copy(update={"options": options, "gates": ()})
+        key = hashlib.sha256(repr((self.source, settings)).encode()).hexdigest()
+        if (note := self.shared / f"{key}.pickle").exists():
+            candidate: Candidate = pickle.loads(note.read_bytes())
+            # Emitted files are named after their model, and may name it inside.
+            if candidate.path.name == self.output.name or not candidate.emitted:
+                self._record(candidate)
+                return candidate
+        candidate = self._make(self.source, subchain, self.shared)
+        with atomic_write(note) as draft:
+            draft.write_bytes(pickle.dumps(candidate))
+        return candidate
 
     def _improve(self, parent: Candidate, subchain: Subchain, trial: Trial) -> Candidate | None:
         """The first candidate of this phase that the gates accept, if there is one."""
@@ -198,14 +206,17 @@ class _Build:
         """Move the last candidate into place, with the files that its ancestors have emitted."""
         result, chosen = self.result, lineage[-1]
         folder = Path(tempfile.mkdtemp(dir=self.folder))
-        files = {}
+        files, is_renamed = {}, chosen.path.name != self.output.name  # shared by another variant
         for candidate in lineage:
             is_own = candidate.path.is_relative_to(self.folder)
-            for file in candidate.emitted + (chosen.model_files if candidate is chosen else []):
+            model = chosen.model_files if candidate is chosen and not is_renamed else []
+            for file in candidate.emitted + model:
                 files[file] = folder / file.relative_to(candidate.path.parent)
                 files[file].parent.mkdir(parents=True, exist_ok=True)
                 (shutil.move if is_own else shutil.copy)(file, files[file])
         ordered = list(dict.fromkeys(files.values()))
+        if is_renamed:
+            ordered += write_model(load_model(chosen.path), folder / self.output.name)
         published = publish(ordered, folder, self.output, lineage[0].parent_files)
         result.output = str(self.output)
         result.files = [file.relative_to(self.output.parent).as_posix() for file in published]

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from graphmill.engine.build import optimize_file
 from graphmill.engine.errors import ModelError
+from graphmill.engine.model.external import data_files
 from graphmill.engine.model.load import MAX_FILE_BYTES
 from graphmill.engine.model.protos import proto_bodies, proto_tensors
 from graphmill.engine.model.save import write_model
@@ -91,7 +92,7 @@ def optimize(
         emitted = {
             name.removeprefix(target.stem): Path(folder, name).read_bytes()
             for name in result.files
-            if not name.startswith(target.name)
+            if name not in (target.name, *data_files(target))
         }
         result.output, result.files = None, []
         proto = onnx.load(target)

@@ -12,8 +12,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 from graphmill.engine import ModelError, open_session
 from graphmill.engine.model import save
-from graphmill.engine.model.load import external_files, load_model
-from graphmill.engine.model.save import save_model
+from graphmill.engine.model.external import data_files
+from graphmill.engine.model.load import load_model
+from graphmill.engine.model.publish import save_model
 from graphmill.engine.model.tensors import StoredTensor
 from graphmill.engine.testing import parse_model
 
@@ -93,9 +94,10 @@ def test_nothing_is_lost_or_added(build, tmp_path):
 @pytest.mark.parametrize("one_file", [True, False])
 def test_external_data_stays_external_wherever_it_is(one_file, tmp_path):
     options = {"all_tensors_to_one_file": one_file, "convert_attribute": True, "size_threshold": 0}
-    data, path = round_trip(nested(), tmp_path, save_as_external_data=True, **options)
-    assert len(external_files(tmp_path / "in.onnx")) == (1 if one_file else 3)
-    assert external_files(path) == [data.name] and data.stat().st_size == 3 * WEIGHT.nbytes
+    *data, path = round_trip(nested(), tmp_path, save_as_external_data=True, **options)
+    assert len(data) == len(data_files(tmp_path / "in.onnx")) == (1 if one_file else 3)
+    assert data_files(path) == [file.name for file in data]
+    assert sum(file.stat().st_size for file in data) == 3 * WEIGHT.nbytes
     feeds = {"x": np.zeros((64, 64), np.float32), "c": np.array(True)}
     np.testing.assert_array_equal(open_session(path).run(None, feeds)[0], 7 * WEIGHT)
 
@@ -149,15 +151,10 @@ def test_a_lazy_weight_is_computed_once_and_checked(tmp_path):
     np.testing.assert_array_equal(saved, WEIGHT.T)
 
 
-def test_data_goes_external_near_the_limit_and_is_named_by_content(tmp_path, monkeypatch):
+def test_data_goes_external_near_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(save, "MAX_INLINE_BYTES", WEIGHT.nbytes)
-    first, _ = round_trip(weighted(), tmp_path)
-    assert round_trip(weighted(), tmp_path)[0] == first
-    second, path = round_trip(weighted(-WEIGHT), tmp_path)
-    assert second != first and sorted(path.parent.iterdir()) == [path, second]
-    np.testing.assert_array_equal(
-        numpy_helper.to_array(onnx.load(path).graph.initializer[0]), -WEIGHT
-    )
+    data, _ = round_trip(weighted(), tmp_path)
+    assert (data.name, data.read_bytes()) == ("m.onnx_data", WEIGHT.tobytes())
 
 
 def test_data_in_several_blocks_is_left_to_protobuf(tmp_path):

@@ -66,7 +66,6 @@ def test_a_source_that_goes_a_b_a(fleet):
         fleet.add("m", seed=seed, data="weights")
         assert run(fleet) == {"m": "done"}
         fleet.assert_published("m")
-    assert "weights" not in files_in(fleet.output)
 
 
 @pytest.mark.parametrize("fault", ["", "segfault"], ids=["optimized", "copied"])

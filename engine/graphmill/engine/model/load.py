@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import onnx
 import onnx_ir as ir
@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 from graphmill.engine.errors import ModelError
 from graphmill.engine.model import wire
+from graphmill.engine.model.external import relative_name
 from graphmill.engine.model.protos import Body, Outline, hide, proto_bodies, proto_tensors
 from graphmill.engine.model.tensors import DataFile, StoredTensor, replace_tensors
 from graphmill.engine.model.validate import check_model, impostor
@@ -30,6 +31,8 @@ class Origin:
 
     files: list[DataFile] = field(default_factory=list)
     """The model's file, then its external data."""
+    data: dict[str, DataFile] = field(default_factory=dict)
+    """The external data by name, relative to the model's folder."""
     node_names: set[str] = field(default_factory=set)
     described: set[str] = field(default_factory=set)
     """Values with a `value_info`."""
@@ -52,6 +55,7 @@ def load_model(path: Path) -> ir.Model:
             raise ModelError(f"the model is invalid: {cause!s:.200}") from None
         replace_tensors(model, source.attach)
         origin.files = list(dict.fromkeys([source.file, *source.external.values()]))
+        origin.data = {relative_name(name): file for name, file in source.external.items()}
         model.meta[ORIGIN] = origin
         return model
 
@@ -66,16 +70,6 @@ def read_outline(path: Path) -> Outline:
             return source.attach(ir.serde.deserialize_tensor(proto))
 
     return Outline(source.proto, tensor)
-
-
-def external_files(path: Path) -> list[str]:
-    """Where the model keeps its external data, relative to its folder. Reads no weights."""
-    with _naming(path):
-        proto, _ = _parse(_find(Path(path)))
-        tensors = (tensor for body, _ in proto_bodies(proto) for tensor in proto_tensors(body))
-        stored = (t for t in tensors if t.data_location == onnx.TensorProto.EXTERNAL)
-        entries = (entry for tensor in stored for entry in tensor.external_data)
-        return sorted({_relative(entry.value) for entry in entries if entry.key == "location"})
 
 
 def source_files(model: ir.Model) -> list[DataFile]:
@@ -189,18 +183,9 @@ def _check_tensors(body: Body, spliced: bool) -> None:
             raise ModelError(f"the data of tensor {tensor.name!r} does not fit its shape")
 
 
-def _relative(location: str) -> str:
-    if not isinstance(location, str):  # protobuf hands back bytes that are not UTF-8
-        raise ModelError("the name of its external data is not text")
-    path = PurePosixPath(location.replace("\\", "/"))
-    if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in location:
-        raise ModelError(f"external data {location!r} is outside the model's folder")
-    return str(path)
-
-
 def _locate(model: Path, location: str) -> DataFile:
     """Links may lead to where the model's own link leads, or into a Hugging Face cache's blobs."""
-    name, folders = _relative(location), (model.parent.resolve(), model.resolve().parent)
+    name, folders = relative_name(location), (model.parent.resolve(), model.resolve().parent)
     snapshots = [folder for folder in folders[0].parents if folder.name == "snapshots"]
     blobs = [owner / "blobs" for folder in snapshots for owner in folder.parents[:2]]
     for folder in folders:

@@ -1,29 +1,23 @@
 """Saving a model, one tensor in memory at a time."""
 
-import hashlib
 import io
 import re
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import onnx
 import onnx_ir as ir
 
-from graphmill.engine.errors import ModelError
 from graphmill.engine.model import wire
+from graphmill.engine.model.external import names_after
 from graphmill.engine.model.load import (
     MAX_FILE_BYTES,
     ORIGIN,
     Origin,
-    external_files,
-    source_files,
 )
 from graphmill.engine.model.protos import Body, Outline, proto_bodies, proto_tensors, reveal
-from graphmill.engine.model.tensors import DataFile, chunks, replace_tensors
+from graphmill.engine.model.tensors import DataFile, StoredTensor, chunks, replace_tensors
 
 MAX_INLINE_BYTES = MAX_FILE_BYTES - 2**24
 _PAGE_BYTES = 4096
@@ -31,61 +25,20 @@ _SIZE_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 _MAX_OPERAND_BYTES = 1 << 24  # a longer list holds data: it would be the sizes of 2 million outputs
 _Stub = tuple[onnx.TensorProto, ir.TensorProtocol]
 """A placeholder in the model's protobuf, and the tensor that it stands for."""
+_CHUNK_NAME = re.compile(r"\.onnx_data(_\d+)?$")
 _GENERATED_NAME = re.compile(r"node_\w+_\d+")
 
 
-def save_model(model: ir.Model, path: Path) -> list[Path]:
-    """Write `model` atomically, and return the files written, with the model last.
-
-    Weights go to `PATH.<digest>.data` if the source had external data, or near 2 GiB. With its
-    digest in its name, one version's data is never read with another version's graph.
-    """
-    path = Path(path)
-    with staging(path) as folder:
-        return publish(write_model(model, folder / path.name), folder, path, source_files(model))
-
-
-@contextmanager
-def staging(path: Path) -> Iterator[Path]:
-    """A hidden folder from which files can be renamed to stand beside `path`."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".graphmill-", dir=path.parent) as folder:
-        yield Path(folder)
-
-
-def publish(
-    files: Sequence[Path], folder: Path, path: Path, read: Sequence[DataFile]
-) -> list[Path]:
-    """Move `files` from `folder` to stand beside `path`, in order.
-
-    Data that we wrote for the model replaced is dropped, unless it is among the files `read`.
-    """
-    superseded = []
-    with suppress(ModelError):
-        ours = re.compile(rf"{re.escape(path.name)}\.[0-9a-f]{{16}}\.data")
-        superseded = [path.with_name(name) for name in external_files(path) if ours.fullmatch(name)]
-    names = [file.relative_to(folder) for file in files]
-    for top in dict.fromkeys(name.parts[0] for name in names):
-        target = path.parent / top
-        if (folder / top).is_dir() and target.is_dir():
-            shutil.move(target, tempfile.mkdtemp(dir=folder))
-        (folder / top).replace(target)
-    published = [path.parent / name for name in names]
-    sources = {file.path.resolve() for file in read} if superseded else ()
-    for data in superseded:
-        if data not in published and data.resolve() not in sources:
-            data.unlink(missing_ok=True)
-    return published
-
-
 def write_model(model: ir.Model, path: Path) -> list[Path]:
-    """Write `model` in place, as `save_model` describes."""
+    """Write `model` in place, and return the files written, with the model last.
+
+    Weights stay external if the source's were, with its names and its split into files. They also
+    become external near protobuf's limit of 2 GiB.
+    """
     proto, tensors = _outline(model)
-    origin: Origin | None = model.meta.get(ORIGIN)
-    size = proto.ByteSize() + sum(tensor.nbytes for tensor in tensors)
-    if tensors and (size > MAX_INLINE_BYTES or (origin and len(origin.files) > 1)):
-        weights = _inline_shape_operands(proto, _stubs(proto, tensors))
-        data = [_write_external(weights, path)] if weights else []
+    origin: Origin = model.meta.get(ORIGIN) or Origin()
+    if origin.data or proto.ByteSize() + sum(t.nbytes for t in tensors) > MAX_INLINE_BYTES:
+        data = _write_external(_inline_shape_operands(proto, _stubs(proto, tensors)), origin, path)
         path.write_bytes(proto.SerializeToString())
         return [*data, path]
     with path.open("wb") as file:
@@ -215,27 +168,53 @@ def _inline_shape_operands(proto: onnx.ModelProto, stubs: list[_Stub]) -> list[_
     return weights
 
 
-def _write_external(stubs: Sequence[_Stub], path: Path) -> Path:
-    digest, spans = hashlib.sha256(), []
-    with path.open("wb") as file:
+def _write_external(stubs: Sequence[_Stub], origin: Origin, path: Path) -> list[Path]:
+    names = [f"{path.name}_data"]
+    if origin.data:
+        names = names_after(list(origin.data), origin.files[0].path.name, path.name)
+    written = []
+    for name, held in zip(names, _split(stubs, list(origin.data.values())), strict=True):
+        if not held:
+            continue
+        written.append(path.parent / name)
+        written[-1].parent.mkdir(parents=True, exist_ok=True)
+        with written[-1].open("wb") as file:
+            for stub, tensor in held:
+                # Aligned tensors can be used where they are mapped. The padding stays under 1%.
+                alignment = _PAGE_BYTES if tensor.nbytes >= 256 * _PAGE_BYTES else 8
+                file.write(bytes(-file.tell() % alignment))
+                stub.ClearField("raw_data")
+                stub.data_location = onnx.TensorProto.EXTERNAL
+                entries = {"location": name, "offset": file.tell(), "length": tensor.nbytes}
+                for key, value in entries.items():
+                    stub.external_data.add(key=key, value=str(value))
+                _stream(tensor, file.write)
+    return written
 
-        def write(data: bytes) -> None:
-            digest.update(data)
-            file.write(data)
 
-        for stub, tensor in stubs:
-            # Aligned tensors can be used where they are mapped. The padding stays under 1%.
-            alignment = _PAGE_BYTES if tensor.nbytes >= 256 * _PAGE_BYTES else 8
-            write(bytes(-file.tell() % alignment))
-            spans.append((stub, file.tell(), tensor.nbytes))
-            _stream(tensor, write)
-    data = path.replace(path.with_name(f"{path.name}.{digest.hexdigest()[:16]}.data"))
-    for stub, offset, length in spans:
-        stub.ClearField("raw_data")
-        stub.data_location = onnx.TensorProto.EXTERNAL
-        for key, value in (("location", data.name), ("offset", offset), ("length", length)):
-            stub.external_data.add(key=key, value=str(value))
-    return data
+def _split(stubs: Sequence[_Stub], files: Sequence[DataFile]) -> list[list[_Stub]]:
+    """Share the tensors among the source's data files, which loaders may limit in size.
+
+    An unchanged tensor stays in its file. Any other goes to the file that has the most room left.
+    """
+    if not files:
+        return [list(stubs)]
+    index = {file: at for at, file in enumerate(files)}
+    homes = [index.get(t.file) if isinstance(t, StoredTensor) else None for _, t in stubs]
+    held: list[list[_Stub]] = [[] for _ in files]
+    room = [file.size for file in files]
+    unchanged_first = sorted(
+        zip(homes, stubs, strict=True), key=lambda pair: (pair[0] is None, -pair[1][1].nbytes)
+    )
+    for home, stub in unchanged_first:
+        at = room.index(max(room)) if home is None else home
+        held[at].append(stub)
+        room[at] -= stub[1].nbytes
+    # Loaders are told how many numbered chunks to fetch, so none may be left empty.
+    for file, chunk in zip(files, held, strict=True):
+        if not chunk and _CHUNK_NAME.search(file.path.name) and len(most := max(held, key=len)) > 1:
+            chunk.append(most.pop())
+    return held
 
 
 def _stream(tensor: ir.TensorProtocol, write: Callable[[bytes], Any]) -> None:

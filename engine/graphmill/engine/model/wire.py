@@ -26,6 +26,15 @@ _CHILDREN = {
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph"},
 }
+_EXTERNAL_DATA, _ENTRY_KEY, _ENTRY_VALUE = 13, 1, 2
+# Sparse tensors may have external data too, although their payloads are never swapped.
+_TO_ANY_TENSOR = {
+    **_CHILDREN,
+    "graph": {**_CHILDREN["graph"], 15: "sparse"},
+    "attribute": {**_CHILDREN["attribute"], 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+    "tensor": {_EXTERNAL_DATA: "entry"},
+}
 
 
 class WireError(Exception):
@@ -56,6 +65,23 @@ class Field:
 def splice(file: BinaryIO, size: int, swap: Callable[[Field], Piece]) -> list[Piece]:
     """The model in `file`, with `swap(field)` as the raw data of each large tensor."""
     return _splice(file, "model", 0, size, swap, 0)
+
+
+def locations(
+    file: BinaryIO, end: int, kind: str = "model", start: int = 0, depth: int = 0
+) -> Iterator[bytes]:
+    """Yield the location of each tensor in the model that has external data."""
+    if depth > MAX_DEPTH:
+        raise WireError("messages are nested too deeply")
+    fields = (field for field in _fields(file, start, end, depth) if field.delimited)
+    if kind == "entry":
+        entry = {field.number: _read(file, field.body, field.end) for field in fields}
+        if entry.get(_ENTRY_KEY) == b"location":
+            yield entry.get(_ENTRY_VALUE, b"")
+        return
+    for field in fields:
+        if child := _TO_ANY_TENSOR[kind].get(field.number):
+            yield from locations(file, field.end, child, field.body, depth + 1)
 
 
 def total_bytes(pieces: list[Piece]) -> int:
@@ -103,6 +129,8 @@ def _fields(file: BinaryIO, start: int, end: int, depth: int) -> Iterator[Field]
         head = file.read(min(20, end - start))
         tag, used = _parse_varint(head, 0, 5)
         wire_type, length = tag & 7, 0
+        if not tag >> 3:
+            raise WireError(f"field number 0 at byte {start}")
         if wire_type == _DELIMITED:
             length, used = _parse_varint(head, used, 5)
         elif wire_type == _VARINT:

@@ -6,8 +6,9 @@ from typing import Any
 
 import onnx_ir as ir
 
+from graphmill.engine.model.external import data_files
 from graphmill.engine.model.graphs import all_graphs, bodies, count_operators
-from graphmill.engine.model.load import external_files, load_model, source_files
+from graphmill.engine.model.load import load_model, source_files
 
 
 def describe(path: Path) -> dict[str, Any]:
@@ -32,7 +33,7 @@ def describe(path: Path) -> dict[str, Any]:
     return {
         "path": str(path),
         "size_bytes": sum(file.size for file in source_files(model)),
-        "external_data": external_files(path),
+        "external_data": data_files(path),
         "producer": " ".join(filter(None, (model.producer_name, model.producer_version))),
         "ir_version": model.ir_version,
         "opsets": {domain or "ai.onnx": v for domain, v in model.opset_imports.items()},

@@ -3,9 +3,10 @@
 import hashlib
 import shutil
 from pathlib import Path
-from posixpath import basename, dirname, join, normpath
+from posixpath import basename, dirname, join
 from typing import Any
 
+from graphmill.engine.model.external import data_files
 from graphmill.engine.result import Cause, Cost, Result
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.state.claim import Claim
@@ -104,11 +105,8 @@ class Attempt:
     def _external_data(self) -> list[str]:
         """Its names in the source. The engine refuses those outside the model's folder."""
         model = self._local[self._task.path]
-        if self._task.companion or not _may_have_external_data(model):
-            return []
-        locations = map(normpath, self._call(call="external_files", source=str(model)))
-        inside = (name for name in locations if name.split("/")[0] not in ("", ".", ".."))
-        names = {join(dirname(self._task.path), name) for name in inside if "\0" not in name}
+        inside = [] if self._task.companion else data_files(model)
+        names = {join(dirname(self._task.path), name) for name in inside}
         return sorted(names - {self._task.path})
 
     def _standing_commit(self) -> Commit | None:
@@ -226,14 +224,3 @@ class Reported(Setback):
     def __init__(self, result: Result) -> None:
         super().__init__(result.cause or Cause.INTERNAL, result.error or "")
         self.result = result
-
-
-def _may_have_external_data(model: Path) -> bool:
-    """Spares most models a child of their own just to find out."""
-    with model.open("rb") as file:
-        carried = b""
-        while block := file.read(1 << 20):
-            if b"location" in carried + block:
-                return True
-            carried = block[-8:]
-    return False

@@ -20,8 +20,7 @@ from typing import Any, NoReturn, TextIO
 import onnx
 
 from graphmill.engine.build import optimize_file
-from graphmill.engine.errors import ConfigError, ModelError
-from graphmill.engine.model.load import external_files
+from graphmill.engine.errors import ConfigError
 from graphmill.engine.passes.registry import Registry, load_plugins
 from graphmill.engine.result import Cause, Result
 from graphmill.engine.settings import Settings
@@ -56,13 +55,6 @@ def _optimize(request: dict[str, Any], registry: Registry) -> Any:
     return result.model_dump(mode="json")
 
 
-def _external_files(request: dict[str, Any], _: Registry) -> Any:
-    try:
-        return external_files(Path(request["source"]))
-    except (ModelError, OSError):  # optimizing will say what is wrong
-        return []
-
-
 def _measure(request: dict[str, Any], _: Registry) -> Any:
     from graphmill.engine.cost import measure_cost
 
@@ -77,7 +69,6 @@ def _describe(_: dict[str, Any], registry: Registry) -> Any:
 _CALLS = {
     "optimize": _optimize,
     "measure": _measure,
-    "external_files": _external_files,
     "describe": _describe,
 }
 
