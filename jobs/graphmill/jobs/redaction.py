@@ -15,3 +15,8 @@ def redact(text: str) -> str:
         if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name):
             text = text.replace(value, "***")
     return _IN_QUERY.sub(r"\1***", _IN_ADDRESS.sub("***", text))
+
+
+def one_line(error_text: str) -> str:
+    """Shorten a library's error message to one line that holds no secrets."""
+    return " ".join(redact(error_text).split())[:400]

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from graphmill.engine.errors import ConfigError, unknown_name
 from graphmill.jobs.spec.job import Job, Terms
-from graphmill.jobs.stores import normalize
+from graphmill.jobs.stores import normalize, opener_of
 
 _MAX_BYTES = 1 << 20
 _MAX_VALUES = 200_000  # once aliases are expanded
@@ -136,7 +136,10 @@ class _Document:
             named = named[1:]
         if named in _PATHS:
             try:
-                return normalize(text, self._path.absolute().parent)
+                location = normalize(text, self._path.absolute().parent)
+                if "://" in location:
+                    opener_of(location)
+                return location
             except ConfigError as error:
                 raise self.error(key, error) from None
         typed = named[:1] in (("options",), ("version",), ("verify",))

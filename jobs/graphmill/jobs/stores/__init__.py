@@ -1,55 +1,80 @@
-"""Where models and records are kept: folders, buckets and the Hugging Face hub."""
+"""Open the places where models and records are kept: local folders, and addresses by scheme."""
 
 import os
 import re
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 
 from graphmill.engine.errors import ConfigError, unknown_name
-from graphmill.jobs.stores.base import Entry, Readable, Store
+from graphmill.jobs.stores.base import Entry, ModelRegistry, Readable, Store
+from graphmill.jobs.stores.built_in import register_stores
 from graphmill.jobs.stores.folder import Folder
 
-__all__ = ["Entry", "Folder", "Readable", "Store", "normalize", "open_source", "open_store"]
-
-_SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "hf")
+__all__ = [
+    "Entry",
+    "Folder",
+    "ModelRegistry",
+    "Readable",
+    "Store",
+    "normalize",
+    "open_output",
+    "open_source",
+    "open_store",
+    "opener_of",
+]
 
 
 def normalize(location: str, base: Path | None = None) -> str:
-    """One spelling for each place. A relative path starts at `base`, or else where we are."""
+    """Return the canonical form of a path or an address.
+
+    A relative path starts at `base`, or else at the working directory.
+    """
     location = location.removeprefix("file://")
     if not location:
         raise ConfigError("a path is empty")
-    if not (url := re.fullmatch(r"(\w+)://([^/]*)(.*)", location)):
+    if not (url := re.fullmatch(r"(\w[\w+.-]*)://([^/]*)(.*)", location)):
         return os.path.normpath(
             (Path.cwd() if base is None else base) / Path(location).expanduser()
         )
     scheme, host, path = url[1].lower(), url[2], url[3]
-    if scheme not in _SCHEMES:
-        raise unknown_name("kind of address", f"{scheme}://", (f"{s}://" for s in _SCHEMES))
-    if re.search(r":.*@", host if scheme == "hf" else host + path) or re.search(
-        r"\?[\w-]+=", host + path
-    ):
+    has_password = re.match(r"[^/@]*:.*@", host + path)  # a password may contain a slash
+    if has_password or re.search(r"\?[\w-]+=", host + path):
         raise ConfigError(f"give {scheme}:// credentials in the environment, not in the address")
     return f"{scheme}://{host}{path.rstrip('/')}"
 
 
-@lru_cache(maxsize=64)
+def opener_of(location: str) -> Callable[[str], Readable]:
+    """Find what opens an address."""
+    scheme, openers = location.partition("://")[0], register_stores()
+    if scheme not in openers:
+        raise unknown_name("kind of address", f"{scheme}://", (f"{s}://" for s in openers))
+    return openers[scheme]
+
+
 def open_source(location: str) -> Readable:
-    """The place at a normalized location, to read."""
-    if location.startswith("hf://"):
-        from graphmill.jobs.stores.hub import Hub
-
-        return Hub(location)
-    return open_store(location) if "://" in location else Folder(location, foreign=True)
+    """Open a normalized location to read."""
+    return _open(location) if "://" in location else Folder(location, foreign=True)
 
 
-@lru_cache(maxsize=64)  # a bucket holds a pool of connections
-def open_store(location: str) -> Store:
-    """The place at a normalized location, to write."""
-    if location.startswith("hf://"):
+def open_output(location: str) -> Store | ModelRegistry:
+    """Open a normalized location to publish models in."""
+    place = _open(location) if "://" in location else Folder(location)
+    if not isinstance(place, Store | ModelRegistry):
         raise ConfigError(f"{location} can only be a source")
-    if "://" in location:
-        from graphmill.jobs.stores.bucket import Bucket
+    return place
 
-        return Bucket(location)
-    return Folder(location)
+
+def open_store(location: str) -> Store:
+    """Open a normalized location to write files in."""
+    if not isinstance(place := open_output(location), Store):
+        raise ConfigError(
+            f"{location} is in a model registry, which can hold neither a job's state nor its "
+            "report; give `state` and `report` a folder or a bucket"
+        )
+    return place
+
+
+@lru_cache(maxsize=64)  # a remote store holds a pool of connections
+def _open(location: str) -> Readable:
+    return opener_of(location)(location)

@@ -1,58 +1,69 @@
-"""What a job needs from a place that holds files."""
+"""The interfaces of a store: one to read files, one to write them, and one to register models."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from graphmill.jobs.scratch import scratch_folder
+
+if TYPE_CHECKING:
+    from graphmill.engine.result import Result
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
 
 class Entry(NamedTuple):
-    """A file as a listing shows it."""
+    """A file's size and version, as `list` and `stat` report them."""
 
     size_bytes: int
     stamp: str
-    """Changes whenever the content may have."""
+    """Text that changes whenever the content may have changed, such as an ETag. Never empty."""
 
 
 def folders_above(name: str) -> Iterator[str]:
-    """From the nearest to the top, which is the empty name."""
+    """Yield the folders that hold `name`, from the nearest to the top, whose name is empty."""
     while name:
         name = name.rpartition("/")[0]
         yield name
 
 
 class Readable(ABC):
-    """Files by name, which is a path with forward slashes. Every fault is an OSError."""
+    """A place that files can be read from, which is all that a source needs.
+
+    A file's name is its path below `location`, with forward slashes. Every method raises OSError
+    when the place is out of reach, and may be called from several threads at once.
+    """
 
     def __init__(self, location: str) -> None:
         self.location = location
 
     def locate(self, name: str) -> str:
-        """The path or address by which users know the file."""
+        """Return the file's full path or address."""
         return f"{self.location.rstrip('/')}/{name}"
 
     @abstractmethod
     def list(self, folder: str = "", recursive: bool = True) -> dict[str, Entry]:
-        """The files in `folder`, by their full names; none if it does not exist."""
+        """List the files in `folder` by their full names. A missing folder has none."""
 
     @abstractmethod
     def stat(self, name: str) -> Entry | None:
-        """The file's entry, or None if it does not exist."""
+        """Return the entry that `list` would give for the file, or None if it does not exist."""
 
     @abstractmethod
     def fetch(self, name: str, scratch: Path) -> Path:
-        """A local path of the file: `scratch/name`, unless it can be read where it is."""
+        """Download the file to `scratch/name`, unless it is local already, and return its path."""
 
     def stamps(self, names: Iterable[str]) -> dict[str, str]:
-        """The stamps of those of `names` that exist."""
+        """Return the stamps of those of `names` that exist."""
         return {name: entry.stamp for name in names if (entry := self.stat(name))}
 
     def each(self, action: Callable[[_In], _Out], items: Iterable[_In]) -> Iterable[_Out]:
-        """Map `action`, which waits on this store, over many items."""
+        """Call `action`, which makes requests to this store, on many items concurrently."""
         pool = ThreadPoolExecutor(32)
         try:
             return [*pool.map(action, items)]
@@ -61,20 +72,52 @@ class Readable(ABC):
 
 
 class Store(Readable):
-    """A place that can be written too. A file appears whole or not at all."""
+    """A place that can also be an output or hold the state. No file is ever seen half written."""
 
     @abstractmethod
     def read(self, name: str) -> bytes:
-        """The content of a small file, or FileNotFoundError."""
+        """Return the content of a small file, or raise FileNotFoundError."""
 
     @abstractmethod
     def create(self, name: str, content: bytes) -> bool:
-        """Write a small file unless it exists. Of callers that race, one gets True."""
+        """Write a small file unless it exists, and return whether this call wrote it.
+
+        The queue relies on this being atomic: of several callers with different content, exactly
+        one gets True.
+        """
 
     @abstractmethod
-    def put(self, name: str, file: Path, *, move: bool = False) -> None:
-        """Write or replace a file. With `move`, the caller has no more use for `file`."""
+    def put(self, name: str, file: Path, *, move: bool = False, mark: str = "") -> None:
+        """Write or replace a file. With `move`, the store may take `file` instead of copying it.
+
+        `mark` is a short ASCII text to keep with the file. A store without metadata ignores it.
+        """
 
     @abstractmethod
     def delete(self, name: str) -> None:
         """Remove a file, if it exists."""
+
+    def mark(self, name: str) -> str:
+        """Return the mark that the file was put with, or "" if it has none or does not exist."""
+        return ""
+
+    def copy_from(self, other: Readable, name: str, new_name: str) -> None:
+        """Copy the file `name` of `other`, with its mark, to `new_name` in this store."""
+        mark = other.mark(name) if isinstance(other, Store) else ""
+        with scratch_folder() as scratch:
+            self.put(new_name, other.fetch(name, scratch), mark=mark)
+
+
+class ModelRegistry(Readable):
+    """An output that keeps versions of whole models, so that nothing is replaced or removed.
+
+    Reading it shows the files of each model's most recently registered version.
+    """
+
+    @abstractmethod
+    def register(self, name: str, files: Mapping[str, Path], result: Result) -> None:
+        """Add a version of the model `name` that holds all of `files`, or add nothing.
+
+        `files` gives local paths by name in the output: the model, its external data, its plans
+        and its companion files.
+        """

@@ -1,0 +1,18 @@
+"""The plugin that provides Graphmill's own stores. Each imports its client only when opened."""
+
+from collections.abc import Callable, Mapping
+from importlib import import_module
+
+from graphmill.jobs.stores.base import Readable
+
+
+def register_stores() -> Mapping[str, Callable[[str], Readable]]:
+    return {
+        **dict.fromkeys(("s3", "s3a"), _lazy("s3", "S3Bucket")),
+        **dict.fromkeys(("gs", "az", "abfs", "abfss"), _lazy("bucket", "Bucket")),
+        "hf": _lazy("hub", "Hub"),
+    }
+
+
+def _lazy(module: str, opener: str) -> Callable[[str], Readable]:
+    return lambda location: getattr(import_module(f"{__package__}.{module}"), opener)(location)
