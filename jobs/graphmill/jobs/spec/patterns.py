@@ -1,7 +1,7 @@
 """Match file names against patterns in the syntax of .gitignore."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from pathspec import PathSpec
 
@@ -24,7 +24,7 @@ class Patterns:
         # those up in sets keeps a list of thousands of models cheap.
         self._paths: set[str] = set()
         self._parts: set[str] = set()
-        self._globs: list[PathSpec] = []
+        self._globs: list[Callable[[str], bool]] = []
         for pattern in patterns:
             path = "/".join(part for part in pattern.split("/") if part not in ("", "."))
             from_top = "/" in pattern.rstrip("/") or not path
@@ -36,13 +36,13 @@ class Patterns:
         return (
             not self._parts.isdisjoint(name.split("/"))
             or not self._paths.isdisjoint([name, *folders_above(name)])
-            or any(glob.match_file(name) for glob in self._globs)
+            or any(matches(name) for matches in self._globs)
         )
 
 
-def _compile(glob: str, as_typed: str) -> PathSpec:
+def _compile(glob: str, as_typed: str) -> Callable[[str], bool]:
     glob = glob.replace("\\", "\\\\")
     try:  # without the second line, `a/*` would leave out what is in the folder `a/b`
-        return PathSpec.from_lines("gitignore", [glob, f"{glob}/"], backend="simple")
+        return PathSpec.from_lines("gitignore", [glob, f"{glob}/"], backend="simple").match_file
     except (re.error, ValueError) as error:
         raise ConfigError(f"the pattern {as_typed!r} is not valid: {error}") from None
