@@ -1,5 +1,7 @@
 """Choosing the gates that judge a candidate, and hearing them in turn."""
 
+from collections.abc import Callable, Iterator
+
 from graphmill.engine.errors import ConfigError, ModelError
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.passes.registry import Gate
@@ -33,5 +35,22 @@ def _hear(gate: Gate, trial: Trial, options: Options) -> Judgement:
 
 
 def _gates_for(trial: Trial) -> list[Gate]:
+    """The gates that the phase and the goal call for, then those that the user has named."""
     named = [trial.registry.gates[name] for name in trial.settings.gates]
-    return [gate for gate in named if trial.phase in gate.phases]
+    return [*_built_in_gates(trial), *(gate for gate in named if trial.phase in gate.phases)]
+
+
+def _built_in_gates(trial: Trial) -> Iterator[Gate]:
+    def gate(name: str, judge: Callable[[Trial], Judgement]) -> Gate:
+        return Gate(name, "graphmill", "", lambda trial, _: judge(trial), Options, (trial.phase,))
+
+    if trial.phase == "lossy":
+        from graphmill.engine.gates.accuracy.gate import judge_accuracy
+
+        yield gate("accuracy", judge_accuracy)
+    if trial.settings.goal != "exact":
+        from graphmill.engine.gates.latency import judge_latency, judge_size
+
+        if trial.settings.goal == "size":
+            yield gate("size", judge_size)
+        yield gate("latency", judge_latency)

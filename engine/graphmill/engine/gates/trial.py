@@ -1,8 +1,8 @@
 """What a gate is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from graphmill.engine.runtime.target import Target
 from graphmill.engine.settings import Phase, Settings
@@ -24,6 +24,8 @@ class Trial:
     phase: Phase
     settings: Settings
     registry: "Registry"
+    memo: dict[str, Any] = field(default_factory=dict)
+    """Lasts for all of one model's candidates. Key it by your gate's name."""
 
     @property
     def target(self) -> Target:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from graphmill.engine.runtime.sessions import Mode, open_session
 from graphmill.engine.settings import Settings, TargetName
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
     from onnxruntime import InferenceSession
 
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
@@ -35,5 +37,10 @@ class Target:
         """Whether a pass may add operators of this domain."""
         return domain in _DOMAINS[self.name]
 
-    def open(self, model: Path | bytes, mode: Mode = "literal") -> InferenceSession:
-        return open_session(model, self.threads, self.libraries, mode)
+    def open(self, model: Path | bytes | ir.Model, mode: Mode = "literal") -> InferenceSession:
+        if isinstance(model, Path | bytes):
+            return open_session(model, self.threads, self.libraries, mode)
+        from graphmill.engine.model.save import write_model
+
+        with tempfile.TemporaryDirectory(prefix="graphmill-") as folder:  # weights stream there
+            return self.open(write_model(model, Path(folder, "model.onnx"))[-1], mode)

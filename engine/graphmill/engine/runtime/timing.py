@@ -60,14 +60,17 @@ def time_rounds(
     budget_s: float = 2.0,
     threads: int = 1,
     fewest_rounds: int = FEWEST_ROUNDS,
+    warm: bool = True,
 ) -> list[list[float]]:
     """For each action, the CPU seconds of one run in each round.
 
-    Actions that use several `threads` are timed by the whole process's CPU time.
+    Actions that use several `threads` are timed by the whole process's CPU time. Unless
+    `warm`, each runs once in its turn and finds the caches cold, as a layer of a model does.
     """
     clock = time.thread_time if threads == 1 else time.process_time
     deadline = clock() + budget_s
-    runs = [_runs_in_a_turn(_least_time(action, 1, clock)) for action in actions]
+    first_runs_s = [_least_time(action, 1, clock) for action in actions]
+    runs = [_runs_in_a_turn(seconds) if warm else 1 for seconds in first_runs_s]
     times: list[list[float]] = [[] for _ in actions]
     order = list(range(len(actions)))
     for done in range(_MOST_ROUNDS):

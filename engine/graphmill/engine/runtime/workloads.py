@@ -1,10 +1,16 @@
-"""Choose the inputs on which a model is timed."""
+"""The inputs on which a model is measured, among them a decoder's step for one new token."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import onnx_ir as ir
+
+from graphmill.engine.runtime.values import run_session
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
 Feeds = Mapping[str, Any]
 Run = Callable[[Feeds], Mapping[str, Any]]
@@ -14,11 +20,27 @@ _PAST = re.compile(r"past(_key_values?)?")
 
 
 def typical_sample(samples: Sequence[Feeds]) -> Feeds:
-    """The sample at which half of all the samples' bytes are reached, as cost grows with size."""
     sizes = [sum(getattr(value, "nbytes", 1) for value in feeds.values()) for feeds in samples]
+    return samples[typical_index(sizes)]
+
+
+def typical_index(sizes: Sequence[int]) -> int:
+    """The median weighted by size, because large samples make most of the cost."""
     order = np.argsort(sizes, kind="stable")
     totals = np.cumsum(np.array(sizes)[order])
-    return samples[int(order[np.searchsorted(totals, totals[-1] / 2)])]
+    return int(order[np.searchsorted(totals, totals[-1] / 2)])
+
+
+def runner(session: "InferenceSession") -> Run:
+    """A function that runs `session`, passing over any feed that it has no input for."""
+    inputs = {v.name for v in (*session.get_inputs(), *session.get_overridable_initializers())}
+    outputs = [value.name for value in session.get_outputs()]
+
+    def run(feeds: Feeds) -> dict[str, Any]:
+        taken = {name: value for name, value in feeds.items() if name in inputs}
+        return dict(zip(outputs, run_session(session, taken, has_loops=False), strict=True))
+
+    return run
 
 
 def workloads(sample: Feeds, run: Run) -> dict[str, Feeds]:
@@ -27,12 +49,26 @@ def workloads(sample: Feeds, run: Run) -> dict[str, Feeds]:
     return {"sample": sample} if step is None else {"prompt": sample, "token": step}
 
 
+def with_token_steps(
+    model: ir.Model, sample: Feeds, run: Run
+) -> Iterator[tuple[Feeds, Mapping[str, Any]]]:
+    """Run `sample`, and yield its inputs and outputs.
+
+    A merged decoder computes new tokens in a branch that no prompt reaches, so for a model with
+    an If, the step for one new token follows.
+    """
+    yield sample, (outputs := run(sample))
+    may_be_merged = cache_outputs(sample, outputs) and any(n.op_type == "If" for n in model.graph)
+    if may_be_merged and (step := next_token(sample, outputs, run)):
+        yield step, run(step)
+
+
 def next_token(sample: Feeds, outputs: Mapping[str, Any], run: Run) -> Feeds | None:
     """The inputs of a decoder's step for one new token after `sample`, which gave `outputs`.
 
     None if the model has no cache, or if `sample` is such a step already.
     """
-    caches = _caches(sample, outputs)
+    caches = cache_outputs(sample, outputs)
     others = {n: v for n, v in sample.items() if n not in caches and isinstance(v, np.ndarray)}
     tokens = [v for n, v in others.items() if v.ndim >= 2 and not re.search("mask|encoder", n)]
     if not caches or not tokens or (length := tokens[0].shape[1]) < 2:
@@ -56,7 +92,7 @@ def next_token(sample: Feeds, outputs: Mapping[str, Any], run: Run) -> Feeds | N
     return step
 
 
-def _caches(sample: Feeds, outputs: Mapping[str, Any]) -> dict[str, str]:
+def cache_outputs(sample: Feeds, outputs: Mapping[str, Any]) -> dict[str, str]:
     """The output that holds each cache input's next value, by name or else by position."""
     named = {name: _PAST.sub("present", name) for name in sample if _PAST.search(name)}
     if named and all(output in outputs for output in named.values()):

@@ -1,0 +1,1 @@
+"""The accuracy gate: how much of its task's score a lossy candidate loses."""

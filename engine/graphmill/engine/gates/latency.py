@@ -1,0 +1,106 @@
+"""The gates that hold a candidate to its goal: less CPU time, or fewer bytes at no more time."""
+
+import platform
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from graphmill.engine.gates.equivalence import sample_inputs
+from graphmill.engine.gates.trial import Trial
+from graphmill.engine.model.load import load_model, source_files
+from graphmill.engine.result import Judgement
+from graphmill.engine.runtime.dataset import real_samples
+from graphmill.engine.runtime.sessions import import_runtime
+from graphmill.engine.runtime.timing import Speedup, compare_speed
+from graphmill.engine.runtime.workloads import Run, runner, workloads
+
+_BUDGET_S = 2.0
+_MOST_GROWTH = 1.01  # of a candidate that is only there to be faster
+
+
+def judge_latency(trial: Trial) -> Judgement:
+    """Accept a candidate that is measurably faster than what would be published without it.
+
+    For the goal `size`, a smaller candidate need only be no slower than the source.
+    """
+    model = load_model(trial.exact)
+    typical = real_samples(model, trial.settings).typical
+    if (sample := typical or sample_inputs(model, trial.settings)) is None:
+        return Judgement(passed=False, reason="no inputs were found to time the model on")
+    run = runner(trial.target.open(trial.candidate, "serving"))
+    inputs = workloads(sample, run)
+    must_gain = trial.settings.goal != "size" or trial.phase == "lower"
+    rival = trial.baseline if must_gain else trial.source
+    over_rival = _compare(trial, rival, run, inputs)
+    passed = not any(speedup.is_slower for speedup in over_rival.values())
+    finding = "not slower" if passed else "slower"
+    if passed and must_gain:
+        passed = any(speedup.is_faster for speedup in over_rival.values())
+        finding = "faster" if passed else "not measurably faster"
+    evidence = {
+        **machine(),
+        "threads": trial.target.threads,
+        "inputs": "real" if typical else "generated",
+        "over_baseline": _as_json(over_rival),
+    }
+    if rival != trial.source and not passed:
+        reason = f"{finding} than the candidate before it: {_describe(over_rival)}"
+        return Judgement(passed=False, reason=reason, evidence=evidence)
+    over_source = (
+        over_rival if rival == trial.source else _compare(trial, trial.source, run, inputs)
+    )
+    return Judgement(
+        passed=passed,
+        reason=f"{finding}: {_describe(over_source)} the source's speed, "
+        f"on {evidence['cpu']} with onnxruntime {evidence['onnxruntime']}",
+        evidence=evidence | {"over_source": _as_json(over_source)},
+    )
+
+
+def judge_size(trial: Trial) -> Judgement:
+    """Accept a candidate that is smaller than what would be published without it."""
+    source, baseline, size = map(_size_bytes, (trial.source, trial.baseline, trial.candidate))
+    passed = size <= baseline * _MOST_GROWTH if trial.phase == "lower" else size < baseline
+    return Judgement(
+        passed=passed,
+        reason=f"{'' if passed else 'no smaller: '}{size / source:.3f} of the source's bytes",
+        evidence={"source_bytes": source, "baseline_bytes": baseline, "bytes": size},
+    )
+
+
+def machine() -> dict[str, str]:
+    """What a timing depends on: the CPU, its instructions for int8, and the runtime's version."""
+    cpu = platform.processor() or platform.machine()
+    with suppress(OSError):
+        text = Path("/proc/cpuinfo").read_text()
+        if name := re.search(r"^model name\s*: (.+)", text, re.MULTILINE):
+            cpu = name[1].strip()
+        flags = ("amx_int8", "avx512_vnni", "avx_vnni", "avx512bw", "avx2", "i8mm", "asimddp")
+        cpu += next((f" ({flag})" for flag in flags if flag in text.split()), "")
+    return {"cpu": cpu, "onnxruntime": import_runtime().__version__}
+
+
+def _compare(trial: Trial, rival: Path, run: Run, inputs: Mapping[str, Any]) -> dict[str, Speedup]:
+    run_rival = runner(trial.target.open(rival, "serving"))
+    compare = partial(compare_speed, budget_s=_BUDGET_S, threads=trial.target.threads)
+    return {
+        name: compare(partial(run_rival, feeds), partial(run, feeds))
+        for name, feeds in inputs.items()
+    }
+
+
+def _describe(speedups: Mapping[str, Speedup]) -> str:
+    uses = {"sample": "", "prompt": " for a prompt", "token": " for a new token"}
+    return " and ".join(f"{speedup}{uses[name]}" for name, speedup in speedups.items())
+
+
+def _as_json(speedups: Mapping[str, Speedup]) -> dict[str, Any]:
+    return {name: asdict(speedup) for name, speedup in speedups.items()}
+
+
+def _size_bytes(path: Path) -> int:
+    return sum(file.size for file in source_files(load_model(path)))
