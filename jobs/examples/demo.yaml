@@ -7,6 +7,7 @@ sources:
   - path: hf://rhasspy/piper-voices/en/en_US/ljspeech/medium
     into: piper
 output: ../../demo-output
+executor: ray
 
 chain: [fold, patterns, layout, reshard, inplace]
 options:

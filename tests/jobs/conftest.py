@@ -1,5 +1,10 @@
+from contextlib import closing
+from types import SimpleNamespace
+
 import pytest
 
+from graphmill.jobs.executors import local, machine
+from graphmill.jobs.tasks.children import ForkServer
 from tests.jobs.fleet import Fleet, install_faulty_plugin
 
 
@@ -16,20 +21,32 @@ def site(tmp_path_factory):
     return install_faulty_plugin(tmp_path_factory.mktemp("site"))
 
 
-@pytest.fixture(scope="module")
-def faulty_plugin(site):
-    """The faulty plugin, here and in the fork server, which the tests of a module share."""
-    from graphmill.jobs.tasks.entry import _isolator
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(site)
-        patch.setenv("PYTHONPATH", str(site), prepend=":")
-        yield
-        _isolator().close()
+@pytest.fixture(scope="session")
+def fork_server():
+    with closing(ForkServer()) as server:
+        yield server
 
 
 @pytest.fixture
-def inline_ray(monkeypatch, faulty_plugin):
-    from tests.jobs.inline_ray import use_inline_ray
+def local_executor(monkeypatch, site, fork_server):
+    """Runs see the faulty plugin and one CPU, and share a warm fork server to save time.
 
-    return use_inline_ray(monkeypatch)
+    `starts` counts the runs that needed workers.
+    """
+    counts = SimpleNamespace(starts=0)
+
+    def shared_server(plugin_files):
+        counts.starts += 1
+        if plugin_files:
+            return ForkServer(plugin_files)
+        return SimpleNamespace(
+            take=fork_server.take,
+            give_back=fork_server.give_back,
+            last_output=fork_server.last_output,
+            close=lambda: None,
+        )
+
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setattr(local, "ForkServer", shared_server)
+    monkeypatch.setattr(machine, "cpus", lambda: 1)
+    return counts

@@ -34,6 +34,14 @@ def size_text(size_bytes: float) -> str:
     return f"{size_bytes:.0f} B" if unit == "B" else f"{size_bytes:.1f} {unit}"
 
 
+def duration_text(seconds: float) -> str:
+    """As a job file would give it: `90s`, `30m` or `2h`."""
+    for unit, length_s in (("h", 3600), ("m", 60)):
+        if seconds % length_s == 0:
+            return f"{seconds / length_s:g}{unit}"
+    return f"{seconds:g}s"
+
+
 def outcome_text(result: Result) -> str:
     if result.status == "failed":
         return f"failed ({result.cause}): {result.error}"

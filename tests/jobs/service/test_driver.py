@@ -11,18 +11,18 @@ from click.testing import CliRunner
 
 from graphmill.engine.errors import ConfigError
 from graphmill.jobs.cli import main
-from graphmill.jobs.executors.ray import dispatch
+from graphmill.jobs.executors import dispatch, local
 from graphmill.jobs.service.driver import run_job
 from graphmill.jobs.spec.jobfile import load_job
+from graphmill.jobs.state import claim as claims
 from graphmill.jobs.state.control import cancel
 from graphmill.jobs.state.queue import Queue, state_location
 from graphmill.jobs.state.runs import last_runs
 from graphmill.jobs.stores import Folder, open_source
-from graphmill.jobs.tasks.entry import _isolator
 from graphmill.jobs.tasks.observer import Observer
 from tests.jobs.fleet import WIDTH, answers, files_in, install_faulty_plugin
 
-pytestmark = pytest.mark.usefixtures("inline_ray")
+pytestmark = pytest.mark.usefixtures("local_executor")
 
 
 def run(fleet, prune=False, limit=None, **keys):
@@ -40,13 +40,13 @@ def state_of(fleet):
     return state_location(str(fleet.output))
 
 
-def test_only_what_changed_is_done_again(fleet, inline_ray):
+def test_only_what_changed_is_done_again(fleet, local_executor):
     for name in ("same", "touched", "edited", "deleted", "altered"):
         fleet.add(name)
     assert set(run(fleet).values()) == {"done"}
     (fleet.output / "same.onnx").chmod(0o600)
     assert set(run(fleet).values()) == {"cached"}
-    assert inline_ray.sessions == 1
+    assert local_executor.starts == 1
 
     (fleet.source / "touched.onnx").touch()
     before = (fleet.source / "edited.onnx").stat()
@@ -58,7 +58,7 @@ def test_only_what_changed_is_done_again(fleet, inline_ray):
     assert fleet.times_seen() == {"same": 1, "touched": 1, **dict.fromkeys(redone, 2)}
     fleet.assert_published("same", "touched", *redone)
     run(fleet)
-    assert inline_ray.sessions == 2
+    assert local_executor.starts == 2
 
 
 def test_a_source_that_goes_a_b_a(fleet):
@@ -120,7 +120,7 @@ def test_a_verified_run_after_an_unverified_one(fleet):
         assert fleet.last.models[0].verification == verdict
 
 
-def test_settings_inputs_and_plugin_versions_count_but_limits_do_not(fleet, site):
+def test_settings_inputs_and_plugin_versions_count_but_limits_do_not(fleet, site, fork_server):
     fleet.add("m")
     inputs = fleet.folder / "inputs.npz"
     for value in (0, 1):
@@ -130,7 +130,7 @@ def test_settings_inputs_and_plugin_versions_count_but_limits_do_not(fleet, site
     assert run(fleet, math="finite") == {"m": "done"}
     install_faulty_plugin(site, version="2.0")
     assert run(fleet, math="finite") == {"m": "config"}  # the warm worker still has the old one
-    _isolator().close()
+    fork_server.close()
     assert run(fleet, math="finite") == {"m": "done"}
 
 
@@ -149,13 +149,13 @@ def test_a_wrong_result_is_not_published(fleet):
     assert not files_in(fleet.output)
 
 
-def test_a_known_failure_is_not_repeated_until_it_is_retried(fleet, inline_ray):
+def test_a_known_failure_is_not_repeated_until_it_is_retried(fleet, local_executor):
     fleet.add("crash", fault="segfault")
     job = fleet.job_file(fail_on="new", limits={"attempts": 2})
     assert "NEW: crash.onnx failed (crash)" in cli("run", job, status=1).stderr
     assert "known: crash.onnx failed (crash)" in cli("run", job).stderr
     cli("run", job, "--fail-on=any", status=1)
-    assert (fleet.times_seen(), inline_ray.sessions) == ({"crash": 2}, 1)
+    assert (fleet.times_seen(), local_executor.starts) == ({"crash": 2}, 1)
 
     assert "1 failed" in cli("status", job).stdout
     cli("retry", fleet.output)
@@ -174,7 +174,7 @@ def test_a_model_past_its_scratch_limit_passes_under_a_larger_one(fleet):
 
 def test_admission_counts_external_data_of_any_name(fleet):
     fleet.add("m", data="weights")
-    os.truncate(fleet.source / "weights", 1 << 30)
+    os.truncate(fleet.source / "weights", 1 << 40)
     assert run(fleet) == {"m": "too_large"}
     assert not fleet.seen()
 
@@ -316,20 +316,27 @@ class OnFirstResult(Observer):
 
 
 @pytest.mark.parametrize("how", ["stop", "cancel"])
-def test_what_is_stopped_or_cancelled_is_done_by_the_next_run(fleet, how):
+def test_what_is_stopped_or_cancelled_is_done_by_the_next_run(fleet, how, monkeypatch):
     for name in "abcd":
-        fleet.add(name)
+        fleet.add(name, gated=name == "b")
     stop = threading.Event()
-    action = stop.set if how == "stop" else lambda: cli("cancel", fleet.output)
+
+    def action():
+        fleet.child_of("b")
+        stop.set() if how == "stop" else cli("cancel", fleet.output)
+
+    monkeypatch.setattr(claims, "RENEW_S", 0.1)
     observers = [OnFirstResult(lambda: 1 / 0), OnFirstResult(action)]
     first = run_job(load_job(fleet.job_file()), observers=observers, stop=stop)
     assert [model.status for model in first.models] == ["done", *["cancelled"] * 3]
+    fleet.open_gates()
     assert run(fleet) == {"a": "cached", **dict.fromkeys("bcd", "done")}
-    assert set(fleet.times_seen().values()) == {1}
+    assert fleet.times_seen() == {"a": 1, "b": 2, "c": 1, "d": 1}
 
 
 def test_a_silent_claim_is_taken_over_and_its_holder_cannot_commit(fleet, monkeypatch):
-    monkeypatch.setattr(dispatch, "CLAIM_S", 0.1)
+    monkeypatch.setattr(claims, "CLAIM_S", 0.1)
+    monkeypatch.setattr(dispatch, "_FIRST_LOOK_S", 0.05)
     monkeypatch.setattr(dispatch, "_TICK_S", 0.05)
     fleet.add("m")
     queue = Queue(state_of(fleet))
@@ -351,12 +358,9 @@ def test_a_worker_that_has_just_lost_its_claim_publishes_nothing(fleet):
     assert not files_in(fleet.output)
 
 
-def test_a_job_that_no_worker_can_start_fails_rather_than_loops(fleet, inline_ray):
-    def die(call):
-        raise inline_ray.exceptions.WorkerCrashedError
-
+def test_a_job_that_no_worker_can_start_fails_rather_than_loops(fleet, monkeypatch):
+    monkeypatch.setattr(local, "work", lambda *_: 1 / 0)
     fleet.add("m")
-    inline_ray.get = die
     assert run(fleet) == {"m": "worker_lost"}
 
 

@@ -1,8 +1,6 @@
-"""A job's plugin files, with the real bundle and fork server, and Ray's part played here."""
+"""The plugin files that a job names."""
 
-import io
 import json
-import zipfile
 
 import pytest
 from click.testing import CliRunner
@@ -10,30 +8,10 @@ from click.testing import CliRunner
 from graphmill.engine import ConfigError
 from graphmill.jobs import Job, load_job, run
 from graphmill.jobs.cli import main
-from graphmill.jobs.executors.ray import rollout
-from graphmill.jobs.spec.plugin_files import BUNDLE_VARIABLE, bundle
-from graphmill.jobs.tasks.entry import _isolator
 from tests.engine.plugin_files import package_files, saying, write_wheel
 
 
-@pytest.fixture
-def runtime_environment(inline_ray, monkeypatch, tmp_path):
-    """As Ray does: unpack the bundle onto the path of new workers."""
-
-    def upload(files):
-        name, archive = bundle(files)
-        zipfile.ZipFile(io.BytesIO(archive)).extractall(tmp_path / "node")
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path / "node"), prepend=":")
-        monkeypatch.setenv(BUNDLE_VARIABLE, name)
-        _isolator().close()
-        return rollout.Placement()
-
-    monkeypatch.setattr(rollout, "_upload", upload)
-    yield
-    _isolator().close()
-
-
-def test_files_reach_the_worker_and_count_by_content(fleet, runtime_environment):
+def test_files_reach_the_worker_and_count_by_content(fleet):
     fleet.add("m")
     write_wheel(fleet.folder / "w.whl", package_files("wheeled", saying("packed", "wheeled")))
     (trial := fleet.folder / "trial.py").write_text(saying("one"))

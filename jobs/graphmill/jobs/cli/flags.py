@@ -84,6 +84,11 @@ run_flags = _together(
         "--workers", type=click.IntRange(1), metavar="N", help="Models at a time.  [default: CPUs]"
     ),
     click.option("--address", metavar="RAY_ADDRESS", help="Join this Ray cluster; start none."),
+    click.option(
+        "--executor",
+        type=click.Choice(["auto", "local", "ray"]),
+        help="Run models on Ray, or without it.  [default: auto, which is local for a small run]",
+    ),
     plugin_flag,
     state_flag,
     click.option(

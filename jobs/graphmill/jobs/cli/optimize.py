@@ -14,9 +14,9 @@ from graphmill.engine.files import STAGING_PREFIX, remove_abandoned
 from graphmill.jobs.cli.child import Crashed, in_child
 from graphmill.jobs.cli.flags import run_flags, settings_flags, take_outlets, take_settings
 from graphmill.jobs.cli.plugins import registry_with
-from graphmill.jobs.executors.ray.session import refuse_package_cache
 from graphmill.jobs.platforms import require_linux
 from graphmill.jobs.redaction import redact
+from graphmill.jobs.spec.ray_jobs import refuse_package_cache
 from graphmill.jobs.wording import outcome_text, print_json, say, warnings_of
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def command(sources: tuple[str, ...], output: str, **flags: Any) -> None:
     """Optimize SOURCE and verify the result.
 
     One file is optimized without Ray. A folder, a glob, or an s3://, gs://, az:// or hf://
-    address is optimized on Ray into the folder OUTPUT, and only what has changed is done again.
+    address is optimized into the folder OUTPUT, and only what has changed is done again.
     """
     settings = take_settings(flags)
     source = Path(sources[0])

@@ -1,1 +1,1 @@
-"""Where tasks run: on Ray, or on this machine alone."""
+"""Where tasks run: the dispatcher, and the Ray and local executors behind one interface."""

@@ -8,7 +8,9 @@ from contextlib import ExitStack
 from functools import cached_property
 
 from graphmill.engine.result import Cause, Result
-from graphmill.jobs.executors.ray.session import ray_session
+from graphmill.jobs.executors.base import Executor
+from graphmill.jobs.executors.choice import open_executor
+from graphmill.jobs.executors.dispatch import Dispatcher
 from graphmill.jobs.spec.job import Job
 from graphmill.jobs.state.queue import Record
 from graphmill.jobs.state.runs import ModelResult, Run, last_runs, save_run
@@ -29,7 +31,7 @@ def run_job(
     """Bring the job's output up to date with its sources, and say what became of each model.
 
     At most `limit` models are worked on. `prune` removes the outputs whose source is gone. Setting
-    `stop` ends the run within a second or two, and leaves the rest queued. Ray is joined or
+    `stop` ends the run within a second or two, and leaves the rest queued. Workers are
     started only if there is work. A model's failure is in the result; a wrong job raises
     ConfigError, and a store or cluster that is out of reach raises OSError.
     """
@@ -44,12 +46,13 @@ class _Driver:
         self._id, self._started_at = uuid.uuid4().hex[:12], time.time()
         self._plan = Plan(job, limit)
         self._results: dict[str, ModelResult] = {}
-        self._ray = ExitStack()
+        self._executor: Executor | None = None
+        self._cleanup = ExitStack()
 
     def run(self, prune: bool) -> Run:
         plan = self._plan
         self._report_plan()
-        with self._ray:
+        with self._cleanup:
             self._do(plan.to_do)
             served = {name for name in self._results if self._in_output(name)}
             companions = plan.companions(served)
@@ -106,12 +109,22 @@ class _Driver:
             raise OSError(f"cannot write the queue at {plan.state}: {error}; {remedy}") from error
         if self._stop.is_set():
             return
-        threads = max(task.recipe.terms.threads for task in tasks)
-        workers = self._job.workers
-        self._ray.enter_context(ray_session(self._job.address, workers and workers * threads))
-        from graphmill.jobs.executors.ray.dispatch import Dispatcher  # imports Ray
-
-        Dispatcher(plan, self._id, workers, self._notify, self._settle).run(tasks, self._stop)
+        job, stop = self._job, self._stop
+        if self._executor is None:
+            opening = open_executor(job, tasks, plan.recipes, self._note, stop)
+            try:
+                self._executor = self._cleanup.enter_context(opening)
+            except InterruptedError:  # by `stop`
+                return
+        Dispatcher(
+            self._executor,
+            plan,
+            self._id,
+            self._notify,
+            self._settle,
+            workers=job.workers,
+            max_wait_s=job.max_wait,
+        ).run(tasks, stop)
 
     def _enqueue(self, task: Task) -> Record:
         """Queue a task, unless another run has: that one may be alive, and share it with us."""

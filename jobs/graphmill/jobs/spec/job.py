@@ -10,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     Field,
+    PositiveFloat,
     PositiveInt,
     field_validator,
     model_validator,
@@ -107,6 +108,10 @@ class Terms(Settings):
     priority: int = 0
     """Higher goes first."""
     limits: Limits = Field(default_factory=Limits)
+    resources: dict[str, PositiveFloat] = Field(default_factory=dict)
+    """Ray resources to hold while the model is worked on, such as `GPU: 1`."""
+    labels: dict[str, str] = Field(default_factory=dict)
+    """Ray label selectors for the node on which the model is worked on."""
     on_failure: OnFailure = "keep"
     """Keep the last result, copy the source, or omit the model from the output."""
 
@@ -161,7 +166,11 @@ class Job(Terms):
     workers: PositiveInt | None = None
     """Models at a time; by default as many as there are CPUs."""
     address: str | None = None
-    """The Ray cluster to join; by default RAY_ADDRESS, or else a Ray of our own."""
+    """The Ray cluster to join; by default RAY_ADDRESS, or else none."""
+    executor: Literal["auto", "local", "ray"] = "auto"
+    """Where models run. `auto` does a small run without Ray, unless a cluster is named."""
+    max_wait: Seconds = 1800.0
+    """How long to wait for a cluster, or for a node with room for a model."""
     name: Annotated[str, Field(min_length=1, max_length=100)] | None = None
     """The job's name in metrics and reports; by default that of the output folder."""
     schedule: Annotated[str, AfterValidator(check_expression)] | None = None

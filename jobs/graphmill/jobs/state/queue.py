@@ -12,6 +12,7 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -132,6 +133,24 @@ class Queue:
         for old in numbers[:-1]:
             self.store.delete(_file(series, old))
         return new if numbers[-1:] == [number] else None
+
+    def renew(self, record: Record) -> Record | None:
+        """Like `advance` without changes, but without the cost of listing the series.
+
+        So it can succeed on a record that others have changed twice since. That leaves their
+        newer number in force, and `is_latest` tells.
+        """
+        series, number = _series_of(record.name), record.number + 1
+        new = record.model_copy(update={"number": number, "updated_at": time.time()})
+        if not self.store.create(_file(series, number), new.model_dump_json().encode()):
+            return None
+        with suppress(OSError):  # the next `advance` removes it
+            self.store.delete(_file(series, record.number))
+        return new
+
+    def number(self, name: str) -> int:
+        """The latest record's number, for one request. It is 0 if there is none."""
+        return max(self._numbers(_series_of(name)), default=0)
 
     def is_latest(self, record: Record) -> bool:
         return self._numbers(_series_of(record.name))[-1:] == [record.number]

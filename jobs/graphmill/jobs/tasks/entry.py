@@ -1,56 +1,63 @@
-"""What runs in a Ray task: claim a job, try it once, and record how that went."""
+"""What a worker does with a task: claim its record, try it once, and record the outcome."""
 
-from functools import cache
-from typing import Any
+import threading
+from dataclasses import dataclass
 
 from graphmill.engine.result import Cause
-from graphmill.jobs.executors.ray.session import restore_home
 from graphmill.jobs.scratch import scratch_folder
-from graphmill.jobs.spec.job import Limits
 from graphmill.jobs.state.claim import Claim, ClaimLost, claimed
 from graphmill.jobs.state.queue import Failure, Queue, Record
 from graphmill.jobs.tasks.attempt import Attempt, Outgrown, Reported
+from graphmill.jobs.tasks.children import ForkServer
 from graphmill.jobs.tasks.isolation import Isolator, Setback
 from graphmill.jobs.tasks.task import Task
 
 _WORTH_REPEATING = frozenset(
     {Cause.CRASH, Cause.DISK_FULL, Cause.IO, Cause.SOURCE_CHANGED, Cause.WORKER_LOST}
 )
+_SMALL_BYTES = 8 << 20  # for a larger model, a new child costs little beside the work
 
 
-@cache
-def _isolator() -> Isolator:
-    """One for the life of the worker, so that its fork server stays warm."""
-    return Isolator()
+@dataclass(frozen=True)
+class Assignment:
+    """A task as the driver hands it to a worker."""
 
-
-def describe() -> Any:
-    """The versions and plugin faults of this worker's fork server, which is then warm."""
-    restore_home()
-    with scratch_folder() as scratch:
-        return _isolator().call({"call": "describe"}, Limits(), scratch, lambda: None)
+    task: Task
+    record: Record
+    """The queued record to claim."""
+    run: str
+    admitted_bytes: int
+    """The memory that was set aside for the task."""
+    refusal: Failure | None = None
+    """Why the model has failed already, so that only `on_failure` remains to be done."""
 
 
 def work(
-    task: Task, record: Record, run: str, admitted_bytes: int, refusal: Failure | None
+    assignment: Assignment, server: ForkServer, cancelled: threading.Event | None = None
 ) -> Record | None:
-    """Return the record as we left it, or None if it is no longer ours.
+    """Do the assignment and return its new record, or None if the claim on it was lost.
 
-    With a `refusal` the model has failed already, and only `on_failure` remains to be done.
+    Setting `cancelled` gives the claim up, so that nothing more is published.
     """
-    restore_home()
-    queue, attempts = Queue(task.state), record.attempts + (refusal is None)
+    task, record, refusal = assignment.task, assignment.record, assignment.refusal
+    about = {"run": assignment.run, "source": task.source}
+    attempts = record.attempts + (refusal is None)
     try:
         with (
             scratch_folder() as scratch,
-            claimed(queue, record, run=run, attempts=attempts, source=task.source) as claim,
+            claimed(Queue(task.state), record, cancelled, attempts=attempts, **about) as claim,
         ):
-            attempt = Attempt(task, claim, scratch, _isolator())
+            attempt = Attempt(task, claim, scratch, Isolator(server, _may_share_a_child(task)))
             if refusal:
                 return claim.advance(state="finished", commit=attempt.fail(refusal))
-            return _try(task, attempt, claim, admitted_bytes)
+            return _try(task, attempt, claim, assignment.admitted_bytes)
     except ClaimLost:
         return None
+
+
+def _may_share_a_child(task: Task) -> bool:
+    """A library of custom operators cannot be unloaded, so its models get children of their own."""
+    return task.size_bytes <= _SMALL_BYTES and not task.recipe.terms.verify.libraries
 
 
 def _try(task: Task, attempt: Attempt, claim: Claim, admitted_bytes: int) -> Record:

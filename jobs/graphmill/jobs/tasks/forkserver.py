@@ -1,141 +1,134 @@
-"""A warm, single-threaded process that forks one child for each model.
+"""The fork server: a single-threaded process that imports the engine once and forks children.
 
-It reads one JSON request per line, and answers with lines of its own: the child's `pid`, the
-child's `reply` if it lives to give one, and its `exit` code.
+For each child the worker sends two connections. On one, the child answers calls until the worker
+closes it. On the other, the server reports the child's process id and later its exit status.
+`children.py` is the worker's side.
 """
 
 import ctypes
 import faulthandler
 import gc
-import json
+import multiprocessing
 import os
 import signal
 import sys
-import traceback
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib import import_module
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from multiprocessing.reduction import recv_handle
 from pathlib import Path
-from typing import Any, NoReturn, TextIO
 
-import onnx
+import psutil
 
-from graphmill.engine.build import optimize_file
-from graphmill.engine.errors import ConfigError
 from graphmill.engine.passes.registry import Registry, load_plugins
-from graphmill.engine.result import Cause, Result
-from graphmill.engine.settings import Settings
-from graphmill.jobs.scratch import scratch_folder
-from graphmill.jobs.spec.plugin_files import bundled_files
-from graphmill.jobs.tasks.versions import differences, versions_of
+from graphmill.jobs.process import connect_to_parent, kill_tree
+from graphmill.jobs.tasks.calls import CALLS, warm_up, went_wrong
+from graphmill.jobs.tasks.children import Answer, private_bytes
 
 _PR_SET_PDEATHSIG = 1
-_PARENT_CHECK_S = 0.25
 _FORK_SAFE = ("graphmill.", "numpy.", "onnx.", "onnx_ir.", "onnxruntime.", "ortools.")
-_WARM_UP = """<ir_version: 10, opset_import: ["": 18]>
-g (float[N, 2] x) => (float[N, 2] y) <float[2] c = {1, 2}, float[2, 2] w = {1, 2, 3, 4}> {
-    twice = Add(c, c)
-    product = MatMul(x, w)
-    same = Identity(product)
-    sum = Add(same, twice)
-    y = Relu(sum)
-}"""
+_MOST_GROWTH_BYTES = 64 << 20
 
 
-def _optimize(request: dict[str, Any], registry: Registry) -> Any:
-    settings = Settings.model_validate(request["settings"])
+def main() -> None:
+    worker = connect_to_parent()
+    children: dict[BaseProcess, Connection] = {}
     try:
-        needed = request.get("versions", {})
-        if wrong := differences(needed, versions_of(registry), needed):
-            raise ConfigError("; ".join([f"on {os.uname().nodename}, {wrong}", *registry.faults]))
-        result = optimize_file(Path(request["source"]), Path(request["output"]), settings, registry)
-    except ConfigError as error:  # the driver accepted these settings, so this node differs
-        result = Result(
-            source=request["source"], status="failed", cause=Cause.CONFIG, error=str(error)
-        )
-    return result.model_dump(mode="json")
-
-
-def _measure(request: dict[str, Any], _: Registry) -> Any:
-    from graphmill.engine.cost import measure_cost
-
-    settings = Settings.model_validate(request["settings"])
-    return measure_cost(Path(request["source"]), Path(request["output"]), settings).model_dump()
-
-
-def _describe(_: dict[str, Any], registry: Registry) -> Any:
-    return {"versions": versions_of(registry), "faults": registry.faults}
-
-
-_CALLS = {
-    "optimize": _optimize,
-    "measure": _measure,
-    "describe": _describe,
-}
-
-
-def main(parent: int) -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # what a plugin prints must not be taken for an answer
-    signal.signal(signal.SIGALRM, lambda *_: os.getppid() == parent or sys.exit())
-    signal.setitimer(signal.ITIMER_REAL, _PARENT_CHECK_S, _PARENT_CHECK_S)
-    registry = load_plugins(files=bundled_files())
-    _warm_up(registry)
-    for line in sys.stdin:
-        request = json.loads(line)
-        for module in request["preload"]:
-            with suppress(ImportError):
-                import_module(module)
-        gc.freeze()  # or each child's collector would copy the pages that it walks
-        if not (pid := os.fork()):
-            _be_child(request, registry, answers)
-        try:
-            _, status = os.waitpid(pid, 0)
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(pid, signal.SIGKILL)  # and all that the child started
-        _answer(answers, exit=os.waitstatus_to_exitcode(status))
-
-
-def _warm_up(registry: Registry) -> None:
-    """Pay once for what the libraries build on first use."""
-    with suppress(OSError, ConfigError), scratch_folder() as folder:
-        onnx.save(onnx.parser.parse_model(_WARM_UP), folder / "in.onnx")
-        settings = Settings().model_dump(mode="json")
-        paths = {"source": folder / "in.onnx", "output": folder / "out.onnx"}
-        _optimize({"settings": settings, **paths}, registry)
-
-
-def _be_child(request: dict[str, Any], registry: Registry, answers: TextIO) -> NoReturn:
-    code = 1
-    try:
-        os.setsid()
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            with suppress(OSError):  # when memory runs out, the kernel should pick us, not Ray
-                Path("/proc/self/oom_score_adj").write_text("1000")
-        _answer(answers, pid=os.getpid())
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        log = os.open(request["log"], os.O_WRONLY | os.O_APPEND)
-        os.dup2(log, 1)
-        os.dup2(log, 2)
-        faulthandler.enable(all_threads=False)
-        faulthandler.register(signal.SIGUSR1, all_threads=False)
-        known = set(sys.modules)
-        reply = _CALLS[request["call"]](request, registry)
-        imported = [name for name in sys.modules if name not in known]
-        _answer(answers, reply=reply, preload=[n for n in imported if n.startswith(_FORK_SAFE)])
-        code = 0
-    except BaseException:
-        traceback.print_exc()
+        with suppress(EOFError, ConnectionError):  # the worker is gone
+            gc.disable()  # imports make many objects and little garbage
+            registry = load_plugins(files=worker.recv())
+            warm_up(registry)
+            gc.enable()
+            while True:
+                # A child's own forks can keep its sentinel open, hence the timeout.
+                if worker in wait([worker, *(child.sentinel for child in children)], timeout=1):
+                    _fork(worker, registry, children)
+                _report_exits(children)
     finally:
-        os._exit(code)
+        for child in children:
+            assert child.pid
+            kill_tree(child.pid)
+            child.kill()
+    os._exit(0)  # unloading the libraries would only cost time
 
 
-def _answer(answers: TextIO, **answer: Any) -> None:
-    answers.write(f"\n{json.dumps(answer)}\n")  # a killed child may have left half a line
-    answers.flush()
+def _fork(worker: Connection, registry: Registry, children: dict[BaseProcess, Connection]) -> None:
+    for module in worker.recv():
+        with suppress(ImportError):
+            import_module(module)
+    gc.freeze()  # or each child's collector would copy the pages that it walks
+    with Connection(recv_handle(worker)) as calls:
+        status = Connection(recv_handle(worker))
+        for connection in (calls, status):
+            os.set_inheritable(connection.fileno(), False)
+        not_its_own = [worker, status, *children.values()]
+        child = multiprocessing.get_context("fork").Process(
+            target=_serve, args=(calls, registry, not_its_own)
+        )
+        child.start()
+    children[child] = status
+    with suppress(ConnectionError):
+        status.send(child.pid)
+
+
+def _report_exits(children: dict[BaseProcess, Connection]) -> None:
+    for child in [child for child in children if child.exitcode is not None]:
+        assert child.pid
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.pid, signal.SIGKILL)  # whatever the child started
+        with children.pop(child) as status, suppress(ConnectionError):
+            status.send(child.exitcode)
+        child.close()
+
+
+def _serve(calls: Connection, registry: Registry, not_its_own: Iterable[Connection]) -> None:
+    """In a child: answer calls, and say after each whether this process is fit for another."""
+    for connection in not_its_own:
+        connection.close()
+    os.setsid()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with suppress(OSError):  # when memory runs out, the kernel should pick us, not Ray
+            Path("/proc/self/oom_score_adj").write_text("1000")
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(signal.SIGUSR1, all_threads=False)
+    process, modules = psutil.Process(), set(sys.modules)
+    fresh_state, fresh_bytes = _process_state(process), private_bytes(process)
+    while True:
+        try:
+            request, log = calls.recv()
+        except (EOFError, ConnectionError):
+            os._exit(0)
+        _log_to(log)
+        reply = CALLS[request["call"]](request, registry)
+        gc.collect()
+        grew = private_bytes(process) - fresh_bytes > _MOST_GROWTH_BYTES
+        is_clean = not grew and _process_state(process) == fresh_state
+        imported = [name for name in sys.modules.keys() - modules if name.startswith(_FORK_SAFE)]
+        modules = set(sys.modules)
+        calls.send(Answer(reply, went_wrong(request["call"], reply), is_clean, sorted(imported)))
+
+
+def _log_to(path: Path) -> None:
+    sys.stdout.flush()
+    with path.open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+
+
+def _process_state(process: psutil.Process) -> tuple[object, ...]:
+    """What a plugin or a library could leave changed for the next model, apart from memory."""
+    try:
+        os.waitpid(-1, os.WNOHANG)
+        has_children = True
+    except ChildProcessError:
+        has_children = False
+    keeps_denormals = sys.float_info.min / 2 > 0  # code built with -ffast-math turns them off
+    held = (has_children, process.num_threads(), process.num_fds())
+    return (*held, keeps_denormals, process.cwd(), dict(os.environ))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main()

@@ -1,15 +1,12 @@
-"""Calling the engine in a child process, under limits, whatever a plugin does there."""
+"""Call the engine in a child process, so that a crash, a hang or a leak costs only one model."""
 
-import json
 import os
 import re
-import select
 import signal
-import subprocess
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +17,12 @@ from graphmill.jobs.redaction import redact
 from graphmill.jobs.scratch import used_bytes
 from graphmill.jobs.spec.job import Limits
 from graphmill.jobs.state.queue import Failure
+from graphmill.jobs.tasks.children import Answer, Child, ForkServer, private_bytes
 
 _CHECK_S = 0.1
 _START_S = 600.0
 _LOG_TAIL_BYTES = 16_000
+_REUSING_CALLS = frozenset({"optimize"})  # measurements need a new process
 
 
 class Setback(Exception):
@@ -41,143 +40,128 @@ def check_scratch(size_bytes: int, limits: Limits) -> None:
 
 
 class Isolator:
-    """Owns one fork server, started at the first call and again if it dies."""
+    """Makes one model's calls in children of `server`.
 
-    def __init__(self) -> None:
-        self._server: subprocess.Popen[bytes] | None = None
-        self._preload: list[str] = []
+    With `reuse`, a call may run in a child that has served other models. If anything goes wrong
+    there, the call is repeated in a new child, so no model is blamed for what another left behind.
+    """
+
+    def __init__(self, server: ForkServer, reuse: bool = False) -> None:
+        self._server, self._reuse = server, reuse
 
     def call(
         self, request: dict[str, Any], limits: Limits, scratch: Path, check: Callable[[], None]
     ) -> Any:
-        """The child's reply, or a Setback. `check` is called often, and may raise to end it."""
-        log = scratch / "log"
-        log.write_bytes(b"")
-        server = self._running_server(log)
-        line = json.dumps({**request, "log": str(log), "preload": self._preload})
-        answers: dict[str, Any] = {}
-        started = time.monotonic()
+        """Return the child's reply, or raise Setback. `check` may raise to end the call early."""
+        reuse = self._reuse and request["call"] in _REUSING_CALLS
+        call = _Call(self._server, request, limits, scratch, check, reuse)
+        if (child := self._server.take(reuse)).is_used:
+            with suppress(Setback):
+                if not (answer := call.make_in(child)).went_wrong:
+                    return answer.reply
+            child = self._server.take(reuse=False)
+        return call.make_in(child).reply
+
+
+class _Call:
+    """One request, and the limits to enforce while a child works on it."""
+
+    def __init__(
+        self,
+        server: ForkServer,
+        request: dict[str, Any],
+        limits: Limits,
+        scratch: Path,
+        check: Callable[[], None],
+        reuse: bool,
+    ) -> None:
+        self._server, self._request, self._limits = server, request, limits
+        self._scratch, self._log, self._check, self._reuse = scratch, scratch / "log", check, reuse
+
+    def make_in(self, child: Child) -> Answer:
         try:
-            for answer in _converse(server, line):
-                answers |= answer
-                if "pid" in answer:
-                    started = time.monotonic()
-                elif not answer:
-                    check()
-                    _enforce(limits, answers.get("pid"), time.monotonic() - started, scratch)
-        finally:
-            if "exit" not in answers:
-                self.close()
-        self._preload = answers.get("preload", [])
-        if "reply" not in answers:
-            code: int = answers["exit"] if "exit" in answers else server.wait()
-            cause = Cause.CRASH if "exit" in answers else Cause.WORKER_LOST  # child, or server
-            raise Setback(cause, _ending(code) + _where(log))
-        if limits.scratch:
-            check_scratch(used_bytes(scratch), limits)
-        return answers["reply"]
+            self._log.write_bytes(b"")
+            answer = self._converse(child)
+        except BaseException:
+            child.kill()
+            raise
+        self._server.give_back(child, answer, self._reuse)
+        self._check_disk()
+        return answer
 
-    def close(self) -> None:
-        """End the server, and the child that it may have."""
-        if self._server is None:
-            return
-        server, self._server = self._server, None
-        with suppress(psutil.NoSuchProcess):
-            for process in psutil.Process(server.pid).children(recursive=True):
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-        server.kill()
-        with suppress(BrokenPipeError), server:  # closes its pipes, and waits
-            pass
+    def _converse(self, child: Child) -> Answer:
+        try:
+            if child.pid is None:
+                child.pid = self._receive(child.status, _check_start)
+            child.calls.send((self._request, self._log))
+            answer: Answer = self._receive(child.calls, lambda s: self._enforce(child, s))
+        except (EOFError, ConnectionError):
+            if (status := child.exit_status()) is None:
+                last_words = _where(self._server.last_output())
+                raise Setback(Cause.WORKER_LOST, f"the fork server died{last_words}") from None
+            raise Setback(Cause.CRASH, _ending(status) + _where(_tail(self._log))) from None
+        return answer
 
-    def _running_server(self, log: Path) -> subprocess.Popen[bytes]:
-        if self._server is None or self._server.poll() is not None:
-            self.close()
-            single = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
-            with log.open("ab") as errors:
-                self._server = subprocess.Popen(
-                    [sys.executable, "-P", "-m", f"{__package__}.forkserver", str(os.getpid())],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=errors,
-                    env={**os.environ, **single},
-                    start_new_session=True,  # it outlives a killed worker just long enough to tidy
-                )
-        return self._server
+    def _receive(self, connection: Connection, enforce: Callable[[float], None]) -> Any:
+        started = time.monotonic()
+        while not connection.poll(_CHECK_S):
+            self._check()
+            enforce(time.monotonic() - started)
+        return connection.recv()
 
+    def _enforce(self, child: Child, elapsed_s: float) -> None:
+        assert child.pid
+        limits = self._limits
+        if elapsed_s > limits.time:
+            with suppress(ProcessLookupError):
+                os.kill(child.pid, signal.SIGUSR1)  # faulthandler then logs its stack
+            time.sleep(_CHECK_S)
+            running = f"still running after {limits.time:g} s{_where(_tail(self._log))}"
+            raise Setback(Cause.TIMEOUT, f"{running}; raise limits.time")
+        if limits.memory and _resident_bytes(child.pid) > limits.memory:
+            limit = limits.memory.human_readable()
+            raise Setback(
+                Cause.MEMORY, f"used more than its {limit} of memory; raise limits.memory"
+            )
+        self._check_disk()
 
-def _converse(server: subprocess.Popen[bytes], request: str) -> Iterator[dict[str, Any]]:
-    """The server's answers up to the last, and an empty one for each short wait."""
-    assert server.stdin and server.stdout
-    with suppress(BrokenPipeError):
-        server.stdin.write(f"{request}\n".encode())
-        server.stdin.flush()
-    unread = b""
-    while True:
-        if not select.select([server.stdout], [], [], _CHECK_S)[0]:
-            if server.poll() is not None:
-                return
-            yield {}
-            continue
-        if not (chunk := os.read(server.stdout.fileno(), 1 << 20)):
-            server.wait()
-            return
-        *lines, unread = (unread + chunk).split(b"\n")
-        for line in filter(None, lines):
-            try:
-                answer = json.loads(line)
-            except ValueError:  # cut short by the child's death, which the next line tells of
-                continue
-            yield answer
-            if "exit" in answer:
-                return
+    def _check_disk(self) -> None:
+        if self._limits.scratch:
+            check_scratch(used_bytes(self._scratch), self._limits)
 
 
-def _enforce(limits: Limits, pid: int | None, elapsed_s: float, scratch: Path) -> None:
-    if pid is None:
-        if elapsed_s > _START_S:
-            raise Setback(Cause.WORKER_LOST, f"the engine did not start in {_START_S:g} s")
-        return
-    if elapsed_s > limits.time:
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGUSR1)  # has it log where it is
-        time.sleep(_CHECK_S)
-        where = _where(scratch / "log")
-        raise Setback(
-            Cause.TIMEOUT, f"still running after {limits.time:g} s{where}; raise limits.time"
-        )
-    if limits.memory and _resident_bytes(pid) > limits.memory:
-        limit = limits.memory.human_readable()
-        raise Setback(Cause.MEMORY, f"passed its {limit} of memory; raise limits.memory")
-    if limits.scratch:
-        check_scratch(used_bytes(scratch), limits)
+def _check_start(elapsed_s: float) -> None:
+    if elapsed_s > _START_S:
+        raise Setback(Cause.WORKER_LOST, f"the engine did not start in {_START_S:g} s")
 
 
 def _resident_bytes(pid: int) -> int:
-    """Mapped files do not count, since the kernel can drop their pages."""
+    """The private memory of a process and its descendants."""
     total = 0
     with suppress(psutil.NoSuchProcess):
         child = psutil.Process(pid)
         for process in (child, *child.children(recursive=True)):
-            memory = process.memory_info()
-            total += memory.rss - getattr(memory, "shared", 0)
+            total += private_bytes(process)
     return total
 
 
-def _ending(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    hint = ", perhaps for want of memory" if -code == signal.SIGKILL else ""
-    return f"died of signal {-code} ({signal.strsignal(-code)}){hint}"
+def _ending(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    hint = ", perhaps because memory ran out" if -status == signal.SIGKILL else ""
+    return f"died of signal {-status} ({signal.strsignal(-status)}){hint}"
 
 
-def _where(log: Path) -> str:
-    """The innermost frames that faulthandler logged, or else the last line printed."""
+def _tail(log: Path) -> str:
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
-        text = file.read().decode(errors="replace")
-    if frames := re.findall(r'File "(.*)", line (\d+) in (\S+)', text):
+        return file.read().decode(errors="replace")
+
+
+def _where(output: str) -> str:
+    """The innermost frames that faulthandler logged, or else the last line printed."""
+    if frames := re.findall(r'File "(.*)", line (\d+) in (\S+)', output):
         places = [f"{function} ({Path(file).name}:{line})" for file, line, function in frames[:3]]
         return f" in {', from '.join(places)}"
-    last_line = redact(text).strip().rpartition("\n")[2][:300]
+    last_line = redact(output).strip().rpartition("\n")[2][:300]
     return f": {last_line}" if last_line else ""

@@ -16,7 +16,7 @@ class Observer:
         """Called about once a second while there is work, and with zeros at the end."""
 
     def started(self, name: str) -> None:
-        """An attempt has been handed to Ray."""
+        """An attempt has been handed to the executor."""
 
     def retried(self, name: str, cause: str, error: str) -> None:
         """An attempt came to nothing, and there will be another."""

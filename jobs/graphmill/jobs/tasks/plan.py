@@ -5,8 +5,8 @@ from pathlib import Path
 from posixpath import splitext
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs.executors.ray.session import refuse_package_cache
 from graphmill.jobs.spec.job import Job
+from graphmill.jobs.spec.ray_jobs import refuse_package_cache
 from graphmill.jobs.state.queue import Queue, Record, state_location
 from graphmill.jobs.stores import normalize, open_source, open_store
 from graphmill.jobs.tasks.discover import Found, Listing, name_within

@@ -13,7 +13,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from graphmill.engine.errors import ConfigError
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.scratch import scratch_folder, sweep
 
@@ -36,7 +35,7 @@ def ray_session(address: str | None = None, cpus: int | None = None) -> Iterator
     """
     global _users, _is_own
     with _lock:
-        if not _users and not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+        if not _users and not _is_connected():
             address = address or os.environ.get("RAY_ADDRESS")
             own = address in (None, "", "local")
             _session.enter_context(_own_ray(cpus) if own else _connection(address=address))
@@ -52,24 +51,18 @@ def ray_session(address: str | None = None, cpus: int | None = None) -> Iterator
                 _session.close()
 
 
-def has_joined() -> bool:
-    """Whether this process is connected to a Ray that it did not start for itself."""
-    return not _is_own and "ray" in sys.modules and sys.modules["ray"].is_initialized()
+def has_cluster(address: str | None) -> bool:
+    """Whether a session with this address would use a Ray that it does not start."""
+    return _is_connected() or bool(address or os.environ.get("RAY_ADDRESS"))
 
 
-def refuse_package_cache(location: str) -> None:
-    """`ray job submit` runs us in a copy of the working directory, which Ray later removes."""
-    if "/runtime_resources/working_dir_files/" in location:
-        raise ConfigError(
-            f"{location} is in Ray's copy of the working directory, where it would be lost; "
-            "give an absolute path or a bucket"
-        )
+def is_private() -> bool:
+    """Whether this process is connected to a Ray that it started for itself."""
+    return _is_own
 
 
-def restore_home() -> None:
-    """In a worker of our own Ray, give credentials and caches the user's home folder back."""
-    if home := os.environ.get(_USER_HOME):
-        os.environ["HOME"] = home
+def _is_connected() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
 @contextmanager

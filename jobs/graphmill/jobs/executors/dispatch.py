@@ -1,0 +1,339 @@
+"""Feed queued tasks to an executor, and see each one to its end whatever dies on the way."""
+
+import heapq
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from graphmill.engine.result import Cause, Result
+from graphmill.jobs.executors.admission import Admission
+from graphmill.jobs.executors.base import Executor, Needs, Outcome
+from graphmill.jobs.state.claim import LOOK_S, Heartbeat
+from graphmill.jobs.state.queue import Commit, Failure, Record
+from graphmill.jobs.tasks.children import ForkServer
+from graphmill.jobs.tasks.entry import Assignment, work
+from graphmill.jobs.tasks.observer import Notify
+from graphmill.jobs.tasks.plan import Plan
+from graphmill.jobs.tasks.task import Task
+from graphmill.jobs.wording import duration_text
+
+_TICK_S = 1.0
+_COLLECT_S = 0.2
+_FIRST_LOOK_S = 2.0
+_QUIET_WAIT_S = 15.0
+_DEMAND = 2
+"""Tasks of one size that are submitted though no node fits them, for an autoscaler to see."""
+
+
+@dataclass
+class _Pending:
+    """A task that has no outcome yet."""
+
+    task: Task
+    rank: int
+    needs: Needs = field(default_factory=Needs)
+    lost_workers: int = 0
+    seen: Record | None = None
+    """The record that we last read while the task was submitted or watched."""
+    heartbeat: Heartbeat = field(default_factory=lambda: Heartbeat(0, LOOK_S))
+
+
+class Dispatcher:
+    """Each pending task is in one of four places.
+
+    It is *waiting* here for its turn, *parked* here until a node that fits it joins, *submitted*
+    to the executor, or claimed by another run and *watched*.
+    """
+
+    def __init__(
+        self,
+        executor: Executor,
+        plan: Plan,
+        run: str,
+        notify: Notify,
+        settle: Callable[[Task, Record], None],
+        *,
+        workers: int | None,
+        max_wait_s: float,
+        urgent: bool = False,
+    ) -> None:
+        """An `urgent` run has one task at a time start without waiting for a free CPU."""
+        self._executor, self._plan, self._queue, self._run = executor, plan, plan.queue, run
+        self._notify, self._settle = notify, settle
+        self._workers, self._max_wait_s, self._urgent = workers, max_wait_s, urgent
+        self._admission = Admission(executor, max_wait_s, self._note)
+        self._pending: dict[str, _Pending] = {}
+        self._waiting: list[tuple[int, str]] = []
+        self._parked: dict[Needs, list[_Pending]] = {}
+        self._submitted: dict[str, _Pending] = {}
+        self._watched: dict[str, _Pending] = {}
+        self._last_needs = Needs()
+        self._ahead = ""
+        """The task that was last allowed to start without a free CPU."""
+        self._saw_cancel = False
+        self._progress_at, self._told_of_wait = time.monotonic(), False
+
+    def run(self, tasks: Sequence[Task], stop: threading.Event) -> None:
+        """Settle every task, in about this order, or as many as there is time for before `stop`."""
+        self._pending = {task.name: _Pending(task, rank) for rank, task in enumerate(tasks)}
+        for job in [*self._pending.values()]:
+            self._route(job, self._plan.record(job.task))
+        ticked_at = time.monotonic()
+        try:
+            while self._pending and not stop.is_set():
+                self._submit_waiting(stop)
+                for name, outcome in self._executor.collect(_COLLECT_S if self._pending else 0):
+                    self._receive(self._submitted.pop(name), outcome)
+                if self._pending and not stop.is_set() and time.monotonic() - ticked_at >= _TICK_S:
+                    ticked_at = time.monotonic()
+                    self._tick()
+        finally:
+            self._recall()
+            self._notify(lambda observer: observer.queue_changed(0, 0, 0.0))
+
+    def _route(self, job: _Pending, record: Record) -> None:
+        """Settle, watch or queue a task that is not submitted, as its latest record says."""
+        task = job.task
+        self._plan.records[task.name] = job.seen = record
+        self._watched.pop(task.name, None)
+        if record.state == "running":
+            job.heartbeat = Heartbeat(record.number, _FIRST_LOOK_S)
+            self._watched[task.name] = job
+        elif record.state == "cancelled" or self._is_outcome(task, record):
+            self._saw_cancel |= record.state == "cancelled"
+            del self._pending[task.name]
+            self._settle(task, record)
+        elif record.state == "finished":  # by another run, from another source or settings
+            self._route(job, self._queue.enqueue(record) or self._queue.get(task.name))
+        else:
+            heapq.heappush(self._waiting, (job.rank, task.name))
+
+    def _is_outcome(self, task: Task, record: Record) -> bool:
+        if record.state != "finished" or not record.commit:
+            return False
+        if record.run == self._run:
+            return True
+        same = record.commit.recipe == task.recipe.digest
+        return same and self._plan.read_the_same(task, record)
+
+    def _submit_waiting(self, stop: threading.Event) -> None:
+        while self._waiting and not stop.is_set():
+            job = self._pending.get(self._waiting[0][1])
+            if job and not self._place(job, stop):
+                return
+            if not job:  # cancelled meanwhile
+                heapq.heappop(self._waiting)
+
+    def _place(self, job: _Pending, stop: threading.Event) -> bool:
+        """Submit or park the first waiting task. Returns False if it has to go on waiting."""
+        task, record = job.task, self._plan.record(job.task)
+        needs = _needs_of(task, record)
+        exhausted = record.attempts >= task.recipe.terms.limits.attempts
+        refusal = (record.setback if exhausted else None) or self._admission.refusal(needs)
+        assignment = Assignment(task, record, self._run, needs.memory_bytes, refusal)
+        job.needs = needs = Needs() if refusal else needs
+        fits = self._admission.fits(needs)
+        if fits and not self._has_room(needs):
+            return False
+        heapq.heappop(self._waiting)
+        if refusal and not fits:  # there is no worker to record the failure
+            with closing(ForkServer()) as server:
+                self._receive(job, work(assignment, server, stop))
+        elif fits or sum(other.needs == needs for other in self._submitted.values()) < _DEMAND:
+            self._submit(job, assignment, fits)
+        else:
+            self._parked.setdefault(needs, []).append(job)
+        return True
+
+    def _has_room(self, needs: Needs) -> bool:
+        """Whether to submit one more task.
+
+        Up to one task for each CPU waits in the executor. That keeps workers busy and shows an
+        autoscaler our demand. The rest wait here, where their order holds.
+        """
+        cpus, count = self._admission.cpus, len(self._runnable())
+        if self._workers and self._workers < cpus:
+            return count < self._workers
+        # Ray keeps the order only among tasks with equal needs.
+        return count <= cpus or (count < 2 * cpus and needs == self._last_needs)
+
+    def _runnable(self) -> list[_Pending]:
+        return [job for job in self._submitted.values() if self._admission.fits(job.needs)]
+
+    def _submit(self, job: _Pending, assignment: Assignment, fits: bool) -> None:
+        name = job.task.name
+        at_once = self._urgent and fits and self._ahead not in self._submitted
+        self._executor.submit(assignment, job.needs, at_once)
+        self._submitted[name], self._last_needs = job, job.needs
+        self._ahead = name if at_once else self._ahead
+        job.heartbeat = Heartbeat(assignment.record.number, LOOK_S)
+        if not (assignment.refusal or job.task.companion):
+            self._notify(lambda observer: observer.started(name))
+
+    def _receive(self, job: _Pending, outcome: Outcome) -> None:
+        self._progress_at, self._told_of_wait = time.monotonic(), False
+        if isinstance(outcome, Failure) and outcome.cause == Cause.TOO_LARGE:
+            self._admission.rule_out(job.needs)
+            self._route(job, self._plan.record(job.task))
+            self._unpark()
+        elif isinstance(outcome, Failure):
+            self._recover(job, outcome)
+        else:
+            attempts = self._plan.record(job.task).attempts
+            if outcome and outcome.state == "queued" and outcome.attempts > attempts:
+                self._tell_retry(job, outcome)
+            self._route(job, outcome or self._queue.get(job.task.name))
+
+    def _recover(self, job: _Pending, failure: Failure) -> None:
+        """Deal with a worker that was lost, before or after it had claimed the task."""
+        task = job.task
+        job.lost_workers += 1
+        try:
+            record = self._queue.get(task.name)
+            if record.state == "running" and record.run == self._run:
+                record = self._take_back(job, record, failure)
+        except OSError as error:
+            if (failure := Failure.of_storage(error)).cause != Cause.DISK_FULL:
+                raise
+        else:
+            hopeless = job.lost_workers > task.recipe.terms.limits.attempts + 2
+            if record.state != "queued" or not hopeless:
+                self._route(job, record)
+                return
+        # No worker gets as far as recording the failure. The task stays queued for the next run.
+        result = Result(source=task.source, status="failed", **dict(failure))
+        commit = Commit(result=result, run=self._run, recipe="", allowance="")
+        del self._pending[task.name]
+        self._settle(task, Record(name=task.name, state="finished", commit=commit))
+
+    def _take_back(self, job: _Pending, record: Record, failure: Failure) -> Record:
+        if not (queued := self._queue.advance(record, state="queued", setback=failure)):
+            return self._queue.get(record.name)
+        self._tell_retry(job, queued)
+        return queued
+
+    def _tell_retry(self, job: _Pending, record: Record) -> None:
+        if (why := record.setback) and record.attempts < job.task.recipe.terms.limits.attempts:
+            self._notify(lambda observer: observer.retried(record.name, why.cause, why.error))
+
+    def _tick(self) -> None:
+        """Once a second: follow the nodes, look at the claims that are due, and report."""
+        if nodes_changed := self._admission.refresh():
+            self._note(f"the cluster now has {self._admission.cpus} CPU(s)")
+        unfit = [job for job in self._submitted.values() if not self._admission.fits(job.needs)]
+        refused = [job for job in unfit if self._admission.refusal(job.needs)]
+        self._look_at(self._submitted.values() if nodes_changed else refused, resubmit=True)
+        claims = (*self._submitted.values(), *self._watched.values())
+        self._look_at(job for job in claims if job.heartbeat.is_due)
+        if nodes_changed or not self._parked.keys() <= {j.needs for j in self._submitted.values()}:
+            self._unpark()
+        if self._saw_cancel:  # one cancelled task suggests more, which need not wait their turn
+            for name, record in self._queue.records().items():
+                if record.state == "cancelled" and name in self._pending:
+                    self._route(self._withdraw(self._pending[name]), record)
+            self._saw_cancel = False
+        self._limit_wait_for_cpus()
+        self._report_queue()
+
+    def _unpark(self) -> None:
+        while self._parked:
+            for job in self._parked.popitem()[1]:
+                heapq.heappush(self._waiting, (job.rank, job.task.name))
+
+    def _look_at(self, jobs: Iterable[_Pending], resubmit: bool = False) -> None:
+        """Read these tasks' records and act on them. `resubmit` withdraws those not started."""
+
+        def read(job: _Pending) -> Record | None:
+            """None stands for a claim that our own worker has renewed, which saves a request."""
+            name, seen = job.task.name, job.seen
+            if not job.heartbeat.saw(number := self._queue.number(name)):
+                return seen if seen and seen.number == number else self._queue.get(name)
+            renewed = seen and seen.state == "running" and name in self._submitted and not resubmit
+            return None if renewed else self._queue.get(name)
+
+        jobs = [*jobs]
+        for job, record in zip(jobs, self._queue.store.each(read, jobs), strict=True):
+            if record:
+                job.seen = record
+                self._inspect(job, record, resubmit)
+
+    def _inspect(self, job: _Pending, record: Record, resubmit: bool) -> None:
+        is_watched = job.task.name in self._watched
+        if record.state == "running":
+            if job.heartbeat.has_stopped:
+                error = f"the worker on {record.host} stopped renewing its claim"
+                lost = Failure(cause=Cause.WORKER_LOST, error=error)
+                self._route(self._withdraw(job), self._take_back(job, record, lost))
+            elif record.run != self._run and not is_watched:
+                self._route(self._withdraw(job), record)
+            return
+        # Ray may never answer for a task on a frozen node, or for one that the new set of nodes
+        # cannot hold. So a task that is not seen to run is submitted again.
+        unanswered = self._has_started(job) and job.heartbeat.has_stopped
+        if is_watched or resubmit or unanswered or record.state == "cancelled":
+            if record.state == "queued" and not is_watched:
+                # A new number keeps a late worker from claiming it just before it is killed.
+                if not (fenced := self._queue.advance(record)):
+                    return
+                record = fenced
+            self._route(self._withdraw(job), record)
+
+    def _has_started(self, job: _Pending) -> bool:
+        return bool(job.seen and job.seen.number != self._plan.record(job.task).number)
+
+    def _limit_wait_for_cpus(self) -> None:
+        """Say so when others keep the cluster busy, and raise TimeoutError after `max_wait`."""
+        patience_s = min(self._max_wait_s / 2, _QUIET_WAIT_S)
+        waited_s = time.monotonic() - self._progress_at
+        is_overdue = waited_s >= (self._max_wait_s if self._told_of_wait else patience_s)
+        if is_overdue and not any(map(self._has_started, self._runnable())):
+            self._look_at(self._runnable())
+        if not (jobs := self._runnable()) or any(map(self._has_started, jobs)):
+            self._progress_at, self._told_of_wait = time.monotonic(), False
+        elif is_overdue:
+            limit, needs = duration_text(self._max_wait_s), jobs[0].needs
+            if self._told_of_wait:
+                raise TimeoutError(f"the cluster had no room for {limit}; raise max_wait")
+            self._note(f"waiting up to {limit} (max_wait) for a node to have {needs} free")
+            self._told_of_wait = True
+
+    def _report_queue(self) -> None:
+        running = min(len(self._runnable()), self._admission.cpus) + len(self._watched)
+        waiting = len(self._pending) - running
+        oldest = min((self._plan.records[name].queued_at for name in self._pending), default=0.0)
+        wait_s = max(0.0, time.time() - oldest) if waiting else 0.0
+        self._notify(lambda observer: observer.queue_changed(waiting, running, wait_s))
+
+    def _withdraw(self, job: _Pending) -> _Pending:
+        if self._submitted.pop(job.task.name, None):
+            self._executor.cancel(job.task.name)
+        return job
+
+    def _recall(self) -> None:
+        """Stop the submitted tasks and queue them again, without counting their attempts."""
+
+        def release(job: _Pending) -> None:
+            while (record := self._queue.get(job.task.name)).state in ("queued", "running"):
+                ours = record.state == "running" and record.run == self._run
+                if record.state == "running" and not ours:
+                    break
+                if self._queue.advance(record, state="queued", attempts=record.attempts - ours):
+                    break
+
+        jobs = [self._withdraw(job) for job in [*self._submitted.values()]]
+        self._queue.store.each(release, jobs)
+
+    def _note(self, message: str) -> None:
+        self._notify(lambda observer: observer.noted(message))
+
+
+def _needs_of(task: Task, record: Record) -> Needs:
+    terms = task.recipe.terms
+    return Needs(
+        terms.threads,
+        task.memory_bytes(max(task.size_bytes, record.size_bytes)),
+        tuple(sorted(terms.resources.items())),
+        tuple(sorted(terms.labels.items())),
+    )

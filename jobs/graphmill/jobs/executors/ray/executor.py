@@ -1,0 +1,96 @@
+"""Run tasks on the Ray that this process is connected to."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from graphmill.engine.passes.discovery import contents_digest
+from graphmill.engine.result import Cause
+from graphmill.jobs.executors.base import Needs, Node, Outcome, failure_of
+from graphmill.jobs.executors.ray.session import is_private
+from graphmill.jobs.executors.ray.survey import NODE_LABEL, unfit_nodes
+from graphmill.jobs.executors.ray.worker import Plugins, do_assignment
+from graphmill.jobs.spec.plugin_files import pack
+from graphmill.jobs.state.queue import Failure
+from graphmill.jobs.tasks.entry import Assignment
+from graphmill.jobs.tasks.recipes import Recipes
+
+
+class RayExecutor:
+    """One Ray task for each assignment."""
+
+    def __init__(self, plugin_files: Sequence[Path]) -> None:
+        contents = pack(plugin_files)
+        self._plugins = Plugins(contents_digest(contents), ray.put(contents)) if contents else None
+        self._nodes: list[Node] = []
+        self._avoided: list[str] = []
+        self._functions: dict[str, Any] = {}
+        self._refs: dict[str, Any] = {}
+
+    def check_nodes(
+        self, recipes: Recipes, note: Callable[[str], None], stop: threading.Event
+    ) -> None:
+        """Avoid the nodes whose versions differ from ours. Raises ConfigError if all do."""
+        if not is_private():
+            self._avoided = unfit_nodes(recipes, self._plugins, note, stop)
+        nodes = self.nodes()
+        note(f"Ray has {sum(node.cpus for node in nodes):g} CPUs on {len(nodes)} node(s)")
+
+    def nodes(self) -> list[Node]:
+        if not (self._nodes and is_private()):  # a private Ray never changes
+            self._nodes = [
+                Node(about["NodeID"], has["CPU"], has.get("memory", 0), has, about["Labels"])
+                for about in ray.nodes()  # type: ignore[no-untyped-call]
+                if about["Alive"] and (has := about["Resources"]).get("CPU", 0) >= 1
+                if about["NodeID"] not in self._avoided
+            ]
+        return self._nodes
+
+    def may_grow(self) -> bool:
+        return False
+
+    def submit(self, assignment: Assignment, needs: Needs, at_once: bool = False) -> None:
+        options = self._options(needs, at_once)
+        if (key := repr(options)) not in self._functions:
+            self._functions[key] = ray.remote(**options)(do_assignment)
+        self._refs[assignment.task.name] = self._functions[key].remote(assignment, self._plugins)
+
+    def collect(self, timeout_s: float) -> list[tuple[str, Outcome]]:
+        if not self._refs:
+            time.sleep(timeout_s)
+            return []
+        names = {ref: name for name, ref in self._refs.items()}
+        ended = [names[ref] for ref in ray.wait([*names], timeout=timeout_s)[0]]
+        return [(name, _outcome(self._refs.pop(name))) for name in ended]
+
+    def cancel(self, name: str) -> None:
+        ray.cancel(self._refs.pop(name), force=True)
+
+    def _options(self, needs: Needs, at_once: bool) -> dict[str, Any]:
+        resources, labels = dict(needs.resources), dict(needs.labels)
+        if at_once:  # a task without CPUs could otherwise land on the head
+            labels[NODE_LABEL] = f"in({','.join(n.id for n in self._nodes if n.fits(needs))})"
+        elif self._avoided:
+            labels.setdefault(NODE_LABEL, f"!in({','.join(self._avoided)})")
+        return {
+            "num_cpus": 0 if at_once else needs.cpus,
+            "num_gpus": resources.pop("GPU", 0),
+            "memory": needs.memory_bytes,
+            "resources": resources,
+            "label_selector": labels,
+            "max_retries": 0,  # Ray's own retries would escape our count of attempts
+        }
+
+
+def _outcome(ref: Any) -> Outcome:
+    try:
+        outcome: Outcome = ray.get(ref)
+    except ray.exceptions.TaskUnschedulableError as error:
+        return Failure(cause=Cause.TOO_LARGE, error=str(error))
+    except ray.exceptions.RayError as error:
+        return failure_of(getattr(error, "cause", None) or error)
+    return outcome

@@ -1,0 +1,58 @@
+"""The functions that run in Ray's worker processes."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from graphmill.jobs.scratch import scratch_folder
+from graphmill.jobs.spec.job import Limits
+from graphmill.jobs.spec.plugin_files import unpack
+from graphmill.jobs.state.queue import Record
+from graphmill.jobs.tasks.children import ForkServer
+from graphmill.jobs.tasks.entry import Assignment, work
+from graphmill.jobs.tasks.isolation import Isolator
+
+USER_HOME = "GRAPHMILL_USER_HOME"
+"""A private Ray has a home folder of its own. This variable holds the user's."""
+
+
+@dataclass(frozen=True)
+class Plugins:
+    """A job's plugin files in Ray's object store. A worker fetches them only once."""
+
+    digest: str
+    contents: Any
+    """An object reference."""
+
+
+_servers: dict[str | None, ForkServer] = {}
+_resources = ExitStack()
+
+
+def do_assignment(assignment: Assignment, plugins: Plugins | None) -> Record | None:
+    return work(assignment, _fork_server(plugins))
+
+
+def describe_node(plugins: Plugins | None) -> Any:
+    """The versions and plugin faults of this worker's fork server, which is then warm."""
+    with scratch_folder() as scratch:
+        isolator = Isolator(_fork_server(plugins))
+        return isolator.call({"call": "describe"}, Limits(), scratch, lambda: None)
+
+
+def _fork_server(plugins: Plugins | None) -> ForkServer:
+    """The worker keeps its fork server warm until a run with other plugins comes."""
+    if home := os.environ.get(USER_HOME):  # credentials and caches are there
+        os.environ["HOME"] = home
+    if (key := plugins.digest if plugins else None) not in _servers:
+        _servers.clear()
+        _resources.close()
+        files = []
+        if plugins:
+            files = unpack(ray.get(plugins.contents), _resources.enter_context(scratch_folder()))
+        _servers[key] = ForkServer(files)
+        _resources.callback(_servers[key].close)
+    return _servers[key]

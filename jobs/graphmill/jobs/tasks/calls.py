@@ -1,0 +1,74 @@
+"""The calls that a worker makes in a child process: everything that opens a model."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from graphmill.engine.build import optimize_file
+from graphmill.engine.errors import ConfigError
+from graphmill.engine.passes.registry import Registry
+from graphmill.engine.result import Cause, Result
+from graphmill.engine.settings import Settings
+from graphmill.jobs.scratch import scratch_folder
+from graphmill.jobs.tasks.versions import differences, versions_of
+
+_WARM_UP = """<ir_version: 10, opset_import: ["": 18]>
+g (float[N, 2] x) => (float[N, 2] y) <float[2] c = {1, 2}, float[2, 2] w = {1, 2, 3, 4}> {
+    twice = Add(c, c)
+    product = MatMul(x, w)
+    same = Identity(product)
+    sum = Add(same, twice)
+    y = Relu(sum)
+}"""
+
+
+def _optimize(request: dict[str, Any], registry: Registry) -> Any:
+    settings = Settings.model_validate(request["settings"])
+    try:
+        needed = request.get("versions", {})
+        if wrong := differences(needed, versions_of(registry), needed):
+            raise ConfigError("; ".join([f"on {os.uname().nodename}, {wrong}", *registry.faults]))
+        result = optimize_file(Path(request["source"]), Path(request["output"]), settings, registry)
+    except ConfigError as error:  # the driver accepted these settings, so this node differs
+        result = Result(
+            source=request["source"], status="failed", cause=Cause.CONFIG, error=str(error)
+        )
+    return result.model_dump(mode="json")
+
+
+def _measure(request: dict[str, Any], _: Registry) -> Any:
+    from graphmill.engine.cost import measure_cost
+
+    settings = Settings.model_validate(request["settings"])
+    return measure_cost(Path(request["source"]), Path(request["output"]), settings).model_dump()
+
+
+def _describe(_: dict[str, Any], registry: Registry) -> Any:
+    return {"versions": versions_of(registry), "faults": registry.faults}
+
+
+CALLS = {
+    "optimize": _optimize,
+    "measure": _measure,
+    "describe": _describe,
+}
+
+
+def went_wrong(call: str, reply: Any) -> bool:
+    """Whether a reply shows a fault, which an earlier model in the process might have caused."""
+    if call != "optimize":
+        return False
+    rolled_back = any(report["error"] for report in reply["passes"])
+    return reply["status"] == "failed" or rolled_back or bool(reply["blamed"])
+
+
+def warm_up(registry: Registry) -> None:
+    """Optimize a tiny model, so that children inherit what the libraries build on first use."""
+    with suppress(OSError, ConfigError), scratch_folder() as folder:
+        onnx.save(onnx.parser.parse_model(_WARM_UP), folder / "in.onnx")
+        settings = Settings().model_dump(mode="json")
+        paths = {"source": folder / "in.onnx", "output": folder / "out.onnx"}
+        _optimize({"settings": settings, **paths}, registry)
