@@ -10,16 +10,21 @@ from graphmill.jobs.service.monitoring import monitoring
 from graphmill.jobs.spec.job import Job, Limits, Override, Source
 from graphmill.jobs.spec.jobfile import load_job
 from graphmill.jobs.state.runs import ModelResult, Run
+from graphmill.jobs.stores import Entry, ModelRegistry, Readable, Store
 from graphmill.jobs.tasks.observer import Observer
 
 __all__ = [
+    "Entry",
     "Job",
     "Limits",
+    "ModelRegistry",
     "ModelResult",
     "Observer",
     "Override",
+    "Readable",
     "Run",
     "Source",
+    "Store",
     "load_job",
     "run",
 ]

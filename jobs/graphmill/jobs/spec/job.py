@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    ByteSize,
     Field,
     PositiveFloat,
     PositiveInt,
@@ -16,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from graphmill.engine import units
 from graphmill.engine.settings import Options, Settings
 from graphmill.jobs.spec.cron import check_expression, check_timezone
 from graphmill.jobs.spec.formats import check_file
@@ -31,11 +31,6 @@ def _seconds(value: Any) -> Any:
     if (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]*)", value)) and match[2] in _SECONDS:
         return float(match[1]) * _SECONDS[match[2]]
     raise ValueError("expected a time such as 90s, 20m or 2h")
-
-
-def _size(value: Any) -> Any:
-    """Sizes may be spelt as Kubernetes spells them: 4Gi, 500M."""
-    return f"{value}B" if isinstance(value, str) and value.endswith(tuple("ikKMGT")) else value
 
 
 def _at_least_1_mb(size_bytes: int) -> int:
@@ -58,7 +53,7 @@ def _paths_as_text(value: Any) -> Any:
 
 
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
-Size = Annotated[ByteSize, BeforeValidator(_size), AfterValidator(_at_least_1_mb)]
+Size = Annotated[units.Size, AfterValidator(_at_least_1_mb)]
 Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed)]
 
 

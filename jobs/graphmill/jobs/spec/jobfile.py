@@ -8,8 +8,12 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from graphmill.engine.errors import ConfigError, unknown_name
+from graphmill.engine.passes.registry import load_plugins
+from graphmill.engine.settings import Settings
 from graphmill.jobs.spec.job import Job, Terms
-from graphmill.jobs.stores import normalize, opener_of
+from graphmill.jobs.spec.plugin_files import local_copies
+from graphmill.jobs.stores import normalize, opener_of, use_plugin_files
+from graphmill.jobs.stores.built_in import register_stores
 
 _MAX_BYTES = 1 << 20
 _MAX_VALUES = 200_000  # once aliases are expanded
@@ -27,6 +31,7 @@ def load_job(path: str | Path, *, check_passes: bool = True) -> Job:
         job = Job.model_validate(document.values)
     except ValidationError as error:
         raise document.invalid(error) from None
+    _check_schemes(job, document, strict=check_passes)
     if check_passes:
         _check_passes(job, document)
     return job
@@ -39,6 +44,7 @@ class _Document:
         self._path = path
         self._lines: dict[Key, int] = {(): 1}
         self._count = 0
+        self.addresses: dict[Key, str] = {}
         try:
             self._loader = yaml.SafeLoader(self._content())
             root = self._loader.get_single_node()
@@ -137,11 +143,11 @@ class _Document:
         if named in _PATHS:
             try:
                 location = normalize(text, self._path.absolute().parent)
-                if "://" in location:
-                    opener_of(location)
-                return location
             except ConfigError as error:
                 raise self.error(key, error) from None
+            if "://" in location:
+                self.addresses[key] = location
+            return location
         typed = named[:1] in (("options",), ("version",), ("verify",))
         if typed and node.tag.endswith(":bool"):
             return self._loader.construct_object(node)
@@ -178,12 +184,26 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
         yield from _models_in(argument)
 
 
+def _check_schemes(job: Job, document: _Document, strict: bool) -> None:
+    """Make the stores of the job's plugin files known, and check that each address has a store.
+
+    Without `strict`, only the output and the state are checked: `status` reads nothing else.
+    """
+    checked = set(register_stores())
+    for key, address in document.addresses.items():
+        scheme = address.partition("://")[0]
+        if scheme not in checked and (strict or key[0] in ("output", "state")):
+            checked.add(scheme)
+            try:
+                use_plugin_files(local_copies(job.plugins))
+                opener_of(address)
+            except ConfigError as error:
+                raise document.error(key, error) from None
+
+
 def _check_passes(job: Job, document: _Document) -> None:
     """Check the names of passes, rules and options key by key, so that an error has a line."""
     from graphmill.engine.passes.chain import plan_chain
-    from graphmill.engine.passes.registry import load_plugins
-    from graphmill.engine.settings import Settings
-    from graphmill.jobs.spec.plugin_files import local_copies
 
     try:
         registry = load_plugins(files=local_copies(job.plugins))

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 
 from graphmill.engine.errors import ConfigError, unknown_name
+from graphmill.engine.passes.registry import load_plugins
 from graphmill.jobs.stores.base import Entry, ModelRegistry, Readable, Store
-from graphmill.jobs.stores.built_in import register_stores
+from graphmill.jobs.stores.built_in import Opener, register_stores
 from graphmill.jobs.stores.folder import Folder
 
 __all__ = [
@@ -22,7 +23,11 @@ __all__ = [
     "open_source",
     "open_store",
     "opener_of",
+    "use_plugin_files",
 ]
+
+_plugin_files: list[tuple[Path, ...]] = [()]
+"""The plugin files of each job that this process has seen, after those of a job with none."""
 
 
 def normalize(location: str, base: Path | None = None) -> str:
@@ -44,11 +49,25 @@ def normalize(location: str, base: Path | None = None) -> str:
     return f"{scheme}://{host}{path.rstrip('/')}"
 
 
-def opener_of(location: str) -> Callable[[str], Readable]:
-    """Find what opens an address."""
-    scheme, openers = location.partition("://")[0], register_stores()
+def use_plugin_files(files: Iterable[Path]) -> None:
+    """Let this process open the stores that a job's own plugin files provide."""
+    if (paths := tuple(files)) and paths not in _plugin_files:
+        _plugin_files.append(paths)
+
+
+def opener_of(location: str) -> Opener:
+    """Find the function that a plugin has registered for the scheme of an address."""
+    scheme, openers = location.partition("://")[0], dict(register_stores())
+    faults = []
+    # Loading every plugin imports ONNX, so that is left for a scheme that is not built in.
+    for files in reversed(_plugin_files):
+        if scheme not in openers:
+            registry = load_plugins(files=files)
+            openers |= registry.stores()
+            faults += [f"({fault})" for fault in registry.faults]
     if scheme not in openers:
-        raise unknown_name("kind of address", f"{scheme}://", (f"{s}://" for s in openers))
+        unknown = unknown_name("kind of address", f"{scheme}://", (f"{s}://" for s in openers))
+        raise ConfigError(" ".join([str(unknown), *dict.fromkeys(faults)]))
     return openers[scheme]
 
 
@@ -77,4 +96,6 @@ def open_store(location: str) -> Store:
 
 @lru_cache(maxsize=64)  # a remote store holds a pool of connections
 def _open(location: str) -> Readable:
-    return opener_of(location)(location)
+    if not isinstance(place := opener_of(location)(location), Readable):
+        raise ConfigError(f"{location}: its plugin must return a Readable, Store or ModelRegistry")
+    return place

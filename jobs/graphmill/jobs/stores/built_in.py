@@ -3,10 +3,14 @@
 from collections.abc import Callable, Mapping
 from importlib import import_module
 
+from graphmill.engine.passes.registry import hookimpl
 from graphmill.jobs.stores.base import Readable
 
+Opener = Callable[[str], Readable]
 
-def register_stores() -> Mapping[str, Callable[[str], Readable]]:
+
+@hookimpl
+def register_stores() -> Mapping[str, Opener]:
     return {
         **dict.fromkeys(("s3", "s3a"), _lazy("s3", "S3Bucket")),
         **dict.fromkeys(("gs", "az", "abfs", "abfss"), _lazy("bucket", "Bucket")),
@@ -14,5 +18,5 @@ def register_stores() -> Mapping[str, Callable[[str], Readable]]:
     }
 
 
-def _lazy(module: str, opener: str) -> Callable[[str], Readable]:
+def _lazy(module: str, opener: str) -> Opener:
     return lambda location: getattr(import_module(f"{__package__}.{module}"), opener)(location)

@@ -1,0 +1,61 @@
+"""Stores that plugins add."""
+
+import zipfile
+
+import pytest
+
+from graphmill.engine import ConfigError, load_plugins
+from graphmill.jobs import load_job, stores
+from tests.manual import blocks_of
+
+SHELF = """
+from graphmill.engine import hookimpl
+
+@hookimpl
+def register_stores():
+    return {%r: lambda location: None}
+"""
+
+
+@pytest.fixture(autouse=True)
+def _forget_plugin_files(monkeypatch):
+    monkeypatch.setattr(stores, "_plugin_files", [()])
+
+
+@pytest.fixture
+def zipped(fleet):
+    """A job whose source is a zip archive, read by the manual's plugin."""
+    (text,) = [block.text for block in blocks_of("stores") if block.title == "zip_store.py"]
+    (fleet.folder / "zip_store.py").write_text(text)
+    fleet.add("sub/a", data="a.data")
+    with zipfile.ZipFile(fleet.folder / "models.zip", "w") as archive:
+        for name in ("sub/a.onnx", "sub/a.data"):
+            archive.write(fleet.source / name, name)
+    source = f"zip://{fleet.folder}/models.zip"
+    return fleet.job_file(plugins="zip_store.py", sources=source, chain="fold")
+
+
+def test_a_job_file_makes_its_plugins_stores_known(zipped):
+    source = load_job(zipped).sources[0].path
+    assert stores.open_source(f"{source}/sub").list().keys() == {"a.onnx", "a.data"}
+    with pytest.raises(ConfigError, match="can only be a source"):
+        stores.open_output(source)
+
+
+def test_an_unknown_scheme_is_explained_by_a_plugin_that_was_left_out(zipped):
+    zipped.with_name("zip_store.py").write_text("import no_such_client")
+    with pytest.raises(ConfigError, match=r"sources: unknown kind .*no_such_client"):
+        load_job(zipped)
+    assert load_job(zipped, check_passes=False).output  # as `graphmill status` reads it
+
+
+def test_a_built_in_scheme_cannot_be_replaced(tmp_path):
+    (tmp_path / "shelf.py").write_text(SHELF % "s3")
+    assert "clashes" in load_plugins(files=[tmp_path / "shelf.py"]).faults[0]
+
+
+def test_an_opener_must_return_a_store(tmp_path):
+    (tmp_path / "shelf.py").write_text(SHELF % "shelf")
+    stores.use_plugin_files([tmp_path / "shelf.py"])
+    with pytest.raises(ConfigError, match="must return a Readable"):
+        stores.open_source("shelf://a")
