@@ -48,7 +48,7 @@ def drop(b, x):
 def test_every_built_in_pass_option_and_metric_explains_itself():
     plugins = json.loads(graphmill("plugins", "--json").stdout)["plugins"]
     ours = [plugin for plugin in plugins if plugin["origin"] == "built in"]
-    assert len(ours) == 5 and all(all(plugin["metrics"].values()) for plugin in ours)
+    assert len(ours) >= 6 and all(all(plugin["metrics"].values()) for plugin in ours)
     for step in (step for plugin in ours for step in plugin["passes"]):
         assert not [about["name"] for about in (step, *step["options"]) if not about["summary"]]
 
