@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from graphmill.engine import load_plugins
 from graphmill.engine.passes.registry import HOOKS
 from graphmill.jobs import Job, load_job
-from graphmill.jobs.cli import COMMANDS, main
+from graphmill.jobs.cli import main
 from graphmill.jobs.metrics.families import Families
 from graphmill.jobs.spec.jobfile import _models_in
 from tests import public_names
@@ -92,7 +92,7 @@ def test_every_example_parses(page, tmp_path):
             if words[:3] == ["ray", "job", "submit"] and "--" in words:
                 words = words[words.index("--") + 1 :]
             if words[0] == "graphmill" and not words[1].startswith("-"):
-                assert words[1] in COMMANDS, block.where
+                assert words[1] in main.list_commands(None), block.where
                 command = main.get_command(None, words[1])
                 command.make_parser(click.Context(command)).parse_args(words[2:])
 
@@ -139,7 +139,7 @@ def test_every_job_file_key_is_described():
     assert not undescribed(keys(Job), "job-files", "operations", "verification")
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", main.list_commands(None))
 def test_a_commands_section_has_its_flags(name):
     sections = dict(re.findall(r"^## (.*)\n((?:(?!## ).*\n)*)", prose_of("cli"), re.MULTILINE))
     own = [name, "run"] if name == "optimize" else [name]

@@ -11,14 +11,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphmill.engine import Settings, Shapes, load_plugins, open_session, sample_inputs
+from graphmill.engine import Effort, Settings, Shapes, load_plugins, open_session, sample_inputs
 from graphmill.engine.model.load import load_model
 from graphmill.engine.model.save import to_proto
 from graphmill.engine.passes.chain import run_chain
 from graphmill.plugins.inplace.check import check_plan
 from graphmill.plugins.inplace.execute import run_in_arena
 from graphmill.plugins.inplace.options import Inplace
-from graphmill.plugins.inplace.packing.effort import Effort
 from graphmill.plugins.inplace.planner import make_plan
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from graphmill.plugins.inplace.packing.effort import Effort
+from graphmill.engine import Effort
 from graphmill.plugins.inplace.packing.overlap import placement_fault
 from graphmill.plugins.inplace.packing.solve import pack
 from graphmill.plugins.inplace.packing.table import read_buffers

@@ -21,15 +21,15 @@ import psutil
 
 from graphmill.engine import Settings, Verification, load_plugins, open_session
 from graphmill.engine.build import optimize_file
-from graphmill.jobs.service.sharded import open_sharded
+from graphmill.jobs.sharded import open_sharded
 from graphmill.plugins.layout.executor import open_ranks, run_ranks
 
 MB = 1e6
 
 
 def contest(folder):
+    from graphmill.engine import Effort
     from graphmill.plugins.layout.solvers.least_time import least_time
-    from graphmill.plugins.layout.solvers.search import Effort
     from tests.plugins.layout.contest import read_contest
 
     for name in "GB":

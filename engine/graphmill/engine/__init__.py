@@ -13,4 +13,6 @@ else:
     def __getattr__(name: str) -> object:
         if name.startswith("_") and name != "__all__":
             raise AttributeError(name)
-        return getattr(import_module("graphmill.engine.api"), name)
+        # `--help` imports the plugins that have commands, and they need only the decorator.
+        module = "passes.discovery" if name == "hookimpl" else "api"
+        return getattr(import_module(f"{__name__}.{module}"), name)

@@ -1,6 +1,8 @@
 """The public names, which are imported from `graphmill.engine`."""
 
+from graphmill.engine.effort import Effort
 from graphmill.engine.errors import ConfigError, ModelError
+from graphmill.engine.files import atomic_write
 from graphmill.engine.gates.equivalence import sample_inputs
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.model.constants import constant
@@ -17,7 +19,8 @@ from graphmill.engine.model.operators import (
 from graphmill.engine.model.tensors import chunks
 from graphmill.engine.one_model import Optimized, optimize
 from graphmill.engine.passes.context import Context, Retries
-from graphmill.engine.passes.registry import Registry, hookimpl, load_plugins
+from graphmill.engine.passes.discovery import hookimpl
+from graphmill.engine.passes.registry import Registry, load_plugins
 from graphmill.engine.result import Cost, Judgement, PassReport, Result, Timing
 from graphmill.engine.rewrite.builder import Builder, Ints, Value
 from graphmill.engine.rewrite.pattern import (
@@ -40,13 +43,17 @@ from graphmill.engine.rewrite.reading import (
 )
 from graphmill.engine.rewrite.rule import Replacement, Rule, rule
 from graphmill.engine.runtime.evaluation import evaluate
+from graphmill.engine.runtime.samples import read_arrays
 from graphmill.engine.runtime.sessions import open_session
+from graphmill.engine.runtime.submodel import submodel
 from graphmill.engine.runtime.target import Target
 from graphmill.engine.settings import Group, Options, Settings, Verification
 from graphmill.engine.shapes.dims import Dim, at_least, product, size_at
 from graphmill.engine.shapes.inference import Shapes
 from graphmill.engine.shapes.rules import broadcast_shapes, slice_range
 from graphmill.engine.shapes.site import Array, Fact, Shape, ShapeRule, Site, Unknown, static
+from graphmill.engine.units import Size, parse_size
+from graphmill.engine.workers import StartWorkers, Workers
 
 __all__ = [
     "BROADCASTING",
@@ -62,6 +69,7 @@ __all__ = [
     "Context",
     "Cost",
     "Dim",
+    "Effort",
     "Fact",
     "Group",
     "Ints",
@@ -82,6 +90,8 @@ __all__ = [
     "ShapeRule",
     "Shapes",
     "Site",
+    "Size",
+    "StartWorkers",
     "Target",
     "Timing",
     "Trial",
@@ -89,7 +99,9 @@ __all__ = [
     "Value",
     "Verification",
     "Where",
+    "Workers",
     "at_least",
+    "atomic_write",
     "attribute_key",
     "broadcast_shapes",
     "chunks",
@@ -106,7 +118,9 @@ __all__ = [
     "operands",
     "optimize",
     "optional_operand",
+    "parse_size",
     "product",
+    "read_arrays",
     "reads",
     "require",
     "rule",
@@ -117,6 +131,7 @@ __all__ = [
     "slice_range",
     "static",
     "subgraphs",
+    "submodel",
     "variables",
     "walk",
 ]

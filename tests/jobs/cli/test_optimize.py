@@ -7,7 +7,7 @@ import onnx
 import pytest
 from click.testing import CliRunner
 
-from graphmill.jobs.cli import COMMANDS, main
+from graphmill.jobs.cli import main
 
 
 def imports_of(*arguments):
@@ -20,6 +20,10 @@ def test_help_imports_nothing_heavy():
     assert not imports_of("--help") & {"numpy", "onnx", "pydantic", "ray", "rich"}
 
 
+def test_help_lists_the_commands_of_plugins():
+    assert re.search(r"pack +Place buffers", CliRunner().invoke(main, ["--help"]).stdout)
+
+
 def test_one_file_imports_nothing_of_the_fleet(fleet):
     imported = imports_of("optimize", fleet.add("m"), "-o", fleet.output / "m.onnx")
     fleet.assert_published("m")
@@ -27,7 +31,7 @@ def test_one_file_imports_nothing_of_the_fleet(fleet):
     assert not imported & {"obstore", "prometheus_client", "psutil", "ray", "rich", "yaml"}
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", main.list_commands(None))
 def test_every_command_has_help(name):
     assert f"{name} [OPTIONS]" in CliRunner().invoke(main, [name, "--help"]).stdout
 

@@ -146,7 +146,8 @@ def test_a_model_that_cannot_run_keeps_its_plan_and_says_so(tmp_path):
 
 
 def test_no_plan_is_published_for_a_graph_that_is_rewritten_afterwards(tmp_path):
-    result = optimize(tmp_path, parse_model(SMALL), chain=("inplace", "fold"))
+    text = "g (float[2] x) => (float[2] y) { t = Identity(x)  y = Relu(t) }"
+    result = optimize(tmp_path, parse_model(text), chain=("inplace", "fold"))
     assert "put inplace after it" in result.passes[0].error
     assert result.files == ["out.onnx"]
 

@@ -5,6 +5,7 @@ from math import prod
 
 import pytest
 
+from graphmill.engine import Effort
 from graphmill.plugins.layout.solvers.least_memory import (
     MemoryProblem,
     Tensor,
@@ -14,7 +15,6 @@ from graphmill.plugins.layout.solvers.least_memory import (
     mesh_shapes,
 )
 from graphmill.plugins.layout.solvers.schedule import Operation
-from graphmill.plugins.layout.solvers.search import Effort
 from tests.plugins.layout.rig import outside_data
 
 
@@ -67,7 +67,7 @@ def test_agrees_with_brute_force():
         rng = random.Random(seed)
         problem, mesh = random_problem(rng), {"x": rng.choice([2, 4]), "y": rng.choice([1, 2, 3])}
         legal = list(legal_layouts(problem, mesh))
-        solution = least_memory(problem, [mesh], Effort(10))
+        solution = least_memory(problem, [mesh], Effort(25e6))
         assert (solution is None) == (not legal)
         if solution:
             best = min((peak_by_replay(problem, mesh, it), -len(it)) for it in legal)
@@ -106,7 +106,7 @@ def read_graph(graph):
 def test_auto_mtf_layouts(cases):
     for case in cases["layout_cases"]:
         problem, mesh = read_graph(case["graph"]), dict(case["mesh"])
-        solution = least_memory(problem, [mesh], Effort(10))
+        solution = least_memory(problem, [mesh], Effort(25e6))
         assert solution.assignment in case["expected_layouts"], case["id"]
         assert solution.peak_bytes == case["derived"]["peak_bytes"]
         assert problem.peak_bytes(mesh, {}) == case["derived"]["unsplit_peak_bytes"]
@@ -122,7 +122,7 @@ def test_auto_mtf_meshes(cases):
     for case in cases["mesh_search_cases"]:
         shapes = mesh_shapes(case["devices"], case["max_mesh_axes"])
         meshes = [{f"mesh_{i}": size for i, size in enumerate(shape)} for shape in shapes]
-        solution = least_memory(read_graph(case["graph"]), meshes, Effort(10))
+        solution = least_memory(read_graph(case["graph"]), meshes, Effort(25e6))
         assert solution.mesh == dict(case["expected_mesh"])
         assert solution.assignment in case["expected_layouts"]
         assert solution.peak_bytes == case["derived"]["peak_bytes"]

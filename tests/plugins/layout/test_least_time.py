@@ -4,9 +4,9 @@ from itertools import product
 import numpy as np
 import pytest
 
+from graphmill.engine import Effort
 from graphmill.plugins.layout.solvers.choices import FORBIDDEN, ChoiceProblem, Cost, Holding
 from graphmill.plugins.layout.solvers.least_time import OverLimit, least_time
-from graphmill.plugins.layout.solvers.search import Effort
 from tests.plugins.layout.contest import read_contest
 from tests.plugins.layout.rig import outside_data
 
@@ -43,12 +43,12 @@ def test_agrees_with_brute_force():
         fitting = [cost for cost, peak in valid if peak <= limit]
         seen.add((bool(valid), bool(fitting)))
         if fitting:
-            solution = least_time(problem, limit, Effort(10))
+            solution = least_time(problem, limit, Effort(25e6))
             assert measure(problem, solution.choices) == (min(fitting), solution.peak)
             assert solution.peak <= limit and solution.gap == 0
             continue
         with pytest.raises(OverLimit) as failure:
-            least_time(problem, limit, Effort(10))
+            least_time(problem, limit, Effort(25e6))
         least = failure.value.least
         assert failure.value.proved
         assert (least and least.peak) == min((peak for _, peak in valid), default=None)
@@ -67,7 +67,7 @@ def layers(count):
 def test_repeated_layers_are_tied_and_then_set_free():
     problem = layers(10)
     assert len(set(problem.alike(2))) == 1
-    assert sum(least_time(problem, 17, Effort(10)).choices) == 3
+    assert sum(least_time(problem, 17, Effort(25e6)).choices) == 3
 
 
 def test_with_no_effort_left_the_fallback_comes_with_its_gap():
@@ -84,6 +84,6 @@ def test_contest_problems_reach_their_optimum(name):
     folder = outside_data("iopddl")
     known = json.loads((folder / "reference.json").read_text())["instances"]
     problem, limit = read_contest(folder / f"asplos-2025-iopddl-{name}.json.gz")
-    solution = least_time(problem, limit, Effort(Effort.within(60).work))
+    solution = least_time(problem, limit, Effort(Effort.within(60).left_us))
     assert solution.cost == next(it["optimum"] for it in known if it["name"] == name)
     assert solution.peak <= limit

@@ -9,8 +9,8 @@ import pytest
 
 from graphmill.engine import ConfigError, ModelError, hookimpl, load_plugins
 from graphmill.plugins.layout import factors
+from graphmill.plugins.layout.costs import _axis_by_axis
 from graphmill.plugins.layout.executor import open_ranks
-from graphmill.plugins.layout.for_time import _axis_by_axis
 from graphmill.plugins.layout.manifest import Manifest, MoveStep
 from graphmill.plugins.layout.plan import Move, Scales
 from graphmill.plugins.reshard.layouts import Mesh
@@ -191,7 +191,7 @@ def test_a_pass_that_edits_after_layout_is_caught(tmp_path):
 
     chain, plugins = ("layout", "late", "reshard"), load_plugins({"late": Plugin()})
     result = rig.shard(tmp_path, rig.build(MLP), chain, plugins, mesh="x=2")
-    assert "changed the graph after layout" in result.error
+    assert "late changed the graph that it planned for; put layout after it" in result.error
 
 
 def test_verification_runs_the_stages(tmp_path):

@@ -11,6 +11,7 @@ from graphmill.engine import Context, ModelError, Settings, hookimpl, load_plugi
 from graphmill.engine.build import optimize_file
 from graphmill.engine.passes.chain import run_chain
 from graphmill.engine.testing import parse_model
+from graphmill.plugins.reshard import Sharded
 from graphmill.plugins.reshard.annotations import SUMS_KEY, annotate
 from graphmill.plugins.reshard.layouts import Layout, Mesh
 from tests.plugins.reshard.pairs import holdings, random_layout, regrouped
@@ -199,7 +200,7 @@ def test_an_earlier_pass_hands_over_its_sizes_and_is_called_back():
     seen = []
 
     def earlier(ctx: Context) -> object:
-        return SimpleNamespace(dims={"N": 6}, after_reshard=lambda ctx: seen.extend(ctx._files))
+        return Sharded({"N": 6}, lambda ctx: seen.extend(ctx._files))
 
     class Plugin:
         @hookimpl

@@ -10,7 +10,7 @@ from itertools import groupby
 import onnx_ir as ir
 
 from graphmill.engine.errors import ConfigError, ModelError, unknown_name
-from graphmill.engine.model.graphs import count_operators, sort_model
+from graphmill.engine.model.graphs import count_operators, sort_model, walk
 from graphmill.engine.model.operators import NEWEST_OPSET
 from graphmill.engine.passes.context import Context, Retries
 from graphmill.engine.passes.phases import split_chain
@@ -157,6 +157,8 @@ def _run_pass(ctx: Context, step: Pass, options: Options, report: PassReport) ->
     ctx._report = report
     edits, nodes = sum(report.rewrites.values()), count_operators(ctx.model).total()
     start = time.perf_counter()
+    plans = [name for name in ctx.results if ctx.registry.find(name).phase == "plan"]
+    planned = _connections(ctx.model) if plans and step.edits else None
     try:
         ctx.results[step.name] = step.run(ctx, options)
         if step.edits and not step.rules:  # edited by hand, so nothing kept order or facts
@@ -167,6 +169,13 @@ def _run_pass(ctx: Context, step: Pass, options: Options, report: PassReport) ->
         raise
     except Exception as error:
         raise PassFailed(step.name, error) from error
+    if planned is not None and planned != _connections(ctx.model):
+        remedy = f"{step.name} changed the graph that it planned for; put {plans[0]} after it"
+        raise PassFailed(plans[0], ConfigError(remedy))
     report.seconds += time.perf_counter() - start
     report.nodes_removed += nodes - count_operators(ctx.model).total()
     return sum(report.rewrites.values()) > edits
+
+
+def _connections(model: ir.Model) -> dict[ir.Node, tuple[ir.Value | None, ...]]:
+    return {node: tuple(node.inputs) for node in walk(model.graph)}

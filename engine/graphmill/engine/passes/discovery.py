@@ -6,18 +6,26 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+
+import pluggy
 
 from graphmill.engine.errors import ConfigError
 
 GROUP = "graphmill"
+COMMANDS_GROUP = "graphmill.commands"
+"""Plugins that import quickly name themselves here too, and `--help` then lists their commands."""
 BUILT_IN = "built in"
 MAX_WHEEL_BYTES = 256 << 20
 """Unpacked. Ray's store takes packages of up to 512 MiB."""
+
+hookimpl = pluggy.HookimplMarker("graphmill")
 
 _wheel_folders: set[str] = set()
 """What we put on `sys.path`. Only a call that names such a wheel gets its plugins."""
@@ -48,7 +56,18 @@ def find_plugins(files: Iterable[str | Path]) -> list[Candidate]:
     return sorted(installed, key=lambda c: (c.origin != BUILT_IN, c.name)) + named
 
 
-def _installed() -> Iterator[Candidate]:
+def listed_commands() -> dict[str, Any]:
+    """The commands that can be had without loading all plugins, and so without importing ONNX."""
+    commands: dict[str, Any] = {}
+    for found in sorted(_installed(COMMANDS_GROUP), key=lambda c: (c.origin != BUILT_IN, c.name)):
+        with suppress(Exception, SystemExit):  # `graphmill plugins` reports a faulty plugin
+            plugin: Any = found.load()
+            for name, command in plugin.register_commands().items():
+                commands.setdefault(name, command)
+    return commands
+
+
+def _installed(group: str = GROUP) -> Iterator[Candidate]:
     seen = set()
     search_path = [folder for folder in sys.path if folder not in _wheel_folders]
     for package in metadata.distributions(path=search_path):
@@ -59,7 +78,7 @@ def _installed() -> Iterator[Candidate]:
         if name not in seen:  # as for an import, the first on the path hides the rest
             seen.add(name)
             origin = BUILT_IN if name == "graphmill" else f"package {name}"
-            for entry in package.entry_points.select(group=GROUP):
+            for entry in package.entry_points.select(group=group):
                 yield Candidate(entry.name, version, origin, entry.load)
 
 

@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 API_VERSION = 1
 """What a plugin's `GRAPHMILL_API` must be, if it has one."""
 
-hookimpl = pluggy.HookimplMarker("graphmill")
 hookspec = pluggy.HookspecMarker("graphmill")
 
 PassFunction = Callable[..., Any]

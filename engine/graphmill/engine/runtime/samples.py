@@ -5,6 +5,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +38,8 @@ def sample_paths(given: Sequence[str]) -> list[Path]:
 
 def read_sample(path: Path, network: Network, dims: Mapping[str, int]) -> dict[str, Any] | str:
     """The sample as feeds for `network`, or why it is not meant for it."""
-    try:
-        arrays = dict(_test_data(path, network) if path.is_dir() else _archive(path))
-    except (*_UNREADABLE, zipfile.BadZipFile, pickle.UnpicklingError) as error:
-        raise ConfigError(f"inputs: {path} cannot be read: {error}") from None
+    with _reading(path):
+        arrays = dict(_test_data(path, network)) if path.is_dir() else read_arrays(path)
     if missing := [n for n in network.inputs if n not in arrays and n not in network.defaults]:
         return f"{path.name} has no {missing[0]!r}"
     feeds = {}
@@ -59,11 +58,23 @@ def read_sample(path: Path, network: Network, dims: Mapping[str, int]) -> dict[s
     return feeds
 
 
-def _archive(path: Path) -> Iterator[tuple[str, Any]]:
-    if not zipfile.is_zipfile(path):
-        raise ValueError("it is not an .npz file; write one with numpy.savez(path, NAME=array)")
-    with np.load(path, allow_pickle=False) as archive:
-        yield from ((name, np.asarray(value)) for name, value in archive.items())
+def read_arrays(path: Path) -> dict[str, Any]:
+    """Read an .npz file's arrays by name, or raise ConfigError."""
+    with _reading(path):
+        if not zipfile.is_zipfile(path):
+            raise ValueError("it is not an .npz file; write one with numpy.savez(path, NAME=array)")
+        with np.load(path, allow_pickle=False) as archive:
+            return {name: np.asarray(value) for name, value in archive.items()}
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError:
+        raise
+    except (*_UNREADABLE, zipfile.BadZipFile, pickle.UnpicklingError) as error:
+        raise ConfigError(f"inputs: {path} cannot be read: {error}") from None
 
 
 def _input_files(folder: Path) -> list[Path]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +16,7 @@ from graphmill.engine.errors import ConfigError
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
-Mode = Literal["literal", "optimized", "serving"]
+Mode = Literal["literal", "optimized", "serving", "stage"]
 
 
 def open_session(
@@ -25,7 +26,8 @@ def open_session(
 
     A `literal` session runs the graph as it is written. An `optimized` one lets onnxruntime
     rewrite it and repack its weights, as users' sessions do. A `serving` one also keeps its
-    memory between runs, and is the one to time.
+    memory between runs, and is the one to time. All `stage` sessions of a process keep that memory
+    in one arena, which suits many that run one after another.
     """
     ort = import_runtime()
     options = ort.SessionOptions()
@@ -36,6 +38,10 @@ def open_session(
     if mode != "serving":  # it runs only a few times, so what it keeps for the next is wasted
         options.enable_cpu_mem_arena = False
         options.enable_mem_pattern = False
+    if mode == "stage":
+        _register_shared_arena()
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     if mode == "literal":  # some kernels compute otherwise on repacked weights
         options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -43,6 +49,15 @@ def open_session(
         options.register_custom_ops_library(str(Path(library).absolute()))
     source = model if isinstance(model, bytes) else str(model)
     return ort.InferenceSession(source, options, ["CPUExecutionProvider"], enable_fallback=False)
+
+
+@cache
+def _register_shared_arena() -> None:
+    ort = import_runtime()
+    kind = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    memory = ort.OrtMemoryInfo("Cpu", kind, 0, ort.OrtMemType.DEFAULT)
+    as_requested = ort.OrtArenaCfg({"arena_extend_strategy": 1})  # by default it doubles
+    ort.create_and_register_allocator(memory, as_requested)
 
 
 def check_library(path: str) -> None:

@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+from graphmill.engine.passes.discovery import listed_commands
+
 COMMANDS = {
     "optimize": ("optimize", "Optimize a model, or a folder, bucket or hub repository of them."),
     "run": ("run", "Run a job file."),
@@ -17,27 +19,29 @@ COMMANDS = {
     "verify": ("verify", "Check that two models give the same answers."),
     "plugins": ("plugins", "List plugins, with their passes, options, rules and metrics."),
     "new-plugin": ("new_plugin", "Write a new plugin package to start from."),
-    "pack": ("pack", "Place buffers of known lifetimes in one arena."),
-    "run-sharded": ("run_sharded", "Run a sharded model on Ray, with one actor for each rank."),
-    "reshard": ("reshard", "Explain how to move a sharded tensor to another shape or layout."),
 }
 
 
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+        return list(COMMANDS | listed_commands())
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        command: click.Command | None
         if cmd_name in COMMANDS:
-            command: click.Command = import_module(f"{__name__}.{COMMANDS[cmd_name][0]}").command
-            return command
-        from graphmill.engine.passes.registry import load_plugins  # slow, so only when needed
+            command = import_module(f"{__name__}.{COMMANDS[cmd_name][0]}").command
+        elif (command := listed_commands().get(cmd_name)) is None:
+            from graphmill.engine.passes.registry import load_plugins  # slow, so only when needed
 
-        return load_plugins().commands().get(cmd_name)
+            command = load_plugins().commands().get(cmd_name)
+        return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows = [(name, summary) for name, (_, summary) in COMMANDS.items()]
+        added = ((name, made) for name, made in listed_commands().items() if name not in COMMANDS)
+        rows += [(name, made.get_short_help_str(limit=80)) for name, made in added]
         with formatter.section("Commands"):
-            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+            formatter.write_dl(rows)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -55,7 +59,16 @@ class _LazyGroup(click.Group):
             ctx.exit(2 if isinstance(error, ConfigError) else 1)
 
 
-@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+def _start_workers(*arguments: Any, **options: Any) -> Any:
+    """The `StartWorkers` that plugins' commands get from `click.pass_obj`."""
+    from graphmill.jobs.executors.ray.workers import start_workers
+
+    return start_workers(*arguments, **options)
+
+
+@click.group(
+    cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "obj": _start_workers}
+)
 @click.version_option(package_name="graphmill")
 def main() -> None:
     """Optimize and verify a whole fleet of ONNX models."""

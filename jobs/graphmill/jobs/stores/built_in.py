@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from importlib import import_module
 
-from graphmill.engine.passes.registry import hookimpl
+from graphmill.engine.passes.discovery import hookimpl
 from graphmill.jobs.stores.base import Readable
 
 Opener = Callable[[str], Readable]

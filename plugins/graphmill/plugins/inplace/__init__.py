@@ -1,19 +1,29 @@
-"""In-place analysis and a proved memory plan."""
+"""The `inplace` pass, which plans a model's memory, and the `pack` command."""
 
-from graphmill.engine import Context, Registry, hookimpl
-from graphmill.plugins.inplace.options import Inplace
+from __future__ import annotations
 
+from typing import TYPE_CHECKING
 
-def inplace(ctx: Context, options: Inplace) -> object:
-    """Find what can run in place, and place every activation in one arena."""
-    from graphmill.plugins.inplace.memory_pass import plan_memory
+from graphmill.engine import hookimpl
 
-    return plan_memory(ctx, options)
+if TYPE_CHECKING:
+    from click import Command
+
+    from graphmill.engine import Registry
 
 
 @hookimpl
 def register_passes(registry: Registry) -> None:
+    from graphmill.plugins.inplace.options import inplace
+
     registry.transform("inplace", inplace, once=True, phase="plan")
     registry.metric("arena_bytes", "Size of the planned arena of activations.")
     registry.metric("arena_lower_bound_bytes", "The least that the plan's buffers could take.")
     registry.metric("arena_unplanned_tensors", "Tensors of unknown size, which the arena omits.")
+
+
+@hookimpl
+def register_commands() -> dict[str, Command]:
+    from graphmill.plugins.inplace.command import command
+
+    return {"pack": command}

@@ -17,12 +17,13 @@ from onnx import helper
 
 from graphmill.engine import (
     Array,
+    Target,
     constant,
     is_pure,
     op_name,
-    open_session,
     reads,
     subgraphs,
+    submodel,
 )
 from graphmill.plugins.inplace.check import BadPlan
 from graphmill.plugins.inplace.kernels import SHAPE_READERS, carried
@@ -40,16 +41,16 @@ class CannotRun(Exception):
 
 
 def run_in_arena(
-    model: ir.Model, plan: Plan, feeds: Mapping[str, Any], libraries: Sequence[str] = ()
+    model: ir.Model, plan: Plan, feeds: Mapping[str, Any], target: Target | None = None
 ) -> list[Any]:
     """The model's outputs, as found in the arena. Raises BadPlan or CannotRun."""
     given = [feeds.get(value.name or "") for value in model.graph.inputs]
-    return _Machine(model, plan, libraries).graph(model.graph, "", given)
+    return _Machine(model, plan, target or Target()).graph(model.graph, "", given)
 
 
 class _Machine:
-    def __init__(self, model: ir.Model, plan: Plan, libraries: Sequence[str]) -> None:
-        self.model, self.libraries = model, libraries
+    def __init__(self, model: ir.Model, plan: Plan, target: Target) -> None:
+        self.model, self.target = model, target
         memory = np.full(plan.arena_bytes + plan.alignment, 0xA5, np.uint8)
         self.arena = memory[-memory.ctypes.data % plan.alignment :][: plan.arena_bytes]
         self.places = {(tensor.graph, tensor.name): tensor for tensor in plan.tensors}
@@ -157,24 +158,19 @@ class _Machine:
         return dict(zip((value for value in node.outputs if value.name), results, strict=True))
 
     def _session(self, node: ir.Node) -> InferenceSession:
-        """A model of this node alone."""
-        graph = onnx.GraphProto(name="step", node=[ir.serde.serialize_node(node)])
-        for value in dict.fromkeys(reads(node)):
-            if (tensor := constant(value)) is None:
-                graph.input.add(name=value.name, type=_type_of(value, self.private[value]))
-            else:
-                ir.serde.serialize_tensor_into(stored := graph.initializer.add(), tensor)
-                stored.name = value.name or ""
-        graph.output.extend(onnx.ValueInfoProto(name=v.name) for v in node.outputs if v.name)
-        functions = self.model.functions.values() if node.domain or subgraphs(node) else ()
-        alone = helper.make_model(
-            graph,
-            ir_version=max(self.model.ir_version, 4),
-            opset_imports=[helper.make_opsetid(*pair) for pair in self.model.opset_imports.items()],
-            functions=[ir.serde.serialize_function(function) for function in functions],
+        """Open a model of this node alone."""
+        read = {value.name or "": value for value in reads(node)}
+        constants = {name: t for name, value in read.items() if (t := constant(value)) is not None}
+        alone = submodel(
+            [node],
+            inputs={n: _type_of(v, self.private[v]) for n, v in read.items() if n not in constants},
+            constants=constants,
+            outputs=[value.name for value in node.outputs if value.name],
+            opsets=self.model.opset_imports,
+            functions=self.model.functions.values() if node.domain or subgraphs(node) else (),
         )
         try:
-            return open_session(alone.SerializeToString(), libraries=self.libraries)
+            return self.target.open(alone.SerializeToString())
         except Exception as error:
             raise CannotRun(f"onnxruntime cannot run {op_name(node)} alone: {error}") from None
 

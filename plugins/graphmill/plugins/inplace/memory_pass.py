@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 import onnx_ir as ir
 
 from graphmill.engine import (
-    ConfigError,
     Context,
+    Effort,
     ModelError,
     Shapes,
     sample_inputs,
@@ -19,7 +19,6 @@ from graphmill.plugins.inplace.dataflow import Dataflow
 from graphmill.plugins.inplace.execute import CannotRun, run_in_arena
 from graphmill.plugins.inplace.header import c_header
 from graphmill.plugins.inplace.options import Inplace
-from graphmill.plugins.inplace.packing.effort import Effort
 from graphmill.plugins.inplace.packing.table import placed_csv
 from graphmill.plugins.inplace.picture import arena_svg
 from graphmill.plugins.inplace.plan import Plan
@@ -31,7 +30,6 @@ _NAMED_AT_PEAK = 8
 
 
 def plan_memory(ctx: Context, options: Inplace) -> Plan:
-    _require_last(ctx)
     ctx.grow(0)  # the first call may rename values in subgraphs, so it precedes the plan
     shapes = ctx.shapes_at(options.dims) if options.dims else ctx.shapes
     effort = Effort.within(options.time_limit_s)
@@ -51,24 +49,13 @@ def plan_memory(ctx: Context, options: Inplace) -> Plan:
     return plan
 
 
-def _require_last(ctx: Context) -> None:
-    """A later rewrite would leave a plan, and node metadata, that are wrong for the model."""
-    stages = ([stage] if isinstance(stage, str) else stage.passes for stage in ctx.settings.chain)
-    names = [name for stage in stages for name in stage if name not in ctx.settings.skip]
-    for name in names[len(names) - names[::-1].index("inplace") :]:
-        if (later := ctx.registry.find(name)).repeatable:
-            raise ConfigError(f"{name} would change the planned graph; put inplace after it")
-        if later.edits:
-            ctx.warn(f"the plan does not know what {name} changes; put inplace after it")
-
-
 def _prove(ctx: Context, shapes: Shapes, options: Inplace, plan: Plan) -> None:
     try:
         check_plan(ctx.model, shapes, options, plan)
         if options.run:
             if (feeds := sample_inputs(ctx.model, ctx.settings, plan.dims)) is None:
                 raise CannotRun("found no inputs of these sizes that the model runs on")
-            run_in_arena(ctx.model, plan, feeds, ctx.settings.verify.libraries)
+            run_in_arena(ctx.model, plan, feeds, ctx.target)
             plan.ran_bit_exact = True
     except BadPlan as fault:
         raise ModelError(f"inplace: the memory plan is wrong: {fault}") from None
@@ -87,7 +74,7 @@ def _enforce_budget(ctx: Context, plan: Plan, options: Inplace) -> None:
         where = f" ({plan.steps[plan.peak_step].op})" if plan.steps else ""
         raise ModelError(
             f"inplace: the arena takes {plan.arena_bytes} bytes, over the budget of"
-            f" {int(options.budget)}; live at the peak, step {plan.peak_step}{where}:"
+            f" {options.budget}; live at the peak, step {plan.peak_step}{where}:"
             f" {', '.join(names)}"
         )
     if plan.unplanned and plan.missing_dims:
@@ -162,6 +149,7 @@ def _publish(ctx: Context, plan: Plan) -> None:
     ctx.metric("arena_lower_bound_bytes", plan.lower_bound_bytes)
     ctx.metric("arena_unplanned_tensors", len(plan.unplanned))
     ctx.detail(
+        title="Memory plan",
         arena_bytes=plan.arena_bytes,
         lower_bound_bytes=plan.lower_bound_bytes,
         no_reuse_bytes=plan.no_reuse_bytes,

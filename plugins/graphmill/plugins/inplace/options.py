@@ -1,10 +1,10 @@
-"""What a user can set."""
+"""The pass's options and its entry point."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ByteSize, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
-from graphmill.engine import Options
+from graphmill.engine import Context, Options, Size
 
 
 def _words(value: Any) -> Any:
@@ -17,7 +17,7 @@ Operators = Annotated[tuple[str, ...], BeforeValidator(_words)]
 class Inplace(Options):
     dims: dict[str, Annotated[int, Field(ge=0, lt=2**63)]] = Field(default_factory=dict)
     """Sizes of named input dimensions to plan for. The model keeps them dynamic."""
-    budget: ByteSize | None = None
+    budget: Size | None = None
     """Fail the model when its arena is larger: bytes, or text such as 512KiB."""
     target: Literal["onnxruntime", "elementwise"] = "onnxruntime"
     """Whose kernels decide what is safe in place."""
@@ -44,3 +44,10 @@ class Inplace(Options):
         if alignment.bit_count() != 1:
             raise ValueError("must be a power of two")
         return alignment
+
+
+def inplace(ctx: Context, options: Inplace) -> object:
+    """Find what can run in place, and place every activation in one arena."""
+    from graphmill.plugins.inplace.memory_pass import plan_memory
+
+    return plan_memory(ctx, options)

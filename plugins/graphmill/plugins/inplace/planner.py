@@ -6,11 +6,10 @@ from itertools import accumulate
 
 import onnx_ir as ir
 
-from graphmill.engine import ModelError, Shapes, op_name
+from graphmill.engine import Effort, ModelError, Shapes, op_name
 from graphmill.plugins.inplace.analysis import Analysis, analyse
 from graphmill.plugins.inplace.dataflow import Dataflow
 from graphmill.plugins.inplace.options import Inplace
-from graphmill.plugins.inplace.packing.effort import Effort
 from graphmill.plugins.inplace.packing.problem import MAX_TOTAL_BYTES
 from graphmill.plugins.inplace.packing.solve import Packing, pack
 from graphmill.plugins.inplace.plan import Block, Plan, Sharing, Tensor, Unplanned

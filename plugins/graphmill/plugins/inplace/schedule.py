@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
+from graphmill.engine import Effort
 from graphmill.plugins.inplace.dataflow import Dataflow, Flow, Step
-from graphmill.plugins.inplace.packing.effort import Effort
 
 MAX_STEPS = 20_000
 """Sets of steps are bit masks, whose memory is quadratic. Larger graphs keep their order."""

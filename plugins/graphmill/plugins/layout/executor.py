@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ import numpy as np
 
 from graphmill.engine import open_session
 from graphmill.plugins.layout.manifest import Manifest, MoveStep, StageStep, stage_file
-from graphmill.plugins.layout.placement import Array, Dims
+from graphmill.plugins.layout.placement import Array, Dims, Placement
+from graphmill.plugins.reshard.layouts import Mesh
 from graphmill.plugins.reshard.planner import plan_transfer
+from graphmill.plugins.reshard.steps import Step
 
 Pieces = dict[int, Array]
 """By the rank at the other end."""
@@ -62,12 +65,12 @@ class Rank:
         if step.source == step.target:
             sends = {} if rank else dict.fromkeys(mesh.devices, tile)
             return (yield from self._exchange(sends, [0]))[0]
-        shape = step.source.whole_shape(tile.shape, dims)
-        wanted = step.target.tile_shape(mesh, shape, dims, rank)
-        source, target = (p.layout(mesh, shape, dims) for p in (step.source, step.target))
-        for collective in plan_transfer(source, target).steps:
-            group = collective.senders(rank)
-            if collective.kind == "all-reduce" and len(group) == 2:  # same traffic, one round
+        collectives, wanted = _route(
+            mesh, rank, step.source, step.target, tile.shape, tuple(dims.items())
+        )
+        for collective in collectives:
+            if collective.is_pairwise_sum:
+                group = collective.senders(rank)
                 pieces = yield from self._exchange(dict.fromkeys(group, tile), group)
                 tile = np.asarray(pieces[group[0]] + pieces[group[1]])
                 continue
@@ -81,6 +84,22 @@ class Rank:
         pieces = yield Round(sends, [peer for peer in senders if peer != self.rank])
         self.received_bytes += sum(np.asarray(piece).nbytes for piece in pieces.values())
         return pieces | own
+
+
+@lru_cache(maxsize=1024)
+def _route(
+    mesh: Mesh,
+    rank: int,
+    source: Placement,
+    target: Placement,
+    tile_shape: tuple[int, ...],
+    sizes: tuple[tuple[str, int], ...],
+) -> tuple[Sequence[Step], list[int]]:
+    """The collectives of one move at these sizes, and the shape of the tile that it leaves."""
+    dims = dict(sizes)
+    shape = source.whole_shape(tile_shape, dims)
+    transfer = plan_transfer(source.layout(mesh, shape, dims), target.layout(mesh, shape, dims))
+    return transfer.steps, target.tile_shape(mesh, shape, dims, rank)
 
 
 def run_ranks(ranks: Sequence[Rank], feeds: Mapping[str, Any]) -> Tiles:

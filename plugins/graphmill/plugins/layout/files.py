@@ -15,7 +15,9 @@ from graphmill.plugins.layout.program import NUMERIC
 from graphmill.plugins.layout.stages import Stage, cut_stages, shared_weights
 
 
-def sharded_files(plan: Plan, ir_version: int) -> Iterator[tuple[str, str | ir.Model]]:
+def sharded_files(
+    plan: Plan, ir_version: int, predicted_s: float | None = None
+) -> Iterator[tuple[str, str | ir.Model]]:
     """Each file's name in the folder, and its content."""
     steps = cut_stages(plan)
     stages = [step for step, _ in steps if isinstance(step, Stage)]
@@ -54,6 +56,7 @@ def sharded_files(plan: Plan, ir_version: int) -> Iterator[tuple[str, str | ir.M
         weight_bytes=weight_bytes,
         peak_bytes=plan.peak_bytes,
         traffic_bytes=sum(sum(r.received_bytes) for r in records if isinstance(r, saved.MoveStep)),
+        predicted_s=predicted_s,
         inputs={
             value.name or "": writer.input(value, read) for value in plan.program.model.graph.inputs
         },

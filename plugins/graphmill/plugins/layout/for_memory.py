@@ -7,12 +7,12 @@ from itertools import combinations
 
 import onnx_ir as ir
 
+from graphmill.engine import Effort
 from graphmill.plugins.layout.dimensions import Dimension, Strategy, Way
 from graphmill.plugins.layout.plan import Plan
 from graphmill.plugins.layout.program import Op, Program
 from graphmill.plugins.layout.solvers.least_memory import MemoryProblem, Tensor, least_memory
 from graphmill.plugins.layout.solvers.schedule import Operation
-from graphmill.plugins.layout.solvers.search import Effort
 from graphmill.plugins.reshard.layouts import Mesh
 
 PADDED_FROM = 16

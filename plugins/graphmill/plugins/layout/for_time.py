@@ -7,26 +7,19 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from math import prod
 
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine import size_at
+from graphmill.engine import Effort
+from graphmill.plugins.layout.costs import Costs
 from graphmill.plugins.layout.dimensions import Dimension, Strategy, Way
-from graphmill.plugins.layout.options import LayoutOptions
 from graphmill.plugins.layout.placement import WHOLE, Placement
-from graphmill.plugins.layout.plan import Move, Plan, Scales
+from graphmill.plugins.layout.plan import Move, Plan
 from graphmill.plugins.layout.program import Op, Program
 from graphmill.plugins.layout.solvers.choices import ChoiceProblem, Cost, Holding, Table
 from graphmill.plugins.layout.solvers.least_time import OverLimit, least_time
-from graphmill.plugins.layout.solvers.search import Effort
 from graphmill.plugins.reshard.layouts import Mesh
-
-STAGE_NS = 50_000
-"""What it costs to leave onnxruntime and enter it again."""
-MAX_EXACT_GRID = 4
-"""On a grid of more devices, planning each of some 10,000 possible transfers takes too long."""
 
 
 @dataclass(frozen=True)
@@ -39,24 +32,23 @@ class _Port:
 
 
 def plan_for_time(
-    scales: Scales,
+    costs: Costs,
     dimensions: Sequence[Dimension],
     pins: Mapping[Dimension, str],
-    options: LayoutOptions,
     budget_bytes: int,
     effort: Effort,
-) -> tuple[Plan, int]:
-    """The plan and its estimated nanoseconds. Raises OverLimit."""
-    program = scales.program
-    strategies = strategies_by_op(program, scales.mesh, dimensions, pins)
+) -> Plan:
+    """Find the fastest plan on one mesh. Raises OverLimit if none fits the budget."""
+    program, mesh = costs.scales.program, costs.scales.mesh
+    strategies = strategies_by_op(program, mesh, dimensions, pins)
     if not all(strategies.values()):
         raise OverLimit(None, proved=True)
-    builder = _Builder(scales, options, strategies)
+    builder = _Builder(costs, strategies)
     problem = builder.problem
     solution = least_time(problem, budget_bytes, effort, fallback=[0] * len(problem.counts))
     chosen = {op: own[solution.choices[node]] for node, (op, own) in enumerate(strategies.items())}
     held = {v: port.placements[solution.choices[port.node]] for v, port in builder.held.items()}
-    return Plan(program, scales.mesh, chosen, held, "time", solution.gap), solution.cost
+    return Plan(program, mesh, chosen, held, "time", solution.gap)
 
 
 def strategies_by_op(
@@ -90,10 +82,9 @@ def strategies_by_op(
 class _Builder:
     """Nodes: first each operation, then the held placement of each tensor that needs its own."""
 
-    def __init__(
-        self, scales: Scales, options: LayoutOptions, strategies: Mapping[Op, Sequence[Strategy]]
-    ) -> None:
-        self.scales, self.program, self.options = scales, scales.program, options
+    def __init__(self, costs: Costs, strategies: Mapping[Op, Sequence[Strategy]]) -> None:
+        scales = costs.scales
+        self.costs, self.program = costs, scales.program
         self.problem, self.end = ChoiceProblem(), 2 * len(strategies) + 1
         self.held: dict[ir.Value, _Port] = {}
         self._move_tables: dict[object, Table] = {}
@@ -103,7 +94,8 @@ class _Builder:
         last = dict.fromkeys(self.program.model.graph.outputs, self.end - 1)
         for op, own in strategies.items():
             node = self.problem.add_node(len(own))
-            self.problem.costs.append(Cost((node,), np.array([self._run_ns(op, s) for s in own])))
+            run_ns = np.array([round(1e9 * costs.run_s(op, strategy)) for strategy in own])
+            self.problem.costs.append(Cost((node,), run_ns))
             self._hold((node,), np.array([scales.lookup_bytes(s) for s in own]), 0, self.end)
             for value in (*op.reads, *op.writes):
                 port = _Port(node, tuple(s.placements[value] for s in own), 2 * node)
@@ -165,49 +157,8 @@ class _Builder:
     def _sizes(self, value: ir.Value, port: _Port) -> Table:
         return np.array([self._bytes(value, placement) for placement in port.placements])
 
-    def _run_ns(self, op: Op, strategy: Strategy) -> int:
-        """2 * multiply-adds / flops + bytes read and written / memory bandwidth."""
-        work = float(size_at(op.work, self.program.dims) or 0)
-        work *= prod(self.program.sizes(op.writes[0])) if work else 0
-        for axis, way in strategy.ways.items():
-            units = max(way.cut.units.at(self.program.dims), 1)
-            work *= -(-units // self.scales.mesh.sizes[axis]) / units
-        # An operation that does no arithmetic reads no more than it writes.
-        touched = strategy.placements if op.work else op.writes
-        moved = sum(self._bytes(value, strategy.placements[value]) for value in touched)
-        return round(1e9 * (2 * work / self.options.flops + moved / self.options.memory_bandwidth))
-
     def _move_ns(self, move: Move) -> int:
-        """Rounds of messages * latency + bytes that the busiest rank receives / link bandwidth."""
-        if move.source == move.target:
-            return 0
-        mesh, options = self.scales.mesh, self.options
-        if len(mesh.axes) > 1 and mesh.size > MAX_EXACT_GRID:
-            rounds, received = _axis_by_axis(move, mesh, self._bytes(move.value, move.source))
-        else:
-            transfer = self.scales.transfer(move)
-            rounds = sum({"slice": 0, "all-reduce": 2}.get(step.kind, 1) for step in transfer.steps)
-            received = self.program.bytes_of(move.value, max(transfer.received))
-        seconds = rounds * options.link_latency_s + received / options.link_bandwidth
-        seconds += self._bytes(move.value, move.target) / options.memory_bandwidth
-        return STAGE_NS + round(1e9 * seconds)
-
-
-def _axis_by_axis(move: Move, mesh: Mesh, tile_bytes: float) -> tuple[int, float]:
-    """Rounds and bytes received with one collective for each axis, those that shrink first."""
-    before, after = ({s.axis: s for s in p.splits} for p in (move.source, move.target))
-    rounds, received = 0, 0.0
-    for axis in sorted(mesh.sizes, key=lambda axis: (axis in before) - (axis in after)):
-        parts, summed = mesh.sizes[axis], axis in move.source.partial
-        gathered = axis not in after and (summed or axis in before)
-        if summed or (axis in before and axis in after and before[axis] != after[axis]):
-            rounds, received = rounds + 1, received + tile_bytes * (parts - 1) / parts
-        if summed or (axis in after and axis not in before):
-            tile_bytes /= parts
-        if gathered:
-            rounds, received = rounds + 1, received + tile_bytes * (parts - 1)
-            tile_bytes *= parts
-    return rounds, received
+        return 0 if move.source == move.target else round(1e9 * self.costs.move_s(move))
 
 
 def _differ(first: _Port, second: _Port) -> Table:

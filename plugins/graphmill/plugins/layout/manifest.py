@@ -77,6 +77,8 @@ class Manifest(_Record):
     """By rank."""
     peak_bytes: int
     traffic_bytes: int
+    predicted_s: float | None = None
+    """The time of one run at `dims`, by the cost model. Older plans lack it."""
     inputs: dict[str, Input]
     outputs: dict[str, Output]
     shared: list[str]

@@ -1,10 +1,10 @@
-"""What a user can set."""
+"""The pass's options and its entry point."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from graphmill.engine import Options
+from graphmill.engine import Context, Options, parse_size
 
 MAX_RANKS = 256
 MAX_AXES = 3
@@ -25,7 +25,22 @@ def _pairs(value: Any) -> Any:
     return {name.strip(): axis.strip() for name, _, axis in pairs}
 
 
-class LayoutOptions(Options):
+class DeviceFigures(Options):
+    """The speeds of a device, which `graphmill measure-ranks` measures."""
+
+    flops: Rate = 5e10
+    """Floating-point operations that one device does in a second."""
+    integer_ops: Rate | None = None
+    """Operations a second in products of 8-bit integers; by default `flops`."""
+    memory_bandwidth: Rate = 1e10
+    """Bytes a second between a device and its memory."""
+    link_bandwidth: Rate = 1e9
+    """Bytes a second that one device can receive from the others."""
+    link_latency_s: float = Field(default=1e-4, ge=0, le=10)
+    """The time that one round of messages takes, however small."""
+
+
+class LayoutOptions(DeviceFigures):
     mesh: str | None = None
     """The devices, as a grid with named axes: x=2,y=2."""
     devices: int | None = Field(default=None, ge=1, le=MAX_RANKS)
@@ -35,21 +50,13 @@ class LayoutOptions(Options):
     budget: str | None = None
     """The most memory for one device: bytes, text such as 64MiB, or a share of the weights: 55%."""
     objective: Literal["memory", "time"] | None = None
-    """What to minimize: by default time when there is a budget, and otherwise memory."""
-    dims: dict[str, Annotated[int, Field(ge=1, le=2**24)]] = Field(default_factory=dict)
+    """What to minimize: by default time when a budget or device figures are given, else memory."""
+    dims: dict[str, Annotated[int, Field(ge=0, le=2**24)]] = Field(default_factory=dict)
     """Sizes of named input dimensions to plan for. The model keeps them dynamic."""
     pin: Annotated[dict[str, str], BeforeValidator(_pairs)] = Field(default_factory=dict)
     """Dimensions that must be split, each with its mesh axis: batch=x,fc1.weight:0=y."""
     forbid: Annotated[tuple[str, ...], BeforeValidator(_items)] = ()
     """Dimensions that must stay whole."""
-    flops: Rate = 5e10
-    """Floating-point operations that one device does in a second."""
-    memory_bandwidth: Rate = 1e10
-    """Bytes a second between a device and its memory."""
-    link_bandwidth: Rate = 1e9
-    """Bytes a second that one device can receive from the others."""
-    link_latency_s: float = Field(default=1e-4, ge=0, le=10)
-    """The time that one round of messages takes, however small."""
     time_limit_s: float = Field(default=24, gt=0, le=1e6)
     """When the solver stops at the latest. It is given work for about a third of this."""
 
@@ -91,15 +98,26 @@ class LayoutOptions(Options):
 
     @property
     def goal(self) -> str:
-        return self.objective or ("memory" if self.budget is None else "time")
+        return self.objective or ("time" if self.budget or self.has_figures else "memory")
+
+    @property
+    def has_figures(self) -> bool:
+        """Whether the user has stated any of the devices' speeds."""
+        figures = DeviceFigures.model_fields
+        return any(getattr(self, name) != field.default for name, field in figures.items())
 
     def budget_bytes(self, weight_bytes: int) -> int | None:
         return None if self.budget is None else _budget_bytes(self.budget, weight_bytes)
 
 
+def layout(ctx: Context, options: LayoutOptions) -> object:
+    """Find how to split the model over a device mesh, and annotate it so."""
+    from graphmill.plugins.layout.layout_pass import lay_out
+
+    return lay_out(ctx, options)
+
+
 def _budget_bytes(text: str, weight_bytes: int) -> int:
     if (text := text.strip()).endswith("%"):
         return round(float(text[:-1]) * weight_bytes / 100)
-    if "," in text:  # ByteSize would read up to the comma
-        raise ValueError(text)
-    return int(TypeAdapter(ByteSize).validate_python(text))
+    return parse_size(text)

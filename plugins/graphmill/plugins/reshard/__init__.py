@@ -1,28 +1,39 @@
-"""The `reshard` pass: check a model's multi-device annotations and plan the transfers."""
+"""The `reshard` pass and command, which plan how sharded tensors move between layouts."""
 
-from pydantic import Field, PositiveInt
+from __future__ import annotations
 
-from graphmill.engine import Context, Options, Registry, hookimpl
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from graphmill.engine import hookimpl
+
+if TYPE_CHECKING:
+    from click import Command
+
+    from graphmill.engine import Context, Registry
 
 
-class ReshardOptions(Options):
-    dims: dict[str, PositiveInt] = Field(default_factory=dict)
-    """Sizes of named input dimensions to plan for. The model keeps them dynamic."""
+class Sharded(NamedTuple):
+    """What a pass that annotates a model can return, for `reshard` to find."""
 
-    collectives_only: bool = False
-    """Never plan a direct exchange where collectives can do the work, at whatever cost."""
-
-
-def reshard(ctx: Context, options: ReshardOptions) -> None:
-    """Check multi-device annotations, and plan a transfer wherever two nodes disagree."""
-    from graphmill.plugins.reshard.report import plan_model
-
-    plan_model(ctx, options.dims, options.collectives_only)
+    dims: Mapping[str, int]
+    """The sizes of the input dimensions that it planned for."""
+    when_checked: Callable[[Context], None] | None = None
+    """Called once the annotations have been checked, to emit files that depend on them."""
 
 
 @hookimpl
 def register_passes(registry: Registry) -> None:
+    from graphmill.plugins.reshard.options import reshard
+
     registry.analysis("reshard", reshard)
     registry.metric(
         "reshard_received_bytes", "Bytes that all devices receive in one run of a sharded model."
     )
+
+
+@hookimpl
+def register_commands() -> dict[str, Command]:
+    from graphmill.plugins.reshard.command import command
+
+    return {"reshard": command}

@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from graphmill.engine import Context
-from graphmill.plugins.reshard.handover import Handover
+from graphmill.plugins.reshard import Sharded
 from graphmill.plugins.reshard.propagate import Propagation, Transfer
 from graphmill.plugins.reshard.validate import label, validate
 
@@ -16,8 +16,8 @@ VERSION = 1
 
 def plan_model(ctx: Context, dims: Mapping[str, int], collectives_only: bool) -> None:
     validate(ctx)
-    handovers = [result for result in ctx.results.values() if isinstance(result, Handover)]
-    given = {name: size for earlier in handovers for name, size in earlier.dims.items()} | {**dims}
+    sharded = [result for result in ctx.results.values() if isinstance(result, Sharded)]
+    given = {name: size for earlier in sharded for name, size in earlier.dims.items()} | {**dims}
     planned = [
         _plan_configuration(ctx, configuration, given, collectives_only)
         for configuration in ctx.model.device_configurations
@@ -28,13 +28,15 @@ def plan_model(ctx: Context, dims: Mapping[str, int], collectives_only: bool) ->
         costliest = max(planned, key=lambda entry: entry["received_bytes"])
         ctx.metric("reshard_received_bytes", costliest["received_bytes"])
         ctx.detail(
+            title="Transfers",
             transfers=len(costliest["transfers"]),
             **{key: costliest[key] for key in ("dims", "received_elements", "received_bytes")},
         )
-    elif not handovers:
+    elif not sharded:
         ctx.warn("the model has no multi-device annotations; put layout before reshard")
-    for earlier in handovers:
-        earlier.after_reshard(ctx)
+    for earlier in sharded:
+        if earlier.when_checked:
+            earlier.when_checked(ctx)
 
 
 def _plan_configuration(

@@ -48,6 +48,11 @@ class Step:
         first = reduce_scatter(self.source, self.axes, dim)
         return first, Step("all-gather", self.axes, first.target, self.target)
 
+    @property
+    def is_pairwise_sum(self) -> bool:
+        """Two devices can all-reduce by swapping whole tiles: the same traffic, in one round."""
+        return self.kind == "all-reduce" and self.source.mesh.count(self.axes) == 2
+
     @cached_property
     def received(self) -> tuple[int, ...]:
         """The elements that each device gets from others."""

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from graphmill.engine import Effort
 from graphmill.plugins.inplace.packing import cpsat
-from graphmill.plugins.inplace.packing.effort import Effort
 from graphmill.plugins.inplace.packing.first_fit import first_fit
 from graphmill.plugins.inplace.packing.overlap import placement_fault
 from graphmill.plugins.inplace.packing.problem import Buffer, Problem

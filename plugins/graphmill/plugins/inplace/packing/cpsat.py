@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from graphmill.plugins.inplace.packing.effort import Effort
+from graphmill.engine import Effort
 from graphmill.plugins.inplace.packing.problem import Ints, Problem
 
 MAX_BUFFERS = 500

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphmill.plugins.inplace.packing.effort import Effort
+from graphmill.engine import Effort
 from graphmill.plugins.inplace.packing.problem import Ints, Problem
 
 

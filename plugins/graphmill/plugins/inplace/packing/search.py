@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from graphmill.plugins.inplace.packing.effort import Effort
+from graphmill.engine import Effort
 from graphmill.plugins.inplace.packing.problem import Ints, Problem
 
 MAX_BUFFERS = 2000

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from graphmill.plugins.inplace.packing.effort import Effort
+from graphmill.engine import Effort
 from graphmill.plugins.inplace.packing.problem import Ints, Problem
 
 _LONGEST_SCAN = 8192

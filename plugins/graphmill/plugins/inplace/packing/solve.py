@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphmill.engine import Effort
 from graphmill.plugins.inplace.packing import cpsat, search
-from graphmill.plugins.inplace.packing.effort import Effort
 from graphmill.plugins.inplace.packing.first_fit import first_fit
 from graphmill.plugins.inplace.packing.problem import Buffer, Ints, Problem
 from graphmill.plugins.inplace.packing.skyline import greedy_rounds

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from graphmill.engine import Effort
 from graphmill.plugins.inplace.packing import search
-from graphmill.plugins.inplace.packing.effort import Effort
 from graphmill.plugins.inplace.packing.problem import Ints, Problem
 
 _REACH = 30

@@ -9,8 +9,9 @@ from math import prod
 
 from ortools.sat.python import cp_model
 
+from graphmill.engine import Effort
 from graphmill.plugins.layout.solvers.schedule import Operation, busy_moments, list_schedule
-from graphmill.plugins.layout.solvers.search import Effort, search
+from graphmill.plugins.layout.solvers.search import search
 
 Assignment = dict[str, str]
 """Mesh axis by dimension. A dimension that is absent stays whole."""
@@ -208,7 +209,7 @@ def least_memory(
     solutions = []
     for index, mesh in enumerate(meshes):
         program = _Program(problem, mesh)
-        result = search(program.model, effort, 1 / (len(meshes) - index))
+        result = search(program.model, effort.share(1 / (len(meshes) - index)))
         if result.found:
             chosen = ((d, m, x) for d, axes in program.x.items() for m, x in axes.items())
             assignment = {dim: axis for dim, axis, x in chosen if result.solver.value(x)}

@@ -1,16 +1,17 @@
 """Least cost under a memory limit: first with repeated layers tied, then node by node."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from ortools.sat.python import cp_model
 
+from graphmill.engine import Effort
 from graphmill.plugins.layout.solvers.choices import FORBIDDEN, ChoiceProblem, Nodes, Table
-from graphmill.plugins.layout.solvers.search import Effort, search
+from graphmill.plugins.layout.solvers.search import search
 
 TIE_DEPTH = 2
-ENTRIES_PER_WORK = 100_000
+US_PER_ENTRY = 25
 """A problem that is larger for its allowance would use it up before the search began."""
 
 
@@ -138,7 +139,7 @@ def _cheapest(
     """
     program.minimize_cost()
     bound, new = 0.0, set(watched)
-    while not effort.spent:
+    while effort.remains():
         for moment in sorted(new):
             program.memory_constraint(moment, limit)
         if best:
@@ -192,16 +193,15 @@ def least_time(
     )
     known = [solution for solution in known if solution.cost < FORBIDDEN]
     watched: set[int] = set()
-    affordable = sum(cost.table.size for cost in problem.costs) <= ENTRIES_PER_WORK * effort.work
-    reserve = effort.part(0.2)
-    best, _ = _cheapest(_Program(problem, tied), limit, watched, None, effort)
-    bound = 0.0
-    if best:  # the reserve is for finding any solution at all
-        effort.work += reserve.work
-    if affordable and not effort.spent:
-        best, bound = _cheapest(_Program(problem, free), limit, watched, best, effort)
+    affordable = US_PER_ENTRY * sum(cost.table.size for cost in problem.costs) <= effort.left_us
+    # A fifth is kept back for finding any solution at all, until there is one.
+    first, reserve_us = effort.share(0.8), 0.2 * effort.left_us
+    best, _ = _cheapest(_Program(problem, tied), limit, watched, None, first)
+    bound, second = 0.0, effort if best else first
+    if affordable and second.remains():
+        best, bound = _cheapest(_Program(problem, free), limit, watched, best, second)
     if best is None:
-        reserve = Effort(reserve.work + max(effort.work, 0), effort.deadline)
+        reserve = replace(effort, left_us=max(effort.left_us, reserve_us))
         for classes in (tied, free) if affordable else (tied,):
             smallest, _ = _smallest(_Program(problem, classes), reserve)
             known += [smallest] if smallest else []

@@ -1,36 +1,14 @@
 """Running CP-SAT within an allowance of work."""
 
-import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ortools.sat.python import cp_model
 
-# One unit of CP-SAT's deterministic time took about this long on the models tried.
-SECONDS_PER_WORK = 2.5
+from graphmill.engine import Effort
 
-
-@dataclass
-class Effort:
-    """What is left for solving. Work runs out alike on every machine; the clock is a backstop."""
-
-    work: float
-    deadline: float = field(default=math.inf)
-
-    @classmethod
-    def within(cls, seconds: float) -> "Effort":
-        """Work that takes about a third of `seconds` on an idle machine."""
-        return cls(seconds / 3 / SECONDS_PER_WORK, time.monotonic() + seconds)
-
-    def part(self, share: float) -> "Effort":
-        """Set aside a share of what is left."""
-        work, now = self.work * share, time.monotonic()
-        self.work -= work
-        return Effort(work, now + (self.deadline - now) * share)
-
-    @property
-    def spent(self) -> bool:
-        return self.work <= 0 or time.monotonic() >= self.deadline
+US_PER_DETERMINISTIC_SECOND = 2.5e6
+"""How long one unit of CP-SAT's deterministic time took on the models tried."""
 
 
 @dataclass(frozen=True)
@@ -41,13 +19,13 @@ class Search:
     """The solution is optimal or, if none was found, there is none."""
 
 
-def search(model: cp_model.CpModel, effort: Effort, share: float = 1.0) -> Search:
+def search(model: cp_model.CpModel, effort: Effort) -> Search:
     """Solve on one thread, which keeps the result the same whatever the machine."""
     solver = cp_model.CpSolver()
     settings = solver.parameters
     settings.num_workers = 1
     settings.catch_sigint_signal = False
-    settings.max_deterministic_time = max(effort.work * share, 0.0)
+    settings.max_deterministic_time = max(effort.left_us, 0.0) / US_PER_DETERMINISTIC_SECOND
     settings.max_time_in_seconds = max(effort.deadline - time.monotonic(), 0.0)
     # The linear relaxations are nearly integral, so everything goes into solving them.
     settings.linearization_level = 2
@@ -60,6 +38,7 @@ def search(model: cp_model.CpModel, effort: Effort, share: float = 1.0) -> Searc
     status = solver.solve(model)
     if status == cp_model.MODEL_INVALID:
         raise ValueError(f"the solver refused the problem: {model.validate()}")
-    effort.work -= solver.deterministic_time
+    effort.spend(solver.deterministic_time * US_PER_DETERMINISTIC_SECOND)
+    effort.overdue()
     found = status in (cp_model.OPTIMAL, cp_model.FEASIBLE)
     return Search(solver, found, status in (cp_model.OPTIMAL, cp_model.INFEASIBLE))

@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING
 
 import click
 
-from graphmill.jobs.cli.flags import json_flag
-
 if TYPE_CHECKING:
     from graphmill.plugins.reshard.layouts import Layout
     from graphmill.plugins.reshard.steps import Plan
@@ -23,7 +21,7 @@ if TYPE_CHECKING:
 @click.option("--to-mesh", metavar="MESH", help="Another arrangement of the devices, for --to.")
 @click.option("--collectives-only", is_flag=True, help="Never use a direct exchange.")
 @click.option("--simulate", "replay", is_flag=True, help="Replay the plan on numbered elements.")
-@json_flag
+@click.option("--json", "as_json", is_flag=True, help="Print the plan as one JSON document.")
 def command(
     mesh: str,
     source: str,
@@ -65,7 +63,7 @@ def command(
 
 @contextmanager
 def _faults_of(flag: str) -> Iterator[None]:
-    from graphmill.engine.errors import ConfigError
+    from graphmill.engine import ConfigError
     from graphmill.plugins.reshard.layouts import LayoutError
 
     try:

@@ -4,11 +4,8 @@ from pathlib import Path
 
 import click
 
-from graphmill.engine.files import atomic_write
-from graphmill.jobs.wording import say
 
-
-@click.command("pack")
+@click.command("pack", short_help="Place buffers of known lifetimes in one arena.")
 @click.argument(
     "source", metavar="BUFFERS.csv", type=click.Path(exists=True, dir_okay=False, path_type=Path)
 )
@@ -41,25 +38,23 @@ def command(
     A buffer is live from step `lower` until just before step `upper`. Exits with 1, and writes
     nothing, when no placement within the capacity is found.
     """
-    from graphmill.plugins.inplace.packing.effort import Effort
+    from graphmill.engine import Effort, atomic_write
     from graphmill.plugins.inplace.packing.overlap import placement_fault
     from graphmill.plugins.inplace.packing.solve import pack
     from graphmill.plugins.inplace.packing.table import placed_csv, read_buffers
 
     if output and output.exists() and output.samefile(source):
         raise click.BadParameter("it would overwrite the source", param_hint="-o")
-    if output:
-        output.parent.mkdir(parents=True, exist_ok=True)
     effort = Effort.within(time_limit)
     buffers, remarks = read_buffers(source)
     for remark in remarks:
-        say(f"{source}: {remark}")
+        click.echo(f"{source}: {remark}", err=True)
     packing = pack(buffers, effort, capacity, seed)
     arena, bound = packing.arena_bytes, packing.lower_bound_bytes
     if fault := placement_fault(buffers, packing.offsets, arena):
         raise click.ClickException(f"{source}: the placement failed its check: {fault}")
     if effort.timed_out:
-        say("the clock stopped the search, so another run may give another answer")
+        click.echo("the clock stopped the search, so another run may give another answer", err=True)
     if capacity is not None and bound > capacity:
         raise click.ClickException(
             f"{source} cannot fit {capacity} bytes: it needs {bound} or more"
@@ -69,16 +64,13 @@ def command(
             f"{source}: found no placement within {capacity} bytes (the best takes {arena}, the"
             f" lower bound is {bound}); try a longer --time-limit or another --seed"
         )
-    _write(placed_csv(buffers, packing.offsets), output)
+    table = placed_csv(buffers, packing.offsets).encode()
+    if output is None:
+        click.echo(table, nl=False)
+    else:
+        with atomic_write(output) as draft:
+            draft.write_bytes(table)
     gap = (
         f"{arena / bound - 1:.2%} above the lower bound of {bound}" if arena > bound else "minimal"
     )
-    say(f"{len(buffers)} buffers in {arena} bytes, {gap}")
-
-
-def _write(text: str, output: Path | None) -> None:
-    if output is None:
-        click.echo(text.encode(), nl=False)
-    else:
-        with atomic_write(output) as draft:
-            draft.write_bytes(text.encode())
+    click.echo(f"{len(buffers)} buffers in {arena} bytes, {gap}", err=True)

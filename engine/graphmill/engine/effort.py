@@ -1,7 +1,8 @@
-"""A time limit that gives the same answer on every machine."""
+"""A time limit for solvers that still gives the same answer on every machine."""
 
 from __future__ import annotations
 
+import math
 import time
 from dataclasses import dataclass
 
@@ -11,11 +12,14 @@ _MARGIN = 3
 
 @dataclass
 class Effort:
-    """A budget of work, which solvers charge in nominal microseconds, and a deadline behind it."""
+    """A budget of work, with a deadline as a backstop.
+
+    Solvers charge their steps in nominal microseconds, which are the same on every machine.
+    """
 
     left_us: float
-    deadline: float
-    parent: Effort | None = None
+    deadline: float = math.inf
+    _parent: Effort | None = None
     timed_out: bool = False
     """The clock stopped a solver that had work left, so the answer may not repeat."""
 
@@ -29,8 +33,8 @@ class Effort:
 
     def spend(self, work_us: float) -> None:
         self.left_us -= work_us
-        if self.parent:
-            self.parent.spend(work_us)
+        if self._parent:
+            self._parent.spend(work_us)
 
     def remains(self) -> bool:
         return self.left_us > 0 and not self.overdue()
@@ -38,6 +42,6 @@ class Effort:
     def overdue(self) -> bool:
         if time.monotonic() >= self.deadline:
             self.timed_out = True
-            if self.parent:
-                self.parent.overdue()
+            if self._parent:
+                self._parent.overdue()
         return self.timed_out

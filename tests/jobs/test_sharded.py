@@ -6,10 +6,9 @@ import sys
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
-from graphmill.jobs.cli import main
-from tests.jobs.rig import Cluster, outcomes
+from tests.jobs.fleet import wait_for
+from tests.jobs.rig import Cluster, finish, outcomes
 from tests.plugins.layout import rig
 from tests.plugins.layout.hub import download
 
@@ -24,24 +23,6 @@ def small(tmp_path_factory):
     feeds = rig.feeds_for(model)
     np.savez(folder / "in.npz", **feeds)
     return folder, rig.unsharded(model, feeds)
-
-
-def test_wrong_calls_are_refused_before_ray_starts(small, tmp_path):
-    def refusal(folder, inputs, output=tmp_path / "out.npz"):
-        call = ["run-sharded", folder, "--inputs", inputs, "-o", output]
-        result = CliRunner().invoke(main, list(map(str, call)))
-        return f"{result.exit_code} {result.stderr}"
-
-    sharded, good, bad = small[0] / "m.sharded", small[0] / "in.npz", tmp_path / "bad.npz"
-    assert refusal(tmp_path, good).startswith("2 Error: cannot read")
-    assert "holds the inputs" in refusal(sharded, good, good)
-    bad.write_text("ids")
-    assert refusal(sharded, bad).startswith(f"2 Error: {bad} is not an .npz file")
-    np.savez(bad, ids=np.zeros((1, 2)))
-    assert f"{bad}: input 'ids' must be an array of int64" in refusal(sharded, bad)
-    broken = shutil.copytree(sharded, tmp_path / "m.sharded")
-    (broken / "rank1/stage1.onnx").unlink()
-    assert refusal(broken, good).startswith(f"1 Error: {broken}/rank1/stage1.onnx is missing")
 
 
 @pytest.fixture(scope="module")
@@ -64,30 +45,41 @@ def test_the_command_starts_its_own_ray(cluster, small, tmp_path):
 
 
 FAULTS = """
-import sys, numpy as np, pytest, ray
+import sys, numpy as np, pytest
 from graphmill.engine import ConfigError, ModelError
 from graphmill.jobs.executors.ray.session import ray_session
-from graphmill.jobs.service.sharded import open_sharded
+from graphmill.jobs.sharded import open_sharded
 folder, address, output = sys.argv[1:]
 feeds = dict(np.load(folder + "/in.npz"))
 with ray_session(address):
-    with pytest.raises(ConfigError, match="2 ranks, but the cluster has CPUs for 0"):
+    with pytest.raises(ConfigError, match="2 processes .* the cluster has CPUs for 0"):
         open_sharded(folder + "/m.sharded", threads=2).__enter__()
-    with open_sharded(folder + "/m.sharded") as model:
+    with open_sharded(folder + "/m.sharded", timeout_s=120) as model:
         with pytest.raises(ModelError, match="rank .: .*out of data bounds"):
             model.run({"ids": feeds["ids"] + 1000})
         np.savez(output, **model.run(feeds))
-        ray.kill(model._actors[1])
-        with pytest.raises(ConnectionError, match="rank 1 was lost"):
-            while True:  # until the kill has landed
+        print("running", flush=True)
+        with pytest.raises(ConnectionError, match="rank . was lost"):
+            while True:  # until the test kills a rank
                 model.run(feeds)
 """
 
 
 @pytest.mark.slow
-def test_ranks_outlive_a_bad_input_and_report_a_lost_peer(cluster, small, tmp_path):
+@pytest.mark.parametrize("address", ["10.77.0.1:6379", "ray://10.77.0.1:10001"])
+def test_ranks_on_two_hosts_outlive_a_bad_input_and_report_a_killed_peer(
+    cluster, small, tmp_path, address
+):
     folder, expected = small
-    cluster.head.run(sys.executable, "-c", FAULTS, folder, cluster.address, tmp_path / "out.npz")
+    caller = cluster.head.start(sys.executable, "-c", FAULTS, folder, address, tmp_path / "out.npz")
+    wait_for(lambda: "running" in caller.out.read_text() or caller.poll() is not None, 120)
+    assert caller.poll() is None, caller.err.read_text()
+    (_,), (second,) = (
+        [process for process in host.processes() if "ray::_Actor" in " ".join(process.cmdline())]
+        for host in cluster.workers
+    )
+    second.kill()
+    finish(caller)
     rig.assert_close(dict(np.load(tmp_path / "out.npz")), expected)
 
 

@@ -1,0 +1,1 @@
+"""Running `NAME.sharded/` with one process for each rank."""
