@@ -30,7 +30,7 @@ _ABSORBING = -1e30  # added to any score that a float32 model meets, this stays 
 
 
 @dataclass
-class _Scores:
+class Scores:
     """The way from Q Kᵀ to the Softmax's input."""
 
     product: ir.Node
@@ -46,25 +46,25 @@ def _uncast(value: Value) -> Value:
     return operand(node) if node and is_float else value
 
 
-def _read_scores(b: Builder, value: Value, steps: int = MAX_STEPS) -> _Scores:
+def read_scores(b: Builder, value: Value, steps: int = MAX_STEPS) -> Scores:
     require(steps and b.is_private(value))
     if node := made_by(value, "MatMul"):
-        return _Scores(node)
+        return Scores(node)
     if scaled := scaling(b, value):
         inner, factor = scaled
         require(factor > 0)
         if tanh := made_by(inner, "Tanh"):  # cap * tanh(scores / cap)
-            found = _read_scores(b, operand(tanh), steps - 1)
+            found = read_scores(b, operand(tanh), steps - 1)
             require(not found.biases and not found.softcap and b.is_private(inner))
-            return _Scores(found.product, found.scale * factor, softcap=factor)
-        found = _read_scores(b, inner, steps - 1)
+            return Scores(found.product, found.scale * factor, softcap=factor)
+        found = read_scores(b, inner, steps - 1)
         require(not found.biases and not found.softcap)
-        return _Scores(found.product, found.scale * factor)
+        return Scores(found.product, found.scale * factor)
     if node := made_by(value, "Where"):
         test, *options = operands(node)
         fills = [scalar(b, option) for option in options]
         require(fills.count(None) == 1 and min(f for f in fills if f is not None) <= _ABSORBING)
-        found = _read_scores(b, options[fills.index(None)], steps - 1)
+        found = read_scores(b, options[fills.index(None)], steps - 1)
         dtype = b.dtype(value)
         # The fill replaces the earlier biases too: added to them, it would rank masked places.
         kept = reduce(b.Add, found.biases) if found.biases else b.constant(0, dtype)
@@ -74,15 +74,15 @@ def _read_scores(b: Builder, value: Value, steps: int = MAX_STEPS) -> _Scores:
     if node := made_by(value, "Add"):
         left, right = operands(node)
         try:
-            found, bias = _read_scores(b, left, steps - 1), right
+            found, bias = read_scores(b, left, steps - 1), right
         except Unknown:
-            found, bias = _read_scores(b, right, steps - 1), left
+            found, bias = read_scores(b, right, steps - 1), left
         found.biases.append(bias)
         return found
     raise Unknown
 
 
-def _unscaled(b: Builder, value: Value) -> tuple[Value, float]:
+def unscaled(b: Builder, value: Value) -> tuple[Value, float]:
     found = scaling(b, value)
     return found if found and found[1] > 0 else (value, 1.0)
 
@@ -131,8 +131,8 @@ def fuse_attention(b: Builder, weights: Value, probabilities: Value, v: Value) -
     softmax = made_by(_uncast(probabilities), "Softmax")
     if softmax is None:
         return None
-    found = _read_scores(b, _uncast(operand(softmax)))
-    (q, q_scale), (keys, k_scale) = (_unscaled(b, value) for value in operands(found.product))
+    found = read_scores(b, _uncast(operand(softmax)))
+    (q, q_scale), (keys, k_scale) = (unscaled(b, value) for value in operands(found.product))
     shape, rank = b.shape(found.product.outputs[0]), len(b.shape(q))
     require(rank in (3, 4) and b.site(softmax).axis() == rank - 1 and b.is_private(weights))
     require(b.dtype(q) == b.dtype(v) in FUSED_TYPES)
@@ -154,4 +154,12 @@ def fuse_attention(b: Builder, weights: Value, probabilities: Value, v: Value) -
     return fused if softmax in b.effect({b.result: fused}).dead else None
 
 
-RULES = [fuse_attention]
+@rule("guard-by-threshold", op.Where(op.IsNaN(weights), 0, weights @ op.Softmax(...)))
+def guard_by_threshold(b: Builder, weights: Value) -> Value:
+    """A probability that is not above zero is zero or NaN, so one faster node makes NaN zero."""
+    require(b.target.name == "onnxruntime" and not b.has("Attention"))
+    require(b.dtype(weights) is ir.DataType.FLOAT and b.shape(weights) == b.shape(b.result))
+    return b.ThresholdedRelu(weights, alpha=0.0)
+
+
+RULES = [fuse_attention, guard_by_threshold]

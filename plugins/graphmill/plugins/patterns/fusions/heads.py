@@ -24,7 +24,7 @@ _SWAP_HEADS = [0, 2, 1, 3]
 _PLACELESS = ("scale", "softcap", "softmax_precision")
 
 
-def _unrepeated(b: Builder, value: Value) -> Value:
+def unrepeated(b: Builder, value: Value) -> Value:
     """The tensor of fewer heads, each of which `value` has several times in a row."""
     node = made_by(viewed(b, value), "Expand", "Tile")
     if node is None or len(b.shape(value)) != 4:
@@ -33,14 +33,15 @@ def _unrepeated(b: Builder, value: Value) -> Value:
     few, many = b.shape(operand(node)), b.shape(node.outputs[0])
     require(len(few) == len(many) == 5 and few == (batch, many[1], 1, length, size))
     require((many[0], *many[3:]) == (batch, length, size) and min(static(many[1:3])) > 0)
-    return reshaped(b, operand(node), (batch, many[1], length, size))
+    shape, inner = (batch, many[1], length, size), viewed(b, operand(node))
+    return inner if inner and b.fact(inner).shape == shape else reshaped(b, operand(node), shape)
 
 
 @rule("group-heads", op.Attention(q, k, v, ...))
 def group_heads(b: Builder, q: Value, k: Value, v: Value) -> Value | None:
     """Attention shares key and value heads by itself."""
     require(len(b.node.inputs) <= 4 and len(b.node.outputs) == 1)
-    k, v = _unrepeated(b, k), _unrepeated(b, v)
+    k, v = unrepeated(b, k), unrepeated(b, v)
     return (
         b.copy(b.node, q, k, v, optional_operand(b.node, 3))
         if b.shape(k)[1] == b.shape(v)[1]

@@ -5,6 +5,7 @@ import numpy as np
 from graphmill.engine import (
     UNARY,
     Builder,
+    Pattern,
     Unknown,
     Value,
     made_by,
@@ -20,11 +21,21 @@ from graphmill.plugins.patterns.fusions.algebra import FUSED_TYPES
 from graphmill.plugins.patterns.pieces import Piece, piece
 from graphmill.plugins.patterns.views import reshaped, viewed
 
-x, low, high, cos, sin, axis = variables("x low high cos sin axis")
+x, low, high, cos, sin = variables("x low high cos sin")
 MAX_HOPS = 12
 
 
-def _halved(b: Builder, low: Value, high: Value) -> Value:
+def _joined(first: Pattern, second: Pattern) -> Pattern:
+    return op.Concat(first, second, axis=3) | op.Concat(first, second, axis=-1)
+
+
+DOUBLED = op.Add(op.Mul(x, cos), op.Mul(_joined(op.Neg(high), low), sin))
+HALVES = _joined(
+    op.Sub(op.Mul(low, cos), op.Mul(high, sin)), op.Add(op.Mul(high, cos), op.Mul(low, sin))
+)
+
+
+def halved(b: Builder, low: Value, high: Value) -> Value:
     """The `[batch, heads, sequence, size]` tensor whose last axis these are the halves of."""
     first, second = piece(b, low), piece(b, high)
     if first is None:
@@ -61,7 +72,7 @@ def _repeats_itself(b: Builder, value: Value) -> bool:
     return False
 
 
-def _table(b: Builder, x: Value, value: Value, is_doubled: bool) -> Value:
+def angle_table(b: Builder, x: Value, value: Value, is_doubled: bool) -> Value:
     """Cosines or sines as `[batch, sequence, size / 2]`, which onnxruntime will not broadcast."""
     batch, _, length, size = b.shape(x)
     half = static([size])[0] // 2
@@ -76,32 +87,20 @@ def _table(b: Builder, x: Value, value: Value, is_doubled: bool) -> Value:
 
 def _rotated(b: Builder, x: Value, cos: Value, sin: Value, is_doubled: bool) -> Value:
     require(b.shape(x) == b.shape(b.result))
-    return b.RotaryEmbedding(x, *(_table(b, x, value, is_doubled) for value in (cos, sin)))
+    return b.RotaryEmbedding(x, *(angle_table(b, x, value, is_doubled) for value in (cos, sin)))
 
 
-@rule(
-    "fuse-rotary",
-    op.Add(op.Mul(x, cos), op.Mul(op.Concat(op.Neg(high), low, axis=axis), sin)),
-    when=lambda b, axis: b.has("RotaryEmbedding") and axis in (3, -1),
-)
+@rule("fuse-rotary", DOUBLED, when=lambda b: b.has("RotaryEmbedding"))
 def fuse_rotary(b: Builder, x: Value, low: Value, high: Value, cos: Value, sin: Value) -> Value:
     """x cos + (-high, low) sin, with tables that hold each angle twice."""
-    require(_halved(b, low, high) is x)
+    require(halved(b, low, high) is x)
     return _rotated(b, x, cos, sin, is_doubled=True)
 
 
-@rule(
-    "fuse-rotary-halves",
-    op.Concat(
-        op.Sub(op.Mul(low, cos), op.Mul(high, sin)),
-        op.Add(op.Mul(high, cos), op.Mul(low, sin)),
-        axis=axis,
-    ),
-    when=lambda b, axis: b.has("RotaryEmbedding") and axis in (3, -1),
-)
+@rule("fuse-rotary-halves", HALVES, when=lambda b: b.has("RotaryEmbedding"))
 def fuse_rotary_halves(b: Builder, low: Value, high: Value, cos: Value, sin: Value) -> Value:
     """(low cos - high sin, high cos + low sin)."""
-    return _rotated(b, _halved(b, low, high), cos, sin, is_doubled=False)
+    return _rotated(b, halved(b, low, high), cos, sin, is_doubled=False)
 
 
 RULES = [fuse_rotary, fuse_rotary_halves]
