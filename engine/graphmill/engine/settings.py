@@ -15,8 +15,8 @@ PHASES: tuple[Phase, ...] = get_args(Phase)
 
 GOAL_CHAINS: dict[Goal, tuple[str, ...]] = {
     "exact": ("fold", "patterns"),
-    "latency": ("fold", "patterns"),
-    "size": ("fold", "patterns"),
+    "latency": ("fold", "patterns", "lower"),
+    "size": ("fold", "patterns", "lower"),
 }
 SOURCE_EDITS = ("dims", "opset")
 """The settings that edit the source before the first pass."""
