@@ -9,9 +9,10 @@ import pickle
 import shutil
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from graphmill.engine.edited_source import freezing_advice, write_edited_source
 from graphmill.engine.errors import ConfigError, ModelError, UnverifiedError, WrongResultError
 from graphmill.engine.files import atomic_write
 from graphmill.engine.gates.candidate import Candidate
@@ -92,17 +93,30 @@ class _Build:
     result: Result
     folder: Path
     shared: Path | None
+    reference: Path = field(init=False)
+    """The source, with any interface edits that the user asked for."""
 
     def run(self) -> None:
+        # The accuracy gate must not mistake a generated sample for the user's own.
+        is_exact = all(sub.phase != "lossy" for sub in split_chain(self.settings, self.registry))
+        self.reference, self.settings = write_edited_source(
+            self.source, self.settings, self.folder, generates_samples=is_exact
+        )
         first, *later = split_chain(self.settings, self.registry)
         exact = self._make_exact(first)
         lineage = [exact]  # the candidates that the result descends from
         trial = Trial(
-            self.source, exact.path, self.source, exact.path, "exact", self.settings, self.registry
+            self.reference,
+            exact.path,
+            self.reference,
+            exact.path,
+            "exact",
+            self.settings,
+            self.registry,
         )
         is_accepted = self._accepts(trial)
         for subchain in (subchain for subchain in later if subchain.phase != "plan"):
-            baseline = lineage[-1].path if is_accepted else self.source
+            baseline = lineage[-1].path if is_accepted else self.reference
             if candidate := self._improve(lineage[-1], subchain, replace(trial, baseline=baseline)):
                 lineage.append(candidate)
                 is_accepted = True
@@ -160,6 +174,8 @@ class _Build:
         """Run one phase on `parent` and save the model. All but lossy ones are verified."""
         path = Path(tempfile.mkdtemp(dir=folder or self.folder), self.output.name)
         candidate = Candidate(subchain.phase, parent, path)
+        if parent == self.source:
+            candidate.reference = self.reference
         settings, registry = subchain.settings, subchain.registry
         try:
             ctx = candidate.run(settings, registry, retries)
@@ -179,6 +195,8 @@ class _Build:
             else:
                 candidate.write(ctx)
                 candidate.verification_reason = "verification was turned off"
+            if parent == self.source and (advice := freezing_advice(parent, ctx)):
+                candidate.passes[0].warnings.append(advice)
         finally:
             self._record(candidate)
         return candidate

@@ -1,8 +1,17 @@
 """What a user can configure for one model."""
 
-from typing import Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+)
 
 from graphmill.engine.errors import ConfigError, unknown_name
 
@@ -18,8 +27,26 @@ GOAL_CHAINS: dict[Goal, tuple[str, ...]] = {
     "latency": ("fold", "patterns", "lower"),
     "size": ("fold", "patterns", "lower"),
 }
-SOURCE_EDITS = ("dims", "opset")
+INTERFACE_EDITS = ("input_shapes", "outputs", "cut_inputs", "freeze_weights")
+SOURCE_EDITS = ("dims", "opset", *INTERFACE_EDITS)
 """The settings that edit the source before the first pass."""
+
+
+def _split_commas(value: Any) -> Any:
+    """Text such as `a, b` may stand for a list."""
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+def _without_repeats(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(names))
+
+
+_Names = Annotated[
+    tuple[str, ...], BeforeValidator(_split_commas), AfterValidator(_without_repeats)
+]
+_Sizes = Annotated[
+    tuple[Annotated[int, Field(ge=-1, lt=2**63)], ...], BeforeValidator(_split_commas)
+]
 
 
 class Options(BaseModel):
@@ -77,6 +104,14 @@ class Settings(Options):
     """Rules or passes to leave out."""
     dims: dict[str, NonNegativeInt] = Field(default_factory=dict)
     """Named dimensions to fix in the model."""
+    input_shapes: dict[str, _Sizes] = Field(default_factory=dict)
+    """Sizes to fix, by the name of the input. -1 leaves a dimension as it is."""
+    outputs: _Names = ()
+    """The outputs to keep, in order. An inner value that is named here becomes an output."""
+    cut_inputs: _Names = ()
+    """Inner values that become inputs. What only served to compute them is removed."""
+    freeze_weights: bool = False
+    """Treat weights that are also listed as inputs as constants."""
     opset: PositiveInt | None = None
     """Raise the model to this version of the standard operators first."""
     math: Math = "safe"

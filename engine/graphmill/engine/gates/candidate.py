@@ -25,6 +25,8 @@ class Candidate:
     parent: Path
     """The model that the phase starts from."""
     path: Path
+    reference: Path | None = None
+    """What the candidate is verified against, if that is not the parent as it is."""
     parent_files: list[DataFile] = field(default_factory=list)
     parent_operators: Counter[str] | None = None
     passes: list[PassReport] = field(default_factory=list)

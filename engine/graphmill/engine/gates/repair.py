@@ -22,7 +22,7 @@ def write_verified(
     """Write the model of `ctx` as `candidate`, making it again until it matches its parent."""
     folder, reproducers = candidate.path.parent, {}
     with ExitStack() as cleanup:
-        verifier = Verifier(candidate.parent, settings, cleanup)
+        verifier = Verifier(candidate.reference or candidate.parent, settings, cleanup)
         while (report := _write_and_check(candidate, ctx, verifier)).verdict == "failed":
             replayed = settings
             for rolled_back in (done.name for done in candidate.passes if done.error):

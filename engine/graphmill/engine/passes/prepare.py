@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from graphmill.engine.errors import ModelError, unknown_name
 from graphmill.engine.model.graphs import sort_model
+from graphmill.engine.passes.interface import edit_interface
 from graphmill.engine.passes.opsets import OpsetBlocked, raise_opset
 from graphmill.engine.settings import Settings
 from graphmill.engine.shapes.declarations import declare_proved_shapes
@@ -18,7 +19,7 @@ RESIZED = "graphmill.resized"
 
 
 def prepare(load: Callable[[], ir.Model], settings: Settings) -> tuple[ir.Model, list[str]]:
-    """Load and sort the model, fix its dimensions and raise its opset. Also returns warnings."""
+    """Load and sort the model, edit its interface and raise its opset. Also returns warnings."""
     opset, notes = settings.opset, list[str]()
     while True:
         model = load()
@@ -30,6 +31,9 @@ def prepare(load: Callable[[], ir.Model], settings: Settings) -> tuple[ir.Model,
         if model.ir_version < _FIRST_OVERRIDABLE_IR:
             graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
         passed_over = _fix_dims(model, settings.dims) if settings.dims else []
+        passed_over += edit_interface(model, settings)
+        if settings.input_shapes:
+            model.meta[RESIZED] = True
         try:
             if opset:
                 raise_opset(model, opset)
@@ -45,6 +49,11 @@ def prepare(load: Callable[[], ir.Model], settings: Settings) -> tuple[ir.Model,
 def finish(model: ir.Model) -> None:
     """Make the model ready to be saved."""
     declare_proved_shapes(model, Shapes(model), refine_outputs=RESIZED in model.meta)
+    list_weights_as_inputs(model)
+
+
+def list_weights_as_inputs(model: ir.Model) -> None:
+    """Old IR versions require every initializer to be an input too."""
     if model.ir_version < _FIRST_OVERRIDABLE_IR:
         for value in model.graph.initializers.values():
             if (tensor := value.const_value) is not None and not value.is_graph_input():

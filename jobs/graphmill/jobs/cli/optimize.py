@@ -13,6 +13,7 @@ import click
 from graphmill.engine.files import STAGING_PREFIX, remove_abandoned
 from graphmill.jobs.cli.child import Crashed, in_child
 from graphmill.jobs.cli.flags import run_flags, settings_flags, take_outlets, take_settings
+from graphmill.jobs.cli.interface_flags import interface_flags, take_interface
 from graphmill.jobs.cli.plugins import registry_with
 from graphmill.jobs.platforms import require_linux
 from graphmill.jobs.redaction import redact
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.option("-o", "--output", required=True, metavar="OUTPUT", help="A file, folder or bucket.")
 @settings_flags
+@interface_flags
 @run_flags
 def command(sources: tuple[str, ...], output: str, **flags: Any) -> None:
     """Optimize SOURCE and verify the result.
@@ -35,7 +37,7 @@ def command(sources: tuple[str, ...], output: str, **flags: Any) -> None:
     One file is optimized without Ray. A folder, a glob, or an s3://, gs://, az:// or hf://
     address is optimized into the folder OUTPUT, and only what has changed is done again.
     """
-    settings = take_settings(flags)
+    settings = take_settings(flags).model_copy(update=take_interface(flags))
     source = Path(sources[0])
     if len(sources) > 1 or "://" in sources[0] + output or not source.is_file():
         require_linux(f"{redact(sources[0])} is not one local file, and optimizing many")

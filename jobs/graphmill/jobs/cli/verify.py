@@ -1,14 +1,24 @@
 """`graphmill verify`: compare two models, whoever made them."""
 
+from __future__ import annotations
+
 import dataclasses
 import json
+import tempfile
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from graphmill.jobs.cli.child import in_child
 from graphmill.jobs.cli.flags import given, json_flag
+from graphmill.jobs.cli.interface_flags import interface_flags, take_interface
 from graphmill.jobs.wording import printable
+
+if TYPE_CHECKING:
+    from graphmill.engine.gates.equivalence.check import Report
+    from graphmill.engine.settings import Settings
 
 _MODEL = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -23,6 +33,7 @@ _MODEL = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--require-verified", "required", is_flag=True, help="Exit 1 when unverified.")
 @click.option("--math", metavar="LEVEL", help="What RESULT may assume.  [default: safe]")
 @click.option("--threads", type=click.IntRange(1), metavar="N", help="CPUs to use.  [default: 1]")
+@interface_flags
 @json_flag
 def command(
     source: Path,
@@ -34,13 +45,13 @@ def command(
     **verify: Any,
 ) -> None:
     """Check that RESULT gives the answers of SOURCE. Exits 1 if it does not."""
-    from graphmill.engine.gates.equivalence import verify_files
     from graphmill.engine.settings import Settings, parse_options
 
     sizes = dict(text.partition("=")[::2] for texts in dims for text in texts.split(","))
+    edits = take_interface(verify)
     values = {"dims": sizes, "math": math, "threads": threads, "verify": given(verify)}
-    settings = parse_options(Settings, given(values), "settings")
-    report = verify_files(source, result, settings)
+    settings = parse_options(Settings, given(values) | edits, "settings")
+    report = in_child(partial(_verify, source, result, settings))
     if as_json:
         fields = dataclasses.asdict(report)
         click.echo(json.dumps({"version": 1, "verification": fields.pop("verdict"), **fields}))
@@ -50,3 +61,12 @@ def command(
         click.echo(printable(f"{report.verdict}{covered}{reason}"))
     if report.verdict == "failed" or (report.verdict == "unverified" and verify["required"]):
         raise click.exceptions.Exit(1)
+
+
+def _verify(source: Path, result: Path, settings: Settings) -> Report:
+    from graphmill.engine.edited_source import write_edited_source
+    from graphmill.engine.gates.equivalence import verify_files
+
+    with tempfile.TemporaryDirectory() as folder:
+        source, settings = write_edited_source(source, settings, Path(folder))
+        return verify_files(source, result, settings)
