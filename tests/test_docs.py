@@ -142,7 +142,7 @@ def test_every_job_file_key_is_described():
 @pytest.mark.parametrize("name", main.list_commands(None))
 def test_a_commands_section_has_its_flags(name):
     sections = dict(re.findall(r"^## (.*)\n((?:(?!## ).*\n)*)", prose_of("cli"), re.MULTILINE))
-    own = [name, "run"] if name == "optimize" else [name]
+    own = {"optimize": [name, "run"], "explain": [name, "optimize"]}.get(name, [name])
     text = "".join(body for title, body in sections.items() if {*own} & {*title.split(", ")})
     options = [p for p in main.get_command(None, name).params if isinstance(p, click.Option)]
     assert text and not {flag for option in options for flag in option.opts} - quoted_words(text)

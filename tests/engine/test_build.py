@@ -20,7 +20,7 @@ from graphmill.engine import (
     rule,
     variables,
 )
-from graphmill.engine.build import MAX_TRIES, SharedWork, optimize_file
+from graphmill.engine.build import MAX_TRIES, optimize_file
 from graphmill.engine.passes import registry as registry_module
 from graphmill.engine.passes.phases import split_chain
 from graphmill.engine.testing import parse_model, run_passes
@@ -104,7 +104,7 @@ def test_a_phase_that_changes_nothing_offers_no_candidate(tmp_path):
 
 
 def test_variants_share_the_exact_phase(tmp_path):
-    log, shared = [], SharedWork(tmp_path)
+    log, shared = [], tmp_path
     registry = make_registry(log)
     onnx.save(parse_model(SOURCE), tmp_path / "in.onnx")
     for name, more in {"a": (), "b": ("drop-relu",), "c": ()}.items():

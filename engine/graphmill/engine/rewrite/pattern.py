@@ -72,6 +72,8 @@ class Where(Pattern):
     """Any value that passes a test."""
 
     test: Callable[[Builder, ir.Value], object]
+    wanted: str = ""
+    """What passes the test, in words, for `graphmill explain`."""
 
     def match(self, b: Builder, value: ir.Value, found: Bindings) -> Iterator[Bindings]:
         try:
@@ -115,29 +117,31 @@ class Call(Pattern):
             return
         if self.attributes or not self.is_open:
             try:
-                found = self._match_attributes(b.site(node), found)
+                found = self.match_attributes(b.site(node), found)
             except Unknown:
                 return
         yield from _match_all(b, self.inputs, node.inputs, found)
         if self.inputs and is_commutative(node, b.operators):
             yield from _match_all(b, self.inputs, node.inputs[::-1], found)
 
-    def _match_attributes(self, site: Site, found: Bindings) -> Bindings:
+    def match_attributes(self, site: Site, found: Bindings) -> Bindings:
+        """Extend `found` by the captured attributes, or raise Unknown with what differs."""
         if not self.is_open:
             defaults = site.signature.defaults if site.signature else {}
             stated = (name for name in site.node.attributes if name not in self.attributes)
             mentioned = {site.position(name) for name in self.attributes}
             rest = (i for i in range(len(self.inputs), len(site.facts)) if i not in mentioned)
-            if any(site.attr(name) != defaults.get(name) for name in stated) or any(
-                map(site.has, rest)
-            ):
-                raise Unknown
+            if unmentioned := [name for name in stated if site.attr(name) != defaults.get(name)]:
+                raise Unknown(f"sets {unmentioned[0]}, which the pattern does not mention")
+            if any(map(site.has, rest)):
+                raise Unknown("has an input that the pattern does not mention")
         for name, wanted in self.attributes.items():
             actual = _setting(site, name)
             if isinstance(wanted, Var) and (bound := _bind(found, wanted.name, actual)) is not None:
                 found = bound
             elif isinstance(wanted, Var) or actual != wanted:
-                raise Unknown
+                expected = found[wanted.name] if isinstance(wanted, Var) else wanted
+                raise Unknown(f"has {name}={actual}, where the pattern has {expected}")
         return found
 
     def roots(self) -> frozenset[str]:
@@ -178,7 +182,7 @@ def _match_all(
 
 def filled_with(number: float) -> Pattern:
     """A tensor all of whose elements are exactly `number`."""
-    return Where(lambda b, value: b.fill(value) == number)
+    return Where(lambda b, value: b.fill(value) == number, f"filled with {number}")
 
 
 Operand: TypeAlias = Pattern | float | EllipsisType
@@ -216,4 +220,4 @@ def variables(names: str) -> list[Var]:
 op = Operators()
 ONES = filled_with(1)
 ZEROS = filled_with(0)
-CONSTANT = Where(lambda b, value: b.fact(value).tensor is not None)
+CONSTANT = Where(lambda b, value: b.fact(value).tensor is not None, "a constant")

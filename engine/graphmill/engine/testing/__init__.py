@@ -4,6 +4,7 @@ from graphmill.engine.testing.assertions import (
     assert_rewrites,
     assert_same_outputs,
     assert_unchanged,
+    explain,
     parse_model,
     run_passes,
 )
@@ -14,6 +15,7 @@ __all__ = [
     "assert_rewrites",
     "assert_same_outputs",
     "assert_unchanged",
+    "explain",
     "parse_model",
     "run_passes",
     "trap_names",

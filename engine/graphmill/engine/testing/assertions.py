@@ -1,6 +1,7 @@
 """Assertions for rules and passes, on models written as ONNX text."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from graphmill.engine.model.graphs import op_name, subgraphs
 from graphmill.engine.model.operators import COMMUTATIVE, attribute_key, signature
 from graphmill.engine.model.save import to_proto
 from graphmill.engine.passes.chain import run_chain
+from graphmill.engine.passes.explain import explain_rule
 from graphmill.engine.passes.registry import Registry, load_plugins
 from graphmill.engine.runtime.sessions import open_session
 from graphmill.engine.settings import Settings
@@ -33,21 +35,32 @@ def run_passes(
     model: onnx.ModelProto, registry: Registry | None = None, **settings: Any
 ) -> tuple[onnx.ModelProto, dict[str, int]]:
     """The model after the chain, strictly and without verification, and the rules that fired."""
-    source = model.SerializeToString()
-
-    def load() -> ir.Model:
-        proto = onnx.load_from_string(source)
-        for opset in proto.opset_import:
-            opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
-        return ir.serde.deserialize_model(proto)
-
-    outcome = run_chain(
-        load,
-        Settings(strict=True, **settings),
-        registry or load_plugins(),
-    )
+    load = partial(_load, model.SerializeToString())
+    outcome = run_chain(load, Settings(strict=True, **settings), registry or load_plugins())
     fired = {name: n for report in outcome.reports for name, n in report.rewrites.items()}
     return to_proto(outcome.context.model), fired
+
+
+def _load(serialized: bytes) -> ir.Model:
+    proto = onnx.load_from_string(serialized)
+    for opset in proto.opset_import:
+        opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
+    return ir.serde.deserialize_model(proto)
+
+
+def explain(
+    rule: str,
+    text: str,
+    *,
+    node: str | None = None,
+    opset: int = DEFAULT_OPSET,
+    registry: Registry | None = None,
+    **settings: Any,
+) -> str:
+    """Why `rule` leaves `node`, or each node that could be its root: the failed match or guard."""
+    registry, settings = _with_chain(rule, registry, settings)
+    load = partial(_load, parse_model(text, opset).SerializeToString())
+    return "\n".join(explain_rule(load, rule, node, Settings(**settings), registry))
 
 
 def assert_rewrites(
@@ -70,11 +83,14 @@ def assert_rewrites(
     source = parse_model(before, opset)
     result, fired = run_passes(source, registry, **settings)
     shown = onnx.printer.to_text(result.graph)
-    assert rule in fired, f"{rule} did not fire; these did: {fired}\n{shown}"
+    if rule not in fired:
+        is_rule = any(known.name == rule for p in registry.passes.values() for known in p.rules)
+        why = explain(rule, before, opset=opset, registry=registry, **settings) if is_rule else ""
+        raise AssertionError(f"{rule} did not fire; these did: {fired}\n{why}\n{shown}")
     expected = parse_model(after, settings.get("opset", opset))
     assert _structure(result) == _structure(expected), f"the result differs:\n{shown}"
     onnx.checker.check_model(result, full_check=True)
-    assert_same_outputs(source, result, feeds)
+    assert_same_outputs(source, result, feeds, Settings(**settings).verify.tolerance)
     _, again = run_passes(result, registry, **settings)
     assert not again, f"a second run changed the result: {again}"
 
@@ -96,9 +112,15 @@ def assert_unchanged(
 
 
 def assert_same_outputs(
-    source: onnx.ModelProto, result: onnx.ModelProto, feeds: Sequence[Feeds] = ()
+    source: onnx.ModelProto,
+    result: onnx.ModelProto,
+    feeds: Sequence[Feeds] = (),
+    tolerance: float | None = None,
 ) -> None:
-    """Both models compute the same, wherever `source` runs; it must run somewhere."""
+    """Both models compute the same, wherever `source` runs; it must run somewhere.
+
+    Floats may differ by `tolerance` times an output's largest value, and otherwise by rounding.
+    """
     old, new = (open_session(model.SerializeToString()) for model in (source, result))
     refusals = []
     for feed in (cases := list(feeds or _random_feeds(result))):
@@ -108,17 +130,18 @@ def assert_same_outputs(
             refusals.append(error)
             continue
         for want, got in zip(expected, new.run(None, feed), strict=True):
-            _assert_close(want, got)
+            _assert_close(want, got, tolerance)
     assert len(refusals) < len(cases), f"the source never ran, so pass feeds: {refusals[0]}"
 
 
-def _assert_close(want: Any, got: Any) -> None:
+def _assert_close(want: Any, got: Any, tolerance: float | None) -> None:
     if isinstance(want, list):
         for want_item, got_item in zip(want, got, strict=True):
-            _assert_close(want_item, got_item)
+            _assert_close(want_item, got_item, tolerance)
     elif want.dtype.kind == "f":
-        tolerance = 1e-2 if want.dtype == np.float16 else 1e-4
-        np.testing.assert_allclose(got, want, tolerance, tolerance / 10, strict=True)
+        rounding = 1e-2 if want.dtype == np.float16 else 1e-4
+        allowed = (tolerance or 0) * np.abs(want[np.isfinite(want)]).max(initial=0)
+        np.testing.assert_allclose(got, want, rounding, max(rounding / 10, allowed), strict=True)
     else:
         np.testing.assert_array_equal(got, want, strict=True)
 

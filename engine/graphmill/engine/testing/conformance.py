@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from graphmill.engine.model.graphs import bodies, walk
 from graphmill.engine.passes.registry import Registry, load_plugins
+from graphmill.engine.settings import Settings
 from graphmill.engine.testing.assertions import (
     assert_same_outputs,
     parse_model,
@@ -35,12 +36,13 @@ def assert_conforms(
 ) -> None:
     """The passes keep the interface, metadata and answers of every trap, or of those named."""
     registry, faults = registry or load_plugins(), []
+    tolerance = Settings(**settings).verify.tolerance
     for name in traps or trap_names():
         text = (TRAPS / f"{name}.onnxtxt").read_text("utf-8")
         try:
             source = parse_model(text)
             result, _ = run_passes(source, registry, chain=chain, **settings)
-            _check(name, source, result)
+            _check(name, source, result, tolerance)
         except Exception as error:  # whatever a pass does wrong is a finding
             lesson = text.partition("\n")[0].removeprefix("# ")
             faults.append(f"{name}: {lesson}\n    {' '.join(str(error).split())[:300]}")
@@ -53,7 +55,9 @@ def _interface(model: onnx.ModelProto, ir_version: int) -> Any:
     return inputs, [(out.name, out.type.tensor_type.elem_type) for out in model.graph.output]
 
 
-def _check(name: str, source: onnx.ModelProto, result: onnx.ModelProto) -> None:
+def _check(
+    name: str, source: onnx.ModelProto, result: onnx.ModelProto, tolerance: float | None
+) -> None:
     sidecar = TRAPS / f"{name}.json"
     spec = json.loads(sidecar.read_text("utf-8")) if sidecar.exists() else {}
     onnx.checker.check_model(result)
@@ -70,4 +74,4 @@ def _check(name: str, source: onnx.ModelProto, result: onnx.ModelProto) -> None:
         feed = random_feed(source, np.random.default_rng(0), case.get("dims", {}))
         for key, values in case.get("inputs", {}).items():
             feed[key] = np.array(values, onnx.helper.tensor_dtype_to_np_dtype(dtypes[key]))
-        assert_same_outputs(source, result, [feed])
+        assert_same_outputs(source, result, [feed], tolerance)

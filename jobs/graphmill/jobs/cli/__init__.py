@@ -18,6 +18,7 @@ COMMANDS = {
     "cancel": ("cancel", "Cancel queued and running models."),
     "verify": ("verify", "Check that two models give the same answers."),
     "plugins": ("plugins", "List plugins, with their passes, options, rules and metrics."),
+    "explain": ("explain", "Say why a rule did not fire on a model's nodes."),
     "new-plugin": ("new_plugin", "Write a new plugin package to start from."),
 }
 
