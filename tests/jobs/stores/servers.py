@@ -99,6 +99,19 @@ def azurite(folder):
     return running(command, port, folder, {"AZURITE_ACCOUNTS": f"{AZURE_ACCOUNT}:{AZURE_KEY}"})
 
 
+def mlflow_server(folder):
+    """A tracking server with a registry. `mlflow-server` is the `mlflow` of a full installation."""
+    require("mlflow-server")
+    (port,) = free_ports(1)
+    command = [
+        *("mlflow-server", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"),
+        f"--backend-store-uri=sqlite:///{folder}/mlflow.db",
+        f"--artifacts-destination={folder}/artifacts",
+    ]
+    env = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
+    return running(command, port, folder, env | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"})
+
+
 @contextmanager
 def serving(handler):
     """Serve HTTP on loopback from this process, and give the server's address."""

@@ -52,7 +52,9 @@ def normalize(location: str, base: Path | None = None) -> str:
 def use_plugin_files(files: Iterable[Path]) -> None:
     """Let this process open the stores that a job's own plugin files provide."""
     if (paths := tuple(files)) and paths not in _plugin_files:
+        _plugin_files[:] = [old for old in _plugin_files if all(file.exists() for file in old)]
         _plugin_files.append(paths)
+        _open.cache_clear()
 
 
 def opener_of(location: str) -> Opener:
@@ -73,7 +75,10 @@ def opener_of(location: str) -> Opener:
 
 def open_source(location: str) -> Readable:
     """Open a normalized location to read."""
-    return _open(location) if "://" in location else Folder(location, foreign=True)
+    place = _open(location) if "://" in location else Folder(location, foreign=True)
+    if isinstance(place, ModelRegistry):
+        raise ConfigError(f"{location} can only be an output")
+    return place
 
 
 def open_output(location: str) -> Store | ModelRegistry:

@@ -111,7 +111,7 @@ class Store(Readable):
 class ModelRegistry(Readable):
     """An output that keeps versions of whole models, so that nothing is replaced or removed.
 
-    Reading it shows the files of each model's most recently registered version.
+    `list` and `stat` show one entry for each model, whose stamp stands for its latest version.
     """
 
     @abstractmethod
@@ -121,3 +121,6 @@ class ModelRegistry(Readable):
         `files` gives local paths by name in the output: the model, its external data, its plans
         and its companion files.
         """
+
+    def fetch(self, name: str, scratch: Path) -> Path:
+        raise OSError(f"{self.locate(name)}: results cannot be read back from a registry")

@@ -11,6 +11,7 @@ from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.spec.job import Limits
 from graphmill.jobs.spec.plugin_files import unpack
 from graphmill.jobs.state.queue import Record
+from graphmill.jobs.stores import use_plugin_files
 from graphmill.jobs.tasks.children import ForkServer
 from graphmill.jobs.tasks.entry import Assignment, work
 from graphmill.jobs.tasks.isolation import Isolator
@@ -53,6 +54,7 @@ def _fork_server(plugins: Plugins | None) -> ForkServer:
         files = []
         if plugins:
             files = unpack(ray.get(plugins.contents), _resources.enter_context(scratch_folder()))
+        use_plugin_files(files)
         _servers[key] = ForkServer(files)
         _resources.callback(_servers[key].close)
     return _servers[key]
