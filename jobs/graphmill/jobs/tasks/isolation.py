@@ -18,6 +18,7 @@ from graphmill.jobs.scratch import used_bytes
 from graphmill.jobs.spec.job import Limits
 from graphmill.jobs.state.queue import Failure
 from graphmill.jobs.tasks.children import Answer, Child, ForkServer, private_bytes
+from graphmill.jobs.wording import size_text
 
 _CHECK_S = 0.1
 _START_S = 600.0
@@ -35,7 +36,7 @@ class Setback(Exception):
 
 def check_scratch(size_bytes: int, limits: Limits) -> None:
     if limits.scratch and size_bytes > limits.scratch:
-        limit = limits.scratch.human_readable()
+        limit = size_text(limits.scratch)
         raise Setback(Cause.SCRATCH, f"needs more than its {limit} of disk; raise limits.scratch")
 
 
@@ -119,7 +120,7 @@ class _Call:
             running = f"still running after {limits.time:g} s{_where(_tail(self._log))}"
             raise Setback(Cause.TIMEOUT, f"{running}; raise limits.time")
         if limits.memory and _resident_bytes(child.pid) > limits.memory:
-            limit = limits.memory.human_readable()
+            limit = size_text(limits.memory)
             raise Setback(
                 Cause.MEMORY, f"used more than its {limit} of memory; raise limits.memory"
             )
