@@ -21,7 +21,7 @@ class ChildProcess:
     """Runs `module` in a session of its own, so that signals to our process group spare it."""
 
     def __init__(
-        self, module: str, env: Mapping[str, str] | None = None, log: IO[bytes] | None = None
+        self, module: str, env: Mapping[str, str] | None = None, log: IO[bytes] | int | None = None
     ) -> None:
         """`env` adds to our environment. The child's output goes to `log`, or where ours goes."""
         self.connection, theirs = Pipe()

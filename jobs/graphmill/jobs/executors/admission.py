@@ -8,6 +8,9 @@ from graphmill.jobs.executors.base import Executor, Needs, Node
 from graphmill.jobs.state.queue import Failure
 from graphmill.jobs.wording import duration_text
 
+_UNANSWERED_S = 30.0
+"""An autoscaler that sees a task for this long and launches nothing has no node type for it."""
+
 
 class Admission:
     """Follows an executor's nodes, and limits the wait for one that is large enough."""
@@ -19,6 +22,7 @@ class Admission:
         self._fitting: dict[Needs, bool] = {}
         self._wanted_since: dict[Needs, float] = {}
         self._ruled_out: set[Needs] = set()
+        self._launching_at = 0.0
         self.refresh()
 
     @property
@@ -43,7 +47,8 @@ class Admission:
 
     def rule_out(self, needs: Needs) -> None:
         """Note that the cluster's autoscaler has no node type for such a task."""
-        self._ruled_out.add(needs)
+        if needs != Needs():  # a cluster that cannot run anything is no model's fault
+            self._ruled_out.add(needs)
 
     def refusal(self, needs: Needs) -> Failure | None:
         """Why such a task must fail, or None if it can run now or is worth waiting for.
@@ -53,15 +58,21 @@ class Admission:
         """
         if self.fits(needs):
             return None
-        if needs in self._ruled_out:
-            return self._too_large(needs, "which no node has and the autoscaler cannot provide")
-        if self._nodes and not self._executor.may_grow():
+        autoscaler, now = self._executor.autoscaler(), time.monotonic()
+        if autoscaler == "none" and self._nodes:
             return self._too_large(needs, "which no node has")
         limit = duration_text(self._max_wait_s)
         if needs not in self._wanted_since:
-            self._wanted_since[needs] = time.monotonic()
+            self._wanted_since[needs] = now
             self._note(f"waiting up to {limit} (max_wait) for a node with {needs}")
-        if time.monotonic() - self._wanted_since[needs] < self._max_wait_s:
+        since = self._wanted_since[needs]
+        if autoscaler != "idle":
+            self._launching_at = now
+        elif now - max(since, self._launching_at) >= _UNANSWERED_S:
+            self.rule_out(needs)
+        if needs in self._ruled_out:
+            return self._too_large(needs, "which no node has and the autoscaler does not provide")
+        if now - since < self._max_wait_s:
             return None
         fitted = [node.fits(needs) for node in self._ever_seen.values()]
         if self._nodes or (fitted and not any(fitted)):

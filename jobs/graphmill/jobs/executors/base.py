@@ -3,13 +3,14 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
 
 from graphmill.engine.result import Cause
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.state.queue import Failure, Record
 from graphmill.jobs.tasks.entry import Assignment
 
+Autoscaler = Literal["none", "idle", "launching"]
 Outcome = Record | Failure | None
 """The record as the worker left it, why the worker was lost, or None if it lost its claim."""
 
@@ -24,10 +25,11 @@ class Needs:
     labels: tuple[tuple[str, str], ...] = ()
 
     def __str__(self) -> str:
-        parts = [f"about {self.memory_bytes / 2**30:.1f} GiB of memory", f"{self.cpus} CPU"]
+        parts = [f"{self.cpus} CPU"]
+        parts += [f"about {self.memory_bytes / 2**30:.1f} GiB of memory"] * bool(self.memory_bytes)
         parts += [f"{amount:g} {name}" for name, amount in self.resources]
         parts += [f"the label {key}={value}" for key, value in self.labels]
-        return f"{', '.join(parts[:-1])} and {parts[-1]}"
+        return " and ".join(parts)
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,8 @@ class Executor(Protocol):
     def nodes(self) -> list[Node]:
         """The nodes that can take tasks now."""
 
-    def may_grow(self) -> bool:
-        """Whether asking for more than any node has may bring a larger node."""
+    def autoscaler(self) -> Autoscaler:
+        """Whether there is an autoscaler, and whether it is starting nodes now."""
 
     def submit(self, assignment: Assignment, needs: Needs, at_once: bool = False) -> None:
         """Run the assignment when a node has room, or with `at_once` even if all CPUs are busy."""

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 from graphmill.jobs.executors.base import Executor
 from graphmill.jobs.executors.local import LocalExecutor
-from graphmill.jobs.executors.ray.session import has_cluster, ray_session
+from graphmill.jobs.executors.ray.session import CONNECT_S, has_cluster, ray_session
 from graphmill.jobs.spec.job import Job
 from graphmill.jobs.tasks.recipes import Recipes
 from graphmill.jobs.tasks.task import Task
@@ -44,7 +44,7 @@ def open_executor(
         with closing(LocalExecutor(recipes.plugin_files, cpus)) as executor:
             yield executor
         return
-    with ray_session(job.address, cpus):
+    with ray_session(job.address, cpus, wait_s=min(job.max_wait, CONNECT_S), note=note, stop=stop):
         from graphmill.jobs.executors.ray.executor import RayExecutor  # imports Ray
 
         on_ray = RayExecutor(recipes.plugin_files)

@@ -4,7 +4,6 @@ import heapq
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 
 from graphmill.engine.result import Cause, Result
@@ -12,8 +11,7 @@ from graphmill.jobs.executors.admission import Admission
 from graphmill.jobs.executors.base import Executor, Needs, Outcome
 from graphmill.jobs.state.claim import LOOK_S, Heartbeat
 from graphmill.jobs.state.queue import Commit, Failure, Record
-from graphmill.jobs.tasks.children import ForkServer
-from graphmill.jobs.tasks.entry import Assignment, work
+from graphmill.jobs.tasks.entry import Assignment
 from graphmill.jobs.tasks.observer import Notify
 from graphmill.jobs.tasks.plan import Plan
 from graphmill.jobs.tasks.task import Task
@@ -83,7 +81,7 @@ class Dispatcher:
         ticked_at = time.monotonic()
         try:
             while self._pending and not stop.is_set():
-                self._submit_waiting(stop)
+                self._submit_waiting()
                 for name, outcome in self._executor.collect(_COLLECT_S if self._pending else 0):
                     self._receive(self._submitted.pop(name), outcome)
                 if self._pending and not stop.is_set() and time.monotonic() - ticked_at >= _TICK_S:
@@ -118,15 +116,14 @@ class Dispatcher:
         same = record.commit.recipe == task.recipe.digest
         return same and self._plan.read_the_same(task, record)
 
-    def _submit_waiting(self, stop: threading.Event) -> None:
-        while self._waiting and not stop.is_set():
-            job = self._pending.get(self._waiting[0][1])
-            if job and not self._place(job, stop):
-                return
-            if not job:  # cancelled meanwhile
+    def _submit_waiting(self) -> None:
+        while self._waiting:
+            if not (job := self._pending.get(self._waiting[0][1])):  # cancelled meanwhile
                 heapq.heappop(self._waiting)
+            elif not self._place(job):
+                return
 
-    def _place(self, job: _Pending, stop: threading.Event) -> bool:
+    def _place(self, job: _Pending) -> bool:
         """Submit or park the first waiting task. Returns False if it has to go on waiting."""
         task, record = job.task, self._plan.record(job.task)
         needs = _needs_of(task, record)
@@ -138,10 +135,7 @@ class Dispatcher:
         if fits and not self._has_room(needs):
             return False
         heapq.heappop(self._waiting)
-        if refusal and not fits:  # there is no worker to record the failure
-            with closing(ForkServer()) as server:
-                self._receive(job, work(assignment, server, stop))
-        elif fits or sum(other.needs == needs for other in self._submitted.values()) < _DEMAND:
+        if fits or sum(other.needs == needs for other in self._submitted.values()) < _DEMAND:
             self._submit(job, assignment, fits)
         else:
             self._parked.setdefault(needs, []).append(job)
@@ -226,7 +220,7 @@ class Dispatcher:
         refused = [job for job in unfit if self._admission.refusal(job.needs)]
         self._look_at(self._submitted.values() if nodes_changed else refused, resubmit=True)
         claims = (*self._submitted.values(), *self._watched.values())
-        self._look_at(job for job in claims if job.heartbeat.is_due)
+        self._look_at(job for job in claims if job.heartbeat.next_look_s <= 0)
         if nodes_changed or not self._parked.keys() <= {j.needs for j in self._submitted.values()}:
             self._unpark()
         if self._saw_cancel:  # one cancelled task suggests more, which need not wait their turn

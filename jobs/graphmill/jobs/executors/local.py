@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from graphmill.jobs.executors import machine
-from graphmill.jobs.executors.base import Needs, Node, Outcome, failure_of
+from graphmill.jobs.executors.base import Autoscaler, Needs, Node, Outcome, failure_of
 from graphmill.jobs.tasks.children import ForkServer
 from graphmill.jobs.tasks.entry import Assignment, work
 
@@ -34,8 +34,8 @@ class LocalExecutor:
     def nodes(self) -> list[Node]:
         return [self._node]
 
-    def may_grow(self) -> bool:
-        return False
+    def autoscaler(self) -> Autoscaler:
+        return "none"
 
     def submit(self, assignment: Assignment, needs: Needs, at_once: bool = False) -> None:
         with self._changed:  # `at_once` changes nothing, since no other run uses these workers

@@ -101,13 +101,14 @@ class Heartbeat:
         self, number: int, first_pause_s: float, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._number, self._clock = number, clock
-        self._silent_s = 0.0
+        self._silent_s, self._was_late = 0.0, False
         self._backoff_s = self._pause_s = first_pause_s
         self._looked_at = clock()
 
     @property
-    def is_due(self) -> bool:
-        return self._clock() - self._looked_at >= self._pause_s
+    def next_look_s(self) -> float:
+        """The time until the next look is due."""
+        return self._looked_at + self._pause_s - self._clock()
 
     @property
     def has_stopped(self) -> bool:
@@ -117,13 +118,15 @@ class Heartbeat:
         """Note the record's number as just read, and return whether it has changed."""
         elapsed_s, self._looked_at = self._clock() - self._looked_at, self._clock()
         changed, self._number = number != self._number, number
+        is_late = elapsed_s > self._pause_s + RENEW_S
         if changed:
             self._silent_s = 0.0
-        elif elapsed_s > self._pause_s + RENEW_S:
-            # The look is late, as after an outage of the store. That kept the holder out too.
+        elif is_late and not self._was_late:
+            # The store may have been away, which kept the holder out too. Give it time to renew.
             self._silent_s = min(self._silent_s + elapsed_s, max(0.0, CLAIM_S - 2 * RENEW_S))
         else:
-            self._silent_s += min(elapsed_s, self._pause_s)
+            self._silent_s += elapsed_s if is_late else min(elapsed_s, self._pause_s)
+        self._was_late = is_late
         self._backoff_s = min(2 * self._backoff_s, LOOK_S)
         left_s = CLAIM_S - self._silent_s
         self._pause_s = min(self._backoff_s, left_s) if left_s > 0 else self._backoff_s

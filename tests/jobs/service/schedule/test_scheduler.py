@@ -12,9 +12,11 @@ import pytest
 from click.testing import CliRunner
 
 from graphmill.jobs.cli import main
-from graphmill.jobs.service.schedule import child, watch
+from graphmill.jobs.service.schedule import child, turns, watch
 from graphmill.jobs.service.schedule.scheduler import keep_schedules
 from graphmill.jobs.spec.jobfile import load_job
+from graphmill.jobs.state import claim
+from graphmill.jobs.state.queue import Queue
 from graphmill.jobs.state.runs import save_run
 from tests.jobs.fleet import wait_for
 from tests.jobs.results import done, failed, run_of
@@ -49,6 +51,8 @@ class Scheduler:
 @pytest.fixture
 def schedule(monkeypatch, capfd):
     monkeypatch.setattr(watch, "_POLL_S", 0.05)
+    monkeypatch.setattr(turns, "_IDLE_LOOK_S", 0.05)
+    monkeypatch.setattr(turns, "_FIRST_LOOK_S", 0.05)
     with ExitStack() as stack:
 
         def start(*files):
@@ -72,7 +76,6 @@ def runs(monkeypatch):
         return not started.hold
 
     started = Runs()
-    monkeypatch.setattr(watch, "_UNRENEWED_S", 600)
     monkeypatch.setattr(watch, "run_apart", run_apart)
     return started
 
@@ -127,6 +130,17 @@ def test_a_run_whose_claim_cannot_be_renewed_is_stopped(tmp_path, runs, schedule
     runs.hold = True
     schedule(write_job(tmp_path / "job.yaml"))
     wait_for(lambda: len(runs) > 1)
+
+
+def test_a_run_stops_when_another_scheduler_has_taken_it(tmp_path, runs, schedule, monkeypatch):
+    monkeypatch.setattr(claim, "RENEW_S", 0.05)
+    runs.hold = True
+    scheduler = schedule(write_job(tmp_path / "job.yaml"))
+    wait_for(lambda: runs)
+    queue = Queue(str(tmp_path / "job.graphmill/schedule"))
+    wait_for(lambda: queue.advance(queue.get("job"), host="another"))
+    wait_for(lambda: not scheduler.jobs()[0]["running"])
+    assert len(runs) == 1
 
 
 def test_the_last_run_is_shown_whoever_made_it(tmp_path, runs, schedule):

@@ -112,6 +112,28 @@ def test_a_dead_schedulers_run_is_taken_over_but_not_for_ever(turns):
     assert fires(one, now + DAY_S)
 
 
+def test_an_outage_of_the_store_is_not_taken_for_a_dead_scheduler(turns):
+    clock, now = [0.0], MIDNIGHT + 2 * 3600
+    owner, other = turns(), turns(monotonic=lambda: clock[0])
+    owner.due(MIDNIGHT)
+    record = start(owner, now)
+    assert other.due(now) is None
+    clock[0] += 90  # the look is held up, and so are the owner's renewals
+    assert other.due(now) is None
+    owner.queue.renew(record)
+    clock[0] += other.next_look_s(now)
+    assert other.due(now) is None
+
+
+def test_a_waiting_scheduler_looks_at_the_store_about_once_a_minute(turns):
+    clock = [0.0]
+    one, looks = turns(monotonic=lambda: clock[0]), 0
+    while not one.due(MIDNIGHT + clock[0]):
+        looks += 1
+        clock[0] += one.next_look_s(MIDNIGHT + clock[0])
+    assert (clock[0], looks) == (2 * 3600, 120)
+
+
 def test_a_run_that_broke_off_is_tried_again_after_a_pause(turns):
     one = turns("0 0 29 2 *")
     one.due(MIDNIGHT - 4000 * DAY_S)

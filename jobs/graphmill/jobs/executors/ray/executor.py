@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ import ray
 
 from graphmill.engine.passes.discovery import contents_digest
 from graphmill.engine.result import Cause
-from graphmill.jobs.executors.base import Needs, Node, Outcome, failure_of
+from graphmill.jobs.executors.base import Autoscaler, Needs, Node, Outcome, failure_of
+from graphmill.jobs.executors.ray.internals import HEAD_RESOURCE, autoscaler_state
 from graphmill.jobs.executors.ray.session import is_private
 from graphmill.jobs.executors.ray.survey import NODE_LABEL, unfit_nodes
 from graphmill.jobs.executors.ray.worker import Plugins, do_assignment
@@ -18,6 +20,9 @@ from graphmill.jobs.spec.plugin_files import pack
 from graphmill.jobs.state.queue import Failure
 from graphmill.jobs.tasks.entry import Assignment
 from graphmill.jobs.tasks.recipes import Recipes
+
+_ASK_EVERY_S = 3.0
+_ANSWER_S = 10.0
 
 
 class RayExecutor:
@@ -30,6 +35,9 @@ class RayExecutor:
         self._avoided: list[str] = []
         self._functions: dict[str, Any] = {}
         self._refs: dict[str, Any] = {}
+        self._autoscaler: Autoscaler = "launching"  # until we know better, a node is worth a wait
+        self._question: Any = None
+        self._asked_at = 0.0
 
     def check_nodes(
         self, recipes: Recipes, note: Callable[[str], None], stop: threading.Event
@@ -50,8 +58,19 @@ class RayExecutor:
             ]
         return self._nodes
 
-    def may_grow(self) -> bool:
-        return False
+    def autoscaler(self) -> Autoscaler:
+        """Asks the head at most every few seconds, and waits only for its first answer."""
+        if is_private():
+            return "none"
+        is_first = not self._asked_at
+        if self._question is None and time.monotonic() - self._asked_at >= _ASK_EVERY_S:
+            on_head = ray.remote(num_cpus=0, resources={HEAD_RESOURCE: 0.001})
+            self._question, self._asked_at = on_head(autoscaler_state).remote(), time.monotonic()
+        if self._question and ray.wait([self._question], timeout=_ANSWER_S if is_first else 0)[0]:
+            question, self._question = self._question, None
+            with suppress(ray.exceptions.RayError):
+                self._autoscaler = ray.get(question)
+        return self._autoscaler
 
     def submit(self, assignment: Assignment, needs: Needs, at_once: bool = False) -> None:
         options = self._options(needs, at_once)

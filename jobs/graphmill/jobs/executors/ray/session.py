@@ -1,45 +1,64 @@
-"""Joining a Ray cluster, or starting a Ray that talks to nothing outside this machine."""
+"""Join a Ray cluster, or start a private Ray that talks to nothing outside this machine."""
 
 import logging
 import os
 import secrets
 import signal
-import site
+import socket
+import subprocess
 import sys
-import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import Any
+from importlib import import_module
+from urllib.parse import urlsplit
 
+from graphmill.jobs.executors.ray.internals import loopback_and_new_token
+from graphmill.jobs.process import ChildProcess
 from graphmill.jobs.redaction import redact
-from graphmill.jobs.scratch import scratch_folder, sweep
+from graphmill.jobs.wording import duration_text
 
-_USER_HOME = "GRAPHMILL_USER_HOME"
-_LONGEST_TEMP_PATH = 20  # Ray's sockets lie deep below it, and their paths end at 107 bytes
-_OBJECT_STORE_BYTES = 256 << 20  # by default it takes 30% of memory, and we send no weights
+CONNECT_S = 120.0
+"""The longest wait for a cluster to answer, or for a private Ray to start."""
+_RETRY_S = 1.0
+_END_S = 10.0
+_CLIENT_PORT = 10001
 
+_log = logging.getLogger("graphmill")
 _lock = threading.Lock()
 _session = ExitStack()
 _users = 0
-_is_own = False
+_is_private = False
 
 
 @contextmanager
-def ray_session(address: str | None = None, cpus: int | None = None) -> Iterator[None]:
-    """Connect this process to the Ray at `address` or RAY_ADDRESS, or else to one of its own.
+def ray_session(
+    address: str | None = None,
+    cpus: int | None = None,
+    *,
+    wait_s: float = CONNECT_S,
+    note: Callable[[str], None] = _log.warning,
+    stop: threading.Event | None = None,
+) -> Iterator[None]:
+    """Connect this process to the Ray at `address` or RAY_ADDRESS, or else to a private one.
 
     Sessions nest, across threads too, and a Ray that the caller has initialized is used as it is.
-    Our own Ray ends with the thread that started it, so the first session must end last.
+    Raises ConnectionError if the cluster does not answer in `wait_s`, and InterruptedError if
+    `stop` is set before it does.
     """
-    global _users, _is_own
+    global _users, _is_private
+    stop = stop or threading.Event()
     with _lock:
         if not _users and not _is_connected():
-            address = address or os.environ.get("RAY_ADDRESS")
-            own = address in (None, "", "local")
-            _session.enter_context(_own_ray(cpus) if own else _connection(address=address))
-            _is_own = own
+            address = address or os.environ.get("RAY_ADDRESS") or "local"
+            if address == "local":
+                _session.enter_context(_private_ray(cpus, stop))
+            else:
+                _join(address, wait_s, note, stop)
+                _session.callback(_disconnect)
+            _is_private = address == "local"
         _users += 1
     try:
         yield
@@ -47,87 +66,108 @@ def ray_session(address: str | None = None, cpus: int | None = None) -> Iterator
         with _lock:
             _users -= 1
             if not _users:
-                _is_own = False
+                _is_private = False
                 _session.close()
 
 
 def has_cluster(address: str | None) -> bool:
-    """Whether a session with this address would use a Ray that it does not start."""
+    """Whether the user has named a Ray to use, or has connected to one already."""
     return _is_connected() or bool(address or os.environ.get("RAY_ADDRESS"))
 
 
 def is_private() -> bool:
     """Whether this process is connected to a Ray that it started for itself."""
-    return _is_own
+    return _is_private
 
 
 def _is_connected() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
+def _join(address: str, wait_s: float, note: Callable[[str], None], stop: threading.Event) -> None:
+    """Connect, and try again while the cluster is unreachable, as when its head restarts."""
+    deadline, limit, has_told = time.monotonic() + wait_s, duration_text(wait_s), False
+    while True:
+        try:
+            _check_reachable(address)
+            return _connect(address)
+        except Exception as error:  # Ray's errors share no base
+            reason = " ".join(redact(str(error)).split())
+            is_passing = isinstance(error, OSError) and address != "auto"
+            if not is_passing or "UNAUTHENTICATED" in reason or time.monotonic() >= deadline:
+                raise ConnectionError(f"cannot join the Ray at {address}: {reason}") from error
+        if not has_told:
+            note(f"waiting up to {limit} for the Ray at {address}: {reason}")
+            has_told = True
+        if stop.wait(_RETRY_S):
+            raise InterruptedError
+
+
+def _check_reachable(address: str) -> None:
+    """Raise OSError if nothing listens there. Ray would wait in silence, and ignore signals."""
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if port := parts.port or (_CLIENT_PORT if parts.scheme == "ray" else None):
+        socket.create_connection((parts.hostname, port), timeout=2).close()
+
+
 @contextmanager
-def _own_ray(cpus: int | None) -> Iterator[None]:
-    parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH else "/tmp"
-    with scratch_folder(parent) as home, ExitStack() as stack:
-        # Only this file keeps Ray from asking the clouds' metadata addresses where it runs.
-        (home / "ray_bootstrap_config.yaml").write_text("{}")
-        private = {
-            "HOME": str(home),
-            _USER_HOME: str(Path.home()),
-            "PYTHONUSERBASE": site.getuserbase(),
-            "PYTHONPATH": os.pathsep.join(sys.path),  # so that workers find the plugins that we do
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on every system
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        }
-        stack.callback(sweep)  # what workers left, if they were stopped
-        with _environment(private):
-            stack.enter_context(_private_settings())
-            stack.enter_context(
-                _connection(
-                    address="local",
-                    num_cpus=cpus,
-                    include_dashboard=False,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    _temp_dir=str(home),
-                )
-            )
+def _private_ray(cpus: int | None, stop: threading.Event) -> Iterator[None]:
+    settings = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on every system
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+    with ExitStack() as stack:
+        head = ChildProcess(f"{__package__}.private_head", settings, subprocess.DEVNULL)
+        stack.callback(head.end, _END_S)
+        head.connection.send(cpus)
+        with _environment(settings):
+            import_module("ray")  # while the head starts
+            address = _address_of(head, stop)
+            stack.enter_context(loopback_and_new_token())
+            try:
+                _connect(address)
+            except Exception as error:  # Ray's errors share no base
+                raise ConnectionError(f"Ray did not start: {redact(str(error))}") from error
+        stack.callback(_disconnect)
         yield
 
 
-@contextmanager
-def _private_settings() -> Iterator[None]:
-    """Ray reads its token and the loopback switch once, and may have run here before."""
-    from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
-
-    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-    AuthenticationTokenLoader.instance().reset_cache()
+def _address_of(head: ChildProcess, stop: threading.Event) -> str:
+    deadline = time.monotonic() + CONNECT_S
+    while not head.connection.poll(0.1):
+        if stop.is_set():
+            raise InterruptedError
+        if time.monotonic() > deadline:
+            raise ConnectionError(f"Ray did not start in {duration_text(CONNECT_S)}")
     try:
-        yield
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER = before
-        AuthenticationTokenLoader.instance().reset_cache()
+        answer: str | ConnectionError = head.connection.recv()
+    except EOFError:
+        raise ConnectionError(f"Ray did not start: status {head.process.wait()}") from None
+    if isinstance(answer, ConnectionError):
+        raise answer
+    return answer
 
 
-@contextmanager
-def _connection(**options: Any) -> Iterator[None]:
+def _connect(address: str) -> None:
     import ray
 
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        try:
-            ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
-        except Exception as error:  # Ray's errors share no base
-            reason = " ".join(redact(str(error)).split())
-            raise ConnectionError(f"no Ray at {options['address']}: {reason}") from error
+        with warnings.catch_warnings(action="ignore"):
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except BaseException:
+        ray.shutdown()
+        raise
+    finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)  # Ray has put its own there
-        yield
-    finally:
-        ray.shutdown()
+
+
+def _disconnect() -> None:
+    sys.modules["ray"].shutdown()
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 
 import ray
 
+from graphmill.jobs.executors.ray.private_head import USER_HOME
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.spec.job import Limits
 from graphmill.jobs.spec.plugin_files import unpack
@@ -15,9 +16,6 @@ from graphmill.jobs.stores import use_plugin_files
 from graphmill.jobs.tasks.children import ForkServer
 from graphmill.jobs.tasks.entry import Assignment, work
 from graphmill.jobs.tasks.isolation import Isolator
-
-USER_HOME = "GRAPHMILL_USER_HOME"
-"""A private Ray has a home folder of its own. This variable holds the user's."""
 
 
 @dataclass(frozen=True)

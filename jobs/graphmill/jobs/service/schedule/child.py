@@ -1,23 +1,21 @@
-"""One run in a process of its own, which tells the scheduler's observers all that happens.
+"""Run one job in a child process, which relays its events to the scheduler's observers.
 
 Ray ends a driver's whole process when the cluster's head dies, and a scheduler must outlive that.
-A fresh process also picks up new plugins, and leaves no idle Ray between runs.
+A new process also picks up changed plugins, and leaves no idle Ray between runs.
 """
 
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from operator import methodcaller
 from typing import Any, cast
 
 from graphmill.engine.errors import ConfigError
+from graphmill.jobs.process import ChildProcess, connect_to_parent
 from graphmill.jobs.service.driver import run_job
 from graphmill.jobs.service.monitoring import monitoring
 from graphmill.jobs.spec.job import Job
@@ -29,45 +27,37 @@ _POLL_S = 0.2
 
 
 class BrokeOff(Exception):
-    """The run did not reach its end."""
+    """The run ended with an error, or its process died."""
 
 
 def run_apart(job: Job, observers: Iterable[Observer], should_stop: Callable[[], bool]) -> bool:
-    """Whether the run finished before `should_stop`, which is asked often. Raises BrokeOff."""
-    notify, (ours, theirs) = notifier(observers), Pipe()
-    with theirs:
-        child = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-            stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,  # Ctrl-C is for the scheduler, which passes it on
-        )
+    """Run `job` in a child process, and return whether it finished. Raises BrokeOff.
+
+    `should_stop` is asked several times a second, and stops the run by returning True.
+    """
+    notify, child = notifier(observers), ChildProcess(__name__)
     run: Run | None = None
     try:
-        with ours, suppress(EOFError, ConnectionError):
-            ours.send(job)
+        with suppress(EOFError, ConnectionError):
+            child.connection.send(job)
             while not should_stop():
-                if ours.poll(_POLL_S):
-                    event, arguments = ours.recv()
+                if child.connection.poll(_POLL_S):
+                    event, arguments = child.connection.recv()
                     if event == "error":
                         raise BrokeOff(*arguments)
                     run = arguments[0] if event == "ended" else run
                     notify(methodcaller(event, *arguments))
             notify(lambda observer: observer.queue_changed(0, 0, 0.0))
             return bool(run and not run.stopped)
-    finally:  # the closed pipe has told the child to stop
-        try:
-            child.wait(_GRACE_S)
-        except subprocess.TimeoutExpired:
-            os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
+    finally:
+        status = child.end(_GRACE_S)
     if run is None:
-        raise BrokeOff(f"the run's process ended with status {child.returncode}")
+        raise BrokeOff(f"the run's process ended with status {status}")
     return not run.stopped
 
 
 class _Relay:
-    """Stands for the scheduler's observers."""
+    """An observer that sends each event to the scheduler."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -80,9 +70,8 @@ class _Relay:
         return send
 
 
-def _main(descriptor: int) -> None:
-    os.set_inheritable(descriptor, False)
-    connection, stop = Connection(descriptor), threading.Event()
+def _main() -> None:
+    connection, stop = connect_to_parent(), threading.Event()
     job, relay = connection.recv(), _Relay(connection)
 
     def stop_with_scheduler() -> None:
@@ -101,4 +90,4 @@ def _main(descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    _main(int(sys.argv[1]))
+    _main()

@@ -1,4 +1,4 @@
-"""Keeping one job file's schedule: rereading it, waiting for its turn and running it."""
+"""Keep one job file's schedule: reread the file, wait for its time, and run it."""
 
 import threading
 import time
@@ -18,16 +18,19 @@ from graphmill.jobs.service.schedule.turns import ATTEMPTS, Turns
 from graphmill.jobs.spec.job import Job
 from graphmill.jobs.spec.jobfile import load_job
 from graphmill.jobs.state.claim import Claim, ClaimLost, claimed
-from graphmill.jobs.state.queue import CLAIM_S, Failure, Record, state_location
+from graphmill.jobs.state.queue import Failure, Record, state_location
 from graphmill.jobs.state.runs import last_runs
 from graphmill.jobs.stores import open_store
 
 _POLL_S = 5.0
 _STUCK_S = 600.0
-_UNRENEWED_S = CLAIM_S / 2
+_UNRENEWED_S = 120.0
+"""Longer than the 90 s for which a bucket retries, so that a run outlasts such an outage."""
 
 
 class Watch:
+    """One job file in the scheduler. `keep` runs on a thread of its own."""
+
     def __init__(
         self, path: Path, address: str | None, families: Families, names: dict[str, Path]
     ) -> None:
@@ -46,13 +49,12 @@ class Watch:
         self._alive_at = time.monotonic()
 
     def keep(self, stop: threading.Event) -> None:
-        """Fire the job until `stop`, through any fault."""
+        """Fire the job at its times until `stop`. A fault is logged, and never ends the loop."""
         while not stop.is_set():
             self._alive_at, wait_s = time.monotonic(), _POLL_S
             try:
                 self.reread()
                 wait_s = self._step(stop)
-                self._error = None
             except Exception as error:  # the job boundary: a store may be back in a minute
                 known = isinstance(error, OSError | ConfigError)
                 message = redact(str(error) if known else repr(error))
@@ -73,7 +75,7 @@ class Watch:
         }
 
     def reread(self) -> None:
-        """Take up the file if it has changed. A bad one leaves the last good one in force."""
+        """Load the file if it has changed. If it is wrong, its last good version stays."""
         stamp = None
         with suppress(OSError):
             status = self._path.stat()
@@ -110,14 +112,17 @@ class Watch:
         """Fire if it is time, and say how long to wait before the next look."""
         if not (self.job and self._turns and self._recorder):
             return _POLL_S
+        if (wait_s := self._turns.next_look_s(time.time())) > 0:
+            return min(wait_s, _POLL_S)
         record = self._turns.due(time.time())
         self._families.next_run_at.labels(self._name).set(self._turns.due_at)
-        self._show_last_run(self.job, self._recorder)
+        if not (self._turns.runs_elsewhere and self._runs_seen is not None):
+            self._show_last_run(self.job, self._recorder)
+        if self._error:
+            self._families.run_error.labels(self._name).set(0)
+        self._error = None
         if record is None:
-            if self._error:
-                self._families.run_error.labels(self._name).set(0)
-            left_s = self._turns.due_at - time.time()
-            return min(left_s, _POLL_S) if left_s > 0 else 1.0
+            return 0.0
         queue, attempts = self._turns.queue, record.attempts + 1
         with suppress(ClaimLost), claimed(queue, record, attempts=attempts) as claim:
             self._running = True
@@ -134,12 +139,13 @@ class Watch:
         renewed: tuple[Record, float] = (claim.record, time.monotonic())
 
         def should_stop() -> bool:
-            """A claim that we cannot renew will be taken over, and two runs must not overlap."""
+            """Stop once another scheduler has taken the firing over, or the state is gone."""
             nonlocal renewed
             self._alive_at = time.monotonic()
             if claim.record is not renewed[0]:
                 renewed = (claim.record, self._alive_at)
-            return stop.is_set() or self._alive_at - renewed[1] > _UNRENEWED_S
+            is_cut_off = self._alive_at - renewed[1] > _UNRENEWED_S
+            return stop.is_set() or claim.is_lost or is_cut_off
 
         self._log.noted("starting")
         attempts = claim.record.attempts
@@ -154,7 +160,7 @@ class Watch:
         return {"state": "queued", "attempts": attempts - 1}
 
     def _show_last_run(self, job: Job, recorder: Recorder) -> None:
-        """Whoever ran it: this scheduler before a restart, another one, or an operator."""
+        """Export the last run's metrics, even if another scheduler or an operator made it."""
         state = state_location(job.output, job.state)
         if (files := set(open_store(state).list("runs"))) != self._runs_seen:
             recorder.show_last(next(iter(last_runs(state, 1)), None))
