@@ -12,7 +12,8 @@ spec:
   jobTemplate:
     spec:
       backoffLimit: 0
-      activeDeadlineSeconds: 82800
+      # This deadline ends only the submitting pod. `timeout`, below, ends the run itself.
+      activeDeadlineSeconds: 84600
       template:
         spec:
           restartPolicy: Never
@@ -21,7 +22,7 @@ spec:
             - name: submit
               image: graphmill:0.2.0
               command: [ray, job, submit, --address, "http://graphmill-head-svc:8265", --]
-              args: [graphmill, run, /etc/graphmill/nightly.yaml]
+              args: [timeout, --kill-after=2m, 23h, graphmill, run, /etc/graphmill/nightly.yaml]
               env:
                 - {name: RAY_AUTH_MODE, value: token}
                 - name: RAY_AUTH_TOKEN

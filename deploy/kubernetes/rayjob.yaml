@@ -4,7 +4,7 @@ kind: RayJob
 metadata:
   name: graphmill-once
 spec:
-  entrypoint: graphmill run /etc/graphmill/nightly.yaml
+  # On an existing cluster, activeDeadlineSeconds would end the submitter and leave the run going.
+  entrypoint: timeout --kill-after=2m 23h graphmill run /etc/graphmill/nightly.yaml
   clusterSelector:
     ray.io/cluster: graphmill
-  activeDeadlineSeconds: 82800

@@ -49,8 +49,17 @@ def test_the_commands_are_right_calls():
     pod = manifest("cronjob")["spec"]["jobTemplate"]["spec"]["template"]["spec"]
     parse_call(shlex.split(compose["services"]["scheduler"]["command"]))
     parse_call(shlex.split(re.search("ExecStart=(.*)", unit)[1]))
-    parse_call(shlex.split(manifest("rayjob")["spec"]["entrypoint"]))
-    parse_call(pod["containers"][0]["args"])
+    for words in (manifest("rayjob")["spec"]["entrypoint"].split(), pod["containers"][0]["args"]):
+        assert words[0] == "timeout"  # Kubernetes' own deadlines do not reach the run
+        check(*words[:3], "true")
+        parse_call(words[3:])
+
+
+def test_the_service_shares_a_writable_tmp_with_a_local_ray_node():
+    lines = (DEPLOY / "systemd/graphmill.service").read_text().splitlines()
+    settings = dict(line.split("=", 1) for line in lines if re.match(r"\w+=", line))
+    assert "PrivateTmp" not in settings and "DynamicUser" not in settings  # which implies it
+    assert "/tmp" in settings["ReadWritePaths"].split()
 
 
 def test_the_image_is_built_from_files_that_exist_and_does_not_run_as_root():

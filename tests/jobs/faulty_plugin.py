@@ -3,10 +3,23 @@
 import ctypes
 import os
 import subprocess
+import threading
 import time
 from pathlib import Path
 
 from graphmill.engine import hookimpl
+
+LEFTOVERS = {
+    "memory": lambda: b"x" * (100 << 20),
+    "a thread": lambda: threading.Thread(target=time.sleep, args=(1000,)).start(),
+    "a process": lambda: subprocess.Popen(["sleep", "1000"]),
+    "a file open": lambda: os.open(os.devnull, os.O_RDONLY),
+    "the folder": lambda: os.chdir("/"),
+    "a variable": lambda: os.environ.update(LEFT="behind"),
+    "a crash": lambda: "crash",
+    "an error": lambda: "raise",
+}
+left_behind = []
 
 
 def faulty(ctx):
@@ -17,8 +30,8 @@ def faulty(ctx):
         log.write(f"{about['name']} {os.getpid()}\n")
     while (desk / f"{about['name']}.gate").exists():
         time.sleep(0.05)
-    fault = about.get("fault")
-    if fault == "segfault":
+    fault = about.get("fault", "")
+    if "crash" in left_behind or fault == "segfault":
         ctypes.string_at(0)
     elif fault == "hang":
         (desk / "grandchild").write_text(str(subprocess.Popen(["sleep", "1000"]).pid))
@@ -27,6 +40,10 @@ def faulty(ctx):
     elif fault == "memory":
         hoard = b"x" * (600 << 20)
         time.sleep(len(hoard))
+    elif "raise" in left_behind:
+        raise RuntimeError("spoilt by an earlier model")
+    elif fault.startswith("leave "):
+        left_behind.append(LEFTOVERS[fault.removeprefix("leave ")]())
     elif fault == "emit":
         ctx.emit(".plan/rank0.txt", about["name"])
     elif fault == "bulky":

@@ -153,16 +153,47 @@ class Cluster:
         """Start the head and these workers, or both workers, unless they run."""
         for stage in ([self.head], workers or self.workers):
             for node in [self._start_node(host) for host in stage if not host.processes()]:
-                wait_for(lambda node=node: "--block" in node.out.read_text() or node.poll())
-                assert node.poll() is None, node.err.read_text()
+                _wait_until_started(node)
 
-    def _start_node(self, host):
+    def _start_node(self, host, *flags, env=None):
         if host is self.head:
             role = ["--head", "--num-cpus=0", f"--temp-dir={self._temp}"]
         else:
             role = [f"--address={self.address}", "--num-cpus=1", f"--memory={2 << 30}"]
+            pool = f"pool{self.workers.index(host)}"
+            role += [f"--labels=pool={pool}", f"--resources={json.dumps({pool: 1})}"]
         sizes = [f"--node-ip-address={host.ip}", f"--object-store-memory={100 << 20}"]
-        return host.start("ray", "start", "--block", *role, *sizes, env={"PYTHONUNBUFFERED": "1"})
+        env = {"PYTHONUNBUFFERED": "1", **(env or {})}
+        return host.start("ray", "start", "--block", *role, *sizes, *flags, env=env)
+
+    def start_autoscaler(self, version, **node_types):
+        """Start a head whose autoscaler launches nodes with these resources on the head's host."""
+        types = {
+            name: {"resources": {**resources, "object_store_memory": 100 << 20}, "max_workers": 1}
+            for name, resources in node_types.items()
+        }
+        types["head"] = {"resources": {"CPU": 0}, "max_workers": 0}
+        config = {
+            "cluster_name": "test",
+            "provider": {"type": "fake_multinode", "use_node_id_as_ip": True}
+            | {"disable_node_updaters": True, "disable_launch_config_check": True}
+            | ({"launch_multiple": True, "head_node_id": _FAKE_HEAD} if version == 2 else {}),
+            "available_node_types": {n: {**t, "node_config": {}} for n, t in types.items()},
+            "head_node_type": "head",
+            "max_workers": len(node_types),
+            "upscaling_speed": 1.0,
+            "idle_timeout_minutes": 10,
+            **{key: {} for key in ("auth", "file_mounts")},
+            **{f"{key}_commands": [] for key in _SETUP_STAGES},
+            "cluster_synced_files": [],
+        }
+        (file := self.folder / "autoscaler.yaml").write_text(json.dumps(config))
+        env = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+        env["RAY_enable_autoscaler_v2"] = str(version - 1)
+        if version == 2:
+            env |= {"RAY_CLOUD_INSTANCE_ID": _FAKE_HEAD}
+        flags = (f"--autoscaling-config={file}", "--include-dashboard=false")
+        _wait_until_started(self._start_node(self.head, *flags, env=env))
 
     def host_of(self, pid):
         return next(host for host in self.hosts if pid in [p.pid for p in host.processes()])
@@ -197,6 +228,14 @@ class Cluster:
         Path(self._temp).rmdir()
 
 
+def _wait_until_started(node):
+    wait_for(lambda: "--block" in node.out.read_text() or node.poll())
+    assert node.poll() is None, node.err.read_text()
+
+
+_FAKE_HEAD = "f" * 51 + "00000"  # the id that Ray's fake provider expects of the head
+_SETUP_STAGES = ("initialization", "setup", "head_setup", "worker_setup")
+_SETUP_STAGES += ("head_start_ray", "worker_start_ray")
 _COPY = """
 import sys, tempfile, pathlib
 from graphmill.jobs.stores import open_store

@@ -7,6 +7,11 @@ import time
 import psutil
 import pytest
 
+from graphmill.jobs import run
+from graphmill.jobs.state import claim
+from graphmill.jobs.state.control import status_of
+from graphmill.jobs.state.queue import Queue, state_location
+from tests.engine.plugin_files import saying
 from tests.jobs.fleet import files_in, wait_for
 from tests.jobs.rig import SECRET, Cluster, finish, is_alive, outcomes
 
@@ -47,37 +52,75 @@ def once_each(**others):
     return {**dict.fromkeys(GOOD, 1), **others}
 
 
-def status_of(cluster, target):
-    return statuses(outcomes(cluster.head.start("graphmill", "status", target, "--json")))
+def states(fleet):
+    records = Queue(state_location(str(fleet.output))).records()
+    return {name.removesuffix(".onnx"): status_of(record) for name, record in records.items()}
 
 
-def wait_until_good_ones_are_done(cluster, fleet, target):
-    wait_for(lambda: set(GOOD) <= set(fleet.times_seen()))
-    wait_for(lambda: status_of(cluster, target).items() >= all_done().items())
+def wait_until_good_ones_are_done(fleet):
+    wait_for(lambda: states(fleet).items() >= all_done().items())
 
 
-def test_plugins_that_crash_hang_or_hoard_fail_alone(cluster, fleet):
-    for fault in ("segfault", "hang", "memory"):
-        fleet.add(fault, fault=fault)
-    fleet.write("junk.onnx")
+@pytest.fixture
+def run_after_a_death(local_executor, monkeypatch):
+    """Run a job here, without the 30 s wait for dead claims that the frozen node's test has."""
+    monkeypatch.setattr(claim, "CLAIM_S", 0.1)
+    return lambda job: {m.name.removesuffix(".onnx"): m.status for m in run(job).models}
+
+
+def test_models_that_crash_or_fit_no_node_fail_alone(cluster, fleet):
+    fleet.add("segfault", fault="segfault")
+    fleet.add("for-gpu")
     with (fleet.source / "vast.onnx").open("wb") as file:
         file.truncate(1 << 30)
-    overrides = [
-        {"match": "hang.onnx", "limits": {"time": "5s"}},
-        {"match": "memory.onnx", "limits": {"memory": "400MB"}},
-    ]
+    overrides = [{"match": "for-gpu.onnx", "resources": {"GPU": 1}}]
     models = outcomes(cluster.drive(fleet.job_file(overrides=overrides)), status=1)
 
-    causes = {"segfault": "crash", "hang": "timeout", "memory": "memory", "junk": "bad_model"}
-    assert statuses(models) == {**all_done(), **causes, "vast": "too_large"}
-    assert "Segmentation fault" in models["segfault"]["error"]
-    assert "faulty_plugin.py" in models["segfault"]["error"]
-    assert "no node has" in models["vast"]["error"]
-    assert (models["junk"]["attempts"], models["vast"]["attempts"]) == (1, 0)
-    assert fleet.times_seen() == once_each(segfault=3, hang=1, memory=1)
+    causes = {"segfault": "crash", "vast": "too_large", "for-gpu": "too_large"}
+    assert statuses(models) == {**all_done(), **causes}
+    assert "which no node has (the largest has 2.0 GiB" in models["vast"]["error"]
+    assert (models["segfault"]["attempts"], models["vast"]["attempts"]) == (3, 0)
     fleet.assert_published(*GOOD)
-    children = [pid for _, pid in fleet.seen()] + [int((fleet.desk / "grandchild").read_text())]
-    wait_for(lambda: not any(map(is_alive, children)))
+
+
+def test_resources_and_labels_choose_the_node_and_an_urgent_run_needs_no_free_cpu(cluster, fleet):
+    names = ("by-label", "by-resource")
+    for name in names:
+        fleet.add(name, gated=True, layers=2)
+    overrides = [
+        {"match": "by-label.onnx", "labels": {"pool": "!in(pool0,pool2)"}},
+        {"match": "by-resource.onnx", "resources": {"pool0": 1}},
+    ]
+    nightly = cluster.drive(job := fleet.job_file(overrides=overrides))
+    assert [cluster.host_of(fleet.child_of(name)) for name in names] == cluster.workers[::-1]
+
+    assert statuses(outcomes(cluster.drive(job, "d.onnx")))["d"] == "done"
+    fleet.open_gates()
+    assert statuses(outcomes(nightly)) == {**all_done(*names), "d": "cached"}
+    assert fleet.times_seen() == once_each(**dict.fromkeys(names, 1))
+
+
+def test_plugin_files_reach_the_workers_through_ray_client(cluster, fleet):
+    (fleet.folder / "trial.py").write_text(saying("hello"))
+    job = fleet.job_file(chain="say", plugins="trial.py")
+    command = ("graphmill", "run", job, "--json", f"--address=ray://{cluster.head.ip}:10001")
+    cluster.storage.run("ip", "route", "add", "unreachable", cluster.head.ip)
+    driver = cluster.storage.start(*command)
+    wait_for(lambda: "waiting up to 2m for the Ray at ray://" in driver.err.read_text())
+    cluster.storage.run("ip", "route", "del", "unreachable", cluster.head.ip)
+
+    models = outcomes(driver)
+    assert statuses(models) == all_done()
+    assert models["a"]["passes"][0]["warnings"] == ["hello"]
+
+
+@pytest.mark.parametrize("address", ["{}:6379", "ray://{}:10001"])
+def test_a_wrong_token_is_not_tried_again(cluster, fleet, address):
+    flag = "--address=" + address.format(cluster.head.ip)
+    driver = cluster.drive(fleet.job_file(), flag, env={"RAY_AUTH_TOKEN": "0" * 64})
+    finish(driver, status=1)
+    log = driver.err.read_text()
+    assert "cannot join the Ray at" in log and "waiting up to" not in log
 
 
 def test_a_killed_worker_and_a_replaced_source(cluster, fleet):
@@ -119,9 +162,9 @@ def test_two_drivers_share_the_work(cluster, fleet):
 
 def test_cancel_ends_a_running_model(cluster, fleet):
     fleet.add("slow", gated=True)
-    driver = cluster.drive(job := fleet.job_file())
+    driver = cluster.drive(fleet.job_file())
     child = fleet.child_of("slow")
-    assert status_of(cluster, job)["slow"] == "running"
+    assert states(fleet)["slow"] == "running"
     cluster.workers[0].run("graphmill", "cancel", fleet.output, "slow.onnx")
 
     assert statuses(outcomes(driver, status=1)) == {**all_done(), "slow": "cancelled"}
@@ -129,18 +172,16 @@ def test_cancel_ends_a_running_model(cluster, fleet):
     fleet.assert_published(*GOOD)
 
 
-def test_a_killed_driver_is_followed_by_another(cluster, fleet):
+def test_a_killed_driver_is_followed_by_another(cluster, fleet, run_after_a_death):
     fleet.add("victim", gated=True)
     driver = cluster.drive(job := fleet.job_file())
     child = fleet.child_of("victim")
-    wait_until_good_ones_are_done(cluster, fleet, job)
+    wait_until_good_ones_are_done(fleet)
     driver.kill()
     wait_for(lambda: not is_alive(child))
     fleet.open_gates()
 
-    again, started = cluster.drive(job), time.monotonic()
-    assert statuses(outcomes(again)) == {**dict.fromkeys(GOOD, "cached"), "victim": "done"}
-    print(f"the killed driver's job was done {time.monotonic() - started:.0f} s after the restart")
+    assert run_after_a_death(job) == {**dict.fromkeys(GOOD, "cached"), "victim": "done"}
     assert fleet.times_seen() == once_each(victim=2)
     fleet.assert_published(*GOOD, "victim")
 
@@ -175,7 +216,7 @@ def test_a_frozen_node_publishes_nothing_when_it_thaws(cluster, fleet):
         published = (fleet.output / "victim.onnx").stat()
         node.signal_all(signal.SIGCONT)
         wait_for(lambda: not is_alive(child))
-        assert status_of(cluster, fleet.output) == all_done("victim")
+        assert states(fleet) == all_done("victim")
     finally:
         node.kill_all()
     assert (fleet.output / "victim.onnx").stat().st_ctime_ns == published.st_ctime_ns
@@ -196,7 +237,7 @@ def submit(cluster, fleet, *flags):
     where = (f"--address={cluster.dashboard}", f"--working-dir={fleet.folder / 'job'}")
     (fleet.folder / "job").mkdir(exist_ok=True)
     (fleet.folder / "job/job.yaml").write_text((fleet.folder / "job.yaml").read_text())
-    command = ("graphmill", "run", "job.yaml")
+    command = ("timeout", "1h", "graphmill", "run", "job.yaml")  # as the manifests have it
     return cluster.head.start("ray", "job", "submit", *where, *flags, "--", *command)
 
 
@@ -228,18 +269,23 @@ def test_ray_job_submit_with_only_s3_shared(cluster, fleet):
     assert set(fleet.times_seen().values()) == {1}
 
 
-def test_ray_job_stop_leaves_nothing_running(cluster, fleet):
+@pytest.mark.parametrize("how", ["stop", "deadline"])
+def test_a_ray_job_that_is_ended_leaves_nothing_running(cluster, fleet, how):
     fleet.add("slow", gated=True)
-    job_file = fleet.job_file()
-    job = submit(cluster, fleet, "--submission-id=stopped")
+    fleet.job_file()
+    job = submit(cluster, fleet, f"--submission-id={how}")
     child = fleet.child_of("slow")
     server = psutil.Process(child).ppid()
-    wait_until_good_ones_are_done(cluster, fleet, job_file)
-    cluster.head.run("ray", "job", "stop", f"--address={cluster.dashboard}", "stopped")
+    wait_until_good_ones_are_done(fleet)
+    if how == "stop":
+        cluster.head.run("ray", "job", "stop", f"--address={cluster.dashboard}", how)
+    else:
+        (timeout,) = [p for p in cluster.head.processes() if p.name() == "timeout"]
+        timeout.send_signal(signal.SIGALRM)  # its time is up
 
-    finish(job)
+    finish(job, status=0 if how == "stop" else 1)
     wait_for(lambda: not is_alive(child) and not is_alive(server))
-    assert status_of(cluster, job_file) == {**all_done(), "slow": "queued"}
+    assert states(fleet) == {**all_done(), "slow": "queued"}
 
 
 def test_s3_goes_away_for_20_seconds(cluster, fleet):
@@ -265,12 +311,12 @@ def test_s3_goes_away_for_20_seconds(cluster, fleet):
     fleet.assert_published(*GOOD, "caught")
 
 
-def test_a_killed_head_loses_nothing(cluster, fleet):
+def test_a_killed_head_loses_nothing(cluster, fleet, run_after_a_death):
     fleet.add("victim", gated=True)
     impatient = {"RAY_gcs_rpc_server_reconnect_timeout_s": "10"}  # 60 by default
     driver = cluster.drive(job := fleet.job_file(), env=impatient)
     fleet.child_of("victim")
-    wait_until_good_ones_are_done(cluster, fleet, job)
+    wait_until_good_ones_are_done(fleet)
     for process in cluster.head.processes():
         if process.pid != driver.pid:
             process.kill()
@@ -278,9 +324,7 @@ def test_a_killed_head_loses_nothing(cluster, fleet):
     for host in (cluster.head, *cluster.workers):
         host.kill_all()
     fleet.open_gates()
-    cluster.start_ray(cluster.workers[0])
 
-    models = statuses(outcomes(cluster.drive(job)))
-    assert models == {**dict.fromkeys(GOOD, "cached"), "victim": "done"}
+    assert run_after_a_death(job) == {**dict.fromkeys(GOOD, "cached"), "victim": "done"}
     assert fleet.times_seen() == once_each(victim=2)
     fleet.assert_published(*GOOD, "victim")

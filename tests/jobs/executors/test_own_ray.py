@@ -1,4 +1,4 @@
-"""The Ray that we start for ourselves: sealed off, and gone when we are."""
+"""Runs on one machine, in a namespace: they stay off the network, and leave nothing behind."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from graphmill.jobs.state.queue import Queue
 from tests.jobs.fleet import files_in, wait_for
 from tests.jobs.rig import Host, base_environment, outcomes, require
 
@@ -31,7 +32,7 @@ def test_a_run_over_a_folder_uses_only_loopback_and_no_dns(host, fleet):
     trace = fleet.folder / "trace"
     calls = "trace=bind,connect,sendto,sendmsg,sendmmsg"
     strace = ("strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-e", calls, "-o", trace)
-    host.run(*strace, "graphmill", "optimize", fleet.source, "-o", fleet.output)
+    host.run(*strace, "graphmill", "optimize", fleet.source, "-o", fleet.output, "--executor=ray")
 
     fleet.assert_published("a")
     addresses = set(re.findall(r'inet_(?:addr|pton)\([^"]*"([^"]+)"', trace.read_text()))
@@ -39,27 +40,49 @@ def test_a_run_over_a_folder_uses_only_loopback_and_no_dns(host, fleet):
     assert "htons(53)" not in trace.read_text()
 
 
-def test_ctrl_c_leaves_no_process_and_loses_no_attempt(host, fleet):
+def start_slow_run(host, fleet, executor):
     fleet.add("slow", gated=True)
-    command = ("graphmill", "run", fleet.job_file(), "--json")
-    driver = host.start(*command)
+    driver = host.start("graphmill", "run", fleet.job_file(executor=executor), "--json")
     fleet.child_of("slow")
-    os.killpg(driver.pid, signal.SIGINT)
+    return driver
 
-    assert outcomes(driver, status=130)["slow"]["status"] == "cancelled"
+
+def assert_nothing_is_left(host):
+    wait_for(lambda: not host.processes(), timeout_s=10)
+
+
+@pytest.mark.parametrize(
+    ("executor", "number", "whom"),
+    [
+        ("local", signal.SIGINT, "group"),
+        ("ray", signal.SIGTERM, "group"),
+        ("ray", signal.SIGTERM, "everyone"),  # as systemd does by default
+    ],
+)
+def test_a_signal_leaves_no_process_and_loses_no_attempt(host, fleet, executor, number, whom):
+    driver = start_slow_run(host, fleet, executor)
+    os.killpg(driver.pid, number) if whom == "group" else host.signal_all(number)
+
+    driver.wait(20)
+    assert outcomes(driver, status=128 + number)["slow"]["status"] == "cancelled"
     assert "Traceback" not in driver.err.read_text()
-    wait_for(lambda: not host.processes())
-    left = outcomes(host.start("graphmill", "status", fleet.output, "--json"))["slow"]
-    assert (left["status"], left["attempts"]) == ("queued", 0)
+    assert_nothing_is_left(host)
+    left = Queue(f"{fleet.output}.graphmill").get("slow.onnx")
+    assert left.state == "queued" and left.attempts <= (whom == "everyone")
+    assert not [*Path(f"/proc/{host.pid}/root{host.env['TMPDIR']}").glob("graphmill-*")]
 
 
-def test_a_driver_killed_outright_takes_its_ray_along(host, fleet):
-    fleet.add("slow", gated=True)
-    driver = host.start("graphmill", "run", fleet.job_file())
-    fleet.child_of("slow")
-    agents = [process for process in host.processes() if "Agent" in str(process.cmdline())]
+@pytest.mark.parametrize("executor", ["local", "ray"])
+def test_a_killed_driver_takes_its_workers_along_in_a_container_of_half_a_cpu(
+    host, fleet, executor
+):
+    limit = "mount -t tmpfs cgroup /sys/fs/cgroup; echo 50000 100000 > /sys/fs/cgroup/cpu.max"
+    host.run("sh", "-ec", limit)  # only this host's mount namespace sees it
+    driver = start_slow_run(host, fleet, executor)
+    assert ("Ray has 1 CPUs" in driver.err.read_text()) == (executor == "ray")
     driver.kill()
-    wait_for(lambda: set(host.processes()) <= set(agents))  # Ray's agents end a minute later
+    driver.wait()
+    assert_nothing_is_left(host)
 
 
 def test_a_full_disk_fails_what_does_not_fit_until_there_is_room(host, fleet):

@@ -13,9 +13,9 @@ from graphmill.engine.passes.discovery import contents_digest
 from graphmill.engine.result import Cause
 from graphmill.jobs.executors.base import Autoscaler, Needs, Node, Outcome, failure_of
 from graphmill.jobs.executors.ray.internals import HEAD_RESOURCE, autoscaler_state
+from graphmill.jobs.executors.ray.remote_calls import Plugins, do_assignment
 from graphmill.jobs.executors.ray.session import is_private
 from graphmill.jobs.executors.ray.survey import NODE_LABEL, unfit_nodes
-from graphmill.jobs.executors.ray.worker import Plugins, do_assignment
 from graphmill.jobs.spec.plugin_files import pack
 from graphmill.jobs.state.queue import Failure
 from graphmill.jobs.tasks.entry import Assignment

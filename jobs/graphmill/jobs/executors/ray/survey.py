@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs.executors.ray.worker import Plugins, describe_node
+from graphmill.jobs.executors.ray.remote_calls import Plugins, describe_node
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.tasks.recipes import Recipes
 from graphmill.jobs.tasks.versions import differences

@@ -1,0 +1,35 @@
+"""Ray's own autoscaler, in both of its versions, on the provider that starts nodes locally."""
+
+import os
+
+import pytest
+
+from tests.jobs.rig import Cluster, outcomes
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def cluster(tmp_path_factory, site):
+    cluster = Cluster(tmp_path_factory.mktemp("cluster"), site)
+    yield cluster
+    cluster.close()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_model_gets_a_larger_node_and_one_that_fits_none_blocks_nothing(cluster, fleet, version):
+    fleet.add("small")
+    fleet.add("large", data="weights")  # its size is known only once a small node has read it
+    os.truncate(fleet.source / "weights", 300 << 20)
+    for name in ("vast1", "vast2", "vast3"):
+        os.truncate(fleet.add(name), 1 << 36)
+    sizes = {"small": {"CPU": 1, "memory": 1 << 30}, "large": {"CPU": 1, "memory": 2 << 30}}
+    cluster.start_autoscaler(version, **sizes)
+    driver = cluster.drive(fleet.job_file())
+
+    models = outcomes(driver, status=1)
+    assert [models[name]["status"] for name in ("small", "large")] == ["done", "done"]
+    assert all("autoscaler does not provide" in models[f"vast{n}"]["error"] for n in (1, 2, 3))
+    log = driver.err.read_text()
+    assert "waiting up to 30m (max_wait) for a node with 1 CPU and about 1.2 GiB" in log
+    assert log.index("large.onnx: 4 ->") < log.index("failed (too_large)")
