@@ -1,18 +1,22 @@
 """How fast the queue is. From the project's root:
 
-python -m tests.benchmarks.fleet_queue throughput [--models 2000]
+python -m tests.benchmarks.fleet_queue throughput [--models 1000]
+python -m tests.benchmarks.fleet_queue small
 python -m tests.benchmarks.fleet_queue workers CORPUS
 python -m tests.benchmarks.fleet_queue growth [--models 10000]
 """
 
 import argparse
+import json
 import multiprocessing
+import os
 import resource
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -24,7 +28,7 @@ from graphmill.jobs.tasks.observer import Observer
 
 
 class Stopwatch(Observer):
-    """From the first job handed to Ray to the last result, which leaves out Ray's start and end."""
+    """Times from the first task to the last result, which leaves out Ray's start and end."""
 
     first = last = machine_cpu_s = 0.0
     starts = 0
@@ -50,7 +54,7 @@ def measure(**keys):
 
 def _measure(keys):
     watch, start = Stopwatch(), time.perf_counter()
-    run = run_job(Job(**keys), observers=[watch])
+    run = run_job(Job(**keys, executor="ray"), observers=[watch])
     assert watch.starts >= len(run.models) and not run.failures(), run.failures()[:3]
     return {
         "models": len(run.models),
@@ -73,10 +77,48 @@ def make_models(folder, count):
     return str(folder)
 
 
+def run_command(source, output, executor):
+    """Time the whole command, and return its wall time, CPU time and peak memory of all processes.
+
+    Killed processes are missing from their parent's accounts, so the processes are sampled too.
+    """
+    command = [sys.executable, "-m", "graphmill", "optimize", source, "-o", output, "--json"]
+    cpu_s, peak_bytes, start = {}, 0, time.perf_counter()
+    with tempfile.TemporaryFile() as printed:
+        driver = psutil.Popen(
+            [*command, f"--executor={executor}"], stdout=printed, stderr=subprocess.DEVNULL
+        )
+        while not os.waitid(os.P_PID, driver.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            time.sleep(0.2)
+            family = [driver, *driver.children(recursive=True)]
+            with suppress(psutil.Error):
+                cpu_s["sampled"] = max(cpu_s.get("sampled", 0), sum(map(cpu_of, family)))
+                peak_bytes = max(peak_bytes, sum(p.memory_info().rss for p in family))
+        cpu_s["accounted"], wall_s = cpu_of(driver), time.perf_counter() - start
+        assert driver.wait() == 0
+        printed.seek(0)
+        verified = sum(m["verification"] == "verified" for m in json.load(printed)["models"])
+    print(
+        f"{executor}: {verified} verified in {wall_s:.1f} s, {verified / wall_s:.1f} a second, "
+        f"{max(cpu_s.values()):.1f} CPU s, {peak_bytes / 1e6:.0f} MB resident",
+        flush=True,
+    )
+
+
+def cpu_of(process):
+    """With the children that it has waited for."""
+    return sum(process.cpu_times()[:4])
+
+
 def throughput(scratch, args):
-    source = make_models(scratch / "in", args.models or 2000)
-    found = measure(sources=source, output=str(scratch / "out"), workers=2)
-    print(found, f"{found['models'] / found['total_s']:.1f} models a second, Ray's start included")
+    source = make_models(scratch / "in", args.models or 1000)
+    for executor in args.executors:
+        run_command(source, scratch / executor, executor)
+
+
+def small(scratch, args):
+    args.models = 3
+    throughput(scratch, args)
 
 
 def workers(scratch, args):
@@ -121,11 +163,12 @@ def growth(scratch, args):
 
 
 if __name__ == "__main__":
-    benchmarks = {function.__name__: function for function in (throughput, workers, growth)}
+    benchmarks = {function.__name__: function for function in (throughput, small, workers, growth)}
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("corpus", nargs="?")
     parser.add_argument("--models", type=int)
+    parser.add_argument("--executors", nargs="+", default=["auto", "ray"])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         benchmarks[arguments.benchmark](Path(folder), arguments)
