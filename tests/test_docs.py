@@ -151,7 +151,7 @@ def test_a_commands_section_has_its_flags(name):
 def test_every_hook_and_public_name_is_described():
     names = [*HOOKS]
     for _, name, value in public_names.public():
-        is_keys = name in ("Job", "Limits", "Override", "Source")
+        is_keys = name in ("Job", "Limits", "Override", "Source", "Variant")
         names += [name, *(() if is_keys else public_names.members(value))]
     assert not undescribed(names, "python-api", "stores", "writing-plugins")
 

@@ -139,10 +139,13 @@ def touched_fleet(folder, count, seed_output):
     for name in (f"{n}.onnx" for n in range(count)):
         (source / name).hardlink_to(record.source)
         (output / name).hardlink_to(seed_output / "0.onnx")
-        commit = record.commit.model_copy(
-            update={"written": {name: record.commit.written["0.onnx"]}}
+        current = record.holdings.current
+        current = current.model_copy(update={"files": {name: current.files["0.onnx"]}})
+        queue.advance(
+            record.model_copy(update={"name": name, "number": 0}),
+            commit=record.commit.model_copy(update={"fingerprint": current.fingerprint}),
+            holdings=record.holdings.replace(current=current),
         )
-        queue.advance(record.model_copy(update={"name": name, "number": 0}), commit=commit)
     return str(source), str(output)
 
 

@@ -110,7 +110,9 @@ class Fleet:
     def job_file(self, **keys):
         job = {"sources": str(self.source), "output": str(self.output)}
         path = self.folder / "job.yaml"
-        path.write_text(yaml.safe_dump({**job, "chain": ["faulty", "fold"], **keys}))
+        path.write_text(
+            yaml.safe_dump({**job, "chain": ["faulty", "fold"], "load_time": 0.01, **keys})
+        )
         return path
 
     def assert_published(self, *names):
@@ -126,5 +128,5 @@ class Fleet:
             entries = [entry for tensor in graph.initializer for entry in tensor.external_data]
             data = {path.with_name(entry.value) for entry in entries if entry.key == "location"}
             wanted |= {os.path.relpath(file, self.output) for file in (path, *data)}
-        ours = {f for f in files_in(self.output) if ".onnx" in f or "graphmill" in f}
+        ours = {f for f in files_in(self.output) if ".onnx" in f or "graphmill" in f or f in wanted}
         assert ours == wanted

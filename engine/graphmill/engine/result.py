@@ -29,6 +29,8 @@ class Cause(StrEnum):
     DISK_FULL = auto()
     IO = auto()
     SOURCE_CHANGED = auto()
+    FOREIGN_OUTPUT = auto()
+    HELD_BACK = auto()
     CONFIG = auto()
     INTERNAL = auto()
 

@@ -1,13 +1,13 @@
 """The public names, which are imported from `graphmill.jobs`."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 
 from graphmill.jobs.service.driver import run_job
 from graphmill.jobs.service.monitoring import monitoring
-from graphmill.jobs.spec.job import Job, Limits, Override, Source
+from graphmill.jobs.spec.job import Job, Limits, Override, Source, Variant
 from graphmill.jobs.spec.jobfile import load_job
 from graphmill.jobs.state.runs import ModelResult, Run
 from graphmill.jobs.stores import Entry, ModelRegistry, Readable, Store
@@ -25,6 +25,7 @@ __all__ = [
     "Run",
     "Source",
     "Store",
+    "Variant",
     "load_job",
     "run",
 ]
@@ -35,6 +36,9 @@ def run(
     *,
     limit: int | None = None,
     prune: bool = False,
+    patterns: Sequence[str] = (),
+    force: bool = False,
+    adopt: bool = False,
     observers: Iterable[Observer] = (),
     stop: threading.Event | None = None,
 ) -> Run:
@@ -45,4 +49,13 @@ def run(
     """
     job = job if isinstance(job, Job) else load_job(Path(job))
     with monitoring(job) as monitors:
-        return run_job(job, limit=limit, prune=prune, observers=[*observers, *monitors], stop=stop)
+        return run_job(
+            job,
+            limit=limit,
+            prune=prune,
+            patterns=patterns,
+            force=force,
+            adopt=adopt,
+            observers=[*observers, *monitors],
+            stop=stop,
+        )

@@ -75,7 +75,10 @@ def relocate(model: Path, target: Path, names: Mapping[str, str]) -> Path:
         for entry in tensor.external_data:
             if entry.key == "location":
                 entry.value = names.get(relative_name(entry.value), entry.value)
+    mode = model.stat().st_mode
+    target.unlink(missing_ok=True)  # it may be read-only
     target.write_bytes(proto.SerializeToString())
+    target.chmod(mode)
     return target
 
 

@@ -29,6 +29,9 @@ state_flag = click.option(
 plugin_flag = click.option(
     "--plugin", "plugins", multiple=True, metavar="FILE", help="Load a plugin's wheel or .py file."
 )
+adopt_flag = click.option(
+    "--adopt", is_flag=True, help="Replace files in the output that others wrote or changed."
+)
 
 queue_arguments = _together(
     click.argument("target", metavar="JOB.yaml|OUTPUT"),
@@ -104,7 +107,9 @@ run_flags = _together(
     ),
     click.option("--dry-run", is_flag=True, help="Show what would run and why; write nothing."),
     click.option("--limit", type=click.IntRange(1), metavar="N", help="Try at most N models."),
-    click.option("--prune", is_flag=True, help="Remove our outputs whose source is gone."),
+    click.option("--prune", is_flag=True, help="Remove our outputs that the job no longer makes."),
+    click.option("--force", is_flag=True, help="Optimize models even if nothing has changed."),
+    adopt_flag,
     click.option("--metrics-file", metavar="FILE", help="Write Prometheus metrics at the end."),
     click.option("--metrics-listen", metavar="[HOST:]PORT", help="Serve metrics during the run."),
     click.option("--pushgateway", metavar="URL", help="Push metrics at the end."),

@@ -20,7 +20,8 @@ from graphmill.jobs.service.monitoring import monitoring
 from graphmill.jobs.spec.job import Job, Source
 from graphmill.jobs.spec.outlets import Outlets
 from graphmill.jobs.stores import normalize
-from graphmill.jobs.tasks.plan import Plan
+from graphmill.jobs.tasks.plan import Plan, Scope
+from graphmill.jobs.tasks.tidy import Leftovers
 from graphmill.jobs.wording import print_json, printable, say
 
 
@@ -30,7 +31,7 @@ def job_of_arguments(sources: Sequence[str], output: str, settings: Settings) ->
         if len(sources) == 1 and "://" not in sources[0] and not Path(sources[0]).exists():
             raise ConfigError(f"{sources[0]}: not found")
         raise ConfigError(f"{output}: only one local file becomes a file; name a folder")
-    listed = [Source(path=source) for source in sources]
+    listed = [Source(path=normalize(source)) for source in sources]
     if len(sources) > 1 and not any("://" in source for source in sources):
         paths = [Path(normalize(source)) for source in sources]
         top = os.path.commonpath([path.parent for path in paths])
@@ -45,14 +46,21 @@ def job_of_arguments(sources: Sequence[str], output: str, settings: Settings) ->
 
 
 def run_and_exit(
-    job: Job, *, dry_run: bool, limit: int | None, prune: bool, as_json: bool, **flags: Any
+    job: Job,
+    patterns: Sequence[str] = (),
+    *,
+    dry_run: bool,
+    prune: bool,
+    as_json: bool,
+    **flags: Any,
 ) -> NoReturn:
     """Run `job`, with the other `flags` in place of its keys of the same names."""
     metrics = parse_options(Outlets, dict(job.metrics) | take_outlets(flags), "metrics")
+    scope = {name: flags.pop(name) for name in ("limit", "force", "adopt")}
     plugins = (*job.plugins, *flags.pop("plugins"))
     job = job.model_copy(update={**given(flags), "metrics": metrics, "plugins": plugins})
     if dry_run:
-        _show_plan(Plan(job, limit), prune, as_json)
+        _show_plan(Plan(job, Scope(patterns, **scope)), prune or job.prune, as_json)
         raise SystemExit(0)
     with (
         stop_on_signals() as (stop, signals),
@@ -61,7 +69,9 @@ def run_and_exit(
     ):
         observers = [display, *monitors]
         with redirect_stdout(sys.stderr):  # Ray prints there when a worker or a node dies
-            run = run_job(job, limit=limit, prune=prune, observers=observers, stop=stop)
+            run = run_job(
+                job, patterns=patterns, prune=prune, observers=observers, stop=stop, **scope
+            )
     if as_json:
         print_json(run.models, orphans=run.orphans)
     if run.stopped:
@@ -93,14 +103,27 @@ def _show_plan(plan: Plan, prune: bool, as_json: bool) -> None:
     rows = [(task, "optimize", plan.why(task)) for task in plan.to_do]
     rows += [(task, "wait", "beyond the limit") for task in plan.put_off]
     for task in plan.settled:
-        commit = plan.record(task).commit
-        failed = commit is not None and commit.result.status == "failed"
-        rows.append((task, "skip", "known failure" if failed else "unchanged"))
-    companions = plan.companions({task.name for task in (*plan.to_do, *plan.settled)})
-    copies = [(task, "copy", why) for task in companions.values() if (why := plan.why(task))]
-    orphans = [record.name for record in plan.orphans() if plan.has_files(record)]
-    lines = [(action, task.name, why) for task, action, why in (*rows, *copies)]
-    lines += [("remove" if prune else "leave", name, "its source is gone") for name in orphans]
+        record = plan.record(task)
+        failed = record.commit is not None and record.commit.result.status == "failed"
+        reason = (
+            "known failure"
+            if failed
+            else "waits for its neighbours"
+            if record.holdings.staged
+            else "unchanged"
+        )
+        rows.append((task, "skip", "pinned" if record.holdings.pinned else reason))
+    lines = [(action, task.name, why) for task, action, why in rows]
+    lines += [("fail", name, result.error) for name, result in plan.refused.items()]
+    chosen = {task.name for task in (*plan.to_do, *plan.settled)}
+    for name, file in plan.companions.items():
+        if not chosen.isdisjoint(file.owners) and (changed := plan.why_copy(name)):
+            lines.append(("copy", name, changed))
+    lines += [("ignore", path, "a model server does not need it") for path in plan.left_behind]
+    leftovers = Leftovers(plan)
+    orphans = [name for name in leftovers.orphans if name not in leftovers.needed]
+    lines += [("remove" if prune else "leave", name, leftovers.orphans[name]) for name in orphans]
+    lines += [("leave", name, why) for name, why in leftovers.needed.items()]
     for action, name, reason in lines:
         if reason != "unchanged":
             click.echo(printable(f"{action:8} {name}: {reason}"), err=as_json)

@@ -89,7 +89,7 @@ class Display(Observer):
             say(f"{'known' if model.known else 'NEW'}: {model.name} {outcome_text(model)}")
         for name in run.orphans:
             action = "removed" if run.pruned else "--prune removes it"
-            say(f"{name}: its source is gone; {action}")
+            say(f"{name}: its source is gone or no longer included; {action}")
         say(_summary(run))
 
 

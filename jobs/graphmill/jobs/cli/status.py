@@ -29,7 +29,12 @@ def command(target: str, patterns: tuple[str, ...], state: str | None, as_json: 
         print_json(_as_json(record, status) for record, status in models)
         return
     for record, status in models:
-        if patterns or status in ("running", "failed"):
+        if (
+            patterns
+            or status in ("running", "failed")
+            or record.holdings.pinned
+            or record.holdings.staged
+        ):
             click.echo(printable(f"{record.name}: {_describe(record)}"))
     counts = Counter(status for _, status in models)
     click.echo(", ".join(f"{count} {status}" for status, count in sorted(counts.items())))
@@ -38,8 +43,11 @@ def command(target: str, patterns: tuple[str, ...], state: str | None, as_json: 
 def _describe(record: Record) -> str:
     from graphmill.jobs.state.queue import CLAIM_S
 
+    if record.holdings.pinned and record.holdings.current:
+        return f"pinned at version {record.holdings.current.number}"
     if record.state == "finished" and record.commit:
-        return outcome_text(record.commit.result)
+        held = "; not published until its neighbours are ready" if record.holdings.staged else ""
+        return outcome_text(record.commit.result) + held
     if record.state != "running":
         return record.state
     silent_s = time.time() - record.updated_at
@@ -53,4 +61,9 @@ def _as_json(record: Record, status: str) -> dict[str, Any]:
     finished = record.commit if record.state == "finished" else None
     result = finished.result if finished else Result(source=record.source, status="cancelled")
     about = record.model_dump(include={"name", "attempts", "host", "queued_at", "updated_at"})
-    return {**result.model_dump(mode="json"), **about, "status": status}
+    return {
+        **result.model_dump(mode="json"),
+        **about,
+        "status": status,
+        "pinned": record.holdings.pinned,
+    }

@@ -19,11 +19,10 @@ _WORTH_RAY_BYTES = 256 << 20
 def uses_ray(job: Job, tasks: Sequence[Task]) -> bool:
     if job.executor != "auto":
         return job.executor == "ray"
-    models = [task for task in tasks if not task.companion]
     return (
         has_cluster(job.address)
-        or any(task.recipe.terms.resources or task.recipe.terms.labels for task in models)
-        or sum(task.size_bytes for task in models) > _WORTH_RAY_BYTES
+        or any(task.recipe.terms.resources or task.recipe.terms.labels for task in tasks)
+        or sum(task.size_bytes for task in tasks) > _WORTH_RAY_BYTES
     )
 
 
@@ -48,6 +47,5 @@ def open_executor(
         from graphmill.jobs.executors.ray.executor import RayExecutor  # imports Ray
 
         on_ray = RayExecutor(recipes.plugin_files)
-        if not all(task.companion for task in tasks):
-            on_ray.check_nodes(recipes, note, stop)
+        on_ray.check_nodes(recipes, note, stop)
         yield on_ray

@@ -76,7 +76,8 @@ class Dispatcher:
     def run(self, tasks: Sequence[Task], stop: threading.Event) -> None:
         """Settle every task, in about this order, or as many as there is time for before `stop`."""
         self._pending = {task.name: _Pending(task, rank) for rank, task in enumerate(tasks)}
-        for job in [*self._pending.values()]:
+        followers = {follower.name for task in tasks for follower in task.followers}
+        for job in [job for name, job in self._pending.items() if name not in followers]:
             self._route(job, self._plan.record(job.task))
         ticked_at = time.monotonic()
         try:
@@ -101,12 +102,18 @@ class Dispatcher:
             self._watched[task.name] = job
         elif record.state == "cancelled" or self._is_outcome(task, record):
             self._saw_cancel |= record.state == "cancelled"
-            del self._pending[task.name]
-            self._settle(task, record)
+            self._conclude(task, record)
         elif record.state == "finished":  # by another run, from another source or settings
             self._route(job, self._queue.enqueue(record) or self._queue.get(task.name))
         else:
             heapq.heappush(self._waiting, (job.rank, task.name))
+
+    def _conclude(self, task: Task, record: Record) -> None:
+        """Settle a task, and then route the variants that its worker was given too."""
+        del self._pending[task.name]
+        self._settle(task, record)
+        for job in filter(None, (self._pending.get(other.name) for other in task.followers)):
+            self._route(job, self._queue.get(job.task.name))
 
     def _is_outcome(self, task: Task, record: Record) -> bool:
         if record.state != "finished" or not record.commit:
@@ -163,7 +170,7 @@ class Dispatcher:
         self._submitted[name], self._last_needs = job, job.needs
         self._ahead = name if at_once else self._ahead
         job.heartbeat = Heartbeat(assignment.record.number, LOOK_S)
-        if not (assignment.refusal or job.task.companion):
+        if not assignment.refusal:
             self._notify(lambda observer: observer.started(name))
 
     def _receive(self, job: _Pending, outcome: Outcome) -> None:
@@ -199,8 +206,7 @@ class Dispatcher:
         # No worker gets as far as recording the failure. The task stays queued for the next run.
         result = Result(source=task.source, status="failed", **dict(failure))
         commit = Commit(result=result, run=self._run, recipe="", allowance="")
-        del self._pending[task.name]
-        self._settle(task, Record(name=task.name, state="finished", commit=commit))
+        self._conclude(task, Record(name=task.name, state="finished", commit=commit))
 
     def _take_back(self, job: _Pending, record: Record, failure: Failure) -> Record:
         if not (queued := self._queue.advance(record, state="queued", setback=failure)):
@@ -317,7 +323,8 @@ class Dispatcher:
                     break
 
         jobs = [self._withdraw(job) for job in [*self._submitted.values()]]
-        self._queue.store.each(release, jobs)
+        others = (self._pending.get(task.name) for job in jobs for task in job.task.followers)
+        self._queue.store.each(release, [*jobs, *filter(None, others)])
 
     def _note(self, message: str) -> None:
         self._notify(lambda observer: observer.noted(message))

@@ -18,6 +18,9 @@ REMEDIES: dict[str, str] = {
     "The next run tries again.",
     Cause.IO: "Check the storage and its credentials. The next run tries again.",
     Cause.SOURCE_CHANGED: "The file was being written. The next run tries again.",
+    Cause.FOREIGN_OUTPUT: "Move that file away, or run once with `--adopt` to replace it.",
+    Cause.HELD_BACK: "Repair, exclude or unpin the model that shares its companions. The result is "
+    "kept, and goes out with that model.",
     Cause.CONFIG: "Give the workers the same plugins and files as the driver, or correct the "
     "job file.",
     Cause.INTERNAL: "This is a fault in Graphmill; please report it with the message.",

@@ -3,7 +3,7 @@
 import os
 import re
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -11,11 +11,13 @@ from pydantic import (
     Field,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     field_validator,
     model_validator,
 )
 
 from graphmill.engine import units
+from graphmill.engine.errors import unknown_name
 from graphmill.engine.settings import Options, Settings
 from graphmill.jobs.spec.cron import check_expression, check_timezone
 from graphmill.jobs.spec.formats import check_file
@@ -68,8 +70,8 @@ class Source(Options):
     """Patterns of the models and companion files to leave."""
     into: str = ""
     """The folder of the output that mirrors this source."""
-    companions: bool = True
-    """Copy the files that stand beside the models."""
+    companions: bool | Names = Field(default=True, union_mode="left_to_right")
+    """Copy the files that a model server needs, and any others that these patterns match."""
 
     @model_validator(mode="before")
     @classmethod
@@ -109,6 +111,14 @@ class Terms(Settings):
     """Ray label selectors for the node on which the model is worked on."""
     on_failure: OnFailure = "keep"
     """Keep the last result, copy the source, or omit the model from the output."""
+    history: int = Field(default=3, ge=0, le=100)
+    """How many earlier versions of the model to keep in the state."""
+    load_time: Seconds | None = None
+    """How long a reader may take to load the model; by default an estimate from its size."""
+    samples: str | None = None
+    """A folder or bucket that holds samples under the models' names."""
+    requests_per_day: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """The model's traffic, from which the report works out the CPU hours saved."""
 
     @model_validator(mode="before")
     @classmethod
@@ -135,10 +145,21 @@ class Terms(Settings):
 
 
 class Override(Terms):
-    """Other terms for some models. Tables are merged into the job's; all else replaces."""
+    """Settings for some models. Tables are merged into the job's, and other values replace."""
 
     match: Names = Field(min_length=1)
     """Patterns of models, by their names in the output."""
+    variants: Names = ()
+    """The variants that it applies to; by default all."""
+
+
+class Variant(Terms):
+    """One of several results for each model, with settings that are laid over the job's."""
+
+    output: str | None = None
+    """Its own folder or bucket; by default the job's."""
+    suffix: str = Field(default="", pattern=r"^[\w.-]*$")
+    """Added to each model's name, before `.onnx`."""
 
 
 class Job(Terms):
@@ -156,6 +177,11 @@ class Job(Terms):
     """Plugin wheels and `.py` files, which are sent to the workers."""
     overrides: tuple[Override, ...] = ()
     """Applied in order, so that the last match wins."""
+    variants: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], Variant] = Field(
+        default_factory=dict
+    )
+    prune: bool = False
+    """Remove our outputs whose source is gone or no longer included."""
     fail_on: Literal["any", "new"] = "any"
     """Whether a failure that the last run reported fails this one too."""
     workers: PositiveInt | None = None
@@ -176,13 +202,53 @@ class Job(Terms):
     report: Annotated[str, AfterValidator(check_file)] | None = None
     """An .html, .json or .csv file to which each finished run writes the fleet report."""
 
-    def terms(self, overrides: tuple[Override, ...] = ()) -> Terms:
-        """The terms of a model that these overrides match."""
+    _file: str | None = PrivateAttr(default=None)
+    """The job file that it was read from."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _first_variants_output(cls, values: Any) -> Any:
+        """A job needs no `output` if each variant has one."""
+        if isinstance(values, dict) and isinstance(variants := values.get("variants"), dict):
+            outputs = [
+                v.get("output") if isinstance(v, dict) else getattr(v, "output", None)
+                for v in variants.values()
+            ]
+            if outputs and all(outputs):
+                return {"output": os.fspath(outputs[0] or ""), **values}
+        return values
+
+    @model_validator(mode="after")
+    def _known_variants(self) -> Self:
+        for name in (name for override in self.overrides for name in override.variants):
+            if name not in self.variants:
+                raise ValueError(
+                    f"an override has an {unknown_name('variant', name, self.variants)}"
+                )
+        return self
+
+    def terms(self, overrides: tuple[Terms, ...] = ()) -> Terms:
+        """The terms of a model, given its variant, if any, and then the overrides that match it."""
         values: dict[str, Any] = {}
         for layer in (self, *overrides):
             given = layer.model_dump(include=set(Terms.model_fields), exclude_unset=True)
             values = _merged(values, given)
         return Terms.model_validate(values)
+
+
+def identity_of(job: Job) -> str:
+    """Tells this job's records from those of others that share its output or its state."""
+    if job.name or job._file:
+        # Each `ray job submit` unpacks the job file into a new folder.
+        return job.name or re.sub(r".*/working_dir_files/[^/]*/", "", job._file or "")
+    return " ".join(name for source in job.sources for name in (source.path, *source.include))
+
+
+def files_of(job: Job) -> list[str]:
+    """The locations of the files that the job itself reads or writes, other than models."""
+    layers = (job, *job.overrides, *job.variants.values())
+    inputs = [path for layer in layers for path in (*layer.verify.inputs, layer.samples)]
+    return [*filter(None, (job._file, job.report, job.metrics.file, *job.plugins, *inputs))]
 
 
 def _merged(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:

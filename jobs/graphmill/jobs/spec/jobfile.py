@@ -32,6 +32,7 @@ def load_job(path: str | Path, *, check_passes: bool = True) -> Job:
     except ValidationError as error:
         raise document.invalid(error) from None
     _check_schemes(job, document, strict=check_passes)
+    job._file = normalize(str(Path(path).absolute()))
     if check_passes:
         _check_passes(job, document)
     return job
@@ -138,8 +139,8 @@ class _Document:
             raise self.error(key, "has no value; give it one, or remove it")
         text: str = node.value
         named = tuple(part for part in key if isinstance(part, str))
-        if named[:1] == ("overrides",):
-            named = named[1:]
+        if named[:1] in (("overrides",), ("variants",)):
+            named = named[1 if named[0] == "overrides" else 2 :]
         if named in _PATHS:
             try:
                 location = normalize(text, self._path.absolute().parent)
@@ -162,6 +163,7 @@ _PATHS = {
     ("plugins",),
     ("report",),
     ("metrics", "file"),
+    ("samples",),
     ("inputs",),
     ("verify", "inputs"),
     ("verify", "libraries"),
@@ -211,6 +213,7 @@ def _check_passes(job: Job, document: _Document) -> None:
         raise document.error(("plugins",), error) from None
     layers: list[tuple[Key, Terms]] = [((), job.terms())]
     layers += [(("overrides", at), job.terms((one,))) for at, one in enumerate(job.overrides)]
+    layers += [(("variants", name), job.terms((one,))) for name, one in job.variants.items()]
     for prefix, terms in layers:
         trials: dict[Key, Settings] = {("skip",): Settings(chain=(), skip=terms.skip)}
         for name, values in terms.options.items():

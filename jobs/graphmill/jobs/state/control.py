@@ -2,19 +2,32 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from posixpath import basename, dirname, join
 
 from graphmill.engine.errors import ConfigError
 from graphmill.jobs.spec.jobfile import load_job
 from graphmill.jobs.spec.patterns import Patterns
+from graphmill.jobs.state.history import Origin
 from graphmill.jobs.state.queue import Queue, Record, state_location
+from graphmill.jobs.stores import normalize
+
+
+def find_places(target: str, state: str | None = None) -> tuple[str, str]:
+    """The locations of the output and of the state, for a job file or an output."""
+    if "://" not in target and (Path(target).is_file() or target.endswith((".yaml", ".yml"))):
+        job = load_job(target, check_passes=False)  # this machine need not have the plugins
+        target, state = job.output, state or job.state
+    return normalize(target), state_location(target, state)
 
 
 def find_state(target: str, state: str | None = None) -> str:
-    """The state's location for a job file or an output."""
-    if "://" not in target and (Path(target).is_file() or target.endswith((".yaml", ".yml"))):
-        job = load_job(target, check_passes=False)  # this machine need not have the plugins
-        return state_location(job.output, state or job.state)
-    return state_location(target, state)
+    return find_places(target, state)[1]
+
+
+def matches(patterns: Patterns, name: str, origin: Origin) -> bool:
+    """Whether the patterns match a record's name, with or without what its variant adds."""
+    plain = join(dirname(origin.target), basename(origin.path))
+    return any(map(patterns.match, {name, origin.target, plain} - {""}))
 
 
 def select(queue: Queue, patterns: Sequence[str] = ()) -> list[Record]:
@@ -23,7 +36,9 @@ def select(queue: Queue, patterns: Sequence[str] = ()) -> list[Record]:
     if not records:
         raise ConfigError(f"no queue at {queue.store.location}: nothing has run, or give --state")
     wanted = Patterns(patterns or ["/"])
-    if not (chosen := [records[name] for name in sorted(records) if wanted.match(name)]):
+    if not (
+        chosen := [r for name, r in sorted(records.items()) if matches(wanted, name, r.origin)]
+    ):
         raise ConfigError(f"nothing in the queue matches {' or '.join(patterns)}")
     return chosen
 

@@ -15,11 +15,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
 
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.result import Cause, Result
 from graphmill.jobs.redaction import redact
+from graphmill.jobs.state.history import Holdings, Origin, from_format_1
+from graphmill.jobs.state.stored import Stored, refuse_newer
 from graphmill.jobs.stores import Store, normalize, open_store
 
 RENEW_S = 4.0
@@ -27,13 +29,8 @@ RENEW_S = 4.0
 CLAIM_S = 30.0
 """How long others watch a claim go unrenewed before they take the job over."""
 
+_FORMAT_1 = re.compile(rb'\{\s*"version": ?1,')
 _FILE = re.compile(r"queue/(\w+)/(\d+)\.json")
-
-
-class Stored(BaseModel):
-    """Data that is kept in the state."""
-
-    model_config = ConfigDict(frozen=True, defer_build=True)
 
 
 class Failure(Stored):
@@ -46,7 +43,7 @@ class Failure(Stored):
 
 
 class Commit(Stored):
-    """What a finished job read, and what it left in the output."""
+    """What a finished job read, and what came of it."""
 
     result: Result
     run: str
@@ -59,14 +56,19 @@ class Commit(Stored):
     """Stamps by name in the source: the model's, then its external data's (empty if missing)."""
     digest: str = ""
     """A digest of those files' content."""
-    written: dict[str, str] = Field(default_factory=dict)
-    """Stamps by name in the output."""
-    superseded: dict[str, str] = Field(default_factory=dict)
-    """Likewise, for earlier results' files that are yet to be removed."""
+    modes: tuple[int, ...] = ()
+    """Their modes, in a local folder."""
+    samples_stamp: str = ""
+    samples_digest: str = ""
+    """Of the listing and of the content of the samples that were found by convention."""
+    fingerprint: str = ""
+    """That of the version which the job made, if it made one."""
+    obstacles: dict[str, str] = Field(default_factory=dict)
+    """The stamps of other people's files that kept the result out of the output."""
 
 
 class Record(Stored):
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     name: str
     """The file's name in the output."""
     number: int = 0
@@ -86,6 +88,8 @@ class Record(Stored):
     """The model with its external data, once a worker has seen it."""
     commit: Commit | None = None
     """The latest commit, which stays while the job is done again."""
+    origin: Origin = Field(default_factory=Origin)
+    holdings: Holdings = Field(default_factory=Holdings)
 
 
 def state_location(output: str, state: str | None = None) -> str:
@@ -98,14 +102,9 @@ def state_location(output: str, state: str | None = None) -> str:
     return f"{output}.graphmill"
 
 
-def digest_of(*values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def refuse_newer(content: bytes, location: str) -> None:
-    """Raise if stored data that we cannot read is a later release's, rather than damaged."""
-    if (version := re.match(rb'\{"version": ?(\d+)', content)) and int(version[1]) > 1:
-        raise ConfigError(f"{location} was written by a newer Graphmill; upgrade this one")
+def output_of(origin: Origin, state: str) -> str:
+    """The location of the output that holds a record's files."""
+    return origin.output or state.removesuffix(".graphmill")
 
 
 class Queue:
@@ -174,11 +173,13 @@ class Queue:
             file = _file(series, numbers[-1])
             try:
                 content = self.store.read(file)
+                if _FORMAT_1.match(content):
+                    return Record.model_validate(from_format_1(json.loads(content)))
                 return Record.model_validate_json(content)
             except FileNotFoundError:  # superseded since the listing
                 numbers = self._numbers(series)
-            except ValidationError:  # damaged, as by a power cut: the job is done again
-                refuse_newer(content, self.store.locate(file))
+            except (ValueError, KeyError):  # damaged, as by a power cut: the job is done again
+                refuse_newer(content, self.store.locate(file), newest=2)
                 return Record(name="", number=numbers[-1])
         return Record(name="")
 

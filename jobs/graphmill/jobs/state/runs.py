@@ -2,13 +2,16 @@
 
 import gzip
 import zlib
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
 from graphmill.engine.result import Result
-from graphmill.jobs.state.queue import Stored, refuse_newer
+from graphmill.jobs.scratch import scratch_folder
+from graphmill.jobs.state.queue import Record
+from graphmill.jobs.state.stored import Stored, refuse_newer
 from graphmill.jobs.stores import Store, open_store
 
 _RUNS_KEPT = 2
@@ -25,6 +28,11 @@ class ModelResult(Result):
     """A digest of the source with its external data, if it could be read."""
     known: bool = False
     """The run before reported the same failure of the same file."""
+    variant: str = ""
+    pinned: bool = False
+    """Runs leave the model as it is. The figures are those of the version in the output."""
+    requests_per_day: float | None = None
+    """As the job gives it."""
 
 
 class Run(Stored):
@@ -42,6 +50,8 @@ class Run(Stored):
     """Whether the orphans were removed."""
     stopped: bool = False
     """Whether the run was told to stop before its end."""
+    partial: bool = False
+    """Whether patterns chose its models. The state then keeps them as part of the last full run."""
 
     def failures(self, which: Literal["any", "new"] = "any") -> list[ModelResult]:
         failed = (model for model in self.models if model.status == "failed")
@@ -67,6 +77,49 @@ def save_run(state: str, run: Run) -> None:
     store.create(f"runs/{int(run.finished_at * 1000):015}-{run.id}.json.gz", content)
     for file in _files(store)[_RUNS_KEPT:]:
         store.delete(file)
+
+
+def outcome_of_record(record: Record, run: str = "") -> ModelResult:
+    """A finished record's outcome, which counts as cached unless `run` made it."""
+    commit, served = record.commit, record.holdings.current
+    about: dict[str, Any] = {
+        "name": record.name,
+        "source": record.source,
+        "variant": record.origin.variant,
+    }
+    if record.holdings.pinned and served:
+        is_latest = commit and commit.fingerprint == served.fingerprint
+        result = commit.result if commit and is_latest else served.result
+        if not result or result.status != "done":
+            result = Result(source=record.source, status="done", published="source")
+        about |= {"status": "cached", "pinned": True, "digest": served.source_digest}
+    elif record.state == "cancelled" or commit is None:
+        result = Result(source=record.source, status="cancelled")
+    else:
+        result, about["digest"] = commit.result, commit.digest
+        if run and commit.run == run:
+            about["attempts"] = record.attempts
+        elif result.status != "failed":
+            about["status"] = "cached"
+    return ModelResult.model_validate({**dict(result), **about})
+
+
+def amend_last_run(state: str, models: Sequence[ModelResult]) -> None:
+    """Put these outcomes into the last run, so that the fleet's report is current and whole."""
+    store = open_store(state)
+    if not models or not (files := _files(store)) or not (runs := last_runs(state, 1)):
+        return
+    by_name = {model.name: model for model in runs[0].models}
+    for model in models:
+        known = by_name.get(model.name, model)
+        rate = model.requests_per_day or known.requests_per_day
+        by_name[model.name] = model.model_copy(update={"requests_per_day": rate})
+    run = runs[0].model_copy(update={"models": [by_name[name] for name in sorted(by_name)]})
+    with scratch_folder() as scratch:
+        (scratch / "run").write_bytes(
+            gzip.compress(run.model_dump_json().encode(), compresslevel=1)
+        )
+        store.put(files[0], scratch / "run")
 
 
 def _files(store: Store) -> list[str]:

@@ -1,221 +1,34 @@
-"""One try at one file: fetch it, optimize it in a child, and publish the outcome."""
+"""One try at one model: fetch it, optimize it in a child, and hand the outcome to the mirror."""
 
-import hashlib
-import shutil
+import stat
+import tempfile
+from functools import reduce
+from operator import and_
 from pathlib import Path
 from posixpath import basename, dirname, join
 from typing import Any
 
-from graphmill.engine.model.external import data_files
+from graphmill.engine.errors import ConfigError
+from graphmill.engine.model.external import names_after
 from graphmill.engine.result import Cause, Cost, Result
+from graphmill.jobs.mirror.content import Bundle
+from graphmill.jobs.mirror.delivery import open_delivery
+from graphmill.jobs.mirror.ownership import Foreign
+from graphmill.jobs.mirror.source import SourceChanged, SourceFiles
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.state.claim import Claim
-from graphmill.jobs.state.queue import Commit, Failure
-from graphmill.jobs.stores import Folder, open_source, open_store
+from graphmill.jobs.state.history import Holdings
+from graphmill.jobs.state.queue import Commit, Failure, Queue
+from graphmill.jobs.state.stored import digest_of
+from graphmill.jobs.stores import Folder, open_source
 from graphmill.jobs.tasks.isolation import Isolator, Setback, check_scratch
 from graphmill.jobs.tasks.task import Task
+
+_TOO_COSTLY_TO_RUN = (Cause.TOO_LARGE, Cause.MEMORY, Cause.TIMEOUT)
 
 
 class Outgrown(Exception):
     """With its external data, the model needs more memory than Ray admitted it for."""
-
-
-class Attempt:
-    def __init__(self, task: Task, claim: Claim, scratch: Path, isolator: Isolator) -> None:
-        self.size_bytes = 0
-        """The model with its external data, once that is known."""
-        self._task, self._claim, self._scratch, self._isolator = task, claim, scratch, isolator
-        self._terms = task.recipe.terms
-        self._source, self._output = open_source(task.root), open_store(task.output)
-        self._last = claim.record.commit
-        self._read: dict[str, str] = {}
-        self._local: dict[str, Path] = {}
-        self._digest = ""
-        self._written: dict[str, str] = {}
-
-    def run(self, admitted_bytes: int) -> Commit:
-        """Do the task, or raise Setback, OSError, Outgrown or ClaimLost."""
-        try:
-            self._fetch(admitted_bytes)
-            if standing := self._standing_commit():
-                self._check_source()
-                return standing.model_copy(update={"read": self._read})
-            result = None if self._task.companion else self._optimize()
-        except Setback:
-            self._check_source()  # a file that changes under its reader explains any fault
-            raise
-        if result is None:
-            self._copy_source()
-            return self._commit(Result(source=self._task.source, status="done"))
-        self._check_source()
-        if result.status == "failed":
-            raise Reported(result)
-        for file in result.files:
-            self._publish(file, self._scratch / "out" / file)
-        return self._commit(result)
-
-    def fail(self, failure: Failure, result: Result | None = None) -> Commit:
-        """Leave the output as `on_failure` says."""
-        result = result or Result(source=self._task.source, status="failed")
-        result.cause, result.error, result.files = failure.cause, failure.error, []
-        copied = False
-        if self._terms.on_failure == "copy" and failure.cause != Cause.SOURCE_CHANGED:
-            try:
-                if not self._digest:
-                    self._fetch(None)
-                self._copy_source()
-                copied = True
-            except (OSError, Setback) as error:
-                result.error += f"; the source could not be copied either: {redact(str(error))}"
-        if copied:
-            return self._commit(result, self._written)
-        last = {} if self._last is None or self._terms.on_failure == "omit" else self._last.written
-        kept = {name: self._written.get(name, last[name]) for name in self._output.stamps(last)}
-        return self._commit(result, kept)
-
-    def _fetch(self, admitted_bytes: int | None) -> None:
-        self.size_bytes, self._read, self._local = 0, {}, {}
-        path = self._task.path
-        self._stat(path)
-        if not self._read[path]:
-            raise Setback(Cause.SOURCE_CHANGED, f"{self._task.source} is gone")
-        self._download(path)
-        for name in self._external_data():
-            self._stat(name)
-        if admitted_bytes and self._task.memory_bytes(self.size_bytes) > admitted_bytes:
-            raise Outgrown
-        digest = hashlib.sha256()
-        for name in filter(self._read.get, self._read):
-            with self._download(name).open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        self._digest = digest.hexdigest()[:32]
-
-    def _stat(self, name: str) -> None:
-        entry = self._source.stat(name)
-        self._read[name] = entry.stamp if entry else ""
-        self.size_bytes += entry.size_bytes if entry else 0
-
-    def _download(self, name: str) -> Path:
-        if name not in self._local:
-            if not isinstance(self._source, Folder):
-                check_scratch(self.size_bytes, self._terms.limits)
-            self._local[name] = self._source.fetch(name, self._scratch / "in")
-        return self._local[name]
-
-    def _external_data(self) -> list[str]:
-        """Its names in the source. The engine refuses those outside the model's folder."""
-        model = self._local[self._task.path]
-        inside = [] if self._task.companion else data_files(model)
-        names = {join(dirname(self._task.path), name) for name in inside}
-        return sorted(names - {self._task.path})
-
-    def _standing_commit(self) -> Commit | None:
-        """The last commit, if the source was only touched or uploaded again."""
-        if self._last is None or self._last.digest != self._digest:
-            return None
-        stale = self._task.why_again(self._last, self._output.stamps(self._last.written))
-        return None if stale else self._last
-
-    def _optimize(self) -> Result:
-        settings = self._terms.settings().model_dump(mode="json")
-        for kind in ("inputs", "libraries"):
-            settings["verify"][kind] = [self._attachment(path) for path in settings["verify"][kind]]
-        source, folder = self._local[self._task.path], self._scratch / "out"
-        folder.mkdir()
-        output = folder / basename(self._task.name)
-        reply = self._call(
-            call="optimize",
-            source=str(source),
-            output=str(output),
-            settings=settings,
-            versions=self._task.recipe.versions,
-        )
-        result = Result.model_validate(reply)
-        result.source = self._task.source
-        if self._terms.is_measured and result.status == "done":
-            result.cost = self._measure(source=str(source), output=str(output), settings=settings)
-
-        def shown(text: str | None) -> Any:
-            return text and redact(text.replace(str(self._scratch / "in"), self._task.root))
-
-        result.error = shown(result.error)
-        result.verification_reason = shown(result.verification_reason)
-        for report in result.passes:
-            report.error, report.warnings = shown(report.error), [*map(shown, report.warnings)]
-        return result
-
-    def _measure(self, **request: Any) -> Cost:
-        """In a child of its own, so that a crash or a limit costs the figures and not the model."""
-        try:
-            return Cost.model_validate(self._call(call="measure", **request))
-        except Setback as setback:
-            return Cost(problem=str(setback))
-
-    def _attachment(self, path: str) -> str:
-        attachment = self._task.recipe.attachments[path]
-        store = open_source(attachment.root)
-        if isinstance(store, Folder):
-            return store.locate(attachment.name)
-        folder = self._scratch / f"attached-{list(self._task.recipe.attachments).index(path)}"
-        for name in attachment.files:
-            store.fetch(name, folder)
-        return str(folder / attachment.name)
-
-    def _call(self, **request: Any) -> Any:
-        return self._isolator.call(request, self._terms.limits, self._scratch, self._claim.check)
-
-    def _check_source(self) -> None:
-        if self._source.stamps(self._read) != {
-            n: stamp for n, stamp in self._read.items() if stamp
-        }:
-            raise Setback(Cause.SOURCE_CHANGED, f"{self._task.source} changed while it was read")
-
-    def _copy_source(self) -> None:
-        folder = dirname(self._task.path)
-        files = {name[len(folder) :].lstrip("/"): file for name, file in self._local.items()}
-        if isinstance(self._source, Folder):  # read in place so far, where it may yet change
-            check_scratch(self.size_bytes, self._terms.limits)
-            for at, (name, file) in enumerate(files.items()):
-                files[name] = shutil.copyfile(file, self._scratch / f"copy-{at}")
-        self._check_source()
-        if len(files) > 1:  # the data keeps its names, so the old model must not meet the new data
-            self._claim.confirm()
-            self._output.delete(self._task.name)
-        for name in reversed(files):
-            self._publish(name, files[name])
-        self._mirror_empty_versions()
-
-    def _mirror_empty_versions(self) -> None:
-        """Triton wants a version folder beside an ensemble's configuration, though it is empty."""
-        local = isinstance(self._source, Folder) and isinstance(self._output, Folder)
-        if local and basename(self._task.name) == "config.pbtxt":
-            for version in Path(self._task.source).parent.glob("[0-9]*/"):
-                if version.is_dir() and not any(version.iterdir()):
-                    Path(self._output.locate(self._task.name)).with_name(version.name).mkdir(
-                        exist_ok=True
-                    )
-
-    def _publish(self, file: str, content: Path) -> None:
-        name = join(dirname(self._task.name), file)
-        self._claim.confirm()
-        self._output.put(name, content, move=True)
-        self._written |= self._output.stamps([name])
-
-    def _commit(self, result: Result, written: dict[str, str] | None = None) -> Commit:
-        written = self._written if written is None else written
-        earlier = {**self._last.superseded, **self._last.written} if self._last else {}
-        in_output = self._task.name in written and result.status == "done"
-        result.output = self._output.locate(self._task.name) if in_output else None
-        return Commit(
-            result=result,
-            run=self._claim.record.run,
-            recipe=self._task.recipe.digest,
-            allowance=self._task.recipe.allowance,
-            read=self._read,
-            digest=self._digest,
-            written=written,
-            superseded={n: s for n, s in (earlier | self._written).items() if n not in written},
-        )
 
 
 class Reported(Setback):
@@ -224,3 +37,212 @@ class Reported(Setback):
     def __init__(self, result: Result) -> None:
         super().__init__(result.cause or Cause.INTERNAL, result.error or "")
         self.result = result
+
+
+class Workspace:
+    """What the variants of one model share on a worker: its files, samples and exact phase."""
+
+    def __init__(self, task: Task, scratch: Path) -> None:
+        self.scratch, self.source = scratch, SourceFiles(task.origin, scratch)
+        self.exact_phase = self.new_folder() if task.followers else None
+        self._samples: dict[str, tuple[list[str], str]] = {}
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def samples(self, task: Task) -> tuple[list[str], str]:
+        """The local paths of the samples that were found by convention, and their digest."""
+        if not task.samples:
+            return [], ""
+        if task.samples.stamp not in self._samples:
+            self._samples[task.samples.stamp] = task.samples.fetch(self.new_folder())
+        return self._samples[task.samples.stamp]
+
+
+class Attempt:
+    """Its two methods return the changes that finish the task's record."""
+
+    def __init__(self, task: Task, claim: Claim, space: Workspace, isolator: Isolator) -> None:
+        self._task, self._claim, self._space, self._isolator = task, claim, space, isolator
+        self._terms, self._source = task.recipe.terms, space.source
+        self._delivery = open_delivery(
+            task.output, Queue(task.state), claim, task.policy, space.scratch
+        )
+        self._samples_digest = ""
+        self._obstacles: dict[str, str] = {}
+
+    def run(self, admitted_bytes: int) -> dict[str, Any]:
+        """Do the task, or raise Setback, OSError, Outgrown or ClaimLost."""
+        try:
+            try:
+                return self._run(admitted_bytes)
+            except Setback:
+                self._source.check()  # a file that changes under its reader explains any fault
+                raise
+        except SourceChanged as error:
+            raise Setback(Cause.SOURCE_CHANGED, str(error)) from None
+        except Foreign as error:
+            self._obstacles = error.stamps
+            raise Setback(Cause.FOREIGN_OUTPUT, str(error)) from None
+        except ConfigError as error:
+            raise Setback(Cause.CONFIG, str(error)) from None
+
+    def fail(self, failure: Failure, result: Result | None = None) -> dict[str, Any]:
+        """Leave the output as `on_failure` says."""
+        if self._claim.record.holdings.pinned:
+            return {}
+        result = result or Result(source=self._task.source, status="failed")
+        result.cause, result.error, result.files = failure.cause, failure.error, []
+        policy = "keep" if failure.cause == Cause.FOREIGN_OUTPUT else self._terms.on_failure
+        if policy == "copy" and failure.cause != Cause.SOURCE_CHANGED:
+            try:
+                return self._deliver(result, self._copy_of_source(failure.cause))
+            except (OSError, Setback, SourceChanged, Foreign) as error:
+                result.error += f"; the source was not copied either: {redact(str(error))}"
+        holdings = self._delivery.withdraw() if policy == "omit" else self._delivery.keep()
+        return self._finish(result, holdings)
+
+    def _run(self, admitted_bytes: int) -> dict[str, Any]:
+        if self._claim.record.holdings.pinned:  # since the run was planned
+            return {}
+        self._fetch(admitted_bytes)
+        inputs, self._samples_digest = self._space.samples(self._task)
+        holdings, stamps = self._delivery.look()
+        last = self._claim.record.commit
+        record = self._claim.record.model_copy(update={"holdings": holdings})
+        if last and not self._task.why_again(record, stamps):
+            before = (last.digest, last.samples_digest, last.modes)
+            if before == (self._source.digest, self._samples_digest, self._source.modes):
+                self._source.check()  # it was only touched, or uploaded again
+                return {"commit": last.model_copy(update=self._stamps()), "holdings": holdings}
+        folder = self._space.new_folder()
+        result = self._optimize(folder, inputs)
+        self._source.check()
+        if result.status == "failed":
+            raise Reported(result)
+        self._copy_modes(folder, result.files)
+        above = dirname(self._task.origin.target)
+        return self._deliver(result, {join(above, file): folder / file for file in result.files})
+
+    def _fetch(self, admitted_bytes: int | None) -> None:
+        def admit(size_bytes: int) -> None:
+            if admitted_bytes and self._task.memory_bytes(size_bytes) > admitted_bytes:
+                raise Outgrown
+            if not self._source.is_local:
+                check_scratch(size_bytes, self._terms.limits)
+
+        if not self._source.digest:
+            self._source.fetch(admit)
+        admit(self._source.size_bytes)
+
+    def _optimize(self, folder: Path, found_inputs: list[str]) -> Result:
+        settings, shared = self._settings(), self._space.exact_phase
+        settings["verify"]["inputs"] += found_inputs
+        output = folder / basename(self._task.origin.target)
+        request = {"source": str(self._source.path), "output": str(output), "settings": settings}
+        versions = self._task.recipe.versions
+        reply = self._call(
+            call="optimize", versions=versions, shared=shared and str(shared), **request
+        )
+        result = Result.model_validate(reply)
+        result.source = self._task.source
+        if self._terms.is_measured and result.status == "done":
+            result.cost = self._measure(**request)
+        result.error = self._shown(result.error)
+        result.verification_reason = self._shown(result.verification_reason)
+        for report in result.passes:
+            report.error = self._shown(report.error)
+            report.warnings = [*map(self._shown, report.warnings)]
+        return result
+
+    def _shown(self, text: str | None) -> Any:
+        """A message with the source's own location in place of our download's."""
+        download = str(self._space.scratch / "in")
+        return text and redact(text.replace(download, self._task.origin.root))
+
+    def _measure(self, **request: Any) -> Cost:
+        """In a child of its own, so that a crash or a limit costs the figures and not the model."""
+        try:
+            return Cost.model_validate(self._call(call="measure", **request))
+        except Setback as setback:
+            return Cost(problem=str(setback))
+
+    def _settings(self) -> dict[str, Any]:
+        settings = self._terms.settings().model_dump(mode="json")
+        for kind in ("inputs", "libraries"):
+            settings["verify"][kind] = [self._attachment(path) for path in settings["verify"][kind]]
+        return settings
+
+    def _attachment(self, path: str) -> str:
+        attachment = self._task.recipe.attachments[path]
+        store = open_source(attachment.root)
+        if isinstance(store, Folder):
+            return store.locate(attachment.name)
+        folder = self._space.scratch / f"attached-{digest_of(path)}"
+        for name in (name for name in attachment.files if not (folder / name).exists()):
+            store.fetch(name, folder)
+        return str(folder / attachment.name)
+
+    def _call(self, **request: Any) -> Any:
+        limits, scratch = self._terms.limits, self._space.scratch
+        return self._isolator.call(request, limits, scratch, self._claim.check)
+
+    def _copy_modes(self, folder: Path, files: list[str]) -> None:
+        """Give the graph and each data file its source's mode. Plans get the strictest one."""
+        if modes := self._source.modes:
+            origin = self._task.origin
+            data = names_after([*self._source.data], basename(origin.path), files[-1])
+            by_name = dict(zip([files[-1], *data], modes, strict=True))
+            for file in files:
+                (folder / file).chmod(by_name.get(file, reduce(and_, modes)) | stat.S_IRUSR)
+
+    def _copy_of_source(self, cause: str) -> dict[str, Path]:
+        self._fetch(None)
+        request = {"source": str(self._source.path), "settings": self._settings()}
+        if problem := self._call(
+            call="try_loading", run=cause not in _TOO_COSTLY_TO_RUN, **request
+        ):
+            raise Setback(
+                Cause.BAD_MODEL, "it does not load" if cause == Cause.BAD_MODEL else problem
+            )
+        check_scratch(self._source.size_bytes, self._terms.limits)
+        return self._source.copies(self._task.origin.target)
+
+    def _deliver(self, result: Result, paths: dict[str, Path]) -> dict[str, Any]:
+        task, is_done = self._task, result.status == "done"
+        paths = self._delivery.settle_names(paths, self._source.has_file)
+        if is_done:
+            folder = dirname(task.origin.target)
+            result.output = f"{task.output.rstrip('/')}/{task.origin.target}"
+            result.files = [name.removeprefix(folder).lstrip("/") for name in paths]
+        bundle = Bundle.of(paths, "optimized" if is_done else "source", self._source.digest, result)
+        if task.is_staged:
+            holdings = self._delivery.stage(bundle)
+        else:
+            data = {f"{task.origin.root.rstrip('/')}/{name}" for name in self._source.read}
+            companions = {
+                n: origin for n, origin in task.companions.items() if origin.source not in data
+            }
+            holdings = self._delivery.publish(bundle, result, companions, task.displaces)
+        return self._finish(result, holdings, bundle.version.fingerprint)
+
+    def _stamps(self) -> dict[str, Any]:
+        samples = self._task.samples
+        return {"read": self._source.read, "samples_stamp": samples.stamp if samples else ""}
+
+    def _finish(self, result: Result, holdings: Holdings, fingerprint: str = "") -> dict[str, Any]:
+        if result.status != "done":
+            result.output, result.files = None, []
+        commit = Commit(
+            result=result,
+            run=self._claim.record.run,
+            recipe=self._task.recipe.digest,
+            allowance=self._task.recipe.allowance,
+            digest=self._source.digest,
+            modes=self._source.modes,
+            samples_digest=self._samples_digest,
+            fingerprint=fingerprint,
+            obstacles=self._obstacles,
+            **self._stamps(),
+        )
+        return {"commit": commit, "holdings": holdings}

@@ -8,13 +8,18 @@ from typing import Any
 import onnx
 
 from graphmill.engine.build import optimize_file
-from graphmill.engine.errors import ConfigError
+from graphmill.engine.errors import ConfigError, ModelError
+from graphmill.engine.model.graphs import count_operators
+from graphmill.engine.model.load import load_model
 from graphmill.engine.passes.registry import Registry
 from graphmill.engine.result import Cause, Result
+from graphmill.engine.runtime.sessions import runtime_message
+from graphmill.engine.runtime.target import Target
 from graphmill.engine.settings import Settings
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.tasks.versions import differences, versions_of
 
+_RUNTIME_DOMAINS = ("ai.onnx", "com.microsoft")
 _WARM_UP = """<ir_version: 10, opset_import: ["": 18]>
 g (float[N, 2] x) => (float[N, 2] y) <float[2] c = {1, 2}, float[2, 2] w = {1, 2, 3, 4}> {
     twice = Add(c, c)
@@ -31,7 +36,9 @@ def _optimize(request: dict[str, Any], registry: Registry) -> Any:
         needed = request.get("versions", {})
         if wrong := differences(needed, versions_of(registry), needed):
             raise ConfigError("; ".join([f"on {os.uname().nodename}, {wrong}", *registry.faults]))
-        result = optimize_file(Path(request["source"]), Path(request["output"]), settings, registry)
+        source, output = Path(request["source"]), Path(request["output"])
+        shared = Path(request["shared"]) if request.get("shared") else None
+        result = optimize_file(source, output, settings, registry, shared)
     except ConfigError as error:  # the driver accepted these settings, so this node differs
         result = Result(
             source=request["source"], status="failed", cause=Cause.CONFIG, error=str(error)
@@ -46,6 +53,27 @@ def _measure(request: dict[str, Any], _: Registry) -> Any:
     return measure_cost(Path(request["source"]), Path(request["output"]), settings).model_dump()
 
 
+def _try_loading(request: dict[str, Any], _: Registry) -> Any:
+    """Say why a source does not load, or None if it does. With `run`, onnxruntime tries it too."""
+    source, settings = Path(request["source"]), Settings.model_validate(request["settings"])
+    problem, operators = None, None
+    try:
+        operators = count_operators(load_model(source))
+    except ModelError as error:
+        problem = str(error)
+    # Only its server knows a custom operator, and onnxruntime takes some files that we refuse.
+    is_custom = any(
+        "." in name and not name.startswith(_RUNTIME_DOMAINS) for name in operators or ()
+    )
+    if not request["run"] or (is_custom and not settings.verify.libraries):
+        return problem
+    try:
+        Target.of(settings).open(source)
+    except Exception as error:  # its exceptions share no narrower base
+        return problem or f"onnxruntime does not load it: {runtime_message(error)}"
+    return None
+
+
 def _describe(_: dict[str, Any], registry: Registry) -> Any:
     return {"versions": versions_of(registry), "faults": registry.faults}
 
@@ -53,6 +81,7 @@ def _describe(_: dict[str, Any], registry: Registry) -> Any:
 CALLS = {
     "optimize": _optimize,
     "measure": _measure,
+    "try_loading": _try_loading,
     "describe": _describe,
 }
 

@@ -3,33 +3,61 @@
 import re
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
-from posixpath import dirname, join
+from posixpath import basename, dirname, join, splitext
 
 from graphmill.engine.errors import ConfigError
+from graphmill.jobs.mirror import triton
+from graphmill.jobs.mirror.companions import Companion, choose_companions
+from graphmill.jobs.mirror.places import Identity, identity, name_within
+from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.spec.job import Source
 from graphmill.jobs.spec.patterns import WILDCARD, Patterns
-from graphmill.jobs.stores import Entry, normalize, open_source
-from graphmill.jobs.stores.base import folders_above
+from graphmill.jobs.stores import Entry, Folder, normalize, open_source
+from graphmill.jobs.tasks.samples import SampleIndex, is_sample
 
 _HIDDEN = re.compile(r"(^|/)\.|\.graphmill/")
-_USUAL_DATA = re.compile(r"\.onnx[._]data(_\d+)?$")
-_OTHER_FRAMEWORKS = (".bin", ".ckpt", ".gguf", ".h5", ".msgpack", ".ot", ".pt", ".safetensors")
+_STATE = re.compile(r"(.+)\.graphmill/queue/")
+_PROGRAMS = ("node_modules", "site-packages", "__pycache__")
 
 
 class Listing:
-    """The files under a root, less hidden ones and those in `ours`, which we write ourselves."""
+    """The files under a root that may be input.
+
+    It leaves out hidden files, installed programs, whatever lies in `ours` (this job's outputs and
+    state), and the outputs of other jobs, which have their state beside them.
+    """
 
     def __init__(self, root: str, recursive: bool, ours: Sequence[str]) -> None:
-        self.store = open_source(root)
-        inside = tuple(f"{name}/" for place in ours if (name := name_within(root, place)))
+        self.root, self.store = root, open_source(root)
+        self.unreadable: dict[str, OSError] = {}
+        self.folders: set[Identity] = set()
+        """The local folders that were listed."""
+        # An output may hold the source, and then not all that is in it is ours.
+        self._ours = [place for place in ours if name_within(place, root) is None]
+        self._our_folders = {identity(place) for place in ours}
+        if isinstance(self.store, Folder):
+            self.folders.update(filter(None, [identity(root)]))
+            entries = self.store.list(
+                recursive=recursive, skip=self._skips, on_error=self.unreadable.__setitem__
+            )
+        else:
+            entries = self.store.list(recursive=recursive)
+        outputs = {match[1] for name in entries if (match := _STATE.match(name))}
+        outputs.update(name for place in ours if (name := name_within(root, place)))
+        inside = tuple(f"{name}/" for name in outputs)
         self.entries = {
             name: entry
-            for name, entry in self.store.list(recursive=recursive).items()
+            for name, entry in entries.items()
             if not name.startswith(inside) and not _HIDDEN.search(name)
         }
         self.names = sorted(self.entries)
+
+    @cached_property
+    def samples(self) -> SampleIndex:
+        return SampleIndex(self.root, self.entries)
 
     def entry(self, name: str) -> Entry | None:
         return self.entries.get(name) or self.store.stat(name)
@@ -37,6 +65,25 @@ class Listing:
     def starting_with(self, prefix: str) -> Iterator[str]:
         later = (self.names[at] for at in range(bisect_left(self.names, prefix), len(self.names)))
         return takewhile(lambda name: name.startswith(prefix), later)
+
+    def links_to_ours(self, name: str) -> bool:
+        path = f"{self.root}/{name}"
+        is_link = isinstance(self.store, Folder) and Path(path).is_symlink()
+        return is_link and any(name_within(place, path) is not None for place in self._ours)
+
+    def _skips(self, name: str) -> bool:
+        path = f"{self.root}/{name}"
+        found = identity(path)
+        if (
+            found in self._our_folders
+            or name.endswith(".graphmill")
+            or basename(name) in _PROGRAMS
+            or any(map(identity, (f"{path}.graphmill", f"{path}/pyvenv.cfg", f"{path}/conda-meta")))
+            or self.links_to_ours(name)
+        ):
+            return True
+        self.folders.update(filter(None, [found]))
+        return False
 
 
 class Found:
@@ -46,67 +93,75 @@ class Found:
         self, source: Source, ours: Sequence[str], listings: dict[tuple[str, bool], Listing]
     ) -> None:
         self.source = source
-        self.root, glob = _split(normalize(source.path))
-        recursive = "/" in glob or "**" in glob or not _is_model(glob)
+        self.root, self._glob = split_location(source.path)
+        recursive = "/" in self._glob or "**" in self._glob or not _is_model(self._glob)
         if (self.root, recursive) not in listings:
             listings[self.root, recursive] = Listing(self.root, recursive, ours)
-        self.listing = listings[self.root, recursive]
-        self._exclude = Patterns(source.exclude)
-        self._whole = not glob
-        self._names = self.listing.names
-        if glob in self.listing.entries:
-            self._names = [glob]
-        elif glob:
-            self._names = list(filter(Patterns([f"/{glob}"]).match, self._names))
-        include = Patterns(source.include or ["/"])
+        self.listing = listing = listings[self.root, recursive]
+        self._within = Patterns([f"/{self._glob}"])
+        self._include, self._exclude = Patterns(source.include or ["/"]), Patterns(source.exclude)
+        self._names = listing.names
+        if self._glob in listing.entries:
+            self._names = [self._glob]
+        elif self._glob:
+            self._names = list(filter(self._within.match, self._names))
         self.models = [
             name
             for name in self._names
-            if _is_model(name) and include.match(name) and not self._exclude.match(name)
+            if _is_model(name) and self.selects(name) and not listing.links_to_ours(name)
         ]
-        if not self.models:
+        self.unreadable = {
+            name: error
+            for name, error in listing.unreadable.items()
+            if not self._exclude.match(join(name, "model.onnx"))
+        }
+        """The folders and files that may hold models of this source, but could not be listed."""
+        if not self.models and not self.unreadable:
             missing = "://" not in self.root and not Path(self.root).exists()
             raise ConfigError(f"{source.path}: {'not found' if missing else 'no .onnx file found'}")
+
+    def selects(self, name: str) -> bool:
+        """Whether the source's patterns take a file of this name, if it exists."""
+        included = self._include.match(name) or not _is_model(name)
+        return included and self._within.match(name) and not self._exclude.match(name)
 
     def output_name(self, path: str) -> str:
         return join(self.source.into, path)
 
-    def companions(self, models: Collection[str]) -> list[str]:
-        """The other files that belong with these models.
+    def companions(self, private: Collection[str]) -> tuple[list[Companion], list[str]]:
+        """Return the chosen models' companions, and the files that are left behind.
 
-        A file belongs with the models under the nearest folder that has any, as Triton's
-        `NAME/config.pbtxt` does with `NAME/1/model.onnx`. A file or a glob brings only what it
-        matches, and what is named after a model, such as `voice.onnx.json`.
+        A file or a glob brings only what it matches and what is named after a model. `private`
+        holds the locations of files and folders that the job itself uses.
         """
-        if not self.source.companions:
-            return []
-        with_any = _folders_of([name for name in self._names if _is_model(name)])
-        with_chosen = _folders_of(models)
-        names = {
+        if self.source.companions is False:
+            return [], []
+        models, names = {name for name in self._names if _is_model(name)}, set(self._names)
+        if self._glob:
+            for model in self.models:
+                names.update(self.listing.starting_with(f"{splitext(model)[0]}."))
+        hidden = Patterns(f"/{name}" for p in private if (name := name_within(self.root, p)))
+        candidates = [
             name
-            for name in self._names
-            if next(up for up in folders_above(name) if up in with_any) in with_chosen
-        }
-        if not self._whole:
-            names.update(name for m in models for name in self.listing.starting_with(f"{m}."))
-        unwanted = _OTHER_FRAMEWORKS if self.root.startswith("hf://") else ()
-        return [
-            name
-            for name in sorted(names)
-            if not (_is_model(name) or _USUAL_DATA.search(name) or name.endswith(unwanted))
+            for name in names
+            if not (_is_model(name) or is_sample(name, models) or hidden.match(name))
             and not self._exclude.match(name)
         ]
+        more = Patterns(() if self.source.companions is True else self.source.companions)
+        taken, left = choose_companions(candidates, models, self.models, more, self._read_config)
+        return [one for one in taken if not self.listing.links_to_ours(one.path)], left
+
+    def _read_config(self, name: str) -> triton.Message:
+        with scratch_folder() as scratch:
+            try:
+                return triton.read_config(self.listing.store.fetch(name, scratch))
+            except (FileNotFoundError, PermissionError):  # copying it will report that
+                return triton.Message(list)
 
 
-def name_within(outer: str, inner: str) -> str | None:
-    """The name of one location in another: "" if they are the same, None if it is not inside."""
-    outer, inner = (p if "://" in p else str(Path(p).resolve()) for p in (outer, inner))
-    prefix = f"{outer.rstrip('/')}/"
-    return inner[len(prefix) :] if f"{inner}/".startswith(prefix) else None
-
-
-def _split(location: str) -> tuple[str, str]:
-    """The folder to list, and the glob or file name within it, if any."""
+def split_location(path: str) -> tuple[str, str]:
+    """Return the folder to list, and the glob or file name within it, if any."""
+    location = normalize(path)
     local = "://" not in location
     parts = location.split("/")
     for at, part in enumerate(parts):
@@ -120,7 +175,3 @@ def _split(location: str) -> tuple[str, str]:
 
 def _is_model(name: str) -> bool:
     return name.lower().endswith(".onnx")
-
-
-def _folders_of(names: Collection[str]) -> set[str]:
-    return {folder for name in names for folder in folders_above(name)}

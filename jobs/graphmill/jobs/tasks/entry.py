@@ -1,13 +1,14 @@
 """What a worker does with a task: claim its record, try it once, and record the outcome."""
 
 import threading
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
 
 from graphmill.engine.result import Cause
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.state.claim import Claim, ClaimLost, claimed
 from graphmill.jobs.state.queue import Failure, Queue, Record
-from graphmill.jobs.tasks.attempt import Attempt, Outgrown, Reported
+from graphmill.jobs.tasks.attempt import Attempt, Outgrown, Reported, Workspace
 from graphmill.jobs.tasks.children import ForkServer
 from graphmill.jobs.tasks.isolation import Isolator, Setback
 from graphmill.jobs.tasks.task import Task
@@ -39,20 +40,28 @@ def work(
 
     Setting `cancelled` gives the claim up, so that nothing more is published.
     """
-    task, record, refusal = assignment.task, assignment.record, assignment.refusal
-    about = {"run": assignment.run, "source": task.source}
-    attempts = record.attempts + (refusal is None)
     try:
-        with (
-            scratch_folder() as scratch,
-            claimed(Queue(task.state), record, cancelled, attempts=attempts, **about) as claim,
-        ):
-            attempt = Attempt(task, claim, scratch, Isolator(server, _may_share_a_child(task)))
-            if refusal:
-                return claim.advance(state="finished", commit=attempt.fail(refusal))
-            return _try(task, attempt, claim, assignment.admitted_bytes)
+        with scratch_folder() as scratch, _claim(assignment, cancelled) as claim:
+            space = Workspace(assignment.task, scratch)
+            # The other variants come first, while our claim shows the driver that we are alive.
+            for task in () if assignment.refusal else assignment.task.followers:
+                record = Queue(task.state).get(task.name)
+                if record.state == "queued" and not record.attempts:
+                    follower = replace(assignment, task=task, record=record)
+                    with suppress(ClaimLost), _claim(follower, cancelled) as its_claim:
+                        _try(follower, its_claim, space, server)
+            return _try(assignment, claim, space, server)
     except ClaimLost:
         return None
+
+
+def _claim(
+    assignment: Assignment, cancelled: threading.Event | None
+) -> AbstractContextManager[Claim]:
+    task, record = assignment.task, assignment.record
+    about = {"run": assignment.run, "source": task.source, "origin": task.origin}
+    attempts = record.attempts + (assignment.refusal is None)
+    return claimed(Queue(task.state), record, cancelled, attempts=attempts, **about)
 
 
 def _may_share_a_child(task: Task) -> bool:
@@ -60,15 +69,19 @@ def _may_share_a_child(task: Task) -> bool:
     return task.size_bytes <= _SMALL_BYTES and not task.recipe.terms.verify.libraries
 
 
-def _try(task: Task, attempt: Attempt, claim: Claim, admitted_bytes: int) -> Record:
-    attempts = claim.record.attempts
+def _try(assignment: Assignment, claim: Claim, space: Workspace, server: ForkServer) -> Record:
+    task, attempts = assignment.task, claim.record.attempts
+    attempt = Attempt(task, claim, space, Isolator(server, _may_share_a_child(task)))
+    if assignment.refusal:
+        return claim.advance(state="finished", **attempt.fail(assignment.refusal))
     try:
-        commit = attempt.run(admitted_bytes)
+        outcome = attempt.run(assignment.admitted_bytes)
     except Outgrown:
-        return claim.advance(state="queued", attempts=attempts - 1, size_bytes=attempt.size_bytes)
+        size_bytes = space.source.size_bytes
+        return claim.advance(state="queued", attempts=attempts - 1, size_bytes=size_bytes)
     except (Setback, OSError) as error:
         failure = error.failure if isinstance(error, Setback) else Failure.of_storage(error)
         if failure.cause in _WORTH_REPEATING and attempts < task.recipe.terms.limits.attempts:
             return claim.advance(state="queued", setback=failure)
-        commit = attempt.fail(failure, error.result if isinstance(error, Reported) else None)
-    return claim.advance(state="finished", commit=commit)
+        outcome = attempt.fail(failure, error.result if isinstance(error, Reported) else None)
+    return claim.advance(state="finished", **outcome)

@@ -1,11 +1,14 @@
-"""One file's work, as the driver hands it to a worker, and when it need not be done again."""
+"""One model's work, as the driver hands it to a worker, and when it need not be done again."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from graphmill.engine.result import Cause
+from graphmill.jobs.mirror.publish import Policy
 from graphmill.jobs.spec.job import Terms
-from graphmill.jobs.state.queue import Commit
+from graphmill.jobs.state.history import Origin
+from graphmill.jobs.state.queue import Commit, Record
+from graphmill.jobs.tasks.samples import Samples
 
 PASSING_CAUSES = frozenset(
     {
@@ -34,11 +37,13 @@ class Attachment:
 
 @dataclass(frozen=True)
 class Recipe:
-    """What many tasks share: all that decides a result, but for the model."""
+    """What many tasks share: everything that decides a result, except the model and its samples."""
 
     terms: Terms
     digest: str
+    """The cache key."""
     allowance: str
+    """A digest of the limits and of `on_failure`, which matter only after a failure."""
     attachments: Mapping[str, Attachment]
     versions: Mapping[str, str] = field(default_factory=dict)
     """Those that a worker must have."""
@@ -47,41 +52,86 @@ class Recipe:
 @dataclass(frozen=True)
 class Task:
     name: str
-    """The file's name in the output."""
-    root: str
-    path: str
-    """The file's name in the source at `root`."""
+    """The name of its record: the name in the output, after `VARIANT:` for a variant's output."""
+    origin: Origin
     size_bytes: int
     recipe: Recipe
     output: str
     state: str
-    companion: bool = False
+    samples: Samples | None = None
+    force: bool = False
+    adopt: bool = False
+    companions: Mapping[str, Origin] = field(default_factory=dict)
+    """The changed companions to publish with the model, by the names of their records."""
+    is_staged: bool = False
+    """Leave the result in the state, for the driver to publish with the model's neighbours."""
+    displaces: tuple[str, ...] = ()
+    """Records whose files are in the way, because a file has become a folder or the reverse."""
+    followers: tuple["Task", ...] = ()
+    """The model's other variants, which this task's worker does first, from one download."""
 
     @property
     def source(self) -> str:
-        return f"{self.root.rstrip('/')}/{self.path}"
+        return self.origin.source
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.recipe.terms.history, self.adopt, self.recipe.terms.load_time)
 
     def memory_bytes(self, size_bytes: int) -> int:
         """What to ask of Ray. Estimates are rounded, for Ray reuses a worker among equal asks."""
-        estimate = _BASE_BYTES + (0 if self.companion else _COPIES * size_bytes)
+        estimate = _BASE_BYTES + _COPIES * size_bytes
         step = max(_BASE_BYTES, 1 << (estimate.bit_length() - 4))
         rounded = -(-estimate // step) * step
         return min(rounded, self.recipe.terms.limits.memory or rounded)
 
-    def why_again(self, commit: Commit | None, output_stamps: Mapping[str, str]) -> str | None:
-        """Why `commit` no longer stands even if the source is the same, or None if it does."""
+    def why_again(self, record: Record, output_stamps: Mapping[str, str]) -> str | None:
+        """Why the record's result no longer stands even if the source is the same, or None."""
+        commit, holdings = record.commit, record.holdings
         if commit is None:
             return "new"
+        if self.force:
+            return "forced"
         if commit.recipe != self.recipe.digest:
             return "settings or versions changed" if commit.recipe else "retry requested"
-        if commit.result.cause in PASSING_CAUSES:
-            return f"failed last time ({commit.result.cause})"
+        if holdings.writing:
+            return "left unfinished"
         if commit.result.status == "failed":
-            if commit.allowance != self.recipe.allowance:
-                return "failed under other limits"
-            if self.recipe.terms.on_failure != "copy":  # failing again would mend nothing
+            if reason := self._why_try_again(commit, output_stamps):
+                return reason
+            if not commit.fingerprint:  # no copy was published, so failing again mends nothing
                 return None
-        for name, stamp in commit.written.items():
-            if output_stamps.get(name) != stamp:
+        if holdings.staged and holdings.staged.fingerprint == commit.fingerprint:
+            return None
+        if (
+            holdings.staged
+            or not holdings.current
+            or holdings.current.fingerprint != commit.fingerprint
+        ):
+            return "another version is in the output"
+        for name, file in holdings.files.items():
+            if output_stamps.get(name) != file.stamp:
                 return "output changed" if name in output_stamps else "output missing"
         return None
+
+    def _why_try_again(self, commit: Commit, output_stamps: Mapping[str, str]) -> str | None:
+        cause = commit.result.cause
+        moved = any(output_stamps.get(name) != stamp for name, stamp in commit.obstacles.items())
+        cleared = cause == Cause.FOREIGN_OUTPUT and (self.adopt or moved or not commit.obstacles)
+        if cause in PASSING_CAUSES or cleared:
+            return f"failed last time ({cause})"
+        return "failed under other limits" if commit.allowance != self.recipe.allowance else None
+
+
+def group_variants(tasks: Iterable[Task]) -> list[Task]:
+    """Make the variants of a model that can run on the same node followers of the last of them."""
+    groups: dict[str, list[Task]] = {}
+    for task in tasks:
+        terms = task.recipe.terms
+        place = (task.source, terms.threads, terms.limits.memory, terms.resources, terms.labels)
+        groups.setdefault(repr(place), []).append(task)
+    return [
+        task
+        for *followers, leader in groups.values()
+        for task in (replace(leader, followers=tuple(followers)), *followers)
+    ]

@@ -1,46 +1,71 @@
-"""Removing files and records that no longer serve. Only what we wrote is touched."""
+"""A run's last step: removing the files and records that no longer serve."""
 
-import time
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Collection
+from posixpath import dirname
 
-from graphmill.jobs.state.queue import Record
-from graphmill.jobs.stores import Folder
+from graphmill.jobs.mirror import prune
+from graphmill.jobs.mirror.content import Archive
+from graphmill.jobs.scratch import scratch_folder
+from graphmill.jobs.state.history import Origin
+from graphmill.jobs.stores import Folder, ModelRegistry, open_output
+from graphmill.jobs.stores.base import folders_above
 from graphmill.jobs.tasks.plan import Plan
 
-_DEAD_CLAIM_S = 86400  # nobody takes over a claim on a source that is gone
 
+class Leftovers:
+    """The job's records that it no longer wants. Finding them writes nothing."""
 
-def tidy(plan: Plan, unwanted: Iterable[Record]) -> None:
-    """Remove the `unwanted` records with their files, and files that new results have replaced.
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        unwanted = plan.orphans()
+        self.orphans = {name: why for name, why in unwanted.items() if self._has_files(name)}
+        """Those that have files in an output, each with the reason why it is an orphan."""
+        stale = {name for name, task in plan.models.items() if plan.is_stale(task)}
+        self.needed = prune.still_needed(plan.survey, plan.records, unwanted, stale)
+        """Those that pruning leaves for now, each with the reason."""
+        self._empty = unwanted.keys() - self.orphans.keys()
 
-    Replaced files stay until now, so that a server still loading the old model finds its data.
-    """
-    long_ago = time.time() - _DEAD_CLAIM_S
-    leaving = {r.name: r for r in unwanted if r.state != "running" or r.updated_at < long_ago}
-    staying = [record for name, record in plan.records.items() if name not in leaving]
-    in_use = {name for record in staying if record.commit for name in record.commit.written}
+    def remove(self, with_orphans: bool, stop: threading.Event) -> None:
+        """Remove empty records, replaced files, and companions whose models have all gone."""
+        plan = self._plan
+        leaving = {*self._empty, *(self.orphans if with_orphans else ())} - self.needed.keys()
+        leaving.update(self._lonely(leaving))
+        with scratch_folder() as scratch:
+            staying = prune.tidy(
+                plan.queue, plan.records, leaving, self._output, scratch, stop.wait
+            )
+        Archive(plan.queue).collect(staying)
+        for location, stamps in plan.output_stamps.items():
+            if isinstance(store := open_output(location), Folder):
+                prune.remove_drafts(store, stamps, plan.queue)
 
-    def remove(files: Mapping[str, str], first: str) -> None:
-        stamps = plan.output.stamps(files)
-        if stamps.get(first, files.get(first)) != files.get(first):
-            return  # someone has changed the model, which may still need the rest
-        for name in sorted(files, key=lambda name: name != first):  # never a model without its data
-            if name not in in_use and stamps.get(name) == files[name]:
-                plan.output.delete(name)
+    def _has_files(self, name: str) -> bool:
+        record = self._plan.records[name]
+        output = open_output(self._plan.location_of(record.origin))
+        return not isinstance(output, ModelRegistry) and bool(
+            output.stamps(record.holdings.names())
+        )
 
-    def drop(record: Record) -> None:
-        if plan.queue.is_latest(record):
-            if record.commit:
-                remove(record.commit.superseded | record.commit.written, record.name)
-            plan.queue.forget(record)
+    def _output(self, origin: Origin) -> str | None:
+        survey = self._plan.survey
+        is_ours = origin.output in survey.outputs or (origin.variant and origin.job == survey.job)
+        return self._plan.location_of(origin) if is_ours else None
 
-    def trim(record: Record) -> None:
-        if record.commit and plan.queue.is_latest(record):
-            remove(record.commit.superseded, record.name)
-            plan.queue.advance(record, commit=record.commit.model_copy(update={"superseded": {}}))
-
-    plan.output.each(drop, leaving.values())
-    finished = (record for record in staying if record.state == "finished")
-    plan.output.each(trim, [r for r in finished if r.commit and r.commit.superseded])
-    if isinstance(plan.output, Folder):
-        plan.output.remove_partial(plan.output_stamps)
+    def _lonely(self, leaving: Collection[str]) -> list[str]:
+        """A server would stumble on a configuration without its model."""
+        plan, served = self._plan, set[object]()
+        for name, record in plan.records.items():
+            is_served = record.holdings.names() or record.state in ("queued", "running")
+            if not record.companion and name not in leaving and is_served:
+                served |= {name}
+                if name not in plan.models:  # it may be served with any file above it
+                    served |= {
+                        (record.origin.output, up) for up in folders_above(record.origin.target)
+                    }
+        return [
+            name
+            for name, file in plan.companions.items()
+            if name in plan.records and served.isdisjoint(file.owners)
+            if (file.origin.output, dirname(file.origin.target)) not in served
+        ]

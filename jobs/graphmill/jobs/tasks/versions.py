@@ -7,6 +7,8 @@ from functools import cache
 from importlib import metadata
 from typing import TYPE_CHECKING
 
+from graphmill.engine.settings import Settings, stage_names
+
 if TYPE_CHECKING:
     from graphmill.engine.passes.registry import Registry
 
@@ -18,10 +20,22 @@ def versions_of(registry: Registry) -> dict[str, str]:
     return _installed() | {f"plugin {name}": v for name, v in _outside(registry).items()}
 
 
-def versions_needed(registry: Registry, passes: Iterable[str]) -> dict[str, str]:
-    """Those that a worker must share, or its result would not be what the job's key says."""
-    used = {registry.passes[name].plugin for name in passes}
-    used |= {p.name for p in registry.plugins.values() if p.shape_rules or p.sharding_rules}
+def plugins_used(registry: Registry, settings: Settings) -> set[str]:
+    """The plugins that can change a result under these settings."""
+    names = {name for stage in settings.chain for name in stage_names(stage)} - {*settings.skip}
+    steps = [registry.find(name) for name in names]
+    used = {step.plugin for step in steps} | {
+        registry.gates[name].plugin for name in settings.gates
+    }
+    used |= {p.name for p in registry.plugins.values() if p.shape_rules or p.operator_facts}
+    if any(step.phase == "plan" for step in steps):
+        used |= {p.name for p in registry.plugins.values() if p.sharding_rules}
+    return used
+
+
+def versions_needed(registry: Registry, settings: Settings) -> dict[str, str]:
+    """Those that a worker must share, or its result would not be what the cache key says."""
+    used = plugins_used(registry, settings)
     needed = {f"plugin {name}": v for name, v in _outside(registry).items() if name in used}
     return {"graphmill": _installed()["graphmill"], **needed}
 

@@ -1,0 +1,66 @@
+"""`graphmill history`."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from graphmill.jobs.cli.flags import json_flag, queue_arguments
+from graphmill.jobs.wording import print_json, size_text
+
+if TYPE_CHECKING:
+    from graphmill.jobs.state.history import Version
+    from graphmill.jobs.state.queue import Record
+
+
+@click.command("history")
+@queue_arguments
+@json_flag
+def command(target: str, patterns: tuple[str, ...], state: str | None, as_json: bool) -> None:
+    """List the version that the output holds of each model, and the earlier ones that are kept."""
+    from graphmill.jobs.cli.progress import print_table
+    from graphmill.jobs.service.history import History
+
+    models: list[dict[str, Any]] = [
+        {"name": record.name, "pinned": record.holdings.pinned, "versions": _versions(record)}
+        for record in History(target, state).select(patterns)
+    ]
+    if as_json:
+        print_json(models)
+        return
+    headings = ("model", "version", "published (UTC)", "kind", "size", "verification", "")
+    print_table(
+        headings, (_row(model, version) for model in models for version in model["versions"])
+    )
+
+
+def _versions(record: Record) -> list[dict[str, Any]]:
+    by_number = {version.number: version for version in reversed([*record.holdings.versions()])}
+    return [_describe(by_number[number], record) for number in sorted(by_number, reverse=True)]
+
+
+def _describe(version: Version, record: Record) -> dict[str, Any]:
+    result = version.result if version.kind == "optimized" else None
+    size_bytes = sum(file.size_bytes for file in version.files.values())
+    return {
+        **version.model_dump(include={"number", "kind", "published_at"}),
+        "current": version is record.holdings.current,
+        "size_bytes": size_bytes or (result and result.bytes_after),
+        "verification": result and result.verification,
+        "files": [*version.files],
+    }
+
+
+def _row(model: dict[str, Any], version: dict[str, Any]) -> tuple[str, ...]:
+    published = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(version["published_at"]))
+    return (
+        model["name"],
+        str(version["number"]),
+        published if version["published_at"] else "",
+        version["kind"],
+        size_text(version["size_bytes"] or 0),
+        version["verification"] or "",
+        ("current, pinned" if model["pinned"] else "current") if version["current"] else "",
+    )

@@ -1,0 +1,111 @@
+"""Files on their way to an output, and the archive that keeps earlier ones."""
+
+import hashlib
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphmill.engine.result import Result
+from graphmill.jobs.state.history import File, Kind, Version
+from graphmill.jobs.state.queue import Queue, Record
+from graphmill.jobs.stores import Folder, Readable, Store
+
+
+def content_digest(files: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:32]
+
+
+def describe(path: Path) -> File:
+    status = path.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    return File(digest=content_digest([path]), size_bytes=status.st_size, mode=mode)
+
+
+def fetch_apart(store: Readable, name: str, scratch: Path) -> Path:
+    """Fetch a file into a folder of its own, where no other file can have its name."""
+    return store.fetch(name, Path(tempfile.mkdtemp(dir=scratch)))
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A version that is ready to be published, with a local file for each of its names."""
+
+    version: Version
+    paths: Mapping[str, Path]
+
+    @classmethod
+    def of(
+        cls, paths: Mapping[str, Path], kind: Kind, source_digest: str, result: Result | None = None
+    ) -> "Bundle":
+        """The graph comes last in `paths`."""
+        files = {name: describe(path) for name, path in paths.items()}
+        # The passes' reports can be large, and a record holds several versions.
+        brief = result and result.model_copy(update={"passes": []})
+        return cls(
+            Version(kind=kind, files=files, source_digest=source_digest, result=brief), paths
+        )
+
+
+class Archive:
+    """The files of earlier and staged versions, kept in the state under their digests.
+
+    A record names a digest before its file is added, so `collect` never takes one that is in use.
+    """
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue, self._store = queue, queue.store
+
+    def keep(self, output: Store, name: str, file: File, is_leaving: bool) -> None:
+        """Copy a file of an output, unless the archive has it."""
+        if self._store.stat(_blob(file)):
+            return
+        if isinstance(output, Folder) and not is_leaving:  # a hard link would share later edits
+            self._store.put(_blob(file), output.root / name)
+        else:
+            self._store.copy_from(output, name, _blob(file))
+
+    def add(self, bundle: Bundle) -> None:
+        for name, file in bundle.version.files.items():
+            self._store.put(_blob(file), bundle.paths[name])
+
+    def bundle(self, version: Version, scratch: Path) -> Bundle:
+        """Fetch a version's files, or raise OSError if one is missing or damaged."""
+        paths = {}
+        for name, file in version.files.items():
+            if not self._store.stat(_blob(file)):
+                raise OSError(f"{name}: its copy {self._store.locate(_blob(file))} is missing")
+            paths[name] = private_copy(fetch_apart(self._store, _blob(file), scratch), scratch)
+            if content_digest([paths[name]]) != file.digest:
+                raise OSError(f"{name}: its copy {self._store.locate(_blob(file))} is damaged")
+            if file.mode is not None:
+                paths[name].chmod(file.mode)
+        return Bundle(version, paths)
+
+    def collect(self, known: Iterable[Record]) -> None:
+        """Remove the files that no record names. `known` spares most runs reading the records."""
+        unused = set(self._store.list("history")) - _blobs_of(known)
+        if unused := {name for name in unused if "/." not in name}:
+            self._store.each(self._store.delete, unused - _blobs_of(self._queue.records().values()))
+
+
+def private_copy(path: Path, scratch: Path) -> Path:
+    """Return a file in `scratch` with this content and mode, which may be moved or changed."""
+    if path.is_relative_to(scratch):
+        return path
+    scratch.mkdir(exist_ok=True)
+    return Path(shutil.copy(path, Path(tempfile.mkdtemp(dir=scratch), path.name)))
+
+
+def _blob(file: File) -> str:
+    return f"history/{file.digest}"
+
+
+def _blobs_of(records: Iterable[Record]) -> set[str]:
+    return {f"history/{digest}" for record in records for digest in record.holdings.archived()}

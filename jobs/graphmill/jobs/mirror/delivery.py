@@ -1,0 +1,151 @@
+"""What a worker may do to the output for the one model that it has claimed."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from graphmill.engine.result import Result
+from graphmill.jobs.mirror.content import Bundle
+from graphmill.jobs.mirror.ownership import Foreign
+from graphmill.jobs.mirror.publish import Change, Mirror, Policy, SharedClaim
+from graphmill.jobs.mirror.rollback import undo_interrupted
+from graphmill.jobs.mirror.source import fetch_companion
+from graphmill.jobs.state.claim import Claim
+from graphmill.jobs.state.history import File, Holdings, Origin
+from graphmill.jobs.state.queue import Commit, Queue
+from graphmill.jobs.stores import ModelRegistry, open_output
+
+
+class Delivery:
+    """Delivers to a folder or a bucket. The methods return the holdings to commit."""
+
+    def __init__(self, mirror: Mirror, claim: Claim, policy: Policy) -> None:
+        self._mirror, self._claim, self._policy = mirror, claim, policy
+
+    def look(self) -> tuple[Holdings, dict[str, str]]:
+        """Return the holdings with the stamps that unchanged files have now, and all stamps.
+
+        Raises Foreign if someone has changed the graph, which spares optimizing it in vain.
+        """
+        record = self._claim.record
+        holdings, seen = record.holdings, self._mirror.ownership.inspect(record)
+        if not self._policy.adopt and record.origin.target in holdings.files:
+            self._mirror.ownership.check(record, seen, {record.origin.target: File(digest="new")})
+        if holdings.current:
+            files = {
+                name: file.model_copy(update={"stamp": seen[name].file.stamp})
+                if name in seen and seen[name].file.digest == file.digest
+                else file
+                for name, file in holdings.files.items()
+            }
+            holdings = holdings.replace(
+                current=holdings.current.model_copy(update={"files": files})
+            )
+        return holdings, {name: found.file.stamp for name, found in seen.items()}
+
+    def settle_names(
+        self, paths: dict[str, Path], in_source: Callable[[str], bool]
+    ) -> dict[str, Path]:
+        return self._mirror.settle_data_names(self._claim.record, paths, in_source)
+
+    def publish(
+        self,
+        bundle: Bundle,
+        result: Result,
+        companions: Mapping[str, Origin],
+        displaced: Iterable[str],
+    ) -> Holdings:
+        change = Change(self._claim, bundle, self._policy)
+        return publish_unit(self._mirror, [change], companions, self._policy.adopt, displaced)[0]
+
+    def stage(self, bundle: Bundle) -> Holdings:
+        """Raises Foreign now, so that a model that cannot go out holds the others back."""
+        if not self._policy.adopt:
+            record, ownership = self._claim.record, self._mirror.ownership
+            ownership.check(record, ownership.inspect(record, bundle.paths), bundle.version.files)
+        return self._mirror.stage(self._claim, bundle)
+
+    def withdraw(self) -> Holdings:
+        return self._mirror.withdraw(self._claim, self._policy).replace(staged=None)
+
+    def keep(self) -> Holdings:
+        if self._claim.record.holdings.writing:
+            with suppress(OSError, Foreign):  # then the next run tries again
+                return undo_interrupted(self._mirror, self._claim, self._policy)
+        return self._claim.record.holdings.replace(staged=None)
+
+
+class Registration:
+    """Delivers to a model registry, which only ever gains versions and keeps its own history."""
+
+    def __init__(self, registry: ModelRegistry, claim: Claim, scratch: Path) -> None:
+        self._registry, self._claim, self._scratch = registry, claim, scratch
+
+    def look(self) -> tuple[Holdings, dict[str, str]]:
+        holdings = self._claim.record.holdings
+        return holdings, self._registry.stamps(holdings.files)
+
+    def settle_names(self, paths: dict[str, Path], _: Callable[[str], bool]) -> dict[str, Path]:
+        return paths
+
+    def publish(
+        self, bundle: Bundle, result: Result, companions: Mapping[str, Origin], _: Iterable[str]
+    ) -> Holdings:
+        paths = dict(bundle.paths)
+        for origin in companions.values():
+            paths |= fetch_companion(origin, self._scratch)[0].paths
+        self._claim.confirm()
+        self._registry.register(self._claim.record.origin.target, paths, result)
+        stamps = self._registry.stamps(bundle.paths)
+        files = {
+            name: file.model_copy(update={"stamp": stamps.get(name, "")})
+            for name, file in bundle.version.files.items()
+        }
+        return Holdings(current=bundle.version.model_copy(update={"files": files, "number": 1}))
+
+    def stage(self, bundle: Bundle) -> Holdings:
+        raise AssertionError("a registry's versions share no files, so none waits for another")
+
+    def keep(self) -> Holdings:
+        return self._claim.record.holdings
+
+    withdraw = keep
+
+
+def open_delivery(
+    output: str, queue: Queue, claim: Claim, policy: Policy, scratch: Path
+) -> Delivery | Registration:
+    if isinstance(place := open_output(output), ModelRegistry):
+        return Registration(place, claim, scratch)
+    return Delivery(Mirror(output, queue, scratch), claim, policy)
+
+
+def publish_unit(
+    mirror: Mirror,
+    models: list[Change],
+    companions: Mapping[str, Origin],
+    adopt: bool = False,
+    displaced: Iterable[str] = (),
+    only_if_unchanged: bool = False,
+) -> list[Holdings]:
+    """Publish models together with companions from the source, and commit the companions' records.
+
+    `only_if_unchanged` passes over the companions whose content is not what was published last.
+    """
+    changes, commits = [], []
+    for name, origin in companions.items():
+        record = mirror.queue.get(name)
+        bundle, read = fetch_companion(origin, mirror.new_folder())
+        last = record.holdings.current
+        if only_if_unchanged and not (last and last.fingerprint == bundle.version.fingerprint):
+            continue
+        about = {"origin": origin, "source": origin.source, "companion": True, "state": "finished"}
+        changes.append(
+            Change(SharedClaim(mirror.queue, record, **about), bundle, Policy(adopt=adopt))
+        )
+        result = Result(source=origin.source, status="done")
+        commits.append(Commit(result=result, run="", recipe="copy", allowance="", read=read))
+    held = mirror.publish(models, changes, displaced)
+    for change, commit, holdings in zip(changes, commits, held[len(models) :], strict=True):
+        change.claim.advance(commit=commit, holdings=holdings)
+    return held[: len(models)]

@@ -1,0 +1,114 @@
+"""Telling our files in an output from other people's.
+
+A file is ours if a record has its stamp or its digest. Where no record knows its name, as after
+the state was lost, it is ours if it bears the mark that we store with each file we write.
+"""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from graphmill.jobs.mirror.content import describe, fetch_apart
+from graphmill.jobs.state.history import File
+from graphmill.jobs.state.queue import Queue, Record
+from graphmill.jobs.state.stored import digest_of
+from graphmill.jobs.stores import Folder, Store
+from graphmill.jobs.stores.base import folders_above
+
+
+class Foreign(Exception):
+    """The output holds files that we may not replace."""
+
+    def __init__(self, stamps: Mapping[str, str], reason: str) -> None:
+        super().__init__(reason)
+        self.stamps = dict(stamps)
+
+
+class Seen(NamedTuple):
+    """A file that the output holds."""
+
+    file: File
+    ours: bool
+
+
+class Ownership:
+    def __init__(self, output: Store, queue: Queue, scratch: Path) -> None:
+        self._output, self._queue, self._scratch = output, queue, scratch
+
+    def mark(self, record: Record, file: File) -> str:
+        """The mark that says which state and record wrote this content."""
+        return digest_of(self._queue.store.location, record.origin.target, file.digest)
+
+    def inspect(self, record: Record, names: Iterable[str] = ()) -> dict[str, Seen]:
+        """Look at the record's files and at `names`. Those that do not exist are left out."""
+        holdings, seen = record.holdings, {}
+        for name in sorted({*holdings.names(), *names}):
+            if not (entry := self._output.stat(name)):
+                continue
+            known = [*filter(None, (holdings.files.get(name), holdings.superseded.get(name)))]
+            same = next((file for file in known if file.stamp == entry.stamp), None)
+            file = same if same and same.digest else self._read(name, entry.stamp)
+            digests = {file.digest for file in known} | set(holdings.writing.get(name, ()))
+            if digests:
+                ours = same is not None or file.digest in digests
+            else:
+                ours = self._output.mark(name) == self.mark(record, file)
+            seen[name] = Seen(file, ours)
+        return seen
+
+    def check(self, record: Record, seen: Mapping[str, Seen], new: Mapping[str, File]) -> None:
+        """Raise Foreign unless each of the `new` files is absent, ours, or there already."""
+        strangers = {
+            name: seen[name].file.stamp
+            for name, file in new.items()
+            if name in seen and not seen[name].ours and seen[name].file.digest != file.digest
+        }
+        if strangers:
+            name = [*strangers][-1]
+            known = name in record.holdings.files
+            what = "was changed after Graphmill wrote it" if known else "is not this job's file"
+            remedy = "--adopt replaces it and keeps a copy in the history"
+            raise Foreign(strangers, f"{self._output.locate(name)} {what}; {remedy}")
+
+    def check_room(self, name: str, removable: Iterable[str]) -> None:
+        """Raise Foreign if a folder stands where the file `name` goes, or a file above it."""
+        if not isinstance(self._output, Folder) or (self._output.root / name).is_file():
+            return
+        path, ours = self._output.root / name, set(removable)
+        blocking = [up for up in folders_above(name) if up and self._output.stat(up)]
+        if path.is_dir():
+            blocking += self._output.list(name)
+        elif os.path.lexists(path):
+            blocking.append(name)
+        if strangers := [other for other in blocking if other not in ours]:
+            where = self._output.locate(strangers[0])
+            raise Foreign({}, f"{where} is in the way of {name}; move it elsewhere")
+
+    def reserve(self, record: Record, name: str) -> bool:
+        """Whether this model may use a data file's name that its neighbours could want too."""
+        if name in record.holdings.names():
+            return True
+        if seen := self.inspect(record, [name]).get(name):
+            return seen.ours
+        store, key = self._queue.store, f"names/{digest_of(record.origin.output, name)}"
+        if store.create(key, record.name.encode()):
+            return True
+        with suppress(FileNotFoundError):
+            holder = self._queue.get(store.read(key).decode())
+            staged = holder.holdings.staged.files if holder.holdings.staged else {}
+            if holder.name == record.name:
+                return True
+            if holder.state == "running" or name in (*holder.holdings.names(), *staged):
+                return False
+            store.delete(key)
+        return store.create(key, record.name.encode())
+
+    def _read(self, name: str, stamp: str) -> File:
+        path = fetch_apart(self._output, name, self._scratch)
+        file = describe(path)
+        if not isinstance(self._output, Folder):
+            path.unlink()
+            return file.model_copy(update={"stamp": stamp, "mode": None})
+        return file.model_copy(update={"stamp": stamp})

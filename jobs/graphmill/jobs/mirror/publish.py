@@ -1,0 +1,361 @@
+"""Publishing models and their companions as one step, which a crash may interrupt anywhere."""
+
+import tempfile
+import time
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from posixpath import basename, dirname, join
+from typing import Any
+
+from graphmill.engine.model.external import content_name, data_files, load_time_s, relocate
+from graphmill.jobs.mirror.content import Archive, Bundle, describe
+from graphmill.jobs.mirror.ownership import Ownership, Seen
+from graphmill.jobs.state.claim import Claim
+from graphmill.jobs.state.history import File, Holdings, Version
+from graphmill.jobs.state.queue import Queue, Record
+from graphmill.jobs.stores import Folder, open_store
+
+_CONFIRM_EVERY_S = 1.0
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What the job or the command allows a publication to do."""
+
+    history: int = 0
+    """How many earlier versions to keep."""
+    adopt: bool = False
+    load_time_s: float | None = None
+
+
+@dataclass
+class Change:
+    """One record's part in a publication."""
+
+    claim: Claim
+    bundle: Bundle | None
+    """None keeps a model as it is while its companions change, and removes a companion."""
+    policy: Policy = Policy()
+    seen: dict[str, Seen] = field(default_factory=dict, init=False)
+    interim: dict[str, Path] = field(default_factory=dict, init=False)
+    """The content-named data and then the graph that readers use while the data is replaced."""
+    deferred: list[str] = field(default_factory=list, init=False)
+    """The files that those stand in for."""
+    written: dict[str, File] = field(default_factory=dict, init=False)
+
+    @property
+    def record(self) -> Record:
+        return self.claim.record
+
+    @property
+    def files(self) -> dict[str, File]:
+        return self.bundle.version.files if self.bundle else {}
+
+    def differing(self) -> list[str]:
+        """The new files that the output does not hold yet."""
+
+        def is_there(name: str, new: File) -> bool:
+            old = self.seen[name].file if name in self.seen else None
+            return old is not None and old.digest == new.digest and old.mode in (None, new.mode)
+
+        return [name for name, file in self.files.items() if not is_there(name, file)]
+
+
+class SharedClaim(Claim):
+    """A companion's record, which the workers of all its models may update with the same file."""
+
+    def __init__(self, queue: Queue, record: Record, **changes: Any) -> None:
+        super().__init__(queue, record.model_copy(update=changes), None)
+        self._changes = changes
+
+    def advance(self, **changes: Any) -> Record:
+        record = self.record
+        while not (stored := self._queue.advance(record, **{**self._changes, **changes})):
+            record = self._queue.get(record.name)
+        self.record = stored
+        return stored
+
+    def confirm(self) -> None:
+        """Never lost: the claims on the models guard the publication."""
+
+
+class Mirror:
+    """One output. `scratch` is a private folder; a bundle's files in it are moved away."""
+
+    def __init__(self, output: str, queue: Queue, scratch: Path) -> None:
+        self.store, self.queue, self.scratch = open_store(output), queue, scratch
+        self.ownership = Ownership(self.store, queue, scratch)
+        self.archive = Archive(queue)
+        self._claims: Sequence[Claim] = ()
+        self._confirmed_at = 0.0
+
+    def publish(
+        self, models: Sequence[Change], companions: Sequence[Change], displaced: Iterable[str] = ()
+    ) -> list[Holdings]:
+        """Write the changes, and return the holdings to commit for the models, then the companions.
+
+        `displaced` names records whose source has made way for these files, as when a file has
+        become a folder. Raises Foreign before anything is written, ClaimLost, or OSError.
+        """
+        changes = [*models, *companions]
+        for change in changes:
+            change.seen = self.ownership.inspect(change.record, change.files)
+            if not change.policy.adopt:
+                self.ownership.check(change.record, change.seen, change.files)
+        leaving = [self.queue.get(name) for name in displaced]
+        in_the_way = self._find_room(changes, leaving)
+        beside_changes = any(c.differing() or (c.seen and not c.bundle) for c in companions)
+        replacing = {name for change in changes for name in change.differing()}
+        for change in models:
+            self._prepare_interim(change)
+            replaced = bool(change.bundle) and {*change.files} != {*change.record.holdings.files}
+            retire = beside_changes or replaced or bool(change.differing())
+            self._announce(change, retire, replacing)
+        for change in companions:
+            self._announce(change, False, replacing)
+        self._claims, self._confirmed_at = [change.claim for change in models], time.monotonic()
+        for name in in_the_way:
+            self.store.delete(name)
+        self._write(models, companions)
+        return [self._holdings_after(change) for change in changes]
+
+    def stage(self, claim: Claim, bundle: Bundle) -> Holdings:
+        """Keep a result in the state, to be published later with its neighbours."""
+        holdings = claim.advance(
+            holdings=claim.record.holdings.replace(staged=bundle.version)
+        ).holdings
+        self.archive.add(bundle)
+        return holdings
+
+    def withdraw(self, claim: Claim, policy: Policy) -> Holdings:
+        """Take a model out of the output and into its history, unless someone has changed it."""
+        change = Change(claim, None, Policy(history=policy.history))
+        change.seen = self.ownership.inspect(claim.record)
+        self._announce(change, True, change.seen)
+        claim.confirm()
+        if not self.remove(claim.record):
+            return claim.record.holdings
+        return Holdings(history=claim.record.holdings.history)
+
+    def remove(self, record: Record, spare: Iterable[str] = ()) -> bool:
+        """Remove a record's files, except those in `spare` and those that someone has changed.
+
+        Returns False, and removes nothing, if that is the graph, which may need the other files.
+        """
+        seen, graph = self.ownership.inspect(record), record.origin.target
+        if graph in seen and not seen[graph].ours:
+            return False
+        for name in sorted(seen.keys() - {*spare}, key=lambda name: name != graph):
+            if seen[name].ours:
+                self.store.delete(name)
+        return True
+
+    def settle_data_names(
+        self, record: Record, paths: Mapping[str, Path], in_source: Callable[[str], bool]
+    ) -> dict[str, Path]:
+        """Name by its content any data file whose name another model has, or may want.
+
+        Models can share a data file in their source, but their results cannot. `in_source` says
+        whether the source has a file of some name beside the model.
+        """
+        graph = record.origin.target
+        folder, renamed = dirname(graph), {}
+        for data in data_files(paths[graph]) if len(paths) > 1 else ():
+            namesake = "".join(data.partition(".onnx")[:2])
+            if namesake == basename(graph) or (name := join(folder, data)) not in paths:
+                continue
+            is_anothers = namesake != data and in_source(namesake)
+            if is_anothers or not self.ownership.reserve(record, name):
+                renamed[data] = content_name(basename(graph), paths[name])
+        if not renamed:
+            return dict(paths)
+        names = {join(folder, old): join(folder, new) for old, new in renamed.items()}
+        settled = {names.get(name, name): path for name, path in paths.items()}
+        return settled | {graph: relocate(paths[graph], self.new_folder() / "graph", renamed)}
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def companions_of(self, record: Record) -> list[Record]:
+        names = (companion_record(record, name) for name in record.origin.companions)
+        return [*self.queue.store.each(self.queue.get, names)]
+
+    def _find_room(self, changes: Sequence[Change], leaving: Sequence[Record]) -> list[str]:
+        """Return our files that must go because a file becomes a folder, or a folder a file."""
+        new = [name for change in changes for name in change.files]
+        nested = [
+            old
+            for change in changes
+            for old, seen in change.seen.items()
+            if seen.ours and old not in change.files and any(_nests(old, name) for name in new)
+        ]
+        for record in leaving:
+            nested += [name for name, seen in self.ownership.inspect(record).items() if seen.ours]
+        for name in new:
+            self.ownership.check_room(name, nested)
+        return nested
+
+    def _prepare_interim(self, change: Change) -> None:
+        graph = change.record.origin.target
+        if not change.bundle or graph not in change.seen or len(change.files) == 1:
+            return
+        paths, folder = change.bundle.paths, dirname(graph)
+        in_use, differing = {*change.seen, *change.record.holdings.files}, change.differing()
+        renamed = {
+            data: content_name(basename(graph), paths[name])
+            for data in data_files(paths[graph])
+            if (name := join(folder, data)) in in_use and name in differing
+        }
+        if renamed:
+            work = self.new_folder()
+            change.interim = {
+                join(folder, new): paths[join(folder, old)] for old, new in renamed.items()
+            }
+            change.deferred = [*(join(folder, old) for old in renamed), graph]
+            change.interim[graph] = relocate(paths[graph], work / "graph", renamed)
+
+    def _announce(self, change: Change, retire: bool, leaving: Container[str]) -> None:
+        """Record what is about to be written, and copy the version that it replaces."""
+        before = change.record.holdings
+        digests = [(name, change.files[name].digest) for name in change.differing()]
+        digests += [(name, describe(path).digest) for name, path in change.interim.items()]
+        writing = dict(before.writing)
+        for name, digest in digests:
+            writing[name] = (*writing.get(name, ()), digest)
+        # After a crash the history has the version already, with its own companions.
+        is_resumed = bool(before.writing) or _is_retired(before)
+        retired = self._as_served(change) if retire and not is_resumed else None
+        history = (retired, *before.history) if retired else before.history
+        if digests or retired:
+            change.claim.advance(holdings=before.replace(writing=writing, history=history))
+        if history and (retired or is_resumed):
+            served = {**history[0].files, **history[0].companions}
+            for name, stamp in self.store.stamps(served).items():
+                if stamp == served[name].stamp:
+                    self.archive.keep(self.store, name, served[name], name in leaving)
+
+    def _as_served(self, change: Change) -> Version | None:
+        """The model as the output holds it now, with its companions, if it is whole."""
+        record, seen = change.record, change.seen
+        current, graph = record.holdings.current, record.origin.target
+        names = [*(current.files if current else (name for name in change.files if name in seen))]
+        if not change.policy.history or graph not in names or not seen.keys() >= {*names}:
+            return None
+        companions = {
+            name: found.file
+            for other in self.companions_of(record)
+            for name, found in self.ownership.inspect(other).items()
+        }
+        files = {name: seen[name].file for name in names}
+        if current and all(seen[name].ours for name in names):
+            return current.model_copy(update={"files": files, "companions": companions})
+        number = _next_number(record.holdings)
+        return Version(number=number, kind="adopted", files=files, companions=companions)
+
+    def _write(self, models: Sequence[Change], companions: Sequence[Change]) -> None:
+        """Readers must find all that a graph needs, so graphs come as late as they can.
+
+        Only companions that replace others come later, where a full disk is least likely to
+        leave them beside the old graph.
+        """
+        for change in models:
+            for name in change.differing():
+                if name not in (change.record.origin.target, *change.deferred):
+                    self._put(change, name)
+            for name in [*change.interim][:-1]:
+                self._put(change, name, change.interim[name])
+        for change in companions:
+            if not change.seen:
+                self._put_all(change)
+        for change in models:
+            if (graph := change.record.origin.target) in change.interim:
+                self._put(change, graph, change.interim[graph])
+            elif graph in change.differing():
+                self._put(change, graph)
+        for change in companions:
+            if not change.bundle:
+                self.remove(change.record)
+            elif change.seen:
+                self._put_all(change)
+        if waits_s := [self._load_time_s(change) for change in models if change.deferred]:
+            time.sleep(max(waits_s))
+        for change in models:
+            for name in change.deferred:
+                self._put(change, name)
+
+    def _put_all(self, change: Change) -> None:
+        for name in change.differing():
+            self._put(change, name)
+
+    def _put(self, change: Change, name: str, interim: Path | None = None) -> None:
+        assert change.bundle
+        if time.monotonic() - self._confirmed_at > _CONFIRM_EVERY_S:
+            for claim in self._claims:
+                claim.confirm()
+            self._confirmed_at = time.monotonic()
+        path = interim or change.bundle.paths[name]
+        file = describe(interim) if interim else change.files[name]
+        mark = self.ownership.mark(change.record, file)
+        self.store.put(
+            name, path, move=not interim and path.is_relative_to(self.scratch), mark=mark
+        )
+        change.written[name] = file.model_copy(
+            update={"stamp": self.store.stamps([name]).get(name, "")}
+        )
+
+    def _holdings_after(self, change: Change) -> Holdings:
+        before = change.record.holdings
+        if change.bundle:
+            version = change.bundle.version
+            stamps = {name: seen.file.stamp for name, seen in change.seen.items()}
+            files = {
+                name: change.written.get(name) or file.model_copy(update={"stamp": stamps[name]})
+                for name, file in version.files.items()
+            }
+        elif before.current and not change.record.companion:
+            version, files = before.current.model_copy(update={"number": 0}), before.current.files
+        else:
+            return Holdings(history=before.history)
+        if version.number:  # restored
+            about: Mapping[str, Any] = {}
+        elif before.current and not _is_retired(before) and not change.written:
+            about = {"number": before.current.number, "published_at": before.current.published_at}
+        else:
+            about = {"number": _next_number(before), "published_at": time.time()}
+        current = version.model_copy(update={**about, "files": files, "companions": {}})
+        ours = {name: seen.file for name, seen in change.seen.items() if seen.ours}
+        superseded = {n: file for n, file in (ours | change.written).items() if n not in files}
+        history = [old for old in before.history if old.number != current.number]
+        return Holdings(
+            current=current,
+            history=tuple(history[: change.policy.history]),
+            pinned=before.pinned,
+            superseded=superseded,
+            linger_s=self._load_time_s(change) if superseded else 0.0,
+        )
+
+    def _load_time_s(self, change: Change) -> float:
+        if change.policy.load_time_s is not None:
+            return change.policy.load_time_s
+        size_bytes = sum(seen.file.size_bytes for seen in change.seen.values())
+        return load_time_s(size_bytes, remote=not isinstance(self.store, Folder))
+
+
+def companion_record(model: Record, name: str) -> str:
+    """The name of the record of a file in the same output as this model."""
+    return model.name.removesuffix(model.origin.target) + name
+
+
+def _is_retired(holdings: Holdings) -> bool:
+    """Whether the current version is being replaced, if only by one with other companions."""
+    numbers = [version.number for version in holdings.versions()]
+    return holdings.current is not None and numbers[0] in numbers[1:]
+
+
+def _next_number(holdings: Holdings) -> int:
+    return 1 + max((version.number for version in holdings.versions()), default=0)
+
+
+def _nests(one: str, other: str) -> bool:
+    return one.startswith(f"{other}/") or other.startswith(f"{one}/")

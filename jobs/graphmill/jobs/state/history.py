@@ -1,0 +1,121 @@
+"""The part of a record that says what we have published for a model, now and before."""
+
+from collections.abc import Iterator
+from typing import Any, Literal, Self
+
+from pydantic import Field
+
+from graphmill.engine.result import Result
+from graphmill.jobs.state.stored import Stored, digest_of
+
+Kind = Literal["optimized", "source", "adopted"]
+"""Where a version came from: the engine, a plain copy of the source, or someone else's hand."""
+
+
+class Origin(Stored):
+    """Which job mirrors a file, from where and to where."""
+
+    job: str = ""
+    """The job's identity, which is empty in records of format 1."""
+    root: str = ""
+    path: str = ""
+    """The file's name in the source at `root`."""
+    folders: tuple[int, ...] = ()
+    """The inodes of the local folders above it, nearest first, which tell a lost mount."""
+    output: str = ""
+    """Empty for the output beside the state, so that the two can be moved together."""
+    target: str = ""
+    """The file's name in the output."""
+    variant: str = ""
+    companions: tuple[str, ...] = ()
+    """The names in the output of the files that are served with this model."""
+
+    @property
+    def source(self) -> str:
+        return f"{self.root.rstrip('/')}/{self.path}"
+
+
+class File(Stored):
+    digest: str = ""
+    """Of the content. Records of format 1 have it only for companions."""
+    size_bytes: int = 0
+    mode: int | None = None
+    stamp: str = ""
+    """What the output showed for the file once it was written."""
+
+
+class Version(Stored):
+    """One state of a model in the output."""
+
+    number: int = 0
+    kind: Kind = "optimized"
+    published_at: float = 0.0
+    files: dict[str, File]
+    """By name in the output. The graph comes last."""
+    companions: dict[str, File] = Field(default_factory=dict)
+    """Those that stood beside it. They are noted when the version is replaced."""
+    source_digest: str = ""
+    result: Result | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        return digest_of({name: file.digest for name, file in self.files.items()})
+
+
+class Holdings(Stored):
+    """All the files that one record answers for, in the output and in the state."""
+
+    current: Version | None = None
+    """What the output holds."""
+    staged: Version | None = None
+    """A result that waits in the state for the models with which it shares companions."""
+    history: tuple[Version, ...] = ()
+    """Earlier versions, the latest first."""
+    pinned: bool = False
+    writing: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """The digests that a publication is about to write, so that a crash leaves no strangers."""
+    superseded: dict[str, File] = Field(default_factory=dict)
+    """Files of replaced versions that are yet to be removed."""
+    linger_s: float = 0.0
+    """How long readers may still need the superseded files."""
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    @property
+    def files(self) -> dict[str, File]:
+        return self.current.files if self.current else {}
+
+    def names(self) -> set[str]:
+        """Every name in the output that may hold a file of ours."""
+        return {*self.files, *self.superseded, *self.writing}
+
+    def versions(self) -> Iterator[Version]:
+        return filter(None, (self.current, *self.history))
+
+    def archived(self) -> set[str]:
+        """The digests that must stay in the archive."""
+        kept = filter(None, (self.staged, *self.history))
+        return {file.digest for v in kept for file in (*v.files.values(), *v.companions.values())}
+
+
+def from_format_1(record: dict[str, Any]) -> dict[str, Any]:
+    """Migrate a record in which the commit listed its files by their stamps."""
+    commit, source = record.get("commit") or {}, record.get("source", "")
+    path = next(iter(commit.get("read", {})), source.rpartition("/")[2])
+    origin = Origin(root=source.removesuffix(f"/{path}"), path=path, target=record["name"])
+    current = None
+    if written := commit.get("written"):
+        done = commit["result"]["status"] == "done"
+        digest = commit.get("digest", "")
+        known = digest if done and record.get("companion") else ""
+        current = Version(
+            number=1,
+            published_at=record.get("updated_at", 0.0),
+            files={name: File(digest=known, stamp=stamp) for name, stamp in written.items()},
+            source_digest=digest if done else "",
+            result=commit["result"] if done else None,
+        )
+    superseded = {name: File(stamp=stamp) for name, stamp in commit.get("superseded", {}).items()}
+    holdings = Holdings(current=current, superseded=superseded)
+    return {**record, "version": 2, "origin": origin, "holdings": holdings}
