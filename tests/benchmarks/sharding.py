@@ -2,14 +2,10 @@
 
 python -m tests.benchmarks.sharding contest IOPDDL_FOLDER
 python -m tests.benchmarks.sharding plans MODEL.onnx "mesh=x=2" "mesh=x=4 budget=27.5%"
-python -m tests.benchmarks.sharding serving MODEL.onnx "mesh=x=2 budget=55%"
 
 A model needs NAME.inputs.npz and NAME.inputs2.npz beside it.
 """
 
-import ctypes
-import multiprocessing
-import statistics
 import sys
 import tempfile
 import time
@@ -17,11 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from graphmill.engine import Settings, Verification, load_plugins, open_session
 from graphmill.engine.build import optimize_file
-from graphmill.jobs.sharded import open_sharded
 from graphmill.plugins.layout.executor import open_ranks, run_ranks
 
 MB = 1e6
@@ -41,9 +35,9 @@ def contest(folder):
         )
 
 
-def run_chain(source, output, *chain, options=""):
+def run_chain(source, output, *chain, options=None):
     """The first pass's report, with CPU seconds."""
-    layout = {"layout": dict(pair.split("=", 1) for pair in options.split())} if options else {}
+    layout = {"layout": options} if options else {}
     unverified = Verification(enabled=False)
     settings = Settings(chain=chain, options=layout, strict=True, verify=unverified)
     registry, spent = load_plugins(), []
@@ -73,8 +67,9 @@ def plans(model, variants, scratch):
     cases = [(f, dict(zip(names, session.run(None, f), strict=True))) for f in samples(model)]
     del session
     for options in variants:
+        given = dict(pair.split("=", 1) for pair in options.split())
         report = run_chain(
-            scratch / "lean.onnx", scratch / "m.onnx", "layout", "reshard", options=options
+            scratch / "lean.onnx", scratch / "m.onnx", "layout", "reshard", options=given
         )
         ranks, error = open_ranks(scratch / "m.sharded"), 0.0
         for feeds, expected in cases:
@@ -90,50 +85,6 @@ def plans(model, variants, scratch):
         )
 
 
-def median_ms(run):
-    times = []
-    for _ in range(17):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return round(1000 * statistics.median(times[2:]), 1)
-
-
-def private_mb(_=None):
-    """Without libraries and Ray's object store, which processes share."""
-    memory = psutil.Process().memory_info()
-    return round((memory.rss - memory.shared) / MB)
-
-
-def unsharded(path, feeds):
-    import onnxruntime as ort
-
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = ort.InferenceSession(path, options)
-    ctypes.CDLL(None).malloc_trim(0)  # as a rank does
-    return [median_ms(lambda f=f: session.run(None, f)) for f in feeds], private_mb()
-
-
-def serving(model, variants, scratch):
-    """At the first sample's sizes, and at the planned batch of 1 and length of 128."""
-    first = samples(model)[0]
-    planned = {n: np.resize(a, (1, 128)) if a.ndim == 2 else a[:1] for n, a in first.items()}
-    feeds = [first, planned]
-    print("shapes:", [next(iter(sample.values())).shape for sample in feeds])
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        print("before loading (MB):", pool.apply(private_mb))
-        print("unsharded (ms, MB):", *pool.apply(unsharded, (scratch / "lean.onnx", feeds)))
-    for options in variants:
-        run_chain(scratch / "lean.onnx", scratch / "m.onnx", "layout", "reshard", options=options)
-        with open_sharded(scratch / "m.sharded") as sharded:
-            import ray
-
-            times = [median_ms(lambda f=f, sharded=sharded: sharded.run(f)) for f in feeds]
-            memory = ray.get([a.__ray_call__.remote(private_mb) for a in sharded._actors])
-        print(f"{options} (ms, MB by rank):", times, memory)
-
-
 if __name__ == "__main__":
     what, path, *variants = sys.argv[1:]
     if what == "contest":
@@ -141,4 +92,4 @@ if __name__ == "__main__":
     else:
         with tempfile.TemporaryDirectory() as scratch:
             run_chain(Path(path), Path(scratch) / "lean.onnx", "fold", "patterns")
-            {"plans": plans, "serving": serving}[what](Path(path), variants, Path(scratch))
+            plans(Path(path), variants, Path(scratch))

@@ -17,7 +17,7 @@ def write_plugin(name: str, folder: Path) -> None:
     if not _NAME.fullmatch(name) or len(name) > 40:
         raise ConfigError(f"{name!r}: a name has up to 40 small letters, digits, - and _: my-rules")
     for plugin in load_plugins().plugins.values():
-        if plugin.is_built_in and (name == plugin.name or ("skip", name) in plugin.claims()):
+        if plugin.is_built_in and (name == plugin.name or ("chain", name) in plugin.claims()):
             raise ConfigError(f"{name!r} is taken by the built-in plugin {plugin.name}")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ConfigError(f"{folder} exists already; choose another name or --output")

@@ -163,12 +163,12 @@ class Manifest(_Record):
             outputs[name] = first = results[0][port.tile]
             if port.placement.splits:
                 shape = port.placement.whole_shape(first.shape, dims)
-                layout = port.placement.layout(self.grid, shape, dims)
-                whole = np.empty(layout.shape, first.dtype)
+                outputs[name] = whole = np.empty(shape, first.dtype)
                 for rank, tiles in enumerate(results):
                     if port.tile in tiles:
-                        whole[layout.tile(rank)] = tiles[port.tile].reshape(layout.tile_shape(rank))
-                outputs[name] = whole.reshape(shape)
+                        region = port.placement.region(self.grid, shape, dims, rank)
+                        part = whole.reshape(region.view)[region.box]
+                        part[...] = tiles[port.tile].reshape(part.shape)
         return outputs
 
     def _check(self, name: str, port: Input, array: Any, dims: dict[str, int]) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import gcd, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -84,7 +85,7 @@ class Cut:
 
     def share(self, mesh: Mesh, axis: str, rank: int, dims: Dims) -> int:
         """The size of the dimension on one rank."""
-        return Placement((Split(axis, 0, self),)).tile_shape(mesh, [0], dims, rank)[0]
+        return Placement((Split(axis, 0, self),)).region(mesh, [0], dims, rank).tile_shape[0]
 
 
 @dataclass(frozen=True, order=True)
@@ -92,6 +93,14 @@ class Split:
     axis: str
     dim: int
     cut: Cut
+
+
+class Region(NamedTuple):
+    """A tile is `whole.reshape(view)[box].reshape(tile_shape)`."""
+
+    view: tuple[int, ...]
+    box: tuple[slice, ...]
+    tile_shape: list[int]
 
 
 @dataclass(frozen=True, order=True)
@@ -139,9 +148,12 @@ class Placement:
         """One rank's part of a whole tensor."""
         if not self.splits:
             return array
-        layout = self.layout(mesh, array.shape, dims)
-        part = array.reshape(layout.shape)[layout.tile(rank)]
-        return part.reshape(self.tile_shape(mesh, array.shape, dims, rank))
+        region = self.region(mesh, array.shape, dims, rank)
+        return array.reshape(region.view)[region.box].reshape(region.tile_shape)
+
+    def region(self, mesh: Mesh, shape: Sequence[int], dims: Dims, rank: int) -> Region:
+        """Where one rank's tile lies in the whole tensor. Every run asks, so it is cached."""
+        return _region(self, mesh, tuple(shape), tuple(dims.items()), rank)
 
     def largest_share(self, mesh: Mesh, dims: Dims, elements: int) -> int:
         """How many of a tensor's elements the fullest rank holds."""
@@ -152,3 +164,16 @@ class Placement:
 
 
 WHOLE = Placement()
+
+
+@lru_cache(maxsize=4096)
+def _region(
+    placement: Placement,
+    mesh: Mesh,
+    shape: tuple[int, ...],
+    sizes: tuple[tuple[str, int], ...],
+    rank: int,
+) -> Region:
+    dims = dict(sizes)
+    layout = placement.layout(mesh, shape, dims)
+    return Region(layout.shape, layout.tile(rank), placement.tile_shape(mesh, shape, dims, rank))

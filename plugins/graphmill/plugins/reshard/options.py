@@ -1,12 +1,12 @@
 """The pass's options and its entry point."""
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt
 
 from graphmill.engine import Context, Options
 
 
 class ReshardOptions(Options):
-    dims: dict[str, PositiveInt] = Field(default_factory=dict)
+    dims: dict[str, NonNegativeInt] = Field(default_factory=dict)
     """Sizes of named input dimensions to plan for. The model keeps them dynamic."""
 
     collectives_only: bool = False

@@ -1,8 +1,8 @@
 """MiniMalloc's CSV format."""
 
-import codecs
 import csv
 import io
+import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -44,13 +44,10 @@ def placed_csv(buffers: Sequence[Buffer], offsets: Sequence[int]) -> str:
 
 
 def _decode(data: bytes) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        if "\0" not in (text := data.decode("utf-16" if wide else "utf-8-sig")):
-            return text
+        return data.decode(json.detect_encoding(data))  # UTF-8 or UTF-16, as spreadsheets save
     except UnicodeDecodeError:
-        pass
-    raise ValueError("the encoding is not UTF-8; save it as CSV UTF-8")
+        raise ValueError("the encoding is not UTF-8; save it as CSV UTF-8") from None
 
 
 def _rows(text: str) -> Iterator[tuple[int, list[str]]]:

@@ -70,7 +70,7 @@ class Responder:
     def serve(self) -> None:
         while True:
             while self._orders is None:
-                self._receive()
+                self._file(self._mailbox.receive())
             (run, turn, caller, content), self._orders = self._orders, None
             if turn == _STOP:
                 return
@@ -95,14 +95,14 @@ class Responder:
             for peer, piece in exchange.sends.items():
                 self._mailbox.send(self._addresses[peer], [run, turn, self._rank.rank, piece])
             while len(self._pieces[run, turn]) < len(exchange.senders):
-                self._receive()
+                self._file(self._mailbox.await_peer())
                 if self._orders is not None:
                     raise _Superseded
             pieces = self._pieces.pop((run, turn))
         return results
 
-    def _receive(self) -> None:
-        run, turn, sender, content = message = self._mailbox.receive()
+    def _file(self, message: list[Any]) -> None:
+        run, turn, sender, content = message
         if isinstance(turn, int):
             self._pieces[run, turn][sender] = content
         else:

@@ -4,6 +4,8 @@ A message is JSON, followed by the raw bytes of its numeric arrays. Nothing is u
 """
 
 import json
+import os
+import time
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +13,7 @@ import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
 _USER = "graphmill"
+_POLL_S = 0.005
 _COPIED_BELOW_BYTES = 2 << 20  # a copy this small costs less than tracking the original
 
 
@@ -50,6 +53,17 @@ class Mailbox:
             return None
         header, *buffers = self._inbox.recv_multipart(copy=False)
         return _decode(json.loads(header.bytes), buffers)
+
+    def await_peer(self) -> Any:
+        """The next message, which is due any moment.
+
+        It polls before it sleeps, since Linux tends to wake a process on the sender's core, where
+        two ranks would then take turns.
+        """
+        sleep_from = time.perf_counter() + _POLL_S
+        while not self._inbox.getsockopt(zmq.EVENTS) and time.perf_counter() < sleep_from:
+            os.sched_yield()
+        return self.receive()
 
     def __enter__(self) -> Self:
         return self

@@ -4,6 +4,7 @@ import ctypes
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from graphmill.engine import Target
 from graphmill.plugins.layout.executor import Rank, Tiles
@@ -26,17 +27,21 @@ class RankWorker:
 
     def load(self, manifest: Manifest, rank: int, threads: int, secret: str) -> str:
         """Open the stages, and return the address at which the rank listens."""
-        target = Target(threads=threads)
-        sessions = {
-            stage: target.open(self._folder / Path(stage_file(rank, stage)).name, "stage")
-            for stage in manifest.stages
-        }
+        paths = {n: self._folder / Path(stage_file(rank, n)).name for n in manifest.stages}
+        sessions: dict[int | None, Any] = {}
+
+        def session(stage: int | None) -> Any:
+            if stage is None:  # it runs once, and the rank keeps what it gives
+                return Target().open(paths.pop(None))
+            return sessions[stage]
+
+        self._rank = Rank(manifest, rank, session)
+        # Loading takes several times a file's size, so the largest go first, while there is room.
+        for stage in sorted(paths, key=lambda stage: -paths[stage].stat().st_size):
+            _release_freed_memory()
+            sessions[stage] = Target(threads=threads).open(paths[stage], "stage")
+        _release_freed_memory()
         shutil.rmtree(self._folder)
-        self._rank = Rank(manifest, rank, sessions.__getitem__)
-        sessions.pop(None, None)  # the rank now has its own copy of the shared weights
-        # Loading frees as much as it keeps, and glibc would hold on to all of it.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
         self._secret, self._mailbox = secret, Mailbox(self._host, secret)
         return self._mailbox.address
 
@@ -51,3 +56,9 @@ class RankWorker:
 
     def relay(self, inputs: Sequence[Tiles], dims: Dims) -> list[Tiles]:
         return self._relay.run(inputs, dims)
+
+
+def _release_freed_memory() -> None:
+    """Loading frees as much as it keeps, and glibc would hold on to all of it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
