@@ -52,6 +52,7 @@ from graphmill.engine.shapes.dims import Dim, at_least, product, size_at
 from graphmill.engine.shapes.inference import Shapes
 from graphmill.engine.shapes.rules import broadcast_shapes, slice_range
 from graphmill.engine.shapes.site import Array, Fact, Shape, ShapeRule, Site, Unknown, static
+from graphmill.engine.shapes.substitution import assuming_filled
 from graphmill.engine.units import Size, parse_size
 from graphmill.engine.workers import StartWorkers, Workers
 
@@ -100,6 +101,7 @@ __all__ = [
     "Verification",
     "Where",
     "Workers",
+    "assuming_filled",
     "at_least",
     "atomic_write",
     "attribute_key",

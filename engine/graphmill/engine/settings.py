@@ -1,5 +1,6 @@
 """What a user can configure for one model."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import (
@@ -112,6 +113,8 @@ class Settings(Options):
     """Inner values that become inputs. What only served to compute them is removed."""
     freeze_weights: bool = False
     """Treat weights that are also listed as inputs as constants."""
+    equal_dims: _Names = ()
+    """Input dimensions that are always equal: all of a name, of `a=b`, or with `*` of each name."""
     opset: PositiveInt | None = None
     """Raise the model to this version of the standard operators first."""
     math: Math = "safe"
@@ -127,6 +130,19 @@ class Settings(Options):
     @property
     def is_measured(self) -> bool:
         return self.measure or self.goal != "exact"
+
+    def dim_group(self, name: str) -> str | None:
+        """A name shared by the input dimensions that `equal_dims` makes equal to this one."""
+        return dim_group(name, self.equal_dims)
+
+
+def dim_group(name: str, equal_dims: Sequence[str]) -> str | None:
+    """The first of the names that `equal_dims` ties to `name`; None if it does not mention it."""
+    entries = [{part.strip() for part in entry.split("=")} for entry in equal_dims]
+    tied = {name}
+    for _ in entries:  # `a=b` and `b=c` tie all three
+        tied.update(*(entry for entry in entries if entry & tied))
+    return min(tied) if any(entry & {name, "*"} for entry in entries) else None
 
 
 _Parsed = TypeVar("_Parsed", bound=Options)

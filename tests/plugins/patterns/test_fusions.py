@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from graphmill.engine.testing import assert_same_outputs, parse_model, run_passes
+from tests.engine.served import assert_serves_alike, model_of
 from tests.plugins.cases import REGISTRY, case, spelled_out, table_test
 
 X = "(float[N,M,2] x) => (float[N,M,2] y)"
@@ -116,17 +117,17 @@ DECODER = (
 )  # fmt: skip
 def test_rotary_and_attention(fused, head, body):
     source = parse_model(spelled_out(head, body))
-    result, _ = run_passes(source, REGISTRY, opset=23)
+    result, _ = run_passes(source, REGISTRY, opset=23, equal_dims=["*"])
     found = {node.op_type for node in result.graph.node} & {"Attention", "RotaryEmbedding"}
     assert found == ({fused} if fused else set())
     assert_same_outputs(source, result)
-    assert not run_passes(result, REGISTRY, opset=23)[1]
+    assert not run_passes(result, REGISTRY, opset=23, equal_dims=["*"])[1]
 
 
 def test_attention_takes_over_heads_groups_and_the_cache():
     head, body = DECODER
     source = parse_model(spelled_out(head, body), 23)
-    result, fired = run_passes(source, REGISTRY)
+    result, fired = run_passes(source, REGISTRY, opset=23, equal_dims=["*"])
     assert {"group-heads", "attention-cache", "join-heads"} <= fired.keys()
     (node,) = result.graph.node
     assert (list(node.input), list(node.output)) == (
@@ -146,8 +147,38 @@ def test_attention_takes_over_heads_groups_and_the_cache():
     assert_same_outputs(source, result, [first_step])
 
 
-def test_half_precision_attention_is_fused_only_on_request():
-    head = PLAIN.replace("float", "float16")
-    source = parse_model(spelled_out(head, f"{SCORES} p = Softmax(s) y = MatMul(p, v)"), 23)
-    assert "fuse-attention" not in run_passes(source, REGISTRY)[1]
-    assert "fuse-attention" in run_passes(source, REGISTRY, opset=23)[1]
+SELF_ATTENTION = "t = Transpose<perm=[0,1,3,2]>(x) s = MatMul(x, t) p = Softmax(s) y = MatMul(p, x)"
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "is_fused"),
+    [
+        ("float[N,2,M,4]", {}, False),
+        ("float[N,2,M,4]", {"opset": 21}, False),
+        ("float[N,2,M,4]", {"math": "finite"}, False),  # it may be empty
+        ("float[1,2,3,4]", {}, False),  # it may hold NaN
+        ("float16[1,2,3,4]", {"math": "finite"}, False),
+        ("float[1,2,3,4]", {"math": "finite"}, True),
+        ("float16[N,2,M,4]", {"opset": 23}, True),
+    ],
+)
+def test_attention_is_fused_on_request_or_where_its_edge_cases_cannot_occur(
+    kind, settings, is_fused
+):
+    source = parse_model(spelled_out(f"({kind} x) => ({kind} y)", SELF_ATTENTION), 23)
+    assert ("fuse-attention" in run_passes(source, REGISTRY, **settings)[1]) == is_fused
+
+
+def test_attention_that_may_broadcast_its_batch_is_not_fused():
+    source = model_of(PLAIN, f"{SCORES} p = Softmax(s) y = MatMul(p, v)")
+    run = [(3, 2, 2, 4), (1, 2, 5, 4), (1, 2, 5, 3), (1, 1, 1, 5)]
+    assert "fuse-attention" not in assert_serves_alike(source, run, opset=23)[1]
+
+
+def test_fused_attention_takes_an_empty_cache_of_another_batch_size():
+    head = """(float[N,2,M,4] x, float[N,2,P,4] kp, float[N,2,P,4] vp)
+        => (float[N,2,M,4] y, float[N,2,T,4] k, float[N,2,T,4] v)"""
+    body = """k = Concat<axis=2>(kp, x) v = Concat<axis=2>(vp, x) t = Transpose<perm=[0,1,3,2]>(k)
+        s = MatMul(x, t) p = Softmax(s) y = MatMul(p, v)"""
+    runs = [[(3, 2, 2, 4), *[(batch, 2, past, 4)] * 2] for batch, past in [(1, 0), (3, 5)]]
+    assert "attention-cache" in assert_serves_alike(model_of(head, body), *runs, opset=23)[1]

@@ -49,7 +49,7 @@ def feeds(model, **sizes):
 )
 def test_a_lowered_model_gives_the_same_answers_at_any_size(rule, text, gone, batch):
     source = parse_model(text)
-    result, fired = run_passes(source, **RUNTIME)
+    result, fired = run_passes(source, equal_dims=["*"], **RUNTIME)
     assert rule in fired and gone not in {node.op_type for node in result.graph.node}
     cases = [feeds(source, B=int(batch), S=s, T=t) for s, t in product([0, 1, 3], [1, 5])]
     assert_same_outputs(source, result, cases)

@@ -128,7 +128,7 @@ def run_chain(
                 raise
             errors[failure.name] = failure.reason
         else:
-            finish(ctx.model)
+            finish(ctx.model, ctx.shapes)
             return Outcome(ctx, list(reports.values()))
 
 

@@ -77,9 +77,10 @@ class Context:
             self._shapes = self.shapes_at({})
         return self._shapes
 
-    def shapes_at(self, dims: Mapping[str, int]) -> Shapes:
-        """Shapes as they are when the named input dimensions have these sizes."""
-        return Shapes(self.model, dims, self.registry.shape_rules())
+    def shapes_at(self, dims: Mapping[str, int], equal_dims: Sequence[str] = ()) -> Shapes:
+        """Shapes as they are when the named input dimensions have these sizes, or are equal."""
+        equal = (*self.settings.equal_dims, *equal_dims)
+        return Shapes(self.model, dims, self.registry.shape_rules(), equal)
 
     def rewrite(self, rules: Sequence[Rule], options: Options | None = None) -> None:
         """Apply those of `rules` that the settings allow, until none matches."""

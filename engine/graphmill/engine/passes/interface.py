@@ -7,8 +7,9 @@ import onnx_ir as ir
 from graphmill.engine.errors import ModelError, unknown_name
 from graphmill.engine.model.graphs import reads, subgraphs, walk
 from graphmill.engine.settings import Settings
-from graphmill.engine.shapes.dims import Dim, by_name
+from graphmill.engine.shapes.dims import Dim
 from graphmill.engine.shapes.inference import Shapes
+from graphmill.engine.shapes.substitution import by_name
 
 _MOST_NAMES_LISTED = 12
 
@@ -85,11 +86,11 @@ def _find(name: str, values: Mapping[str, ir.Value], kind: str) -> ir.Value:
 
 def _declare(model: ir.Model, values: Iterable[ir.Value]) -> None:
     """Give inner values the type and shape that an input or output must state."""
-    shapes, names = Shapes(model), dict[Dim, str | None]()
+    shapes, named, names = Shapes(model), by_name(), dict[Dim, str | None]()
     for value in model.graph.inputs:
         for declared, dim in zip(value.shape or (), shapes.shape(value) or (), strict=False):
             if not isinstance(declared, int):
-                names[by_name(dim)] = declared.value
+                names[named(dim)] = declared.value
     for value in values:
         if value.is_graph_input():
             continue
@@ -101,7 +102,7 @@ def _declare(model: ir.Model, values: Iterable[ir.Value]) -> None:
         if value.is_graph_output():
             continue
         if fact.shape is not None:
-            dims = [dim if isinstance(dim, int) else names.get(by_name(dim)) for dim in fact.shape]
+            dims = [dim if isinstance(dim, int) else names.get(named(dim)) for dim in fact.shape]
             value.shape = ir.Shape(dims)
         elif value.shape is not None:  # declared sizes may be stale, but a rank seldom is
             value.shape = ir.Shape([None] * len(value.shape))

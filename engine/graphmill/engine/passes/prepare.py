@@ -46,9 +46,9 @@ def prepare(load: Callable[[], ir.Model], settings: Settings) -> tuple[ir.Model,
             return model, notes + passed_over
 
 
-def finish(model: ir.Model) -> None:
+def finish(model: ir.Model, shapes: Shapes) -> None:
     """Make the model ready to be saved."""
-    declare_proved_shapes(model, Shapes(model), refine_outputs=RESIZED in model.meta)
+    declare_proved_shapes(model, shapes, refine_outputs=RESIZED in model.meta)
     list_weights_as_inputs(model)
 
 

@@ -10,8 +10,9 @@ from collections import Counter
 import onnx_ir as ir
 
 from graphmill.engine.model.graphs import bodies, has_unknown_subgraphs, op_name, subgraphs
-from graphmill.engine.shapes.dims import Dim, by_name, depends_only_on_inputs
+from graphmill.engine.shapes.dims import Dim, origins
 from graphmill.engine.shapes.inference import Shapes
+from graphmill.engine.shapes.substitution import by_name
 
 Declared = int | ir.SymbolicDim
 _UNKNOWN = ir.SymbolicDim(None)
@@ -31,11 +32,12 @@ def declare_proved_shapes(model: ir.Model, shapes: Shapes, refine_outputs: bool 
 class _Declarer:
     def __init__(self, model: ir.Model, shapes: Shapes, refine_outputs: bool) -> None:
         self._shapes, self._refine_outputs = shapes, refine_outputs
+        self._by_name = by_name()
         self._names: dict[Dim, str] = {}
         for value in model.graph.inputs:
             for declared, dim in zip(value.shape or (), shapes.shape(value) or (), strict=False):
                 if name := _name_of(declared):
-                    self._names[by_name(dim)] = name
+                    self._names.setdefault(self._by_name(dim), name)
         self._taken = set(self._names.values())
         self._clashes: Counter[str] = Counter()
 
@@ -70,7 +72,7 @@ class _Declarer:
             if isinstance(declared, int) or self._refine_outputs:
                 return proved
             return _UNKNOWN if is_read and _name_of(declared) in self._taken else declared
-        varies = proved is not None and depends_only_on_inputs(proved)
+        varies = proved is not None and origins(proved) is not None
         if is_read or (varies and isinstance(declared, int)):
             return self._inner_dim(declared, proved)
         return declared
@@ -79,7 +81,7 @@ class _Declarer:
         """The proved number, or a name that stands for this size and for no other."""
         if proved is None or isinstance(proved, int):
             return _UNKNOWN if proved is None else proved
-        key = by_name(proved)
+        key = self._by_name(proved)
         if key not in self._names and (name := _name_of(declared)):
             free = name
             while free in self._taken:

@@ -6,29 +6,31 @@ Nothing here orders symbols by anything but identity, so no order may reach a mo
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from functools import reduce
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
 MAX_TERMS = 32
 MAX_DEGREE = 8
 MAX_DEPTH = 64
-"""Symbols nested more deeply than this are not taken apart, which takes recursion."""
+"""How deeply symbols are followed into their arguments, which takes recursion."""
 Bounds = tuple[float, float]
 
 
 class Symbol:
     """An integer known only at run time: a named size, an unknown, or `kind(*args)`."""
 
-    __slots__ = ("__weakref__", "args", "bounds", "by_name", "depth", "is_size", "kind")
+    __slots__ = ("__weakref__", "args", "bounds", "depth", "is_size", "kind")
 
     def __init__(self, kind: str, args: frozenset[Dim] | tuple[Dim, ...], bounds: Bounds) -> None:
         self.kind, self.args, self.bounds = kind, args, bounds
         self.is_size: bool = kind != "data" and all(map(is_size, args))
-        inner = (symbol for arg in args for monomial in _terms(arg) for symbol in monomial)
-        self.depth: int = 1 + max((symbol.depth for symbol in inner), default=0)
-        self.by_name: Dim | None = None  # the cache of `by_name`
+        self.depth: int = 1 + max((s.depth for arg in args for s in symbols(arg)), default=0)
+
+    @property
+    def name(self) -> str | None:
+        """The declared name, if this is an input dimension that has one."""
+        return self.kind[1:] if self.kind.startswith("$") else None
 
     def __repr__(self) -> str:
         args = map(str, self.args) if isinstance(self.args, tuple) else sorted(map(str, self.args))
@@ -54,18 +56,18 @@ class Poly:
         return self is other or (isinstance(other, Poly) and self.terms == other.terms)
 
     def __add__(self, other: Dim) -> Dim:
-        terms = dict(self.terms)
-        for monomial, factor in _terms(other).items():
-            terms[monomial] = terms.get(monomial, 0) + factor
-        return _dim(terms)
+        total = dict(self.terms)
+        for monomial, factor in terms(other).items():
+            total[monomial] = total.get(monomial, 0) + factor
+        return _dim(total)
 
     def __mul__(self, other: Dim) -> Dim:
-        terms: dict[Monomial, int] = {}
+        total: dict[Monomial, int] = {}
         for left, a in self.terms.items():
-            for right, b in _terms(other).items():
+            for right, b in terms(other).items():
                 monomial = tuple(sorted(left + right, key=id))
-                terms[monomial] = terms.get(monomial, 0) + a * b
-        return _dim(terms)
+                total[monomial] = total.get(monomial, 0) + a * b
+        return _dim(total)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -91,8 +93,19 @@ Dim: TypeAlias = int | Poly
 _INTERNED: WeakValueDictionary[object, Symbol] = WeakValueDictionary()
 
 
-def _terms(dim: Dim) -> dict[Monomial, int]:
+def terms(dim: Dim) -> dict[Monomial, int]:
+    """The coefficient of each product of symbols."""
     return dim.terms if isinstance(dim, Poly) else {(): int(dim)}
+
+
+def symbols(dim: Dim) -> Iterator[Symbol]:
+    """The symbols of `dim`, once for each time that they occur, without their arguments'."""
+    return (symbol for monomial in terms(dim) for symbol in monomial)
+
+
+def alone(symbol: Symbol) -> Poly:
+    """The dimension that is just this symbol."""
+    return Poly({(symbol,): 1})
 
 
 def _dim(terms: dict[Monomial, int]) -> Dim:
@@ -110,25 +123,25 @@ def _symbol(kind: str, args: frozenset[Dim] | tuple[Dim, ...], limits: Bounds) -
 
 def _lone(dim: Dim, kind: str) -> Symbol | None:
     """The symbol that `dim` is, if it is one of this kind."""
-    match list(_terms(dim).items()):
+    match list(terms(dim).items()):
         case [((symbol,), 1)] if symbol.kind == kind:
             return symbol
     return None
 
 
 def named(name: str) -> Poly:
-    """The input dimension of this name."""
+    """The one size of all input dimensions of this name."""
     return _symbol(f"${name}", (), (0, math.inf))
 
 
-def unnamed() -> Poly:
-    """An input dimension without a name, and so equal to no other."""
-    return Poly({(Symbol("unnamed", (), (0, math.inf)),): 1})
+def input_dim(name: str | None, least: int = 0) -> Poly:
+    """One axis of one input. It is equal to no other, even of the same name."""
+    return alone(Symbol(f"${name}" if name else "unnamed", (), (least, math.inf)))
 
 
-def unknown() -> Poly:
+def unknown(least: int = 0) -> Poly:
     """A size equal to no other."""
-    return Poly({(Symbol("?", (), (0, math.inf)),): 1})
+    return alone(Symbol("?", (), (least, math.inf)))
 
 
 def unknown_value(low: float, high: float) -> Poly:
@@ -136,44 +149,45 @@ def unknown_value(low: float, high: float) -> Poly:
     return Poly({(Symbol("data", (), (low, high)),): 1})
 
 
-def _origins(dim: Dim) -> set[Symbol] | None:
-    """The input dimensions that decide `dim`; None if anything else might."""
+def origins(dim: Dim, conditions: bool = True) -> set[Symbol] | None:
+    """The input dimensions that decide `dim`; None if anything else might.
+
+    Without `conditions`, those that only choose between two sizes are left out.
+    """
     found: set[Symbol] = set()
     seen, pending = set[Dim](), [dim]
     while pending:
-        for symbol in (s for monomial in _terms(pending.pop()) for s in monomial):
-            if symbol.kind.startswith(("$", "unnamed")):
+        for symbol in symbols(pending.pop()):
+            if symbol.name or symbol.kind == "unnamed":
                 found.add(symbol)
             elif not symbol.args:
                 return None
-            pending += set(symbol.args) - seen
-            seen.update(symbol.args)
+            args = set(list(symbol.args)[symbol.kind == "if" and not conditions :])
+            pending += args - seen
+            seen |= args
     return found
 
 
-def depends_only_on_inputs(dim: Dim) -> bool:
-    """Whether the sizes of the model's inputs decide `dim`."""
-    return _origins(dim) is not None
-
-
 def are_independent(a: Dim, b: Dim) -> bool:
-    """Whether no input dimension has a say in both."""
-    first, second = _origins(a), _origins(b)
+    """Whether no input dimension, nor two of one name, has a say in both."""
+    first, second = origins(a, conditions=False), origins(b, conditions=False)
     if first == set() or second == set():
         return True
-    return first is not None and second is not None and not first & second
+    if first is None or second is None:
+        return False
+    return {s.name or s for s in first}.isdisjoint(s.name or s for s in second)
 
 
 def is_size(dim: Dim) -> bool:
     """Whether `dim` is made of tensor sizes and modest factors, and so taken not to overflow."""
-    return all(abs(f) < 2**31 and all(s.is_size for s in m) for m, f in _terms(dim).items())
+    return all(abs(f) < 2**31 and all(s.is_size for s in m) for m, f in terms(dim).items())
 
 
 def bounds(dim: Dim) -> Bounds:
     """The least and the greatest value that `dim` could have."""
     low: float = 0
     high: float = 0
-    for monomial, factor in _terms(dim).items():
+    for monomial, factor in terms(dim).items():
         ends: list[float] = [factor]
         for symbol in monomial:
             ends = [a * b if a and b else 0 for a in (min(ends), max(ends)) for b in symbol.bounds]
@@ -216,7 +230,10 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     for dim in (a, b):
         parts.update(nested.args if (nested := _lone(dim, "broadcast")) else [dim])
     parts -= {part for part in parts if _is_absorbed(part, parts)}
-    return parts.pop() if len(parts) == 1 else _symbol("broadcast", frozenset(parts), (0, math.inf))
+    if len(parts) == 1:
+        return parts.pop()
+    least = int(all(at_least(part, 1) for part in parts))
+    return _symbol("broadcast", frozenset(parts), (least, math.inf))
 
 
 def _is_absorbed(dim: Dim, others: set[Dim]) -> bool:
@@ -231,15 +248,15 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     """The polynomial `q` with `q * b == a`, if there is one."""
 
     def leading(dim: Dim) -> tuple[Monomial, int]:
-        return max(_terms(dim).items(), key=lambda t: (len(t[0]), [id(s) for s in t[0][::-1]]))
+        return max(terms(dim).items(), key=lambda t: (len(t[0]), [id(s) for s in t[0][::-1]]))
 
     if b == 0:
         return None
     divisor, factor = leading(b)
-    quotient: Dim = 0
+    found: Dim = 0
     for _ in range(MAX_TERMS):
         if a == 0:
-            return quotient
+            return found
         monomial, lead = leading(a)
         rest = list(monomial)
         for symbol in divisor:
@@ -249,7 +266,7 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
         if lead % factor:
             return None
         term = _dim({tuple(rest): lead // factor})
-        quotient, a = quotient + term, a - term * b
+        found, a = found + term, a - term * b
     return None
 
 
@@ -259,7 +276,7 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
         return exact
     if isinstance(b, Poly):
         return _symbol("div", (a, b), (min(bounds(a)[0], 0), max(bounds(a)[1], 0)))
-    whole = _dim({monomial: factor // b for monomial, factor in _terms(a).items()})
+    whole = _dim({monomial: factor // b for monomial, factor in terms(a).items()})
     rest = a - whole * b
     if isinstance(rest, int):
         return whole
@@ -267,14 +284,31 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
     return whole + _symbol("div", (rest, b), (low, high))
 
 
+def quotient(a: Dim, b: Dim) -> Dim:
+    """`a / b` for sizes, given that `b` is positive and divides `a`."""
+    if isinstance(b, int) or exact_quotient(a, b) is not None:
+        return floor_divide(a, b)
+    return _symbol("quotient", (a, b), (int(at_least(a, 1)), math.inf))
+
+
 def is_zero_with(a: Dim, b: Dim) -> bool:
     """Whether `a` is proved to be 0 wherever `b` is."""
-    return exact_quotient(a * math.gcd(*_terms(b).values()), b) is not None
+    return exact_quotient(a * math.gcd(*terms(b).values()), b) is not None
 
 
 def unless_zero(a: Dim, otherwise: Dim) -> Dim:
     """The size `a`, or `otherwise` where that is 0."""
-    return a if a == otherwise else _symbol("or", (a, otherwise), (0, math.inf))
+    return if_positive(a, a, otherwise)
+
+
+def if_positive(count: Dim, size: Dim, otherwise: Dim) -> Dim:
+    """`size` where `count` is above 0, and `otherwise` where it is 0."""
+    if size == otherwise or at_least(count, 1):
+        return size
+    if count == 0:
+        return otherwise
+    is_too_deep = any(symbol.depth > MAX_DEPTH for symbol in symbols(otherwise))
+    return unknown() if is_too_deep else _symbol("if", (count, size, otherwise), (0, math.inf))
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -287,8 +321,9 @@ def product(dims: Iterable[Dim]) -> Dim:
 _FUNCTIONS: dict[str, Callable[[list[int]], int | None]] = {
     "min": min,
     "max": max,
-    "or": lambda args: args[0] or args[1],
+    "if": lambda args: args[1] if args[0] else args[2],
     "div": lambda args: args[0] // args[1] if args[1] else None,
+    "quotient": lambda args: args[0] // args[1] if args[1] else None,
     "broadcast": lambda args: next((size for size in args if size != 1), 1),
 }
 
@@ -298,40 +333,15 @@ def size_at(dim: Dim, sizes: Mapping[str, int]) -> int | None:
 
     def value(symbol: Symbol) -> int | None:
         if symbol.kind not in _FUNCTIONS:
-            return sizes.get(symbol.kind[1:]) if symbol.kind.startswith("$") else None
+            return sizes.get(symbol.name) if symbol.name else None
         args = [size for arg in symbol.args if (size := size_at(arg, sizes)) is not None]
         return _FUNCTIONS[symbol.kind](args) if len(args) == len(symbol.args) else None
 
     total = 0
-    for monomial, factor in _terms(dim).items():
+    for monomial, factor in terms(dim).items():
         for symbol in monomial:
             if (size := value(symbol)) is None:
                 return None
             factor *= size
         total += factor
     return total
-
-
-_CONSTRUCTORS: dict[str, Callable[[Dim, Dim], Dim]] = {
-    "min": minimum,
-    "max": maximum,
-    "or": unless_zero,
-    "div": lambda a, b: unknown() if at_least(0, b) else floor_divide(a, b),
-    "broadcast": broadcast,
-}
-
-
-def by_name(dim: Dim) -> Dim:
-    """What `dim` would be if input dimensions of the same name were equal, as runtimes assume."""
-
-    def renamed(symbol: Symbol) -> Dim:
-        if symbol.by_name is None:
-            if symbol.kind in _CONSTRUCTORS and symbol.depth <= MAX_DEPTH:
-                symbol.by_name = reduce(_CONSTRUCTORS[symbol.kind], map(by_name, symbol.args))
-            elif symbol.kind.startswith("$"):
-                symbol.by_name = named(symbol.kind[1:])
-            else:
-                symbol.by_name = Poly({(symbol,): 1})
-        return symbol.by_name
-
-    return sum(factor * product(map(renamed, monomial)) for monomial, factor in _terms(dim).items())

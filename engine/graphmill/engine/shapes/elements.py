@@ -66,6 +66,9 @@ _SCALAR: dict[str, Callable[..., Dim | None]] = {
 
 
 def _cast(site: Site, shape: list[int], dtype: ir.DataType) -> list[Dim | None]:
+    if site.fact().dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE) and RANGES[dtype][1] > 1:
+        # PyTorch writes a Range's bounds as floats. Casts of whole numbers agree everywhere.
+        return [int(n) if n.is_integer() else None for n in site.array(0).ravel().tolist()]
     if dtype is ir.DataType.BOOL and site.fact().dtype is not dtype:
         return [None if (zero := _equal(e, 0)) is None else 1 - zero for e in site.elements(0)]
     return list(site.elements(0))

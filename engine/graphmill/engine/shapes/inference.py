@@ -4,8 +4,9 @@ Only the declared inputs are trusted. Declared shapes inside the graph are often
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from operator import is_
 
 import onnx_ir as ir
@@ -13,17 +14,20 @@ import onnx_ir as ir
 from graphmill.engine.model.constants import constant
 from graphmill.engine.model.graphs import bodies, op_name, subgraphs
 from graphmill.engine.model.operators import refers_to_caller
+from graphmill.engine.settings import dim_group
 from graphmill.engine.shapes import contrib, rules
 from graphmill.engine.shapes.control import CONTROL_FLOW
-from graphmill.engine.shapes.dims import Dim, named, unnamed
+from graphmill.engine.shapes.dims import Dim, Symbol, alone, input_dim, named, symbols
 from graphmill.engine.shapes.elements import (
     RANGES,
     opaque_elements,
     output_elements,
     split_elements,
 )
+from graphmill.engine.shapes.equalities import Demands, concatenated_values, live_nodes, solve
 from graphmill.engine.shapes.site import MAX_ELEMENTS, Fact, Shape, ShapeRule, Site, Unknown, static
 from graphmill.engine.shapes.standard import StandardInference
+from graphmill.engine.shapes.substitution import Substitution
 
 PLACEHOLDER_NAMES = {None, "", "?", "-1", "*", "None"}
 """Names that exporters give to any dynamic dimension, and that so make none equal."""
@@ -33,21 +37,60 @@ _MALFORMED = (Unknown, IndexError, ValueError, TypeError, ZeroDivisionError)
 
 
 class Shapes:
-    """Proved types, shapes and small values, at the given sizes of named input dimensions."""
+    """Proved types, shapes and small values, at the given sizes of named input dimensions.
+
+    Two input dimensions are equal only if the graph forces it, or `equal_dims` names them.
+    """
 
     def __init__(
         self,
         model: ir.Model,
         dims: Mapping[str, int] | None = None,
         extra_rules: Mapping[str, ShapeRule] | None = None,
+        equal_dims: Sequence[str] = (),
     ) -> None:
+        def input_size(name: str | None) -> Dim:
+            if name is not None and dims and name in dims:
+                return dims[name]
+            return (
+                named(group) if name and (group := dim_group(name, equal_dims)) else input_dim(name)
+            )
+
         self._model = model
         self._rules = {**rules.RULES, **contrib.RULES, **(extra_rules or {})}
         self._standard = StandardInference()
-        self._facts = {value: _declared(value, dims or {}) for value in model.graph.inputs}
+        self._facts = {value: _declared(value, input_size) for value in model.graph.inputs}
         self._sites: dict[ir.Node, Site] = {}
         self._depth = 0
         self._is_complete = False
+        self._forced: Substitution | None = None
+        if forced := self._find_forced_sizes():
+            self._forced = Substitution(forced.get)
+            self._facts = {value: self._settled(fact) for value, fact in self._facts.items()}
+
+    def _find_forced_sizes(self) -> dict[Symbol, Dim]:
+        """Infer the graph once for inputs that have elements, and solve what its nodes demand."""
+        graph, declared = self._model.graph, self._facts
+        axes = {s: v for v, fact in declared.items() for d in fact.shape or () for s in symbols(d)}
+        names = [symbol.name for symbol in axes if symbol.name]
+        if len(set(names)) == len(names):
+            return {}
+        nodes, demands = live_nodes(graph), Demands()
+        may_be_empty = concatenated_values(nodes)
+        filled = {s: input_dim(s.name, least=int(v not in may_be_empty)) for s, v in axes.items()}
+        trial, fill = copy(self), Substitution(filled.get)
+        trial._facts = {value: _mapped(fact, fill) for value, fact in declared.items()}
+        trial._sites = {}
+        for node in nodes:
+            demands.note(
+                trial.infer(node, graph.opset_imports), trial._known(node.outputs[0]).shape
+            )
+        return solve(demands, {next(symbols(dim)): alone(s) for s, dim in filled.items()})
+
+    def _settled(self, fact: Fact) -> Fact:
+        return (
+            fact if self._forced is None or fact.tensor is not None else _mapped(fact, self._forced)
+        )
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:
         """The element type; None where unknown, or not a tensor."""
@@ -88,7 +131,7 @@ class Shapes:
             self._sites[node] = site
             outputs = [] if refers_to_caller(node) else self._outputs(site)
         for index, value in enumerate(node.outputs):
-            fact = outputs[index] if index < len(outputs) else Fact()
+            fact = self._settled(outputs[index]) if index < len(outputs) else Fact()
             if fact.dtype is None:
                 fact = Fact(_dtype(value), fact.shape)
             if fact != self._facts.get(value):  # else keep its identity, which spares the readers
@@ -187,14 +230,19 @@ def _dtype(value: ir.Value) -> ir.DataType | None:
     return (value.type.dtype or None) if isinstance(value.type, ir.TensorType) else None
 
 
-def _declared(value: ir.Value, sizes: Mapping[str, int]) -> Fact:
+def _mapped(fact: Fact, substitution: Substitution) -> Fact:
+    shape, elements = (
+        None if dims is None else tuple(map(substitution, dims))
+        for dims in (fact.shape, fact.elements)
+    )
+    return Fact(fact.dtype, shape, elements)
+
+
+def _declared(value: ir.Value, input_size: Callable[[str | None], Dim]) -> Fact:
     def dim(declared: int | ir.SymbolicDim) -> Dim:
         if isinstance(declared, int):
-            return declared if declared >= 0 else unnamed()
-        name = declared.value
-        return (
-            unnamed() if name is None or name in PLACEHOLDER_NAMES else sizes.get(name, named(name))
-        )
+            return declared if declared >= 0 else input_size(None)
+        return input_size(None if declared.value in PLACEHOLDER_NAMES else declared.value)
 
     dtype = _dtype(value)
     if dtype is None or value.shape is None:

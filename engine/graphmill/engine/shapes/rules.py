@@ -12,10 +12,12 @@ from graphmill.engine.shapes.dims import (
     at_least,
     broadcast,
     floor_divide,
+    if_positive,
     is_zero_with,
     maximum,
     minimum,
     product,
+    quotient,
     unknown,
     unless_zero,
 )
@@ -123,7 +125,7 @@ def reshape(site: Site) -> Shape:
         axis = dims.index(-1)
         rest = product(dims[:axis] + dims[axis + 1 :])
         is_open = source is None or (isinstance(rest, int) and rest <= 0)
-        dims[axis] = unknown() if is_open else floor_divide(product(source or ()), rest)
+        dims[axis] = unknown() if is_open else quotient(product(source or ()), rest)
     return tuple(dims)
 
 
@@ -178,10 +180,15 @@ def unsqueeze(site: Site) -> Shape:
 @shape_of("Concat")
 def concat(site: Site) -> Shape:
     shapes, axis = [site.shape(index) for index in range(len(site.facts))], site.axis()
-    # onnxruntime lets an empty input disagree on the other axes, so ask one that need not be.
-    model = next((s for s in shapes if all(at_least(dim, 1) for dim in s)), None)
-    model = model or next((s for s in shapes if 0 not in s), shapes[0])
-    return replaced(model, axis, sum(shape[axis] for shape in shapes))
+    # onnxruntime lets an empty input disagree on the other axes. It takes them from an input
+    # that has elements, or from the first if none has.
+    dims = shapes[0]
+    for shape in shapes[1:]:
+        if replaced(shape, axis, 0) != replaced(dims, axis, 0):
+            count = product(shape)
+            dims = tuple(if_positive(count, *pair) for pair in zip(shape, dims, strict=True))
+    sure = next((shape for shape in shapes if all(at_least(dim, 1) for dim in shape)), dims)
+    return replaced(sure, axis, sum(shape[axis] for shape in shapes))
 
 
 @shape_of("Split")

@@ -64,6 +64,12 @@ settings_flags = _together(
         "--set", "options", multiple=True, metavar="PASS.OPTION=VALUE", help="Set a pass's option."
     ),
     click.option("--dim", "dims", multiple=True, metavar="NAME=SIZE", help="Fix a dimension."),
+    click.option(
+        "--equal-dims",
+        multiple=True,
+        metavar="NAME,...",
+        help="Input dimensions of this name are always equal. Also NAME=OTHER, or * for any name.",
+    ),
     click.option("--opset", type=click.IntRange(1), metavar="N", help="Raise the opset first."),
     click.option(
         "--math",
@@ -135,6 +141,7 @@ def take_settings(flags: dict[str, Any]) -> Settings:
         "gates": _names(flags.pop("gates")),
         "options": _nested(flags.pop("options")),
         "dims": dict(_pair(text, "--dim", "NAME=SIZE") for text in _names(flags.pop("dims"))),
+        "equal_dims": _names(flags.pop("equal_dims")),
         "verify": given(verify),
         **{name: flags.pop(name) for name in ("opset", "math", "strict", "threads")},
         **{name: flags.pop(name) for name in ("goal", "max_loss", "target", "measure")},

@@ -127,7 +127,7 @@ class Terms(Settings):
         if not isinstance(values, dict):
             return values
         values = _paths_as_text(values)
-        for key in ("chain", "skip", "gates"):
+        for key in ("chain", "skip", "gates", "equal_dims"):
             if isinstance(values.get(key), str):
                 values[key] = [name.strip() for name in values[key].split(",")]
         if isinstance(values.get("verify"), bool):

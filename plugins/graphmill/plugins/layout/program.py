@@ -73,7 +73,8 @@ class Op:
 
 class Program:
     def __init__(self, ctx: Context, dims: Dims) -> None:
-        self.model, self.shapes, graph = ctx.model, ctx.shapes, ctx.model.graph
+        self.model, graph = ctx.model, ctx.model.graph
+        self.shapes = ctx.shapes_at({}, equal_dims=["*"])  # a plan refuses inputs that break this
         self.opset = graph.opset_imports.get("", 0)
         self.dims = self._planned_dims(dims)
         self.without_rule = Counter[str]()

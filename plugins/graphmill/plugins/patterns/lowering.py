@@ -52,8 +52,8 @@ def heads_into_rows(b: Builder, x: Value, y: Value) -> Value:
     """Query heads that share a key or value head become rows, so that no head is copied."""
     transpose = made_by(y, "Transpose")
     require(transpose is None or b.site(transpose).perm() == _SWAP_LAST)
-    shared = unrepeated(b, operand(transpose) if transpose else y)
-    require(len(b.shape(x)) == 4 and b.shape(x)[1] == b.shape(y)[1])
+    shared = unrepeated(b, operand(transpose) if transpose else y, b.shape(x))
+    require(b.shape(x)[1] == b.shape(y)[1])
     heads, groups = static([b.shape(x)[1], b.shape(shared)[1]])
     right = b.Transpose(shared, perm=_SWAP_LAST) if transpose else shared
     product = b.MatMul(_heads_into_rows(b, x, heads // groups), right)

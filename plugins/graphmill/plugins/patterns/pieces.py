@@ -175,7 +175,7 @@ def merge_concats(b: Builder) -> Value | None:
         return inputs[0]
     if b.is_private(b.result) and _joins_alike(b, b.result.consumers()[0]):
         return None  # the outermost takes the whole tree at once
-    merged, pending = [], inputs[::-1]
+    merged, pending, dropped = [], inputs[::-1], False
     while pending:
         value = pending.pop()
         shape = b.fact(value).shape
@@ -183,7 +183,12 @@ def merge_concats(b: Builder) -> Value | None:
             pending += operands(b.site(value).node)[::-1]
         elif shape is None or shape[b.site().axis(rank=len(shape))] != 0:
             merged.append(value)
-    return b.copy(b.node, *merged) if merged and merged != inputs else None
+        else:
+            dropped = dropped or len(shape) > 1
+    require(merged and merged != inputs)
+    joined = b.copy(b.node, *merged)
+    # Where all inputs are empty, the first decides the other axes even if the rest disagree.
+    return joined if not dropped or b.shape(joined) == b.shape(b.result) else None
 
 
 @rule("gather-all", op.Gather(x, indices, ...))

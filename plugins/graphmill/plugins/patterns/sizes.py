@@ -6,7 +6,9 @@ from itertools import groupby
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine import Builder, Dim, Unknown, Value, op, rule, static
+from graphmill.engine import Builder, Dim, Unknown, Value, op, rule, static, variables
+
+(x,) = variables("x")
 
 
 @dataclass
@@ -87,4 +89,17 @@ def rebuild_sizes(b: Builder) -> Value | None:
     return None
 
 
-RULES = [rebuild_sizes]
+@rule("first-input-size", op.Shape(x, ...))
+def first_input_size(b: Builder, x: Value) -> Value | None:
+    """A size that several inputs share is read from the first, so later tools see one size."""
+    if b.in_function or x.graph is None or not x.is_graph_input() or len(b.elements(b.result)) != 1:
+        return None
+    places: dict[ir.Graph, dict[Dim, tuple[Value, int]]] = b.memo.setdefault("first-input-size", {})
+    if x.graph not in places:
+        shapes = {value: b.fact(value).shape or () for value in reversed(x.graph.inputs)}
+        places[x.graph] = {dim: (v, axis) for v in shapes for axis, dim in enumerate(shapes[v])}
+    first, axis = places[x.graph].get(b.elements(b.result)[0], (x, 0))
+    return None if first is x else b.Shape(first, start=axis, end=axis + 1)
+
+
+RULES = [first_input_size, rebuild_sizes]

@@ -8,9 +8,12 @@ import onnx_ir as ir
 
 from graphmill.engine import (
     Builder,
+    Dim,
     Shape,
     Unknown,
     Value,
+    assuming_filled,
+    at_least,
     made_by,
     op,
     operand,
@@ -26,6 +29,7 @@ from graphmill.plugins.patterns.fusions.algebra import FUSED_TYPES
 
 weights, v, probabilities = variables("weights v probabilities")
 MAX_STEPS = 8
+FIRST_OPSET = 23
 _ABSORBING = -1e30  # added to any score that a float32 model meets, this stays what it is
 
 
@@ -37,6 +41,28 @@ class Scores:
     scale: float = 1.0
     softcap: float | None = None
     biases: list[Value] = field(default_factory=list)
+
+
+def is_requested(b: Builder) -> bool:
+    """Whether the user asked for an opset with Attention, and so accepts its edge cases."""
+    return (b.settings.opset or 0) >= FIRST_OPSET
+
+
+def same_batch(q: Shape, *batches: Dim) -> bool:
+    """Whether these are the batch size of the queries, which Attention refuses if empty."""
+    filled = assuming_filled(q)
+    return all(filled(batch) == filled(q[0]) for batch in batches)
+
+
+def same_length(b: Builder, q: Shape, first: Dim, second: Dim) -> bool:
+    """Whether two lengths of keys that broadcast together may be taken for equal.
+
+    If each is the queries' length plus that of a cache, they differ only when one query meets one
+    empty and one filled cache. A request for faster attention gives that up.
+    """
+    caches = [length - q[-2] for length in (first, second)]
+    are_cached = all(not isinstance(cache, int) and at_least(cache, 0) for cache in caches)
+    return first == second or (are_cached and (is_requested(b) or b.target.name != "standard"))
 
 
 def _uncast(value: Value) -> Value:
@@ -106,16 +132,32 @@ def _lifted(b: Builder, mask: Value) -> Value:
     return b.Where(b.Equal(mask, b.constant(lowest, dtype)), above, mask)
 
 
-def _mask(b: Builder, biases: list[Value], shape: Shape, q: Value, k: Value) -> Value | None:
+def _mask(b: Builder, biases: list[Value], q: Value, v: Value) -> Value | None:
     """The sum of the biases, with its last two axes written out, as onnxruntime needs."""
     if not biases:
         return None
     mask = reduce(b.Add, biases)
     require(b.dtype(mask) == b.dtype(q))
     mask = _lifted(b, mask)
-    if b.shape(mask)[-2:] != shape[-2:]:
-        mask = b.Expand(mask, b.sizes(shape[-2:], q, k))
-    return b.Unsqueeze(mask, axes=[1]) if len(shape) == len(b.shape(mask)) == 3 else mask
+    queries, keys, found = b.shape(q)[-2], b.shape(v)[-2], b.shape(mask)[-2:]
+    if len(found) < 2 or found[0] != queries or not same_length(b, b.shape(q), found[1], keys):
+        mask = b.Expand(mask, b.sizes([queries, keys], q, v))
+    return b.Unsqueeze(mask, axes=[1]) if len(b.shape(q)) == len(b.shape(mask)) == 3 else mask
+
+
+def _check_shapes(b: Builder, q: Shape, keys: Shape, v: Shape, weights: Shape) -> None:
+    """The products and masks may broadcast, but Attention does not enlarge any operand."""
+    require(len(q) == len(keys) == len(v) == len(weights))
+    require(same_batch(q, keys[0], v[0], weights[0]))
+    require(q[1:-2] == keys[1:-2] == v[1:-2] and weights[1:-1] == q[1:-1])
+    require(same_length(b, q, keys[-1], v[-2]))
+    require(0 not in (*q, *static(q[-1:]), *v))
+
+
+def _edge_cases_are_accepted(b: Builder, q: Value, v: Value) -> bool:
+    """The kernel refuses empty operands, spreads NaN past masks and rounds float16 coarsely."""
+    is_filled = all(at_least(dim, 1) for dim in (*b.shape(q), *b.shape(v)))
+    return is_requested(b) or (is_filled and b.allows("finite") and b.dtype(q) is ir.DataType.FLOAT)
 
 
 _GUARDED = op.Where(op.IsNaN(probabilities), 0, probabilities)
@@ -133,19 +175,15 @@ def fuse_attention(b: Builder, weights: Value, probabilities: Value, v: Value) -
         return None
     found = read_scores(b, _uncast(operand(softmax)))
     (q, q_scale), (keys, k_scale) = (unscaled(b, value) for value in operands(found.product))
-    shape, rank = b.shape(found.product.outputs[0]), len(b.shape(q))
+    rank = len(b.shape(q))
     require(rank in (3, 4) and b.site(softmax).axis() == rank - 1 and b.is_private(weights))
     require(b.dtype(q) == b.dtype(v) in FUSED_TYPES)
-    # onnxruntime's float16 kernel rounds more than the separate nodes do, so it must be asked for.
-    require(b.dtype(q) is ir.DataType.FLOAT or b.settings.opset)
-    require(b.shape(q)[:-2] == b.shape(keys)[:-2] == b.shape(v)[:-2])
-    require(b.shape(weights)[:-1] == shape[:-1])  # no mask enlarges the scores...
-    require(shape[-1] == b.shape(v)[-2])  # ...nor can it on the last axis, or this product fails
-    require(0 not in (*shape, *static(b.shape(q)[-1:]), b.shape(v)[-1]))
+    require(_edge_cases_are_accepted(b, q, v))
+    _check_shapes(b, *map(b.shape, (q, keys, v, weights)))
     k = b.Transpose(keys, perm=[*range(rank - 2), rank - 1, rank - 2])
     heads = 1 if rank == 3 else None
     fused = b.Attention(
-        *(q, k, v, _mask(b, found.biases, shape, q, v)),
+        *(q, k, v, _mask(b, found.biases, q, v)),
         scale=found.scale * q_scale * k_scale,
         softcap=found.softcap,
         q_num_heads=heads,

@@ -5,6 +5,7 @@ import onnx_ir as ir
 from graphmill.engine import (
     Builder,
     Replacement,
+    Shape,
     Unknown,
     Value,
     made_by,
@@ -17,6 +18,7 @@ from graphmill.engine import (
     static,
     variables,
 )
+from graphmill.plugins.patterns.fusions.attention import same_batch, same_length
 from graphmill.plugins.patterns.views import reshaped, viewed
 
 q, k, v, heads = variables("q k v heads")
@@ -24,16 +26,17 @@ _SWAP_HEADS = [0, 2, 1, 3]
 _PLACELESS = ("scale", "softcap", "softmax_precision")
 
 
-def unrepeated(b: Builder, value: Value) -> Value:
+def unrepeated(b: Builder, value: Value, q: Shape) -> Value:
     """The tensor of fewer heads, each of which `value` has several times in a row."""
     node = made_by(viewed(b, value), "Expand", "Tile")
-    if node is None or len(b.shape(value)) != 4:
+    if node is None or not len(b.shape(value)) == len(q) == 4:
         raise Unknown
     batch, _, length, size = b.shape(value)
     few, many = b.shape(operand(node)), b.shape(node.outputs[0])
-    require(len(few) == len(many) == 5 and few == (batch, many[1], 1, length, size))
-    require((many[0], *many[3:]) == (batch, length, size) and min(static(many[1:3])) > 0)
-    shape, inner = (batch, many[1], length, size), viewed(b, operand(node))
+    require(len(few) == len(many) == 5 and few[1:3] == (many[1], 1) and min(static(many[1:3])) > 0)
+    require(same_batch(q, batch, few[0], many[0]) and few[4] == many[4] == size)
+    require(many[3] == length and same_length(b, q, few[3], length))
+    shape, inner = (*few[:2], *few[3:]), viewed(b, operand(node))
     return inner if inner and b.fact(inner).shape == shape else reshaped(b, operand(node), shape)
 
 
@@ -41,12 +44,20 @@ def unrepeated(b: Builder, value: Value) -> Value:
 def group_heads(b: Builder, q: Value, k: Value, v: Value) -> Value | None:
     """Attention shares key and value heads by itself."""
     require(len(b.node.inputs) <= 4 and len(b.node.outputs) == 1)
-    k, v = unrepeated(b, k), unrepeated(b, v)
+    k, v = unrepeated(b, k, b.shape(q)), unrepeated(b, v, b.shape(q))
     return (
         b.copy(b.node, q, k, v, optional_operand(b.node, 3))
         if b.shape(k)[1] == b.shape(v)[1]
         else None
     )
+
+
+def _fitted(b: Builder, past: Value, new: Value) -> Value:
+    """The cache with the batch and heads of `new`. Concat lets an empty one differ in those."""
+    batch, heads, _, size = b.shape(new)
+    if (*b.shape(past)[:2], b.shape(past)[3]) == (batch, heads, size):
+        return past
+    return b.Reshape(past, b.sizes([batch, heads, -1, size], new))
 
 
 @rule("attention-cache", op.Attention(q, k @ op.Concat(...), v @ op.Concat(...), ...))
@@ -66,8 +77,9 @@ def attention_cache(b: Builder, q: Value, k: Value, v: Value) -> Replacement:
     joins = [b.site(value) for value in (k, v)]
     require(all(len(j.facts) == 2 and len(j.shape()) == 4 and j.axis() == 2 for j in joins))
     (past_k, new_k), (past_v, new_v) = (operands(join.node) for join in joins)
-    require(b.shape(past_k)[:3] == b.shape(past_v)[:3] and b.shape(new_k)[2] == b.shape(q)[2])
-    inputs = (q, new_k, new_v, optional_operand(b.node, 3), past_k, past_v)
+    require(len(b.shape(q)) == 4 and b.shape(new_k)[2] == b.shape(new_v)[2] == b.shape(q)[2])
+    pasts = _fitted(b, past_k, new_k), _fitted(b, past_v, new_v)
+    inputs = (q, new_k, new_v, optional_operand(b.node, 3), *pasts)
     outputs = b.make("Attention", *inputs, outputs=3, **b.node.attributes)
     return dict(zip((b.result, k, v), outputs, strict=True))
 
