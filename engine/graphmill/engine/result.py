@@ -77,7 +77,7 @@ class Judgement(BaseModel):
 
 
 class Blame(BaseModel):
-    """A pass or rule that changed the model's answers, and was left out."""
+    """A pass or rule that was left out, because its change was wrong or could not be checked."""
 
     model_config = ConfigDict(defer_build=True)
 
@@ -89,10 +89,13 @@ class Blame(BaseModel):
     reason: str
     reproducer: str | None = None
     """A small model that shows the fault, relative to the output's folder."""
+    is_wrong: bool = True
+    """False if its change only could not be checked."""
 
     def __str__(self) -> str:
         rule = f"rule {self.rule} of " if self.rule else ""
-        return f"{rule}pass {self.pass_name} (plugin {self.plugin}) is wrong: {self.reason}"
+        verdict = "is wrong" if self.is_wrong else "could not be verified, and was left out"
+        return f"{rule}pass {self.pass_name} (plugin {self.plugin}) {verdict}: {self.reason}"
 
 
 class Timing(BaseModel):
@@ -162,6 +165,8 @@ class Result(BaseModel):
     coverage: float | None = None
     """The share of the source's nodes that verification ran."""
     blamed: list[Blame] = Field(default_factory=list)
+    left_out: list[Blame] = Field(default_factory=list)
+    """Rules and passes whose changes could not be checked. Wrong ones are in `blamed`."""
     error: str | None = None
     cause: str | None = None
     """The kind of failure: a value of `Cause`, such as `bad_model` or `verification`."""
@@ -177,3 +182,9 @@ class Result(BaseModel):
     files: list[str] = Field(default_factory=list)
     """All that was written, relative to the output's folder. The model itself comes last."""
     seconds: float = 0.0
+
+    @property
+    def is_passed_through(self) -> bool:
+        """Whether the source went out unchanged, because no change to it could be verified."""
+        is_unverified = self.verification == "unverified" and self.coverage is not None
+        return self.status != "failed" and self.published == "source" and is_unverified

@@ -77,7 +77,9 @@ class Verification(Options):
     """Local paths of the user's own samples: `.npz` files, `test_data_set` folders, or folders
     of either. A sample that does not name a model's inputs is passed over for that model."""
     required: bool = False
-    """Fail a model that could not be verified."""
+    """Fail a model that could not be verified, instead of publishing it unchanged."""
+    accept_unverified: bool = False
+    """Publish changes that could not be checked, instead of leaving them out."""
     tolerance: float | None = Field(default=None, gt=0, lt=1)
     """The relative error allowed in floats, where that of their type is too tight."""
     libraries: tuple[str, ...] = ()

@@ -79,6 +79,7 @@ settings_flags = _together(
     click.option("--no-verify", is_flag=True, help="Do not compare the result with its source."),
     click.option("--inputs", multiple=True, metavar="FILE.npz", help="Verify on these inputs."),
     click.option("--require-verified", is_flag=True, help="Fail a model that is not verified."),
+    click.option("--accept-unverified", is_flag=True, help="Keep changes that cannot be checked."),
     click.option("--tolerance", type=float, help="The difference that verification allows."),
     click.option("--custom-ops", multiple=True, metavar="LIB.so", help="An operator library."),
     click.option("--measure", is_flag=True, help="Measure CPU time and memory, before and after."),
@@ -132,6 +133,7 @@ def take_settings(flags: dict[str, Any]) -> Settings:
         "enabled": not flags.pop("no_verify"),
         "inputs": flags.pop("inputs"),
         "required": flags.pop("require_verified"),
+        "accept_unverified": flags.pop("accept_unverified"),
         "tolerance": flags.pop("tolerance"),
         "libraries": flags.pop("custom_ops"),
     }
