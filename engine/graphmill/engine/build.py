@@ -18,6 +18,7 @@ from graphmill.engine.files import atomic_write
 from graphmill.engine.gates.candidate import Candidate
 from graphmill.engine.gates.panel import judge_candidate
 from graphmill.engine.gates.trial import Trial
+from graphmill.engine.gates.verdict import explain_verdict
 from graphmill.engine.model.load import load_model
 from graphmill.engine.model.publish import publish, staging
 from graphmill.engine.model.save import write_model
@@ -48,12 +49,15 @@ def optimize_file(
     settings: Settings,
     registry: Registry | None = None,
     shared: Path | None = None,
+    *,
+    requires_samples: bool = False,
 ) -> Result:
     """Optimize the model at `source` and publish it at `output`, unless it fails.
 
     Raises only ConfigError. A fault of the model is a result with the status `failed`.
     Calls that are given the same private folder as `shared`, one after another, run the exact phase
-    only once for each source and settings.
+    only once for each source and settings. Without enough real samples a lossy phase is left out,
+    or with `requires_samples` is a ConfigError.
     """
     source, output, registry = Path(source), Path(output), registry or load_plugins()
     plan_chain(settings, registry)
@@ -65,7 +69,7 @@ def optimize_file(
         if output.exists() and source.exists() and output.samefile(source):
             raise ConfigError(f"{output} is the source itself; choose another output")
         with staging(output) as folder:
-            _Build(source, output, settings, registry, result, folder, shared).run()
+            _Build(source, output, settings, registry, result, folder, shared).run(requires_samples)
     except ConfigError:
         raise
     except Exception as error:
@@ -96,13 +100,18 @@ class _Build:
     reference: Path = field(init=False)
     """The source, with any interface edits that the user asked for."""
 
-    def run(self) -> None:
+    def run(self, requires_samples: bool) -> None:
         # The accuracy gate must not mistake a generated sample for the user's own.
         is_exact = all(sub.phase != "lossy" for sub in split_chain(self.settings, self.registry))
         self.reference, self.settings = write_edited_source(
             self.source, self.settings, self.folder, generates_samples=is_exact
         )
         first, *later = split_chain(self.settings, self.registry)
+        if not is_exact and (shortage := self._shortage_of_samples()):
+            if requires_samples:
+                raise ConfigError(f"{self.source}: {shortage}")
+            self.result.needs_samples = shortage
+            later = [subchain for subchain in later if subchain.phase != "lossy"]
         exact = self._make_exact(first)
         lineage = [exact]  # the candidates that the result descends from
         trial = Trial(
@@ -127,6 +136,11 @@ class _Build:
         for subchain in (subchain for subchain in later if subchain.phase == "plan"):
             lineage.append(self._make(lineage[-1].path, subchain))
         self._publish(lineage)
+
+    def _shortage_of_samples(self) -> str | None:
+        from graphmill.engine.runtime.dataset import real_samples
+
+        return real_samples(load_model(self.reference), self.settings).shortage
 
     def _make_exact(self, subchain: Subchain) -> Candidate:
         if self.shared is None:
@@ -249,3 +263,4 @@ class _Build:
         kept = {report.name for made in lineage for report in made.passes}
         for report in result.passes:
             report.is_discarded = report.name not in kept
+        result.verification_reason = explain_verdict(result)

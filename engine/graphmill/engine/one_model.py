@@ -78,12 +78,13 @@ def optimize(
         in_memory = isinstance(model, onnx.ModelProto | ir.Model)
         source = _as_file(model, Path(folder, "source.onnx"))
         target = Path(folder, "result.onnx") if output is None else Path(output)
-        result = optimize_file(source, target, settings or Settings(), registry)
+        settings = settings or Settings()
+        result = optimize_file(source, target, settings, registry, requires_samples=True)
         result.source = _IN_MEMORY if in_memory else result.source
         if result.status == "failed":
             reason = (result.error or "").removeprefix(f"{source.name}: ")
             raise ModelError(f"{result.source}: {reason}")
-        if settings and settings.is_measured:
+        if settings.is_measured:
             from graphmill.engine.cost import measure_cost
 
             result.cost = measure_cost(source, target, settings)

@@ -162,6 +162,8 @@ class Result(BaseModel):
     verification: Verdict = "unverified"
     verification_reason: str | None = None
     """Why the model is not verified, or what qualifies its being verified."""
+    needs_samples: str | None = None
+    """Why the lossy phase was left out for want of real samples, and what to bring."""
     coverage: float | None = None
     """The share of the source's nodes that verification ran."""
     blamed: list[Blame] = Field(default_factory=list)

@@ -206,4 +206,5 @@ def test_a_labelled_metric_can_refuse_what_the_built_in_measures_accept(tmp_path
 def test_too_few_samples_give_the_exact_result(tmp_path):
     result = build(tmp_path, 0.0, count=31)
     assert result.published == "exact"
-    assert "this model has 31" in result.gates[0].reason
+    assert "this model has 31" in result.needs_samples
+    assert result.needs_samples in result.verification_reason

@@ -96,4 +96,4 @@ def _measure(source: Path, output: Path, settings: Settings) -> Cost:
 def _optimize(source: Path, output: Path, settings: Settings, plugins: Sequence[str]) -> Result:
     from graphmill.engine.build import optimize_file
 
-    return optimize_file(source, output, settings, registry_with(plugins))
+    return optimize_file(source, output, settings, registry_with(plugins), requires_samples=True)

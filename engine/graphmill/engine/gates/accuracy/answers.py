@@ -85,7 +85,8 @@ class Answers:
         has_floats = any(measure.is_smooth for measure in self.measures)
         findings = []
         for measure, column in zip(self.measures, errors.T, strict=True):
-            bound = upper_bound(column)
+            # Flips are too rare to have a spread; the smooth measures carry their allowance.
+            bound = upper_bound(column) if measure.is_smooth else float(column.mean())
             if isinstance(measure, Equality) and not has_floats:
                 # Labels alone give no sign of near misses, so agreeing on a few proves little.
                 answers = sum(self.outputs(i)[measure.output].size for i in range(len(self)))
@@ -95,8 +96,9 @@ class Answers:
             findings.append(Finding(measure.output, measure.name, measure.unit, *values, loss))
         return sorted(findings, key=lambda finding: -finding.loss)
 
-    def estimate_loss(self, run: Run, indices: Sequence[int]) -> float:
-        """Another model's loss on a few samples, without an allowance. Small losses add up."""
+    def estimate_loss(self, run: Run, count: int | None = None) -> float:
+        """Another model's mean loss on the first `count` samples. Small losses add up."""
+        indices = range(len(self))[:count]
         measures = [measure for measure in self.measures if measure.is_smooth] or self.measures
         errors = np.mean([self._errors(run, index, measures) for index in indices], axis=0)
         return float(max(m.weight * error for m, error in zip(measures, errors, strict=True)))

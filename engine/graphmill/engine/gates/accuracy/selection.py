@@ -28,7 +28,7 @@ from graphmill.engine.gates.accuracy.measures import (
 from graphmill.engine.model.constants import constant
 from graphmill.engine.model.graphs import subgraphs
 
-_DIVERGENCE_WEIGHT = 2.0
+_CLASS_WEIGHT, _TOKEN_WEIGHT = 1.0, 2.0
 _NOISE_WEIGHT = 10.0
 _LOGIT_NOISE_WEIGHT = 2.0
 _LOGIT_COSINE_WEIGHT = 0.25
@@ -89,7 +89,8 @@ def _logits_view(name: str, origin: str, arrays: Sequence[Array]) -> View | None
         return None
     # Numbers whose softmax is nearly flat are scores or embeddings, whatever they are called.
     flat = 1 / first.shape[axis]
-    return view if _confidence(view, arrays, 1.0) >= flat + 0.2 * (1 - flat) else None
+    is_peaked = _confidence(view, arrays, 1.0) >= min(flat + 0.2 * (1 - flat), 50 * flat)
+    return view if is_peaked else None
 
 
 def _logit_measures(name: str, view: View, arrays: Sequence[Array]) -> list[Measure]:
@@ -97,7 +98,9 @@ def _logit_measures(name: str, view: View, arrays: Sequence[Array]) -> list[Meas
     while temperature < 100 and _confidence(view, arrays, temperature) > _SOFT_CONFIDENCE:
         temperature *= 1.2
     measures = [
-        Divergence(name, _DIVERGENCE_WEIGHT, view, temperature),
+        Divergence(
+            name, _TOKEN_WEIGHT if arrays[0].ndim == 3 else _CLASS_WEIGHT, view, temperature
+        ),
         TopAgreement(name, 1.0, view),
     ]
     # The numbers themselves are held too, in case they are not read through a softmax.
