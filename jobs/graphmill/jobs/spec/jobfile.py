@@ -20,6 +20,15 @@ _MAX_VALUES = 200_000  # once aliases are expanded
 _MAX_DEPTH = 32
 _MERGE = "tag:yaml.org,2002:merge"
 _NULL = "tag:yaml.org,2002:null"
+_QUOTES = "a pattern that starts with * needs quotes, as does @"
+_HINTS = {
+    "alias": _QUOTES,
+    "'@'": _QUOTES,
+    "'\\t'": "indent with spaces, not tabs",
+    "'`'": "remove the lines of backticks that were copied with the text",
+    "mapping values": "check the indentation, and that a plain space follows each colon above",
+}
+"""Advice to add to PyYAML's message, by a phrase in it."""
 
 Key = tuple[str | int, ...]
 
@@ -55,8 +64,7 @@ class _Document:
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark
             reason = ", ".join(filter(None, (error.context, error.problem)))
-            if "alias" in reason or "'@'" in reason:
-                reason += "; a pattern that starts with * needs quotes, as does @"
+            reason += next((f"; {hint}" for sign, hint in _HINTS.items() if sign in reason), "")
             raise ConfigError(f"{path}:{mark.line + 1 if mark else 1}: {reason}") from None
         except yaml.reader.ReaderError as error:
             fault = "a control character" if error.encoding == "unicode" else "a byte"
