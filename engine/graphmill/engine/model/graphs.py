@@ -33,6 +33,12 @@ def has_unknown_subgraphs(node: ir.Node) -> bool:
     return op_name(node) not in _CONTROL_FLOW and bool(subgraphs(node))
 
 
+def interface_values(graph: ir.Graph) -> set[ir.Value]:
+    """The inputs and outputs of unknown operators' subgraphs, which keep their names."""
+    inner = (g for node in walk(graph) if has_unknown_subgraphs(node) for g in subgraphs(node))
+    return {value for body in inner for value in (*body.inputs, *body.outputs)}
+
+
 def walk(graph: ir.Graph) -> Iterator[ir.Node]:
     """Every node of `graph` and of its subgraphs."""
     for node in graph:

@@ -22,6 +22,7 @@ from graphmill.engine.model.validate import check_model, impostor
 MAX_FILE_BYTES = 2**31 - 1
 """Protobuf's limit. Larger models keep their weights as external data."""
 ORIGIN = "graphmill.origin"
+_KNOWN_TYPES = frozenset(ir.DataType) - {ir.DataType.UNDEFINED}
 _SPAN = struct.Struct("<QQB")
 
 
@@ -162,7 +163,7 @@ def _parse(file: DataFile) -> tuple[onnx.ModelProto, bool]:
 def _check_tensors(body: Body, spliced: bool) -> None:
     """Each tensor's data must fill its shape: passes read it long after loading."""
     for tensor in proto_tensors(body):
-        if tensor.data_type not in ir.DataType._value2member_map_ or not tensor.data_type:
+        if tensor.data_type not in _KNOWN_TYPES:
             raise ModelError(f"tensor {tensor.name!r} has the unknown type {tensor.data_type}")
         if min(tensor.dims, default=0) < 0 or tensor.HasField("segment"):
             raise ModelError(f"tensor {tensor.name!r} is segmented or has a negative dimension")

@@ -12,10 +12,10 @@ import numpy as np
 import numpy.typing as npt
 import onnx
 import onnx_ir as ir
-from onnx_ir._core import TensorBase
 
 from graphmill.engine.errors import ModelError
 from graphmill.engine.model.graphs import bodies, subgraphs
+from graphmill.engine.model.internals import TensorBase
 
 CHUNK_BYTES = 1 << 20
 
@@ -63,7 +63,7 @@ class StoredTensor(TensorBase):
         return self.file
 
     def __repr__(self) -> str:
-        return f"{self._repr_base()}(name={self.name!r}, file={self.file.path.name!r})"
+        return f"StoredTensor<{self.dtype},{self.shape}>({self.name!r}, {self.file.path.name!r})"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
         return np.array(self.numpy(), dtype=dtype, copy=copy)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from graphmill.engine.model.constants import derived
 from graphmill.engine.model.graphs import reads
+from graphmill.engine.model.internals import use_count
 from graphmill.engine.model.operators import OperatorFacts, signature
 from graphmill.engine.rewrite.calls import instantiate
 from graphmill.engine.rewrite.editor import Effect, Ledger, discard, effect
@@ -143,7 +144,7 @@ class Builder:
     def is_private(self, *values: Value) -> bool:
         """Whether each value has one reader, so that its producer goes when that reader does."""
         made = [value for node in self._made for value in node.inputs]
-        return all(len(v._uses) - made.count(v) == 1 and not v.is_graph_output() for v in values)
+        return all(use_count(v) - made.count(v) == 1 and not v.is_graph_output() for v in values)
 
     def is_available(self, value: Value) -> bool:
         """Whether `value` is in scope and computed before the root."""
@@ -153,6 +154,33 @@ class Builder:
     def is_ahead(self, node: ir.Node) -> bool:
         """Whether `node` is the root or comes after it in the same graph."""
         return node.graph is self.node.graph and node not in self._behind
+
+    def reaches(
+        self,
+        start: Value,
+        onward: Callable[[ir.Node, int], Sequence[Value] | None],
+        memo: dict[Value, bool],
+    ) -> bool:
+        """Whether a search forward from `start` meets a use for which `onward` gives None.
+
+        `onward(node, index)` gives the values to go on to. An output of a subgraph or function
+        counts as such a use, since its readers are out of sight. `memo` keeps the answers.
+        """
+        pending = [start]
+        while pending:
+            value = pending[-1]
+            if value not in memo:
+                steps = [onward(node, index) for node, index in value.uses()]
+                later = [after for values in steps for after in values or ()]
+                if None in steps or (value.is_graph_output() and not self.is_model_output(value)):
+                    memo[value] = True
+                elif unvisited := [after for after in later if after not in memo]:
+                    pending += unvisited
+                    continue
+                else:
+                    memo[value] = any(memo[after] for after in later)
+            pending.pop()
+        return memo[start]
 
     def constant(self, data: Any, dtype: ir.DataType | None = None) -> Value:
         """A new constant from a tensor, an array or numbers. Integers default to int64."""

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from graphmill.engine.model.graphs import all_graphs, subgraphs, walk
+from graphmill.engine.model.graphs import all_graphs, interface_values, subgraphs, walk
 from graphmill.engine.rewrite.editor import Ledger
 from graphmill.engine.shapes.site import Unknown
 
@@ -22,11 +22,14 @@ def instantiate(
                 position, call.inputs[index] if index < len(call.inputs) else None
             )
     given = {**function.attributes, **call.attributes}
+    fixed = interface_values(copy)
     for graph in all_graphs(copy):
         named = [*graph.inputs, *graph.initializers.values()]
         for value in (*named, *(output for node in graph for output in node.outputs)):
             value.type, value.shape = (None, None) if graph is copy else (value.type, value.shape)
-            if value.name:
+            if value.name and value in fixed:
+                ledger.shadowed.add(value.name)
+            elif value.name:
                 value.name = None if graph is copy else ledger.fresh_name("v")
     for node in walk(copy):
         node.name = None if node.graph is copy else node.name

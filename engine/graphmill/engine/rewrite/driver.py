@@ -11,7 +11,13 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from graphmill.engine.model.graphs import all_graphs, op_name, reads, subgraphs
+from graphmill.engine.model.graphs import (
+    all_graphs,
+    has_unknown_subgraphs,
+    op_name,
+    reads,
+    subgraphs,
+)
 from graphmill.engine.model.operators import NEWEST_OPSET, OLDEST_OPSET
 from graphmill.engine.rewrite.builder import FIRST_VERSION, Builder, Host
 from graphmill.engine.rewrite.calls import called_functions
@@ -23,6 +29,7 @@ from graphmill.engine.rewrite.editor import (
     is_unread,
 )
 from graphmill.engine.rewrite.pattern import Bindings
+from graphmill.engine.rewrite.quantizers import joins_quantizers
 from graphmill.engine.rewrite.rule import Replacing, Rule
 from graphmill.engine.settings import Options
 from graphmill.engine.shapes.site import Unknown
@@ -35,11 +42,12 @@ def rewrite(ctx: Host, rules: Sequence[Rule], options: Options) -> None:
     def rewrite_body(body: ir.Graph) -> None:
         opset = body.opset_imports.get("", NEWEST_OPSET)
         if OLDEST_OPSET <= opset <= NEWEST_OPSET:
-            _Driver(ctx, body, rules, options).run()
+            _Driver(ctx, body, index, options, callable_nodes if body is model.graph else 0).run()
         else:
             ctx.warn(f"rules know opsets {OLDEST_OPSET} to {NEWEST_OPSET}, so left {opset} alone")
 
     model, called = ctx.model, called_functions(ctx.model)
+    index, callable_nodes = _RuleIndex(rules), sum(map(len, model.functions.values()))
     rewrite_body(model.graph)
     for key in called - called_functions(model):  # one that was never called may be a library's
         del model.functions[key]
@@ -48,18 +56,32 @@ def rewrite(ctx: Host, rules: Sequence[Rule], options: Options) -> None:
     ctx.shapes._drop_stale_declarations()
 
 
+class _RuleIndex:
+    """The rules to try on each operator, each with the side of its pattern that is the root."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        sides = [(rule, side) for rule in rules for side in range(len(rule.patterns))]
+        roots = [rule.patterns[side].roots() for rule, side in sides]
+        entries = list(zip(sides, roots, strict=True))
+        self._for_any = [side for side, ops in entries if not ops]
+        self._by_op = {
+            name: [side for side, ops in entries if name in ops or not ops]
+            for name in frozenset().union(*roots)
+        }
+
+    def rooted_at(self, name: str) -> list[tuple[Rule, int]]:
+        return self._by_op.get(name, self._for_any)
+
+
 class _Driver:
-    def __init__(self, ctx: Host, body: ir.Graph, rules: Sequence[Rule], options: Options):
-        self._ctx, self._body, self._options = ctx, body, options
+    def __init__(
+        self, ctx: Host, body: ir.Graph, rules: _RuleIndex, options: Options, callable_nodes: int
+    ) -> None:
+        self._ctx, self._body, self._rules, self._options = ctx, body, rules, options
         self._editor = Editor(ctx.model, body, ctx.shapes, ctx._ledger)
-        self._entries = [(rule, side) for rule in rules for side in range(len(rule.patterns))]
-        self._by_op: dict[str, list[tuple[Rule, int]]] = {}
         self._edits = 0
         # Calls can unfold into many more nodes, until the size limit stops them.
-        nodes = (
-            sum(map(len, all_graphs(body)))
-            + sum(len(function) for function in ctx.model.functions.values()) * 20
-        )
+        nodes = sum(map(len, all_graphs(body))) + 20 * callable_nodes
         self._max_edits = MAX_EDITS_PER_NODE * (nodes + 20)
 
     def run(self) -> None:
@@ -69,6 +91,7 @@ class _Driver:
         for _ in range(MAX_SWEEPS):
             before = self._edits
             self._sweep(Builder(self._ctx, self._body, self._options), self._body)
+            self._editor.settle()
             if self._edits == before:
                 break
             self._editor.remove_unread_initializers()
@@ -82,25 +105,28 @@ class _Driver:
             node = pending.pop()
             if node.graph is None or node in b._behind:
                 continue
+            self._editor.settle(node)
             b.site(node)
             if (added := self._try_rules(b, node)) is not None:
                 pending += [node, *added[::-1]]
                 continue
-            for inner in subgraphs(node):
-                self._sweep(b, inner)
+            if inner := subgraphs(node):
+                self._sweep_subgraphs(b, node, inner)
             b._behind.add(node)
         b._scopes.pop()
 
+    def _sweep_subgraphs(self, b: Builder, node: ir.Node, graphs: list[ir.Graph]) -> None:
+        """An unknown operator's subgraphs get no new outer values, which it may not pass in."""
+        outer = b._scopes
+        for graph in graphs:
+            b._scopes = [] if has_unknown_subgraphs(node) else outer
+            self._sweep(b, graph)
+        b._scopes = outer
+
     def _try_rules(self, b: Builder, node: ir.Node) -> list[ir.Node] | None:
         """Apply the first rule that takes `node`, and give the nodes to visit before it."""
-        if (name := op_name(node)) not in self._by_op:
-            self._by_op[name] = [
-                (rule, side)
-                for rule, side in self._entries
-                if name in (rule.patterns[side].roots() or (name,))
-            ]
-        b.node = node
-        for rule, side in self._by_op[name] if node.outputs else ():
+        b.node, name = node, op_name(node)
+        for rule, side in self._rules.rooted_at(name) if node.outputs else ():
             try:
                 for roots, found in rule.matches(b, side):
                     if (added := self._apply(b, rule, roots, found)) is not None:
@@ -141,6 +167,11 @@ class _Driver:
                 readers = (node for node in old.consumers() if node not in change.dead)
                 if not (b.is_available(new) or all(map(b.is_ahead, readers))):
                     raise Unknown  # something reads the old value before the new one exists
+            if joins_quantizers(old, new) or _would_be_shadowed(old, new, ledger.shadowed):
+                raise Unknown
+        outer = (value for node in made for value in node.inputs if value and value.graph)
+        if any(v.name in ledger.shadowed and v.graph is not root.graph for v in outer):
+            raise Unknown
         if not ledger.book(change.growth_bytes):
             raise Unknown
         b._made = []
@@ -149,7 +180,7 @@ class _Driver:
                 imports.setdefault(domain, FIRST_VERSION)
         assert root.graph is not None
         root.graph.insert_before(root, hoisted)
-        return hoisted + self._editor.commit(root, made, replaced)
+        return hoisted + self._editor.commit(root, made, replaced, b._scopes[0])
 
 
 def _by_value(replacement: Replacing, roots: list[ir.Node]) -> dict[ir.Value, ir.Value]:
@@ -184,6 +215,15 @@ def _can_stand_as_output(b: Builder, new: ir.Value, old: ir.Value) -> bool:
     if new.graph is None or can_take_over(new, old):
         return True
     return b.opset >= 16 or bool(b.opset and dtype)  # without a type it may be no tensor
+
+
+def _would_be_shadowed(old: ir.Value, new: ir.Value, shadowed: set[str]) -> bool:
+    """Whether a subgraph would have to read `new` by a name that it may have for another value."""
+    takes_name = old.is_graph_output() and old.name in shadowed
+    if new.name not in shadowed and not takes_name:
+        return False
+    readers = (*old.consumers(), *(new.consumers() if takes_name else ()))
+    return any(node.graph not in (new.graph or old.graph, None) for node in readers)
 
 
 def _is_annotated(replaced: Mapping[ir.Value, ir.Value]) -> bool:

@@ -7,7 +7,22 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphmill.engine.model.constants import constant, stored_bytes
-from graphmill.engine.model.graphs import all_graphs, bodies, reads, subgraphs, walk
+from graphmill.engine.model.graphs import (
+    all_graphs,
+    bodies,
+    interface_values,
+    reads,
+    subgraphs,
+    walk,
+)
+from graphmill.engine.model.internals import (
+    detach_inputs,
+    has_metadata,
+    remove_node,
+    replace_input,
+    settle,
+    use_count,
+)
 from graphmill.engine.shapes.inference import Shapes
 
 Value = ir.Value
@@ -18,11 +33,11 @@ _ENTRY_BYTES = 16  # a node's or tensor's framing, a short name and the like
 
 
 def is_unread(value: Value) -> bool:
-    return not value._uses and not value.is_graph_output()
+    return not use_count(value) and not value.is_graph_output()
 
 
 class Ledger:
-    """What outlasts a pass: the names that were ever taken, and how much the file has grown."""
+    """Tracks, across passes, which names are taken and how much the file has grown."""
 
     def __init__(self, model: ir.Model) -> None:
         self._growth_bytes = 0
@@ -31,6 +46,8 @@ class Ledger:
         self._allowance = max(GROWTH_FLOOR_BYTES, weights * GROWTH_FRACTION)
         self._names: set[str | None] = set()
         self._counts: Counter[str] = Counter()
+        self.shadowed: set[str] = set()
+        """Names that stand for several values, because an unknown operator's subgraph has them."""
         self.adopt(model)
 
     def adopt(self, model: ir.Model) -> None:
@@ -38,9 +55,11 @@ class Ledger:
         for body in bodies(model):
             self._names.update(value.name for value in _values(body))
             self._names.update(node.name for node in walk(body))
-            seen: set[str | None] = set()
+            seen, fixed = set[str | None](), interface_values(body)
             for value in _values(body):
-                if value.name and value.name in seen:
+                if value.name and value.name in seen and value in fixed:
+                    self.shadowed.add(value.name)
+                elif value.name and value.name in seen:
                     value.name = self.fresh_name(value.name)
                 seen.add(value.name)
 
@@ -96,7 +115,7 @@ class Effect:
 
 
 def effect(made: Sequence[ir.Node], replaced: Mapping[Value, Value]) -> Effect:
-    """Of replacing these values, with the nodes in `made` put in."""
+    """Estimate what replacing these values, and adding the nodes in `made`, would do."""
     wanted = {*replaced.values(), *(value for node in made for value in reads(node))}
     growth = sum(map(_node_bytes, made))
     growth += sum(map(_constant_bytes, filter(is_new_constant, wanted)))
@@ -113,7 +132,7 @@ def effect(made: Sequence[ir.Node], replaced: Mapping[Value, Value]) -> Effect:
             for read in reads(node):
                 lost[read] += 1
                 kept = read in wanted or read in gone or read.is_graph_output()
-                if lost[read] == len(read._uses) and not kept:
+                if lost[read] == use_count(read) and not kept:
                     gone.add(read)
                     pending.append(read)
     saved = sum(node.op_type != "Constant" for node in dead) - len(made)
@@ -123,10 +142,7 @@ def effect(made: Sequence[ir.Node], replaced: Mapping[Value, Value]) -> Effect:
 def discard(node: ir.Node, shapes: Shapes) -> None:
     """Unhook a node, which is in no graph, from the values that it reads."""
     for inner in (node, *(n for graph in subgraphs(node) for n in walk(graph))):
-        for index, value in enumerate(inner.inputs):  # resize_inputs takes quadratic time
-            if value is not None:
-                value._remove_usage(inner, index)
-        inner._inputs = ()
+        detach_inputs(inner)
         shapes.forget(inner)
 
 
@@ -136,7 +152,16 @@ class Editor:
     def __init__(self, model: ir.Model, body: ir.Graph, shapes: Shapes, ledger: Ledger) -> None:
         self._shapes, self._ledger = shapes, ledger
         self._body = body
-        self._has_initializers = body is model.graph
+        self._main = model.graph
+        self._opset = body.opset_imports.get("", 0)
+        self._output_positions: dict[ir.Graph, dict[Value, list[int]]] = {}
+        self._edited: set[ir.Node] = set()
+
+    def settle(self, node: ir.Node | None = None) -> None:
+        """Finish the edits to the inputs of `node`, or of all nodes, before others see them."""
+        for edited in list(self._edited) if node is None else self._edited & {node}:
+            self._edited.remove(edited)
+            settle(edited)
 
     def remove_dead(self, nodes: Iterable[ir.Node | None]) -> int:
         """Remove those of `nodes` that nothing reads, then what only they read. Gives the count."""
@@ -145,7 +170,7 @@ class Editor:
             node = pending.pop()
             if node is not None and node.graph is not None and all(map(is_unread, node.outputs)):
                 pending += [value.producer() for value in reads(node)]
-                node.graph.remove(node)
+                remove_node(node)
                 discard(node, self._shapes)
                 removed += 1
         return removed
@@ -154,7 +179,7 @@ class Editor:
         annotated = {
             name
             for value in _values(self._body)
-            if value._metadata
+            if has_metadata(value)
             for name in value.meta.get("quant_parameter_tensor_names", {}).values()
         }
         removed = 0
@@ -166,60 +191,85 @@ class Editor:
         return removed
 
     def commit(
-        self, root: ir.Node, made: list[ir.Node], replaced: Mapping[Value, Value]
+        self, root: ir.Node, made: list[ir.Node], replaced: Mapping[Value, Value], home: ir.Graph
     ) -> list[ir.Node]:
-        """Put `made` before `root` and redirect the readers. Gives all new nodes, in order."""
+        """Put `made` before `root` and redirect the readers. Returns all new nodes, in order.
+
+        New constants become initializers of `home`.
+        """
         assert root.graph is not None
-        graph, added, is_inlining = root.graph, list(made), bool(subgraphs(root))
-        fresh = {value for node in made for value in node.outputs}
         wanted = [*(value for node in made for value in reads(node)), *replaced.values()]
         constants = [value for value in dict.fromkeys(wanted) if is_new_constant(value)]
-        fresh.update(constants)
-        producers = [old.producer() for old in replaced]
-        opset = self._body.opset_imports.get("", 0)
+        unnamed = {*constants, *(value for node in made for value in node.outputs)}
+        added = list(made)
         for old, new in replaced.items():
-            if old.is_graph_output() and not (new in fresh or can_take_over(new, old)):
-                added.append(ir.Node("", "Identity", [new]))
-                new = added[-1].outputs[0]
-                fresh.add(new)
-            elif old.is_graph_output() and new in constants and has_constant_node(opset, new):
-                added.append(_constant_node(new))
-                new = added[-1].outputs[0]
-                fresh.add(new)
-            if new in fresh or old.is_graph_output():
-                fresh.discard(new)
+            if old.is_graph_output() and (carrier := self._output_carrier(old, new, unnamed)):
+                added.append(carrier)
+                new = carrier.outputs[0]
+            if new in unnamed or old.is_graph_output():
+                unnamed.discard(new)
                 _inherit(new, old)
-            for node, index in old.uses():
-                node.replace_input_with(index, new)
-            if old.is_graph_output():
-                for index in [i for i, output in enumerate(graph.outputs) if output is old]:
-                    graph.outputs[index] = new
-        for value in constants:
-            if not is_unread(value):
-                added[:0] = self._place(value)
+            self._redirect(old, new, root.graph)
+        placed = [
+            n for value in constants if not is_unread(value) for n in self._place(value, home)
+        ]
+        added = [*placed[::-1], *added]
+        self._name(added, root)
+        root.graph.insert_before(root, added)
+        self._retire(replaced, added)
+        return added
+
+    def _output_carrier(self, output: Value, new: Value, unnamed: set[Value]) -> ir.Node | None:
+        """The Identity or Constant node that `new` needs to stand as `output`, if any."""
+        if new not in unnamed and not can_take_over(new, output):
+            return ir.Node("", "Identity", [new])
+        if is_new_constant(new) and has_constant_node(self._opset, new):
+            return _constant_node(new)
+        return None
+
+    def _redirect(self, old: Value, new: Value, graph: ir.Graph) -> None:
+        """Make the readers of `old`, and the outputs of `graph` that it is, use `new`."""
+        for node, index in old.uses():
+            replace_input(node, index, new)
+            self._edited.add(node)
+        if not old.is_graph_output():
+            return
+        if graph not in self._output_positions:
+            self._output_positions[graph] = {}
+            for index, output in enumerate(graph.outputs):
+                self._output_positions[graph].setdefault(output, []).append(index)
+        positions = self._output_positions[graph]
+        positions[new] = positions.pop(old)
+        for index in positions[new]:
+            graph.outputs[index] = new
+
+    def _place(self, value: Value, home: ir.Graph) -> list[ir.Node]:
+        """Make a new constant an initializer. Functions have none, so there it becomes a node."""
+        value.name = value.name or self._ledger.fresh_name("c")
+        if home is self._main or home is not self._body:
+            home.register_initializer(value)
+            return []
+        node = _constant_node(value)
+        node.outputs[0].name = value.name
+        self._redirect(value, node.outputs[0], home)
+        return [node]
+
+    def _name(self, added: list[ir.Node], root: ir.Node) -> None:
+        """Name the new values, and the new nodes too if the root has a name."""
+        is_inlining = bool(subgraphs(root))
         for node in added:
             for value in node.outputs:
                 if value.name is None:
                     value.name = self._ledger.fresh_name("v")
             if node.name is None or (node.name and is_inlining):  # branches may share names
                 node.name = root.name and self._ledger.fresh_name(node.name or node.op_type)
-        graph.insert_before(root, added)
-        self.remove_dead([*producers, *added])
-        for old in replaced:
-            if (maker := old.producer()) and maker.graph is not None:  # kept for another output
-                old.name, old.shape, old.type = self._ledger.fresh_name("v"), None, None
-        return added
 
-    def _place(self, value: Value) -> list[ir.Node]:
-        """Give a new constant a home: functions have no initializers, so there it is a node."""
-        value.name = value.name or self._ledger.fresh_name("c")
-        if self._has_initializers:
-            self._body.register_initializer(value)
-            return []
-        node = _constant_node(value)
-        node.outputs[0].name = value.name
-        value.replace_all_uses_with(node.outputs[0])
-        return [node]
+    def _retire(self, replaced: Iterable[Value], added: list[ir.Node]) -> None:
+        """Remove the nodes that are now dead. A value whose node survives gives up its name."""
+        self.remove_dead([*(old.producer() for old in replaced), *added])
+        for old in replaced:
+            if (maker := old.producer()) and maker.graph is not None:
+                old.name, old.shape, old.type = self._ledger.fresh_name("v"), None, None
 
 
 def can_take_over(new: Value, output: Value) -> bool:
@@ -245,9 +295,8 @@ def _inherit(new: Value, old: Value) -> None:
     new.name, new.doc_string = old.name, old.doc_string
     if new.const_value is None or old.is_graph_output():
         new.type, new.shape = old.type, old.shape
-    if old._metadata_props:
+    if has_metadata(old):
         new.metadata_props.update(old.metadata_props)
-    if old._metadata:
         new.meta.update(old.meta)
     node, before = new.producer(), old.producer()
     if node and before and node.name is None and len(before.outputs) == 1:

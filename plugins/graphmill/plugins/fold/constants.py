@@ -21,7 +21,9 @@ from graphmill.engine import (
     evaluate,
     is_pure,
     op,
+    operand,
     reads,
+    require,
     rule,
     static,
     variables,
@@ -30,6 +32,8 @@ from graphmill.engine import (
 x, like = variables("x like")
 MAX_HELD_BYTES = 1 << 24
 MAX_HALF_ELEMENTS = 1 << 13
+_FEW_ELEMENTS = 64
+_FLOAT16_OVERFLOW = 65520  # from here on, numbers round to infinity
 _ARITHMETIC = UNARY | BROADCASTING | REDUCTIONS | {"MatMul", "Reshape", "Softmax", "Transpose"}
 
 
@@ -68,6 +72,25 @@ def _is_half_arithmetic(b: Builder, inputs: Collection[ir.TensorProtocol]) -> bo
     )
 
 
+def _fits_float16(tensor: ir.TensorProtocol) -> bool:
+    """Whether float16 holds these numbers but for rounding.
+
+    On a CPU onnxruntime skips most casts to float16 and computes in float32. A mask of -3.4e38
+    then stays finite and an epsilon of 1e-12 stays above 0, where a stored float16 would not.
+    """
+    if tensor.dtype is ir.DataType.STRING or not tensor.size:
+        return True
+    sizes = np.abs(tensor.numpy().astype(np.float32))
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    if not sizes.size:
+        return True
+    # Among many weights some always underflow, which is only rounding beside the largest.
+    least = sizes.min() if tensor.size <= _FEW_ELEMENTS else sizes.max()
+    limits = np.finfo(np.float16)
+    is_kept = least >= limits.tiny or np.float16(least) == least
+    return bool(is_kept and sizes.max() < _FLOAT16_OVERFLOW)
+
+
 def _fold_in_float32(b: Builder, inputs: dict[Value, ir.TensorProtocol]) -> Value:
     """A chain of float16 arithmetic is rounded once, at its end, as CPU runtimes do it."""
     unrounded: dict[Value, ir.TensorProtocol] = b.memo.setdefault("fold-float16", {})
@@ -77,6 +100,7 @@ def _fold_in_float32(b: Builder, inputs: dict[Value, ir.TensorProtocol]) -> Valu
     (precise,) = evaluate(b.site(), inputs, [Fact(ir.DataType.FLOAT, b.shape(b.result))])
     assert precise is not None
     rounded = b.computed(lambda array: array, precise, dtype=ir.DataType.FLOAT16)
+    require(_fits_float16(precise))
     unrounded[rounded] = precise
     return rounded
 
@@ -97,6 +121,8 @@ def fold_constants(b: Builder) -> Replacement:
     facts = [b.fact(value) for value in node.outputs]
     if _is_half_arithmetic(b, inputs.values()):
         return _fold_in_float32(b, inputs)
+    if node.op_type in ("Cast", "CastLike") and facts[0].dtype is ir.DataType.FLOAT16:
+        require(_fits_float16(inputs[operand(node)]))
     results = evaluate(b.site(), inputs, facts)
     tensors = {old: t for old, t in zip(node.outputs, results, strict=True) if t is not None}
     held.update({old: t for old, t in tensors.items() if t.size * 8 <= MAX_HELD_BYTES})
@@ -107,7 +133,9 @@ def fold_constants(b: Builder) -> Replacement:
 @rule("cast-like", op.CastLike(x, like, ...))
 def cast_like(b: Builder, x: Value, like: Value) -> Value:
     """CastLike needs only its second input's type, so it is a Cast."""
-    attributes = b.node.attributes
+    attributes, tensor = b.node.attributes, b.fact(x).tensor
+    if tensor is not None and b.dtype(like) is ir.DataType.FLOAT16:
+        require(_fits_float16(tensor))  # onnxruntime folds a Cast, though not a CastLike
     return b.Cast(x, to=b.dtype(like).value, **attributes)
 
 

@@ -1,5 +1,7 @@
 """Whether anything downstream of a value can tell -0 from +0."""
 
+from functools import partial
+
 import onnx_ir as ir
 
 from graphmill.engine import REDUCTIONS, Builder, Value, op_name
@@ -41,20 +43,6 @@ def _carried_to(b: Builder, node: ir.Node, index: int) -> tuple[Value, ...] | No
 
 
 def zero_sign_is_free(b: Builder, start: Value) -> bool:
-    """The model's own outputs count as blind, since -0 == +0; those of inner graphs do not."""
-    free: dict[Value, bool] = b.memo.setdefault("zero-sign", {})
-    pending = [start]
-    while pending:
-        value = pending[-1]
-        if value not in free:
-            onward = [_carried_to(b, node, index) for node, index in value.uses()]
-            later = [after for values in onward for after in values or ()]
-            if None in onward or (value.is_graph_output() and not b.is_model_output(value)):
-                free[value] = False
-            elif unvisited := [after for after in later if after not in free]:
-                pending += unvisited
-                continue
-            else:
-                free[value] = all(free[after] for after in later)
-        pending.pop()
-    return free[start]
+    """Whether the sign of a zero in `start` cannot matter. In the model's outputs, -0 == +0."""
+    memo: dict[Value, bool] = b.memo.setdefault("zero-sign", {})
+    return not b.reaches(start, partial(_carried_to, b), memo)

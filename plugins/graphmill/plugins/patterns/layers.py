@@ -18,9 +18,11 @@ from graphmill.engine import (
     require,
     static,
 )
+from graphmill.plugins.patterns.steps import has_round_channel, is_round, reaches_step
 
 MAX_COPIED_BYTES = 4096
 """A weight that other nodes share is copied to be changed only up to this size."""
+_MEASURING_NORMS = ("InstanceNormalization", "LayerNormalization", "RMSNormalization")
 _FLOATS = (ir.DataType.FLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
 
@@ -36,6 +38,8 @@ class Layer:
     """Shapes one factor for each channel so that it multiplies the weight."""
     build: Callable[[Value, Value | None], Value]
     takes_bias: bool = True
+    may_be_exact: bool = True
+    """False for the normalizations that divide by a computed root, which always rounds."""
 
 
 def _along(axis: int, rank: int) -> Callable[[Array], Array]:
@@ -65,9 +69,9 @@ def _plain(
         return b.copy(node, node.inputs[0], weight, bias, *node.inputs[3:])
 
     takes_bias = node.op_type not in ("MatMul", "RMSNormalization")
-    return Layer(
-        operand(node, 1), optional_operand(node, 2), axis, channels, spread, build, takes_bias
-    )
+    may_be_exact = node.op_type not in _MEASURING_NORMS
+    weight, bias = operand(node, 1), optional_operand(node, 2)
+    return Layer(weight, bias, axis, channels, spread, build, takes_bias, may_be_exact)
 
 
 def _product(b: Builder, node: ir.Node) -> Layer:
@@ -138,13 +142,31 @@ def layer(b: Builder, value: Value) -> Layer:
     return found
 
 
+def keeps_steps(b: Builder, weight: Value, factor: Array, *shifts: Array) -> bool:
+    """Whether folding these into `weight` leaves exact what a step function reads."""
+    is_power_of_two = np.abs(np.frexp(factor)[0]) == 0.5
+    if (is_round(factor) | is_power_of_two).all() and all(is_round(s).all() for s in shifts):
+        return True
+    if not reaches_step(b, b.result):
+        return True
+    array = b.array(weight)
+    if factor.size > 1:
+        return not has_round_channel(array, _shared_axes(array, factor))
+    every = range(array.ndim)  # one factor does not tell which axis has the channels
+    return not any(has_round_channel(array, tuple(a for a in every if a != c)) for c in every[:2])
+
+
+def _shared_axes(weights: Array, factor: Array) -> tuple[int, ...]:
+    return tuple(a for a in range(weights.ndim) if not factor.ndim or factor.shape[a] == 1)
+
+
 def scaled_weight(b: Builder, weight: Value, factor: Array) -> Value:
     """`weight * factor`. Declines if that overflows, or comes near to underflowing."""
     tensor = b.tensor(weight)
     require(b.is_private(weight) or tensor.nbytes <= MAX_COPIED_BYTES)
     dtype = tensor.dtype.numpy()
     array, limits = tensor.numpy(), np.finfo(dtype)
-    shared = tuple(axis for axis in range(array.ndim) if not factor.ndim or factor.shape[axis] == 1)
+    shared = _shared_axes(array, factor)
     ends = (np.abs(end(shared, keepdims=True), dtype=float) for end in (array.max, array.min))
     before = np.maximum(*ends)  # the largest weight of each channel
     after, tiny = before * np.abs(factor), float(limits.tiny)
@@ -159,6 +181,7 @@ def with_affine(b: Builder, found: Layer, scale: Array | float, shift: Array | f
     """The layer's output times `scale` plus `shift`, each one number or one for each channel."""
     scale, shift = (np.broadcast_to(np.float64(v), found.channels) for v in (scale, shift))
     weight, dtype = found.weight, b.dtype(found.weight)
+    require(not found.may_be_exact or keeps_steps(b, weight, found.spread(scale), shift))
     if (scale != 1).any():
         weight = scaled_weight(b, weight, found.spread(scale))
     if found.bias is None and not shift.any():

@@ -21,7 +21,15 @@ from graphmill.engine import (
     scaling,
     variables,
 )
-from graphmill.plugins.patterns.layers import LAYERS, Layer, layer, scaled_weight, with_affine
+from graphmill.plugins.patterns.layers import (
+    LAYERS,
+    Layer,
+    keeps_steps,
+    layer,
+    scaled_weight,
+    with_affine,
+)
+from graphmill.plugins.patterns.steps import is_round, reaches_step
 from graphmill.plugins.patterns.views import VIEWS
 
 x, c, padded, pads, left, right = variables("x c padded pads left right")
@@ -112,6 +120,7 @@ def gather_scales(b: Builder, left: Value, right: Value) -> Value | None:
         return b.MatMul(_absorbing(b, left, factor), plain)
     require(abs(other[1]) <= 1 and abs(other[1] * factor) >= _MIN_SCALE)
     require(b.dtype(left).bitwidth > 16)  # the joint factor would be rounded coarsely
+    require(is_round(np.array([other[1], factor])).all() or not reaches_step(b, b.result))
     return b.MatMul(b.Mul(other[0], b.constant(other[1] * factor, b.dtype(left))), plain)
 
 
@@ -123,6 +132,7 @@ def fold_input_scale(b: Builder, x: Value, c: Value) -> Value | None:
     if found is None or not b.is_private(x) or made_by(found[0], "Mul"):
         return None
     require(b.dtype(c) in (ir.DataType.FLOAT, ir.DataType.DOUBLE) and b.tensor(c).size)
+    require(keeps_steps(b, c, np.array(found[1])))
     weight = scaled_weight(b, c, np.array(found[1]))
     return b.copy(b.node, found[0], weight, *b.node.inputs[2:])
 

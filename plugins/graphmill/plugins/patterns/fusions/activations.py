@@ -12,6 +12,7 @@ from graphmill.plugins.patterns.fusions.algebra import (
     is_close,
     polynomial,
 )
+from graphmill.plugins.patterns.steps import reaches_step
 
 _TANH = math.sqrt(2 / math.pi)
 Gate = Callable[[Builder, Value, Value], tuple[float, Callable[[], Value]]]
@@ -76,7 +77,8 @@ def fuse_gelu(b: Builder) -> Value | None:
 @rule("fuse-hard-swish", op("Mul", "Div")(...), when=lambda b: b.has("HardSwish"))
 def fuse_hard_swish(b: Builder) -> Value | None:
     """x clip(x / 6 + 1 / 2, 0, 1), by Clip or by HardSigmoid."""
-    return _gated(b, _hard_swish_gate)
+    fused = _gated(b, _hard_swish_gate)
+    return None if fused is None or reaches_step(b, b.result) else fused
 
 
 @rule("fuse-hard-sigmoid", op("Mul", "Div")(op.Clip(op.Add(...), ...), ...))
@@ -86,6 +88,7 @@ def fuse_hard_sigmoid(b: Builder) -> Value | None:
         return None
     argument, slope, _, height = _ramp(b, found[0])
     require(is_close(b, found[1] * height, 1.0) and b.is_private(found[0]))
+    require(not reaches_step(b, b.result))  # the fused form multiplies by a rounded 1 / h
     for x in (operand(b.site(argument).node, side) for side in (0, 1)):
         with suppress(Unknown):
             line = polynomial(b, argument, x, depth=1) * slope
