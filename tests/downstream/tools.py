@@ -1,15 +1,17 @@
 """Give a model to the tools that people use after Graphmill, and measure how each one does.
 
-Every figure is a cost, so less is better. Each tool runs in a process of its own, since some crash.
+Every figure is a cost, so less is better. The tools run in another process, since some crash.
 """
 
 import logging
 import multiprocessing
-import os
 import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import chdir
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -64,7 +66,7 @@ def openvino(path, feeds, expected, scratch):
     return {"error": error_of(Core().compile_model(str(path), "CPU", config)(feeds), expected)}
 
 
-def quantize_static(path, feeds, expected, scratch):
+def quantize_static(path, feeds, expected, scratch, operators=None):
     from onnxruntime import quantization
 
     class OneSample(quantization.CalibrationDataReader):
@@ -73,12 +75,20 @@ def quantize_static(path, feeds, expected, scratch):
         def get_next(self):
             return next(self.samples, None)
 
-    form = quantization.QuantFormat.QOperator
-    unsigned = quantization.QuantType.QUInt8
     quantization.quantize_static(
-        onnx.load(path), scratch, OneSample(), quant_format=form, activation_type=unsigned
+        onnx.load(path),
+        scratch,
+        OneSample(),
+        quant_format=quantization.QuantFormat.QOperator,
+        activation_type=quantization.QuantType.QUInt8,
+        op_types_to_quantize=operators,
     )
     return {"quantization_error": error_of(run_onnxruntime(scratch, feeds), expected)}
+
+
+def quantize_static_products(path, feeds, expected, scratch):
+    """With every operator quantized, most transformers give noise, which would hide a fault."""
+    return quantize_static(path, feeds, expected, scratch, ["Conv", "Gemm", "MatMul"])
 
 
 def quantize_4_bit(path, feeds, expected, scratch):
@@ -108,26 +118,39 @@ def transformer_optimizer(path, feeds, expected, scratch):
 
 TOOLS = {
     tool.__name__: tool
-    for tool in (opencv, openvino, quantize_static, quantize_4_bit, transformer_optimizer)
+    for tool in (
+        opencv,
+        openvino,
+        quantize_static,
+        quantize_static_products,
+        quantize_4_bit,
+        transformer_optimizer,
+    )
 }
 
 
 def measure(tool, path, feeds, expected):
     """The tool's figures for the model at `path`, or as text why the tool failed."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, context) as pool:
+    with tempfile.TemporaryDirectory() as folder:
         try:
-            return pool.submit(_measure_here, tool, path, feeds, expected, folder).result()
+            return _worker().submit(_measure_here, tool, path, feeds, expected, folder).result()
+        except BrokenProcessPool:
+            _worker.cache_clear()
+            return "the tool crashed"
         except Exception as error:
             return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+
+
+@cache
+def _worker():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def _measure_here(tool, path, feeds, expected, folder):
     import_runtime().set_default_logger_severity(4)
     logging.disable()
-    os.chdir(folder)
-    return TOOLS[tool](path, feeds, expected, Path(folder, "model.onnx"))
+    with chdir(folder):  # some tools leave files behind
+        return TOOLS[tool](path, feeds, expected, Path(folder, "model.onnx"))
 
 
 ALLOWED = {

@@ -76,7 +76,7 @@ def temporary_folder(parent: Path, prefix: str) -> Iterator[Path]:
     remove_abandoned(parent, prefix)
     folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     try:
-        with (folder / ("lock" if fcntl else _IN_USE)).open("wb") as lock:
+        with (folder / (_IN_USE if sys.platform == "win32" else "lock")).open("wb") as lock:
             if fcntl:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 (folder / "lock").rename(folder / _IN_USE)  # so that it is never seen unlocked

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 
-from graphmill.jobs.service.driver import run_job
-from graphmill.jobs.service.monitoring import monitoring
+from graphmill.jobs.platforms import require_linux
 from graphmill.jobs.spec.job import Job, Limits, Override, Source, Variant
 from graphmill.jobs.spec.jobfile import load_job
 from graphmill.jobs.state.runs import ModelResult, Run
@@ -47,6 +46,10 @@ def run(
     A model's failure is in the result. A wrong job raises ConfigError, and a store or cluster
     that is out of reach raises OSError.
     """
+    require_linux("running a job")
+    from graphmill.jobs.service.driver import run_job
+    from graphmill.jobs.service.monitoring import monitoring
+
     job = job if isinstance(job, Job) else load_job(Path(job))
     with monitoring(job) as monitors:
         return run_job(

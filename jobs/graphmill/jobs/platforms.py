@@ -1,17 +1,17 @@
-"""Which operating systems can run which commands."""
+"""Saying in one line that a command cannot run on this operating system."""
 
-import sys
 from importlib import import_module
 
 from graphmill.engine.errors import ConfigError
 
 
 def require_linux(what: str) -> None:
-    """Raise ConfigError elsewhere. Runs of many models rely on Linux's processes and file locks."""
+    """Raise ConfigError on a system without POSIX processes and file locks, such as Windows.
+
+    macOS has them, so jobs are not refused there, though they are tested only on Linux.
+    """
     try:
         import_module("fcntl")
-        is_linux = sys.platform == "linux"
     except ImportError:
-        is_linux = False
-    if not is_linux:
-        raise ConfigError(f"{what} needs Linux; on this system, optimize one file at a time")
+        message = f"{what} needs Linux; on this system, optimize one file at a time"
+        raise ConfigError(message) from None

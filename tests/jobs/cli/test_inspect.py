@@ -42,3 +42,12 @@ def test_a_file_that_is_no_model_is_named(tmp_path):
     result = inspect(path)
     assert result.exit_code == 1
     assert "a.onnx: not an ONNX model" in result.output
+
+
+def test_a_zip_maps_type_is_told_in_words(tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["ai.onnx.ml": 1]>
+    g (float[N, 2] x) => (seq(map(int64, float)) y) {
+        y = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1]>(x)
+    }""")
+    onnx.save(model, path := tmp_path / "a.onnx")
+    assert "sequence of map from int64 to float" in inspect(path).stdout

@@ -14,6 +14,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 HIDDEN = "graphmill.hidden"
 _SPARSE_INITIALIZER = f"{HIDDEN}.initializer"
 _SPARSE = (AttributeProto.SPARSE_TENSOR, AttributeProto.SPARSE_TENSORS)
+_ELEMENTS: dict[int, str] = {n: name.lower() for name, n in onnx.TensorProto.DataType.items()}
 
 Body = GraphProto | FunctionProto
 
@@ -48,6 +49,21 @@ def proto_tensors(body: Body) -> Iterator[onnx.TensorProto]:
         if attribute.HasField("t"):
             yield attribute.t
         yield from attribute.tensors
+
+
+def type_name(declared: TypeProto) -> str:
+    """A type in words, without its shape: `float`, `sequence of map from int64 to float`."""
+    kind = declared.WhichOneof("value") or "unknown"
+    if kind in ("tensor_type", "sparse_tensor_type"):
+        return _ELEMENTS.get(getattr(declared, kind).elem_type, "unknown")
+    if kind in ("sequence_type", "optional_type"):
+        return f"{kind.removesuffix('_type')} of {type_name(getattr(declared, kind).elem_type)}"
+    if kind == "map_type":
+        key = _ELEMENTS.get(declared.map_type.key_type, "unknown")
+        return f"map from {key} to {type_name(declared.map_type.value_type)}"
+    if declared.opaque_type.domain == HIDDEN:
+        return type_name(TypeProto.FromString(bytes.fromhex(declared.opaque_type.name)))
+    return str(kind).removesuffix("_type")
 
 
 def hide(body: Body) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from graphmill.engine.passes.discovery import listed_commands
+from graphmill.jobs.platforms import require_linux
 
 COMMANDS = {
     "optimize": ("optimize", "Optimize a model, or a folder, bucket or hub repository of them."),
@@ -66,6 +67,7 @@ class _LazyGroup(click.Group):
 
 def _start_workers(*arguments: Any, **options: Any) -> Any:
     """The `StartWorkers` that plugins' commands get from `click.pass_obj`."""
+    require_linux("starting workers on Ray")
     from graphmill.jobs.executors.ray.workers import start_workers
 
     return start_workers(*arguments, **options)

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from graphmill.jobs.cli.flags import run_flags
+from graphmill.jobs.platforms import require_linux
 
 
 @click.command("run")
@@ -16,6 +17,7 @@ def command(job_file: str, patterns: tuple[str, ...], **flags: Any) -> None:
 
     Flags take the place of the job's keys.
     """
+    require_linux("running a job")
     from graphmill.jobs.cli.fleet import run_and_exit
     from graphmill.jobs.spec.jobfile import load_job
 

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from graphmill.jobs.platforms import require_linux
+
 
 @click.command("schedule")
 @click.argument("job_files", metavar="JOB.yaml...", nargs=-1, required=True, type=Path)
@@ -20,6 +22,7 @@ def command(job_files: tuple[Path, ...], listen: str, address: str | None) -> No
 
     Job files are read again when they change. A run that was missed is made up once.
     """
+    require_linux("scheduling jobs")
     from graphmill.jobs.cli.fleet import stop_on_signals
     from graphmill.jobs.service.schedule.scheduler import keep_schedules
     from graphmill.jobs.spec.outlets import split_address

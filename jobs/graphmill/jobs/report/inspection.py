@@ -9,6 +9,7 @@ import onnx_ir as ir
 from graphmill.engine.model.external import data_files
 from graphmill.engine.model.graphs import all_graphs, bodies, count_operators
 from graphmill.engine.model.load import load_model, source_files
+from graphmill.engine.model.protos import type_name
 
 
 def describe(path: Path) -> dict[str, Any]:
@@ -50,8 +51,7 @@ def describe(path: Path) -> dict[str, Any]:
 
 
 def _signature(value: ir.Value) -> str:
-    kind = value.type
-    name = kind.dtype.name.lower() if isinstance(kind, ir.TensorType) else str(kind or "unknown")
+    name = "unknown" if value.type is None else type_name(ir.serde.serialize_type(value.type))
     sizes = [dim if isinstance(dim, int) else dim.value or "?" for dim in value.shape or ()]
     shape = "" if value.shape is None else f"[{', '.join(map(str, sizes))}]"
     return name + shape + " with a default" * (value.is_graph_input() and value.is_initializer())
