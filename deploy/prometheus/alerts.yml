@@ -16,7 +16,7 @@ groups:
         annotations:
           summary: No run of {{ $labels.fleet }} has ever finished.
 
-      # A source that holds an older run's figures must not keep these two firing.
+      # A source that holds an older run's figures must not keep the next three firing.
       - record: graphmill:latest_run:timestamp_seconds
         expr: >-
           graphmill_last_run_timestamp_seconds
@@ -39,6 +39,18 @@ groups:
           summary: >-
             A pass changed the answers of {{ $value }} model(s) of {{ $labels.fleet }}.
             No wrong result was published; the report names the pass.
+
+      - alert: GraphmillModelSlower
+        expr: >-
+          max by (fleet) (
+            graphmill_fleet_flagged_models{flag="slower"}
+            and ignoring (flag) graphmill:latest_run:timestamp_seconds
+          ) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $value }} published model(s) of {{ $labels.fleet }} measured slower than the source.
+            The report names them, and `graphmill rollback` restores what was there before.
 
       # Twice the default limits.time: by then even the slowest attempt has ended.
       - alert: GraphmillQueueStalled

@@ -77,3 +77,16 @@ tests:
           - {labels: '{alertname="GraphmillCannotRun",fleet="typo"}', value: 1}
           - {labels: '{alertname="GraphmillCannotRun",fleet="outage"}', value: 1}
           - {labels: '{alertname="GraphmillMetricsMissing"}', value: 1}
+
+  - name: a slower model, until a later run has none
+    interval: 1m
+    input_series:
+      - {series: 'graphmill_last_run_timestamp_seconds{fleet="a",job="old"}', values: 1x9}
+      - {series: 'graphmill_fleet_flagged_models{fleet="a",job="old",flag="slower"}', values: 2x9}
+      - {series: 'graphmill_fleet_flagged_models{fleet="a",job="new",flag="pinned"}', values: 1x9}
+      - {series: 'graphmill_last_run_timestamp_seconds{fleet="a",job="new"}', values: 0x4 9x4}
+    promql_expr_test:
+      - expr: count by (alertname, fleet) (ALERTS{alertstate="firing"})
+        eval_time: 3m
+        exp_samples: [{labels: '{alertname="GraphmillModelSlower",fleet="a"}', value: 1}]
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 8m}

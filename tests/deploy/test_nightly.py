@@ -106,7 +106,8 @@ def test_two_firings_as_prometheus_sees_them(cluster, tmp_path):
     host.run("sh", "-c", 'promtool check metrics < "$0"', scrape)
     for panel in json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]:
         for target in panel["targets"]:
-            found = stack.query(target["expr"].replace("$fleet", ".+").replace("$__range", "1h"))
+            found = stack.query(target["expr"].replace("$fleet", ".+"))
+            assert "increase(" not in target["expr"]  # which means nothing for pushed metrics
             assert [one for one in found if one["value"][1] != "NaN"], target["expr"]
 
     short_run = ("optimize", fleet.source / "c.onnx", "-o", tmp_path / "c.onnx")

@@ -2,7 +2,7 @@
 
 import random
 
-from graphmill.engine.result import PassReport
+from graphmill.engine.result import Cost, Judgement, PassReport, Timing
 from graphmill.jobs.state.runs import ModelResult, Run
 
 _OPERATORS = [f"Operator{n}" for n in range(24)]
@@ -29,6 +29,18 @@ def done(name, **changes):
         "seconds": 2.0,
     }
     return ModelResult(**values | changes)
+
+
+def measured(name, before_s, after_s, noise=0.05, loss=None, **changes):
+    """A model with its cost; with a `loss`, a lossy one."""
+    ratio = before_s / after_s
+    bound = {"speedup_low": ratio * (1 - noise), "speedup_high": ratio * (1 + noise)}
+    timing = Timing(workload="sample", before_s=before_s, after_s=after_s, **bound)
+    cost = Cost(timings=[timing], peak_bytes_before=200_000_000, peak_bytes_after=150_000_000)
+    if loss is not None:
+        gate = Judgement(passed=True, gate="accuracy", phase="lossy", evidence={"loss": loss})
+        changes |= {"verification": "approximate", "published": "lossy", "gates": [gate]}
+    return done(name, cost=cost, **changes)
 
 
 def cached(name, **changes):

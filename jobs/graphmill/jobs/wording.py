@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from graphmill.jobs.runtime_errors import in_plain_words
+
 if TYPE_CHECKING:
-    from graphmill.engine.result import Result
+    from graphmill.engine.result import Cost, Result, Timing
 
 
 def say(message: str) -> None:
@@ -23,7 +25,7 @@ def printable(text: str) -> str:
 
 def print_json(models: Iterable[Any], **more: Any) -> None:
     rows = [row if isinstance(row, dict) else row.model_dump(mode="json") for row in models]
-    click.echo(json.dumps({"version": 1, "models": rows, **more}))
+    click.echo(json.dumps({"version": 1, **more, "models": rows}))
 
 
 def size_text(size_bytes: float) -> str:
@@ -32,6 +34,20 @@ def size_text(size_bytes: float) -> str:
             break
         size_bytes /= 1000
     return f"{size_bytes:.0f} B" if unit == "B" else f"{size_bytes:.1f} {unit}"
+
+
+def time_text(seconds: float) -> str:
+    """A measured time, to three digits."""
+    for unit, size_s in (("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3)):
+        if seconds >= size_s * 0.9995:
+            return f"{seconds / size_s:.3g} {unit}"
+    return f"{seconds * 1e6:.0f} \N{MICRO SIGN}s"
+
+
+def change_text(before: float, after: float) -> str:
+    if not before or round(after / before - 1, 3) == 0:
+        return "0%" if before or not after else ""
+    return f"{after / before - 1:+.1%}".replace("-", "\N{MINUS SIGN}")
 
 
 def duration_text(seconds: float) -> str:
@@ -44,18 +60,37 @@ def duration_text(seconds: float) -> str:
 
 def outcome_text(result: Result) -> str:
     if result.status == "failed":
-        return f"failed ({result.cause}): {result.error}"
+        return f"failed ({result.cause}): {in_plain_words(result.error or '')}"
     if result.status == "cancelled":
         return "cancelled"
-    reason = f" ({result.verification_reason})" if result.verification_reason else ""
+    reason = (
+        f" ({in_plain_words(result.verification_reason)})" if result.verification_reason else ""
+    )
     return (
+        f"{''.join(_cost_texts(result.cost)) if result.cost else ''}"
         f"{result.nodes_before} -> {result.nodes_after} nodes, "
         f"{size_text(result.bytes_before or 0)} -> {size_text(result.bytes_after or 0)}, "
         f"{result.verification}{reason}, {result.seconds:.1f} s"
     )
 
 
+def speedup_text(timing: Timing) -> str:
+    bound = f"{timing.speedup:.2f}x, from {timing.speedup_low:.2f} to {timing.speedup_high:.2f}"
+    return bound if timing.saved_s else f"within the noise: {bound}"
+
+
+def _cost_texts(cost: Cost) -> Iterator[str]:
+    for timing in cost.timings:
+        use = "" if timing.workload == "sample" else f" a {timing.workload}"
+        times = f"{time_text(timing.before_s)} -> {time_text(timing.after_s)}"
+        yield f"CPU time{use} {times} ({speedup_text(timing)}), "
+    if cost.peak_bytes_before and cost.peak_bytes_after:
+        yield f"peak memory {size_text(cost.peak_bytes_before)} -> {size_text(cost.peak_bytes_after)}, "
+
+
 def warnings_of(result: Result) -> Iterator[str]:
+    if result.cost and result.cost.problem:
+        yield f"not measured: {in_plain_words(result.cost.problem)}"
     yield from map(str, result.blamed)
     for report in result.passes:
         if report.error:

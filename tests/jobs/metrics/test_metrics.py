@@ -13,15 +13,18 @@ from click.testing import CliRunner
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from graphmill.engine import ConfigError
 from graphmill.engine.result import Blame, PassReport
+from graphmill.jobs import load_job
 from graphmill.jobs.cli import main
 from graphmill.jobs.metrics import export
+from graphmill.jobs.metrics import recorder as recorder_module
 from graphmill.jobs.metrics.families import Families
 from graphmill.jobs.metrics.recorder import Recorder
 from graphmill.jobs.metrics.server import serving
 from graphmill.jobs.spec.outlets import Outlets, split_address
 from graphmill.jobs.state.runs import save_run
-from tests.jobs.results import cached, done, failed, run_of
+from tests.jobs.results import cached, done, failed, measured, run_of
 from tests.jobs.rig import require
 
 
@@ -98,6 +101,40 @@ def test_counters_hold_this_runs_work_and_gauges_the_whole_fleet():
     }
     assert {key: parse(text)[key] for key in expected} == expected
     assert "secret" not in text
+
+
+def test_savings_are_exported_for_the_fleet_and_for_a_bounded_number_of_models(monkeypatch):
+    monkeypatch.setattr(recorder_module, "MOST_NAMED_MODELS", 2)
+    models = [
+        measured('big"', 4, 1, requests_per_day=10),
+        measured("small", 2, 1),
+        measured("slow", 0.5, 1, pinned=True),
+    ]
+    families, recorder = recorded(*models)
+    values = parse(exposed(families))
+    assert [values[f"fleet_inference_cpu_seconds {s} "] for s in ("before", "after")] == [6.5, 3]
+    assert values["fleet_monthly_cpu_seconds after "] == pytest.approx(300)
+    assert values["fleet_flagged_models slower"] == values["fleet_flagged_models pinned"] == 1
+    assert {key.split()[1] for key in values if key.startswith("model_size")} == {'big"', "slow"}
+    recorder.ended(run_of(done("other")))
+    assert "graphmill_model_size_bytes{" not in exposed(families)
+
+
+@pytest.mark.parametrize("login", ["me:s3cret", "me:s3@cret", "me:s3/c#r?et", "s3cret", ":s3 cret"])
+@pytest.mark.parametrize(
+    "form", ["http://{}@127.0.0.1:9", "{}@127.0.0.1:9", "ftp://{}@x", "{}@x:y"]
+)
+def test_a_pushgateways_password_reaches_no_message(fleet, tmp_path, caplog, login, form):
+    job = fleet.job_file(metrics={"pushgateway": form.format(login)})
+    try:
+        outlets = load_job(job).metrics
+    except ConfigError as error:
+        said = str(error)
+    else:
+        with export.exporting(outlets, "night"):
+            said = repr(outlets)
+        assert "metrics did not reach http://127.0.0.1:9" in caplog.text
+    assert "s3" not in (said + caplog.text).replace(str(tmp_path), "")
 
 
 def test_a_stopped_run_is_not_a_finished_one():

@@ -62,12 +62,21 @@ def test_a_real_result_shows_operators_rules_plans_and_times(show, fleet):
     model = ModelResult(**dict(result), name="team/a.onnx")
     page = show(run_of(model, failed("z.onnx", "timeout"), output=str(fleet.output)))
 
-    assert page.locator("main > section").first.get_attribute("id") == "problems"
+    assert page.locator("main > section").first.get_attribute("id") == "totals"
+    assert page.locator("#plot circle").count() == 1
     assert "Raise limits.time" in page.inner_text("#problems")
     assert names(page) == ["z.onnx", "team/a.onnx"]
     text = open_detail(page, page.locator("#table a").last)
     rule = next(iter(result.passes[0].rewrites))
-    for part in ("Identity\t2\t0", rule, "Sharding plan", "Mesh", "Latency", "Session start"):
+    for part in (
+        "Identity\t2\t0",
+        rule,
+        "Sharding plan",
+        "Mesh",
+        "CPU time",
+        "Peak memory",
+        "Session start",
+    ):
         assert part in text
     assert page.locator("dialog img").evaluate("i => i.decode().then(() => i.naturalWidth)") > 0
     page.reload()  # the address names the model

@@ -10,7 +10,7 @@ from graphmill.jobs.report.fleet import fleet_of
 from graphmill.jobs.service.monitoring import monitoring
 from graphmill.jobs.spec.job import Job
 from graphmill.jobs.state.runs import save_run
-from tests.jobs.results import cached, done, failed, run_of
+from tests.jobs.results import cached, done, failed, measured, run_of
 
 UNVERIFIED = {"verification": "unverified"}
 
@@ -48,6 +48,11 @@ def test_changes(before, now, change):
         (failed("m", "timeout"), "timeout"),
         (done("m", **UNVERIFIED, coverage=None), "not_checked"),
         (done("m", **UNVERIFIED, coverage=0.0), "not_comparable"),
+        (done("m", **UNVERIFIED, published="source"), "unchanged"),
+        (done("m", needs_samples="bring 64"), "short_of_samples"),
+        (measured("m", 1, 2), "slower"),
+        (measured("m", 1, 1.02), None),
+        (measured("m", 2, 1, loss=0.004), None),
         (done("m", passes=[PassReport(name="fold", error="oops")]), "rolled_back"),
         (done("m", blamed=[Blame(pass_name="p", plugin="p", value="y", reason="")]), "wrong_rule"),
     ],
@@ -68,7 +73,8 @@ def test_json_has_the_worst_first_and_totals_of_what_was_published(tmp_path):
 
 def test_a_job_file_gives_the_name_and_a_partial_arena_is_no_figure(tmp_path):
     plans = [
-        PassReport(name="inplace", details={"arena_bytes": 64, "unplanned": n}) for n in (0, 9)
+        PassReport(name="plan", metrics={"arena_bytes": 64, "arena_unplanned_tensors": n})
+        for n in (0, 9)
     ]
     models = done("a", passes=plans[:1]), done("b", passes=plans[1:])
     save_run(f"{tmp_path}/out.graphmill", run_of(*models))
@@ -99,9 +105,58 @@ def test_a_job_may_ask_for_the_report_after_each_run(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [((), "-o report.html"), (("-o", "r.pdf"), "ends in .html"), (("--json",), "no finished run")],
+    [((), "no finished run"), (("-o", "r.pdf"), "ends in .html"), (("--json",), "no finished run")],
 )
 def test_wrong_calls(tmp_path, flags, message):
     result = report(tmp_path / "out", *flags)
     assert result.exit_code == 2
     assert message in result.output
+
+
+def savings_run():
+    return run_of(
+        measured("fast", 0.04, 0.01, loss=0.004, requests_per_day=1_200_000),
+        measured("noisy", 0.01, 0.005, noise=0.6, requests_per_day=120_000),
+        measured("web/fast", 0.04, 0.02, variant="web", pinned=True),
+        done("blind", **UNVERIFIED, published="source", verification_reason="no input runs"),
+        failed("bad"),
+    )
+
+
+def test_savings_are_summed_by_variant_and_noise_is_no_saving(tmp_path):
+    save_run(f"{tmp_path}/out.graphmill", savings_run())
+    plain, web = json.loads(report(tmp_path / "out", "--json").stdout)["savings"]
+    assert plain["cpu_s"] == pytest.approx({"models": 2, "before": 0.05, "after": 0.02})
+    assert plain["monthly_cpu_hours"] == pytest.approx({"models": 2, "before": 410, "after": 110})
+    assert plain["size_bytes"] == {"models": 3, "before": 6000, "after": 4500}
+    assert (web["variant"], web["peak_bytes"]["after"]) == ("web", 150e6)
+
+
+def test_without_a_file_the_summary_is_printed_with_savings_first(tmp_path):
+    save_run(f"{tmp_path}/out.graphmill", savings_run())
+    text = " ".join(report(tmp_path / "out").stdout.split())
+    parts = [
+        "fast 40 ms -> 10 ms 4.00x 400 -> 100",
+        "noisy 10 ms -> 5 ms the same",
+        "CPU hours a month, over 2 model(s): 410 -> 110 (-73.2%)",
+        "unchanged: blind: no input runs",
+        "pinned: web/fast",
+        "NEW: bad failed",
+    ]
+    assert sorted(parts, key=text.index) == parts
+
+
+def test_a_run_with_its_clock_ahead_does_not_freeze_the_report(tmp_path):
+    for name, at in [("ahead", 4e9), ("next", 1.8e9), ("last", 1.8e9 + 1)]:
+        save_run(f"{tmp_path}/out.graphmill", run_of(done(name), at=at))
+        assert json.loads(report(tmp_path / "out", "--json").stdout)["models"][0]["name"] == name
+
+
+def test_a_report_that_cannot_be_written_fails_the_run(fleet, local_executor, tmp_path):
+    fleet.add("a")
+    (tmp_path / "file").touch()
+    job = fleet.job_file(report=f"{tmp_path}/file/report.html")
+    ended = CliRunner().invoke(main, ["run", str(job), "--json"])
+    assert ended.exit_code == 1 and "report.html was not written" in ended.stderr
+    assert json.loads(ended.stdout)["savings"][0]["size_bytes"]["models"] == 1
+    assert (fleet.output / "a.onnx").exists()

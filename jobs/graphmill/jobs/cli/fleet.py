@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, redirect_stdout
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,6 +16,7 @@ from graphmill.engine.errors import ConfigError
 from graphmill.engine.settings import Settings, parse_options
 from graphmill.jobs.cli.flags import given, take_outlets
 from graphmill.jobs.cli.progress import Display
+from graphmill.jobs.report.savings import savings_of
 from graphmill.jobs.service.driver import run_job
 from graphmill.jobs.service.monitoring import monitoring
 from graphmill.jobs.spec.job import Job, Source
@@ -72,8 +74,10 @@ def run_and_exit(
             run = run_job(
                 job, patterns=patterns, prune=prune, observers=observers, stop=stop, **scope
             )
-    if as_json:
-        print_json(run.models, orphans=run.orphans)
+        if as_json:
+            print_json(
+                run.models, orphans=run.orphans, savings=[*map(asdict, savings_of(run.models))]
+            )
     if run.stopped:
         raise SystemExit(128 + signals[0])
     cancelled = any(model.status == "cancelled" for model in run.models)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @json_flag
 def command(target: str, patterns: tuple[str, ...], state: str | None, as_json: bool) -> None:
     """List the version that the output holds of each model, and the earlier ones that are kept."""
-    from graphmill.jobs.cli.progress import print_table
+    from graphmill.jobs.cli.summary import print_table
     from graphmill.jobs.service.history import History
 
     models: list[dict[str, Any]] = [

@@ -20,7 +20,7 @@ _MOST_CHARACTERS = 100
 @json_flag
 def command(model: Path, other: Path | None, as_json: bool) -> None:
     """Show MODEL's interface, weights and operators, beside OTHER's if it is given."""
-    from graphmill.jobs.cli.progress import print_table
+    from graphmill.jobs.cli.summary import print_table
     from graphmill.jobs.report.inspection import describe
 
     models = [describe(path) for path in (model, other) if path]

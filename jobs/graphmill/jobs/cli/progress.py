@@ -1,20 +1,16 @@
 """Showing a run: a bar on a terminal, plain lines in a log, and a closing table in both."""
 
 import time
-from collections import Counter
-from collections.abc import Iterable, Sequence
 
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Column, Table
 from rich.text import Text
 
+from graphmill.jobs.cli.summary import print_summary
 from graphmill.jobs.state.runs import ModelResult, Run
 from graphmill.jobs.tasks.observer import Observer
-from graphmill.jobs.wording import outcome_text, printable, say, size_text, warnings_of
+from graphmill.jobs.wording import outcome_text, printable, say, warnings_of
 
-_MOST_ROWS = 30
 _LOG_EVERY_S = 60.0
 
 
@@ -75,49 +71,4 @@ class Display(Observer):
 
     def ended(self, run: Run) -> None:
         self.close()
-        done = [model for model in run.models if model.status == "done"]
-        done.sort(key=lambda model: -(model.bytes_before or 0))
-        if done:
-            print_table(
-                ("model", "nodes", "size", "verification", "time"),
-                map(_row, sorted(done[:_MOST_ROWS], key=lambda model: model.name)),
-                err=True,
-            )
-        if len(done) > _MOST_ROWS:
-            say(f"... and {len(done) - _MOST_ROWS} smaller models")
-        for model in sorted(run.failures(), key=lambda model: not model.known):
-            say(f"{'known' if model.known else 'NEW'}: {model.name} {outcome_text(model)}")
-        for name in run.orphans:
-            action = "removed" if run.pruned else "--prune removes it"
-            say(f"{name}: its source is gone or no longer included; {action}")
-        say(_summary(run))
-
-
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], err: bool = False) -> None:
-    table = Table(*(Column(h, overflow="fold") for h in headings), box=box.SIMPLE_HEAD)
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    console = Console(stderr=err)
-    (console if console.is_terminal else Console(stderr=err, width=1000)).print(table)
-
-
-def _row(model: ModelResult) -> tuple[str, ...]:
-    return (
-        model.name,
-        f"{model.nodes_before} -> {model.nodes_after}",
-        f"{size_text(model.bytes_before or 0)} -> {size_text(model.bytes_after or 0)}",
-        model.verification,
-        f"{model.seconds:.1f} s",
-    )
-
-
-def _summary(run: Run) -> str:
-    counts = Counter(model.status for model in run.models)
-    parts = [f"{count} {status}" for status, count in sorted(counts.items())]
-    published = [model for model in run.models if model.status in ("done", "cached")]
-    verified = sum(model.verification == "verified" for model in published)
-    ending = "Stopped" if run.stopped else "Finished"
-    return (
-        f"{ending} in {run.finished_at - run.started_at:.1f} s: {', '.join(parts)}; "
-        f"{verified} of {len(published)} verified; output in {run.output}"
-    )
+        print_summary(run, [model for model in run.models if model.status == "done"], err=True)

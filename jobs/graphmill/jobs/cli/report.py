@@ -16,7 +16,11 @@ from graphmill.jobs.wording import say
 @state_flag
 @json_flag
 def command(target: str, files: tuple[str, ...], state: str | None, as_json: bool) -> None:
-    """Report on the last finished run, and on what has changed since the one before."""
+    """Report on the last finished run, and on what has changed since the one before.
+
+    Without -o or --json it prints a summary.
+    """
+    from graphmill.jobs.cli.summary import print_summary
     from graphmill.jobs.report.fleet import read_fleet
     from graphmill.jobs.report.publish import write_report
     from graphmill.jobs.report.tables import as_json_text
@@ -24,8 +28,6 @@ def command(target: str, files: tuple[str, ...], state: str | None, as_json: boo
     from graphmill.jobs.spec.jobfile import load_job
     from graphmill.jobs.state.control import find_state
 
-    if not files and not as_json:
-        raise click.UsageError("give a file to write, as in -o report.html, or --json")
     for file in files:
         try:
             check_file(file)
@@ -38,3 +40,5 @@ def command(target: str, files: tuple[str, ...], state: str | None, as_json: boo
         say(f"{len(fleet.entries)} model(s) in {file}")
     if as_json:
         click.echo(as_json_text(fleet))
+    elif not files:
+        print_summary(fleet.run, [e.model for e in fleet.entries if e.is_published], err=False)

@@ -18,7 +18,7 @@ from graphmill.jobs.metrics.families import Families
 from graphmill.jobs.metrics.recorder import Recorder
 from graphmill.jobs.metrics.server import serving
 from graphmill.jobs.redaction import redact
-from graphmill.jobs.spec.outlets import Outlets
+from graphmill.jobs.spec.outlets import Outlets, without_login
 from graphmill.jobs.state.runs import ModelResult, Run, last_runs
 
 DEADLINE_S = 10.0
@@ -51,7 +51,7 @@ def exporting(outlets: Outlets, fleet: str, state: str | None = None) -> Iterato
                 _attempt(partial(_write, outlets.file, families.registry), outlets.file)
             if outlets.pushgateway:
                 push = partial(_push, outlets.pushgateway, families.registry, fleet)
-                _attempt(push, outlets.pushgateway)
+                _attempt(push, without_login(outlets.pushgateway))
 
 
 def export_one(outlets: dict[str, str], optimize: Callable[[], Result]) -> Result:
@@ -60,7 +60,7 @@ def export_one(outlets: dict[str, str], optimize: Callable[[], Result]) -> Resul
         started_at = time.time()
         recorder.queue_changed(0, 1, 0.0)
         result = optimize()
-        model = ModelResult(**dict(result), name="", attempts=1)
+        model = ModelResult(**dict(result), name=Path(result.source).name, attempts=1)
         recorder.finished(model)
         recorder.ended(
             Run(id="", output="", started_at=started_at, finished_at=time.time(), models=[model])
@@ -99,11 +99,10 @@ def _write(file: str, registry: CollectorRegistry) -> None:
 def _push(url: str, registry: CollectorRegistry, fleet: str) -> None:
     parts = urlsplit(url)
     handler: Callable[..., Callable[[], None]] = exposition.default_handler
-    if parts.username:
+    if parts.username is not None:
         user, password = unquote(parts.username), unquote(parts.password or "")
         handler = partial(exposition.basic_auth_handler, username=user, password=password)
-        url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
     # A run that could not read its state adds to the gateway's figures, and replaces none.
     known = registry.get_sample_value("graphmill_last_run_timestamp_seconds", {"fleet": fleet})
     send = exposition.pushadd_to_gateway if known is None else exposition.push_to_gateway
-    send(url, "graphmill", registry, {"fleet": fleet}, DEADLINE_S, handler)
+    send(without_login(url), "graphmill", registry, {"fleet": fleet}, DEADLINE_S, handler)

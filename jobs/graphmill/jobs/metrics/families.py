@@ -1,4 +1,4 @@
-"""Every metric. Each has the label `fleet`, a job's name; no label holds a model's name."""
+"""Every metric. Each has the label `fleet`, which is a job's name."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -65,6 +65,23 @@ class Families:
         )
         self.fleet_nodes = add(Gauge, "fleet_nodes", "Nodes of all published models.", "stage")
         self.fleet_bytes = add(Gauge, "fleet_size_bytes", "Size of all published models.", "stage")
+        self.flagged = add(Gauge, "fleet_flagged_models", "Models to look at.", "flag")
+        self.fleet_failures = add(Gauge, "fleet_failures", "Failed models.", "cause")
+        self.run_models = add(Gauge, "last_run_models", "Models of the last run.", "status")
+        self.run_retries = add(Gauge, "last_run_retries", "Attempts that it made again.")
+        self.run_model_seconds = add(
+            Gauge, "last_run_model_seconds", "Time for one of its new results.", "statistic"
+        )
+
+        def cost(name: str, help_text: str, of: str = "variant") -> Gauge:
+            return add(Gauge, name, help_text, of, "stage")
+
+        self.fleet_cpu = cost("fleet_inference_cpu_seconds", "One inference of each model.")
+        self.fleet_monthly = cost("fleet_monthly_cpu_seconds", "CPU time at the stated requests.")
+        self.fleet_peak = cost("fleet_peak_memory_bytes", "Memory to serve each model alone.")
+        self.model_cpu = cost("model_inference_cpu_seconds", "One inference.", "model")
+        self.model_size = cost("model_size_bytes", "Size with external data.", "model")
+        self.model_peak = cost("model_peak_memory_bytes", "Memory to serve it alone.", "model")
 
         self.plugins = PluginMetrics(self._families)
         self.registry.register(self.plugins)

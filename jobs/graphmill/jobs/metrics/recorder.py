@@ -1,14 +1,31 @@
 """Turning a run's events into metrics."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import median
 from typing import get_args
+
+from prometheus_client import Gauge
 
 from graphmill.engine.result import Cause, Status, Verdict
 from graphmill.jobs.metrics.families import Families
 from graphmill.jobs.report.remedies import REMEDIES
+from graphmill.jobs.report.savings import (
+    Pair,
+    Sum,
+    cpu_s,
+    is_slower,
+    peak_bytes,
+    savings_of,
+    size_bytes,
+)
 from graphmill.jobs.report.totals import is_published, totals_of
 from graphmill.jobs.state.runs import ModelResult, Run
 from graphmill.jobs.tasks.observer import Observer
+from graphmill.jobs.wording import printable
+
+MOST_NAMED_MODELS = 100
+"""Models with series of their own, so that a large fleet cannot flood Prometheus."""
 
 
 class Recorder(Observer):
@@ -65,7 +82,7 @@ class Recorder(Observer):
 
     def ended(self, run: Run) -> None:
         self._end("stopped" if run.stopped else "finished")
-        if not run.stopped:
+        if not run.stopped and not run.partial:
             self.show_last(run)
 
     def broke_off(self) -> None:
@@ -88,12 +105,51 @@ class Recorder(Observer):
         families.fleet_nodes.labels(fleet, "after").set(totals.nodes_after)
         families.fleet_bytes.labels(fleet, "before").set(totals.bytes_before)
         families.fleet_bytes.labels(fleet, "after").set(totals.bytes_after)
+        for flag in ("unchanged", "short_of_samples", "slower", "pinned"):
+            families.flagged.labels(fleet, flag).set(getattr(totals, flag))
+        self._show_work(run.models)
+        self._show_costs([*filter(is_published, run.models)])
         reported = defaultdict(list)
         for model in filter(is_published, run.models):
             for report in model.passes:
                 for name, value in report.metrics.items():
                     reported[name].append(value)
         families.plugins.set(fleet, reported)
+
+    def _show_work(self, models: Sequence[ModelResult]) -> None:
+        """As gauges, which mean the same whether they are scraped, pushed or read from a file."""
+        families, fleet = self._all, self._fleet
+        statuses = Counter(model.status for model in models)
+        causes = Counter(_bounded(model.cause) for model in models if model.status == "failed")
+        for status in get_args(Status):
+            families.run_models.labels(fleet, status).set(statuses[status])
+        for cause in REMEDIES:
+            families.fleet_failures.labels(fleet, cause).set(causes[cause])
+        families.run_retries.labels(fleet).set(sum(max(m.attempts - 1, 0) for m in models))
+        seconds = [model.seconds for model in models if model.status == "done"] or [0.0]
+        families.run_model_seconds.labels(fleet, "median").set(median(seconds))
+        families.run_model_seconds.labels(fleet, "max").set(max(seconds))
+
+    def _show_costs(self, published: Sequence[ModelResult]) -> None:
+        families, fleet = self._all, self._fleet
+
+        def show(family: Gauge, costs: Mapping[str, Pair | Sum | None], unit: float = 1) -> None:
+            family.remove_by_labels({"fleet": fleet})
+            for label, cost in costs.items():
+                if cost is not None:
+                    family.labels(fleet, label, "before").set(cost.before * unit)
+                    family.labels(fleet, label, "after").set(cost.after * unit)
+
+        timed = [(model, cpu) for model in published if (cpu := cpu_s(model))]
+        sums = savings_of(model for model, _ in timed)
+        show(families.fleet_cpu, {s.variant: s.cpu_s for s in sums})
+        show(families.fleet_monthly, {s.variant: s.monthly_cpu_hours for s in sums}, unit=3600)
+        show(families.fleet_peak, {s.variant: s.peak_bytes for s in sums})
+        timed.sort(key=lambda row: (not is_slower(row[0]), -row[1].before))
+        named = {printable(model.name): model for model, _ in timed[:MOST_NAMED_MODELS]}
+        show(families.model_cpu, {name: cpu_s(model) for name, model in named.items()})
+        show(families.model_size, {name: size_bytes(model) for name, model in named.items()})
+        show(families.model_peak, {name: peak_bytes(model) for name, model in named.items()})
 
     def _count_savings(self, result: ModelResult) -> None:
         families, fleet = self._all, self._fleet

@@ -1,11 +1,11 @@
 """What the report says, in any format: the last run, held against the one before."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from graphmill.engine.errors import ConfigError
-from graphmill.engine.result import Cause
-from graphmill.jobs.report.remedies import REMEDIES
+from graphmill.engine.result import Cost
+from graphmill.jobs.report.problems import Problem, problem_of
+from graphmill.jobs.report.savings import Savings, accuracy_lost, monthly_cpu_hours, savings_of
 from graphmill.jobs.report.totals import OUTCOMES, Totals, is_published, outcome_of, totals_of
 from graphmill.jobs.state.runs import ModelResult, Run, last_runs
 
@@ -34,50 +34,40 @@ class Entry:
         return outcome_of(self.model)
 
     @property
-    def problem(self) -> tuple[str, str, str] | None:
-        """If the model needs attention: the kind of problem, its message and the remedy."""
-        model = self.model
-        if model.status == "failed":
-            cause = model.cause or Cause.INTERNAL
-            message = (model.error or "").removeprefix(f"{model.name.rpartition('/')[2]}: ")
-            return cause, message, REMEDIES.get(cause, REMEDIES[Cause.INTERNAL])
-        if model.status == "cancelled":
-            return "cancelled", "", "The next run takes it up again."
-        if model.blamed:
-            remedy = (
-                "It was left out of the result. Report it, with NAME.fault-N.zip, to its plugin."
-            )
-            return "wrong_rule", "; ".join(map(str, model.blamed)), remedy
-        if errors := [f"{p.name}: {p.error}" for p in model.passes if p.error]:
-            remedy = "The other passes ran. Report it to the pass's plugin, or `skip` the pass."
-            return "rolled_back", "; ".join(errors), remedy
-        if model.verification == "verified":
-            return None
-        reason = model.verification_reason or ""
-        if model.coverage is None:  # verification did not even begin
-            return "not_checked", reason, "Run without `--no-verify` or `verify: false`."
-        remedy = "Give real `inputs`, or `verify.libraries` for custom operators."
-        return "not_comparable", reason, remedy
+    def is_published(self) -> bool:
+        return is_published(self.model)
 
-    def details(self, pass_name: str) -> dict[str, Any]:
-        return next((p.details for p in self.model.passes if p.name == pass_name), {})
+    @property
+    def problem(self) -> Problem | None:
+        return problem_of(self.model)
 
     def figures(self) -> dict[str, float | None]:
-        """Without those that would mislead: an unpublished result's, and a partial arena."""
-        model, measured, memory = self.model, self.details("measure"), self.details("inplace")
+        """The figures of the table. An unpublished result's would mislead, and are left out."""
+        model, cost = self.model, self.model.cost or Cost()
+        timing, hours = cost.timing, monthly_cpu_hours(model)
+        metrics = {name: value for p in model.passes for name, value in p.metrics.items()}
+        is_partial = metrics.get("arena_unplanned_tensors")
         figures = {
             "nodes_before": model.nodes_before,
             "nodes_after": model.nodes_after,
             "bytes_before": model.bytes_before,
             "bytes_after": model.bytes_after,
-            "arena_bytes": None if memory.get("unplanned") else memory.get("arena_bytes"),
-            "latency_before_s": measured.get("latency_before_s"),
-            "latency_after_s": measured.get("latency_after_s"),
-            "start_before_s": measured.get("start_before_s"),
-            "start_after_s": measured.get("start_after_s"),
+            "arena_bytes": None if is_partial else metrics.get("arena_bytes"),
+            "latency_before_s": timing.before_s if timing else None,
+            "latency_after_s": timing.after_s if timing else None,
+            "start_before_s": cost.start_before_s,
+            "start_after_s": cost.start_after_s,
         }
-        shown = figures if is_published(model) else dict.fromkeys(figures)
-        return {**shown, "seconds": model.seconds or None}
+        more = {
+            "speedup": (timing.speedup if timing.saved_s else 1.0) if timing else None,
+            "accuracy_lost": accuracy_lost(model) or None,
+            "peak_bytes_before": cost.peak_bytes_before,
+            "peak_bytes_after": cost.peak_bytes_after,
+            "monthly_cpu_hours_before": hours.before if hours else None,
+            "monthly_cpu_hours_after": hours.after if hours else None,
+        }
+        hidden = {} if self.is_published else dict.fromkeys([*figures, *more])
+        return {**figures, "seconds": model.seconds or None, **more, **hidden}
 
 
 @dataclass(frozen=True)
@@ -90,6 +80,7 @@ class Fleet:
     gone: list[str]
     """Models of the run before that this one did not have."""
     totals: Totals
+    savings: list[Savings]
 
 
 def read_fleet(state: str, name: str | None = None) -> Fleet:
@@ -106,7 +97,9 @@ def fleet_of(run: Run, previous: Run | None, name: str | None = None) -> Fleet:
         entries.append(Entry(model, before, _change(before, model) if previous else None))
     entries.sort(key=lambda entry: (OUTCOMES.index(entry.outcome), entry.model.name))
     name = name or run.output.rpartition("/")[2]
-    return Fleet(name, run, previous, entries, sorted(earlier), totals_of(run.models))
+    return Fleet(
+        name, run, previous, entries, sorted(earlier), totals_of(run.models), savings_of(run.models)
+    )
 
 
 def _change(before: ModelResult | None, now: ModelResult) -> str | None:
@@ -119,8 +112,8 @@ def _change(before: ModelResult | None, now: ModelResult) -> str | None:
         return None
     if was == "failed":
         return "fixed"
-    if was != outcome and was != "cancelled":
-        return "now verified" if outcome == "verified" else "no longer verified"
+    if was != outcome and was != "cancelled" and "unverified" in (was, outcome):
+        return "no longer verified" if outcome == "unverified" else "now verified"
     if before.digest and before.digest != now.digest:
         return "source changed"
     same = (before.operators_after, before.bytes_after) == (now.operators_after, now.bytes_after)

@@ -9,16 +9,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from importlib.resources import files
 from posixpath import dirname, join
-from statistics import median
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
+from graphmill.jobs.report import plot
 from graphmill.jobs.report.fleet import CHANGES, Entry, Fleet
-from graphmill.jobs.report.sections import change_text, duration_text, sections_of, shortened
+from graphmill.jobs.report.sections import sections_of, shortened
 from graphmill.jobs.stores import open_store
-from graphmill.jobs.wording import size_text
+from graphmill.jobs.wording import change_text, size_text, time_text
 
 MOST_PICTURES = 200
 """Memory pictures in one page, for the largest arenas. The others stand beside their models."""
@@ -35,7 +35,7 @@ def as_html_text(fleet: Fleet) -> str:
     )
     environment.filters |= {
         "size": size_text,
-        "duration": duration_text,
+        "duration": time_text,
         "number": "{:,}".format,
         "plain": lambda text, most=400: shortened(text, most),
         "code": _with_code,
@@ -46,7 +46,8 @@ def as_html_text(fleet: Fleet) -> str:
         fleet=fleet,
         problems=_problems(fleet.entries),
         changes=_changes(fleet.entries),
-        measured=_measured(fleet.entries),
+        plot=plot.plot_of(fleet.entries),
+        area=plot,
         most=_MOST_LISTED,
         change_text=change_text,
         data={"batch": _BATCH, "rows": [*map(_row, fleet.entries)], "details": _details(fleet)},
@@ -76,23 +77,13 @@ def _changes(entries: Sequence[Entry]) -> list[tuple[str, list[Entry]]]:
     return [(change, group) for change, group in groups if group]
 
 
-def _measured(entries: Sequence[Entry]) -> list[tuple[str, int, float]]:
-    """For latency and session start: how many models have it, and their median ratio."""
-    found = []
-    for label, key in (("Latency", "latency"), ("Session start", "start")):
-        measured = (entry.details("measure") for entry in entries)
-        pairs = ((m.get(f"{key}_before_s"), m.get(f"{key}_after_s")) for m in measured)
-        if ratios := [after / before for before, after in pairs if before and after]:
-            found.append((label, len(ratios), median(ratios)))
-    return found
-
-
 def _row(entry: Entry) -> dict[str, Any]:
     kind, message, _ = entry.problem or (None, "", "")
     row = {
         "name": shortened(entry.model.name, 1000),
         "outcome": entry.outcome,
         "change": entry.change,
+        "pinned": "yes" if entry.model.pinned else None,
         "problem": kind,
         "message": shortened(message, 400) or None,
         **entry.figures(),

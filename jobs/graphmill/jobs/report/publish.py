@@ -1,5 +1,6 @@
 """Writing the report to a file or a bucket, on request or after each run."""
 
+from graphmill.jobs.redaction import redact
 from graphmill.jobs.report.fleet import Fleet, read_fleet
 from graphmill.jobs.report.page import as_html_text
 from graphmill.jobs.report.tables import as_csv_text, as_json_text
@@ -23,7 +24,12 @@ def write_report(fleet: Fleet, location: str) -> None:
 class ReportWriter(Observer):
     def __init__(self, location: str, name: str, state: str) -> None:
         self._location, self._name, self._state = location, name, state
+        self.error: OSError | None = None
 
     def ended(self, run: Run) -> None:
-        if not run.stopped:
+        if run.stopped:
+            return
+        try:
             write_report(read_fleet(self._state, self._name), self._location)
+        except Exception as error:  # an observer's error would only be logged
+            self.error = OSError(redact(f"the report {self._location} was not written: {error}"))

@@ -6,28 +6,16 @@ from typing import Any
 
 from graphmill.engine.result import PassReport
 from graphmill.jobs.report.fleet import Entry
+from graphmill.jobs.report.savings import hours_text
 from graphmill.jobs.report.totals import is_published
+from graphmill.jobs.runtime_errors import in_plain_words
 from graphmill.jobs.state.runs import ModelResult
-from graphmill.jobs.wording import printable, size_text
+from graphmill.jobs.wording import change_text, printable, size_text, speedup_text, time_text
 
 Section = dict[str, Any]
 
-_TITLES = {"inplace": "Memory plan", "layout": "Sharding plan", "reshard": "Transfers"}
 _MOST_ROWS = 200
 _MOST_CHARACTERS = 2000
-
-
-def duration_text(seconds: float) -> str:
-    for unit, size_s in (("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3)):
-        if seconds >= size_s * 0.9995:
-            return f"{seconds / size_s:.3g} {unit}"
-    return f"{seconds * 1e6:.0f} µs"
-
-
-def change_text(before: float, after: float) -> str:
-    if not before or round(after / before - 1, 3) == 0:
-        return "0%" if before or not after else ""
-    return f"{after / before - 1:+.1%}".replace("-", "\N{MINUS SIGN}")
 
 
 def sections_of(entry: Entry, picture: str | None) -> list[Section]:
@@ -37,9 +25,9 @@ def sections_of(entry: Entry, picture: str | None) -> list[Section]:
         sections += [_before_and_after(entry), *_passes(model)]
         if model.operators_before or model.operators_after:
             sections.insert(1, _operators(model))
-        for report in model.passes:
-            if report.details and report.name != "measure":
-                sections.append(_left_by(report, picture))
+        if model.gates:
+            sections.append(_gates(model))
+        sections += [_left_by(report, picture) for report in model.passes if report.details]
     return sections
 
 
@@ -51,6 +39,13 @@ def _summary(entry: Entry) -> Iterator[tuple[str, Any]]:
     if model.verification == "verified":
         share = f"{model.coverage:.0%} of the nodes ran" if model.coverage is not None else None
         yield "Verified", "; ".join(filter(None, (share, model.verification_reason)))
+    if model.verification == "approximate":
+        yield "Within its budget", model.verification_reason
+    if model.pinned:
+        yield "Pinned", "Runs leave it as it is until `graphmill unpin`."
+    for timing in model.cost.timings if model.cost else ():
+        use = "" if timing.workload == "sample" else f" for a {timing.workload}"
+        yield f"Speed{use}", speedup_text(timing)
     yield from (("Warning", f"{p.name}: {text}") for p in model.passes for text in p.warnings)
     if entry.change:
         before, was = entry.before, ""
@@ -63,16 +58,20 @@ def _summary(entry: Entry) -> Iterator[tuple[str, Any]]:
     yield "Output", model.output
     beside = ("".join(file.partition("/")[:2]) for file in model.files[:-1])
     yield "Beside it", ", ".join(dict.fromkeys(beside))
-    yield "Measured on", entry.details("measure").get("inputs")
+    if cost := model.cost:
+        yield f"Timed on {'real' if cost.has_real_inputs else 'generated'} inputs", cost.inputs
+        yield "Not measured", cost.problem and in_plain_words(cost.problem)
 
 
 def _before_and_after(entry: Entry) -> Section:
     figures, rows = entry.figures(), []
     for label, key, text in (
-        ("Nodes", "nodes_{}", "{:,}".format),
+        ("CPU time an inference", "latency_{}_s", time_text),
+        ("CPU hours a month", "monthly_cpu_hours_{}", hours_text),
         ("Size", "bytes_{}", size_text),
-        ("Latency", "latency_{}_s", duration_text),
-        ("Session start", "start_{}_s", duration_text),
+        ("Peak memory", "peak_bytes_{}", size_text),
+        ("Session start", "start_{}_s", time_text),
+        ("Nodes", "nodes_{}", "{:,}".format),
     ):
         before, after = figures[key.format("before")], figures[key.format("after")]
         if before is not None and after is not None:
@@ -89,8 +88,19 @@ def _operators(model: ModelResult) -> Section:
     return _section("Operators", tables=[table], side=True)
 
 
+def _gates(model: ModelResult) -> Section:
+    facts = [
+        (
+            f"{j.gate.capitalize()} gate {'accepted' if j.passed else 'refused'} the {j.phase} candidate",
+            j.reason or "no reason given",
+        )
+        for j in model.gates
+    ]
+    return _section("Gates", facts, wide=True, prose=True)
+
+
 def _passes(model: ModelResult) -> Iterator[Section]:
-    passes = [(p.name, p.nodes_removed, duration_text(p.seconds)) for p in model.passes]
+    passes = [(p.name, p.nodes_removed, time_text(p.seconds)) for p in model.passes]
     yield _section("Passes", tables=[_table(("Pass", "Nodes removed", "Time"), passes)])
     rules = [(rule, p.name, times) for p in model.passes for rule, times in p.rewrites.items()]
     if rules:
@@ -103,6 +113,8 @@ def _left_by(report: PassReport, picture: str | None) -> Section:
     facts, tables = [], []
     for key, value in report.details.items():
         label = key.removesuffix("_bytes").removesuffix("_s").replace("_", " ").capitalize()
+        if key == "title":
+            continue
         if key == "picture":
             facts += [] if picture else [("Picture", f"not in this page; see NAME{value}")]
         elif isinstance(value, list) and value and all(isinstance(row, dict) for row in value):
@@ -114,7 +126,8 @@ def _left_by(report: PassReport, picture: str | None) -> Section:
         else:
             facts.append((label, _text(value, key)))
     shown = picture if "picture" in report.details else None
-    return _section(_TITLES.get(report.name, report.name), facts, tables, picture=shown, wide=True)
+    title = f"{report.details.get('title', report.name)}{' (not published)' * report.is_discarded}"
+    return _section(title, facts, tables, picture=shown, wide=True)
 
 
 def _section(
@@ -138,7 +151,7 @@ def _text(value: Any, key: str = "") -> str:
         if key.endswith("bytes"):
             return size_text(value)
         if key.endswith(("_s", "seconds")):
-            return duration_text(value)
+            return time_text(value)
         return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
     if isinstance(value, Mapping):
         return _text(", ".join(f"{name} = {_text(item, key)}" for name, item in value.items()))

@@ -17,6 +17,7 @@ def as_json_text(fleet: Fleet) -> str:
         "name": fleet.name,
         "run": fleet.run.model_dump(include=about),
         "previous_run": fleet.previous and fleet.previous.model_dump(include=about),
+        "savings": [*map(asdict, fleet.savings)],
         "totals": asdict(fleet.totals),
         "gone": fleet.gone,
         "orphans": [] if fleet.run.pruned else fleet.run.orphans,
@@ -48,6 +49,8 @@ def _row(entry: Entry) -> dict[str, Any]:
         **entry.figures(),
         "source": entry.model.source,
         "output": entry.model.output,
+        "variant": entry.model.variant,
+        "pinned": entry.model.pinned,
     }
 
 

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from graphmill.jobs.report.savings import is_slower
 from graphmill.jobs.state.runs import ModelResult
 
-OUTCOMES = ("failed", "cancelled", "unverified", "verified")
+OUTCOMES = ("failed", "cancelled", "unverified", "approximate", "verified")
 """Worst first."""
 
 
@@ -28,6 +29,11 @@ class Totals:
     new_failures: int
     wrong_results: int
     """Models for which verification caught a pass changing the answers."""
+    unchanged: int
+    """Models that went out as they came, because no change to them could be verified."""
+    short_of_samples: int
+    slower: int
+    pinned: int
     nodes_before: int
     nodes_after: int
     bytes_before: int
@@ -42,6 +48,10 @@ def totals_of(models: Sequence[ModelResult]) -> Totals:
         cached=sum(model.status == "cached" for model in models),
         new_failures=sum(model.status == "failed" and not model.known for model in models),
         wrong_results=sum(model.verification == "failed" or bool(model.blamed) for model in models),
+        unchanged=sum(model.is_passed_through for model in published),
+        short_of_samples=sum(bool(model.needs_samples) for model in published),
+        slower=sum(map(is_slower, published)),
+        pinned=sum(model.pinned for model in models),
         nodes_before=sum(model.nodes_before or 0 for model in published),
         nodes_after=sum(model.nodes_after or 0 for model in published),
         bytes_before=sum(model.bytes_before or 0 for model in published),

@@ -17,7 +17,10 @@ def fleet_name(job: Job) -> str:
 
 @contextmanager
 def monitoring(job: Job) -> Iterator[list[Observer]]:
-    """Run the job inside this block, with the observers that it yields."""
+    """Run the job inside this block, with the observers that it yields.
+
+    A report that could not be written raises OSError at the end.
+    """
     observers: list[Observer] = []
     state = state_location(job.output, job.state)
     for location in filter(None, (job.metrics.file, job.report)):
@@ -30,5 +33,7 @@ def monitoring(job: Job) -> Iterator[list[Observer]]:
         if job.report:
             from graphmill.jobs.report.publish import ReportWriter
 
-            observers.append(ReportWriter(job.report, fleet_name(job), state))
+            observers.append(writer := ReportWriter(job.report, fleet_name(job), state))
         yield observers
+        if job.report and writer.error:
+            raise writer.error

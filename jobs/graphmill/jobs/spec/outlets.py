@@ -1,9 +1,9 @@
 """Where a run's metrics go. Cheap to import, since every job file may name it."""
 
 import re
-from urllib.parse import urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
-from pydantic import field_validator
+from pydantic import ConfigDict, Field, field_validator
 
 from graphmill.engine.settings import Options
 
@@ -16,12 +16,18 @@ def split_address(address: str) -> tuple[str, int]:
     return match[1] or match[2] or "127.0.0.1", int(match[3])
 
 
+def without_login(url: str) -> str:
+    return re.sub(r"(?<=://).*@", "", url, flags=re.DOTALL)
+
+
 class Outlets(Options):
     """Where a run's metrics go."""
 
+    model_config = ConfigDict(hide_input_in_errors=True)  # a URL may hold a password
+
     file: str | None = None
     """A local text file, as node_exporter's textfile collector reads."""
-    pushgateway: str | None = None
+    pushgateway: str | None = Field(default=None, repr=False)
     """A Pushgateway's URL."""
     listen: str | None = None
     """`[HOST:]PORT` at which to serve them during the run."""
@@ -38,10 +44,14 @@ class Outlets(Options):
     def _http(cls, url: str | None) -> str | None:
         if url is None:
             return None
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        url = url if re.match(r"\w+://", url) else f"http://{url}"
+        # People type passwords as they are, with characters that would end a URL's host.
+        login, at, _ = url.partition("://")[2].rpartition("@")
+        parts = urlsplit(without_login(url))
+        is_host = re.fullmatch(r"(\[.+\]|[^:]+)(:[0-9]+)?", parts.netloc)
+        if parts.scheme not in ("http", "https") or not is_host or parts.port == 0:
             raise ValueError("expected a URL such as http://localhost:9091")
-        return parts.geturl()
+        return parts._replace(netloc=quote(unquote(login), safe=":") + at + parts.netloc).geturl()
 
     @field_validator("listen")
     @classmethod

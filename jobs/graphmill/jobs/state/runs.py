@@ -1,6 +1,7 @@
 """What a run did, and the last two runs as the state keeps them."""
 
 import gzip
+import re
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -74,7 +75,10 @@ def last_runs(state: str, count: int = _RUNS_KEPT) -> list[Run]:
 def save_run(state: str, run: Run) -> None:
     store = open_store(state)
     content = gzip.compress(run.model_dump_json().encode(), compresslevel=1)
-    store.create(f"runs/{int(run.finished_at * 1000):015}-{run.id}.json.gz", content)
+    # Numbers only grow, so that a run whose clock was ahead does not stay the latest.
+    taken = (re.match(r"runs/(\d+)-", file) for file in _files(store))
+    number = max([int(run.finished_at * 1000), *(int(found[1]) + 1 for found in taken if found)])
+    store.create(f"runs/{number:015}-{run.id}.json.gz", content)
     for file in _files(store)[_RUNS_KEPT:]:
         store.delete(file)
 

@@ -22,6 +22,7 @@ function scaled(value, units) {
 const numbers = new Intl.NumberFormat("en");
 const count = (value) => numbers.format(value);
 const size = (value) => scaled(value, [[1, "B"], [1e3, "kB"], [1e6, "MB"], [1e9, "GB"]]);
+const hours = (value) => count(Number(value.toPrecision(3)));
 const duration = (value) => scaled(value, [[1e-6, "µs"], [1e-3, "ms"], [1, "s"], [60, "min"]]);
 
 function percent(value) {
@@ -30,17 +31,11 @@ function percent(value) {
 }
 
 function beforeAndAfter(title, before, after, text) {
-  return [
-    {
-      title,
-      key: (row) => row[after],
-      cell: (row) => [
-        make("span", { className: "quiet" }, `${text(row[before])} → `),
-        text(row[after]),
-      ],
-    },
-    change("Change", before, after),
-  ];
+  return {
+    title,
+    key: (row) => row[after],
+    cell: (row) => [make("span", { className: "quiet" }, `${text(row[before])} → `), text(row[after])],
+  };
 }
 
 function figure(title, key, text, first = -1) {
@@ -59,6 +54,7 @@ const columns = [
     cell: (row) => [
       make("a", { href: `#model=${encodeURIComponent(row.name)}` }, row.name),
       row.change ? make("span", { className: "tag" }, row.change) : "",
+      row.pinned ? make("span", { className: "tag" }, "pinned") : "",
     ],
   },
   {
@@ -67,11 +63,15 @@ const columns = [
     key: (row) => row.index,
     cell: (row) => [make("span", { className: `badge ${row.outcome}` }, row.outcome)],
   },
-  ...beforeAndAfter("Nodes", "nodes_before", "nodes_after", count),
-  ...beforeAndAfter("Size", "bytes_before", "bytes_after", size),
+  figure("Speed", (row) => row.speedup, (value) => `${value.toFixed(2)}x`),
+  beforeAndAfter("CPU time", "latency_before_s", "latency_after_s", duration),
+  beforeAndAfter("CPU hours a month", "monthly_cpu_hours_before", "monthly_cpu_hours_after", hours),
+  figure("Score lost", (row) => row.accuracy_lost, (value) => `≤ ${(100 * value).toFixed(2)}%`),
+  beforeAndAfter("Size", "bytes_before", "bytes_after", size),
+  change("Change", "bytes_before", "bytes_after"),
+  beforeAndAfter("Peak memory", "peak_bytes_before", "peak_bytes_after", size),
+  beforeAndAfter("Nodes", "nodes_before", "nodes_after", count),
   figure("Arena", (row) => row.arena_bytes, size),
-  change("Latency", "latency_before_s", "latency_after_s"),
-  change("Session start", "start_before_s", "start_after_s"),
   figure("Time", (row) => row.seconds, duration),
 ].filter((column) => rows.some((row) => column.key(row) !== undefined));
 
@@ -130,14 +130,14 @@ async function sectionsOf(row) {
   return (await new Response(stream).json())[row.index % data.batch];
 }
 
-function section({ title, facts, tables, picture, wide, side }) {
+function section({ title, facts, tables, picture, wide, side, prose }) {
   const line = (tag, cells) => make("tr", {}, ...cells.map((text) => make(tag, {}, text)));
   const pairs = facts.flatMap(([label, text]) => [make("dt", {}, label), make("dd", {}, text)]);
   // As an image, an SVG can run no script and load nothing.
   const src = picture && `data:image/svg+xml,${encodeURIComponent(picture)}`;
   return make(
     "section",
-    { className: wide ? "wide" : side ? "side" : "" },
+    { className: prose ? "wide prose" : wide ? "wide" : side ? "side" : "" },
     title && make("h3", {}, title),
     make("dl", { className: "facts" }, ...pairs),
     src ? make("img", { src, alt: "Buffers in the arena over time" }) : "",

@@ -1,0 +1,107 @@
+"""A run's summary for the terminal: what it saves, then the models that need a person."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import click
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from graphmill.jobs.report.fleet import Entry
+from graphmill.jobs.report.savings import (
+    Pair,
+    accuracy_lost,
+    hours_text,
+    monthly_cpu_hours,
+    peak_bytes,
+    savings_of,
+    size_bytes,
+    timing_of,
+)
+from graphmill.jobs.report.totals import is_published
+from graphmill.jobs.state.runs import ModelResult, Run
+from graphmill.jobs.wording import change_text, outcome_text, printable, size_text, time_text
+
+_MOST_ROWS = 30
+
+
+def print_summary(run: Run, shown: Sequence[ModelResult], err: bool) -> None:
+    """The table has a row for each of `shown`. All else describes the whole run."""
+    costliest = sorted(shown, key=_cost, reverse=True)[:_MOST_ROWS]
+    if rows := [_row(model) for model in sorted(costliest, key=lambda model: model.name)]:
+        headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+        print_table(headings, ([row[heading] for heading in headings] for row in rows), err)
+    more = [f"... and {len(shown) - _MOST_ROWS} smaller models"] * (len(shown) > _MOST_ROWS)
+    for line in (*more, *_totals(run), *_attention(run), _ending(run)):
+        click.echo(printable(line), err=err)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], err: bool = False) -> None:
+    table = Table(*(Column(h, overflow="fold") for h in headings), box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console(stderr=err)
+    (console if console.is_terminal else Console(stderr=err, width=1000)).print(table)
+
+
+def _cost(model: ModelResult) -> tuple[float, int]:
+    timing = timing_of(model)
+    return timing.before_s if timing else 0.0, model.bytes_before or 0
+
+
+def _row(model: ModelResult) -> dict[str, str]:
+    def both(pair: Pair | None, text: Callable[[float], str]) -> str:
+        return f"{text(pair.before)} -> {text(pair.after)}" if pair else ""
+
+    timing, loss = timing_of(model), accuracy_lost(model)
+    verdict = "unchanged" if model.is_passed_through else str(model.verification)
+    return {
+        "model": model.name,
+        "CPU time": both(timing and Pair(timing.before_s, timing.after_s), time_text),
+        "speed": "" if not timing else f"{timing.speedup:.2f}x" if timing.saved_s else "the same",
+        "CPU hours a month": both(monthly_cpu_hours(model), hours_text),
+        "size": both(size_bytes(model), size_text),
+        "peak memory": both(peak_bytes(model), size_text),
+        "nodes": "" if timing else f"{model.nodes_before} -> {model.nodes_after}",
+        "verification": verdict + (f", loses under {loss:.2%}" if loss else ""),
+        "time": "" if timing else f"{model.seconds:.1f} s",
+    }
+
+
+def _totals(run: Run) -> Iterator[str]:
+    for savings in savings_of(run.models):
+        for label, total, before, after in savings.rows():
+            of = f" of {savings.variant}" if savings.variant else ""
+            change = change_text(total.before, total.after).replace("\N{MINUS SIGN}", "-")
+            yield f"{label}, over {total.models} model(s){of}: {before} -> {after} ({change})"
+
+
+def _attention(run: Run) -> Iterator[str]:
+    """New failures come last, where the eye falls."""
+    published = [Entry(model, None, None) for model in run.models if is_published(model)]
+    problems = [(e.model.name, p) for e in published if (p := e.problem) and p[0] != "not_checked"]
+    for name, (kind, message, _) in problems[:_MOST_ROWS]:
+        yield f"{kind.replace('_', ' ')}: {name}: {message}"
+    if len(problems) > _MOST_ROWS:
+        yield f"... and {len(problems) - _MOST_ROWS} more, which the report lists"
+    if pinned := [model.name for model in run.models if model.pinned]:
+        yield f"pinned: {', '.join(pinned[:_MOST_ROWS])}{', ...' * (len(pinned) > _MOST_ROWS)}"
+    for model in sorted(run.failures(), key=lambda model: not model.known):
+        yield f"{'known' if model.known else 'NEW'}: {model.name} {outcome_text(model)}"
+    for name in run.orphans:
+        action = "removed" if run.pruned else "--prune removes it"
+        yield f"{name}: its source is gone or no longer included; {action}"
+
+
+def _ending(run: Run) -> str:
+    statuses = Counter(model.status for model in run.models)
+    parts = [f"{count} {status}" for status, count in sorted(statuses.items())]
+    verdicts = Counter(model.verification for model in run.models if is_published(model))
+    lossy = f", {verdicts['approximate']} within the accuracy budget" * ("approximate" in verdicts)
+    return (
+        f"{'Stopped' if run.stopped else 'Finished'} in {run.finished_at - run.started_at:.1f} s: "
+        f"{', '.join(parts)}; {verdicts['verified']} of {verdicts.total()} verified{lossy}; "
+        f"output in {run.output}"
+    )

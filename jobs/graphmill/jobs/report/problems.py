@@ -1,0 +1,65 @@
+"""Which models need a person, why, and what that person can do."""
+
+from typing import NamedTuple
+
+from graphmill.engine.result import Cause
+from graphmill.jobs.report.remedies import REMEDIES
+from graphmill.jobs.report.savings import is_slower
+from graphmill.jobs.runtime_errors import in_plain_words
+from graphmill.jobs.state.runs import ModelResult
+from graphmill.jobs.wording import speedup_text
+
+_BRING_INPUTS = "Give real `inputs`, or `verify.libraries` for custom operators."
+_REMEDIES = REMEDIES | {
+    "cancelled": "The next run takes it up again.",
+    "wrong_rule": "It was left out of the result. Report it, with NAME.fault-N.zip, to its plugin.",
+    "slower": "`graphmill rollback` restores the source, and `goal: latency` publishes only what "
+    "is faster.",
+    "unchanged": f"No change could be verified, so the source was published. {_BRING_INPUTS}",
+    "short_of_samples": "The exact result was published. Real samples would allow a cheaper one.",
+    "rolled_back": "The other passes ran. Report it to the pass's plugin, or `skip` the pass.",
+    "left_out": f"A rewrite could not be verified, and was left out. {_BRING_INPUTS}",
+    "not_checked": "Run without `--no-verify` or `verify: false`.",
+    "not_comparable": _BRING_INPUTS,
+}
+
+
+class Problem(NamedTuple):
+    kind: str
+    """A cause of failure, or what is amiss with a published model."""
+    message: str
+    remedy: str
+
+
+def problem_of(model: ModelResult) -> Problem | None:
+    """The model's worst problem, if it has one."""
+    if (found := _find(model)) is None:
+        return None
+    kind, message = found
+    return Problem(kind, in_plain_words(message), _REMEDIES.get(kind, REMEDIES[Cause.INTERNAL]))
+
+
+def _find(model: ModelResult) -> tuple[str, str] | None:
+    reason = model.verification_reason or ""
+    if model.status == "failed":
+        file_name = model.name.rpartition("/")[2]
+        return model.cause or Cause.INTERNAL, (model.error or "").removeprefix(f"{file_name}: ")
+    if model.status == "cancelled":
+        return "cancelled", ""
+    if model.blamed:
+        return "wrong_rule", "; ".join(map(str, model.blamed))
+    if model.cost and is_slower(model):
+        return "slower", speedup_text(min(model.cost.timings, key=lambda timing: timing.speedup))
+    if model.pinned and model.published == "source":
+        return None  # a person has chosen that
+    if model.is_passed_through:
+        return "unchanged", reason
+    if model.needs_samples:
+        return "short_of_samples", model.needs_samples
+    if errors := [f"{p.name}: {p.error}" for p in model.passes if p.error]:
+        return "rolled_back", "; ".join(errors)
+    if model.left_out:
+        return "left_out", "; ".join(map(str, model.left_out))
+    if model.verification == "unverified":
+        return "not_checked" if model.coverage is None else "not_comparable", reason
+    return None

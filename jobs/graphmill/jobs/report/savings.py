@@ -1,0 +1,117 @@
+"""What the published models cost to serve, summed over a fleet, before and after."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from graphmill.engine.result import Timing
+from graphmill.jobs.state.runs import ModelResult
+from graphmill.jobs.wording import size_text, time_text
+
+_DAYS_IN_A_MONTH = 30
+
+
+class Pair(NamedTuple):
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
+class Sum:
+    """One figure, summed over the models that have it."""
+
+    models: int
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
+class Savings:
+    variant: str
+    cpu_s: Sum
+    """One inference of each measured model."""
+    monthly_cpu_hours: Sum
+    """Of the measured models that have `requests_per_day`."""
+    size_bytes: Sum
+    peak_bytes: Sum
+
+    def rows(self) -> Iterator[tuple[str, Sum, str, str]]:
+        """Each figure that some model has: its label, its sum, and that before and after as text."""
+        for label, total, text in (
+            ("CPU time an inference", self.cpu_s, time_text),
+            ("CPU hours a month", self.monthly_cpu_hours, hours_text),
+            ("Size", self.size_bytes, size_text),
+            ("Peak memory", self.peak_bytes, size_text),
+        ):
+            if total.models:
+                yield label, total, text(total.before), text(total.after)
+
+
+def savings_of(models: Iterable[ModelResult]) -> list[Savings]:
+    """One for each variant, since a server runs only one of a model's variants."""
+    variants = defaultdict(list)
+    for model in models:
+        if model.status in ("done", "cached"):
+            variants[model.variant].append(model)
+    return [
+        Savings(
+            variant,
+            *(
+                _sum([*map(figure, variants[variant])])
+                for figure in (cpu_s, monthly_cpu_hours, size_bytes, peak_bytes)
+            ),
+        )
+        for variant in sorted(variants)
+    ]
+
+
+def _sum(pairs: Sequence[Pair | None]) -> Sum:
+    known = [*filter(None, pairs)]
+    return Sum(len(known), sum(pair.before for pair in known), sum(pair.after for pair in known))
+
+
+def timing_of(model: ModelResult) -> Timing | None:
+    return model.cost and model.cost.timing
+
+
+def cpu_s(model: ModelResult) -> Pair | None:
+    """A difference that may be noise counts as none."""
+    timing = timing_of(model)
+    return timing and Pair(timing.before_s, timing.before_s - timing.saved_s)
+
+
+def monthly_cpu_hours(model: ModelResult) -> Pair | None:
+    if model.requests_per_day is None or (cpu := cpu_s(model)) is None:
+        return None
+    hours = model.requests_per_day * _DAYS_IN_A_MONTH / 3600
+    return Pair(cpu.before * hours, cpu.after * hours)
+
+
+def size_bytes(model: ModelResult) -> Pair | None:
+    return _pair(model.bytes_before, model.bytes_after)
+
+
+def peak_bytes(model: ModelResult) -> Pair | None:
+    return model.cost and _pair(model.cost.peak_bytes_before, model.cost.peak_bytes_after)
+
+
+def _pair(before: float | None, after: float | None) -> Pair | None:
+    return None if before is None or after is None else Pair(before, after)
+
+
+def is_slower(model: ModelResult) -> bool:
+    """Whether the published model is measurably slower than its source on any workload."""
+    return any(timing.saved_s < 0 for timing in (model.cost.timings if model.cost else ()))
+
+
+def accuracy_lost(model: ModelResult) -> float | None:
+    """The accuracy gate's upper estimate of the share of the score lost; 0 for an exact result."""
+    if model.verification == "verified":
+        return 0.0
+    passed = (gate for gate in reversed(model.gates) if gate.gate == "accuracy" and gate.passed)
+    return next((gate.evidence.get("loss") for gate in passed), None)
+
+
+def hours_text(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
