@@ -1,15 +1,20 @@
 """Run demo.yaml and write its report. Without the hub, use the CNNs that come with onnx."""
 
 import os
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from huggingface_hub import get_hf_file_metadata, hf_hub_url
+import numpy as np
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
 
 JOB = Path(__file__).with_name("demo.yaml")
-OUTPUT = os.path.relpath(JOB.parents[2] / "demo-output")
+ROOT = JOB.parents[2]
+OUTPUT = os.path.relpath(ROOT / "demo-output")
+SAMPLES = 128
 OFFLINE_MODELS = ("resnet50", "inception_v1", "shufflenet", "squeezenet")
 
 
@@ -18,9 +23,26 @@ def graphmill(*arguments: str) -> int:
     return subprocess.call([sys.executable, "-m", "graphmill", *arguments])
 
 
+def write_samples(tokenizer: Tokenizer, folder: Path) -> None:
+    """Sentences of this manual stand in for the requests of a running service."""
+    text = " ".join(page.read_text("utf-8") for page in sorted(ROOT.glob("docs/*.md")))
+    sentences = re.findall(r"[A-Z][a-z ,']{40,}\.", " ".join(text.split()))
+    tokenizer.no_padding()
+    folder.mkdir(exist_ok=True)
+    for number, encoded in enumerate(tokenizer.encode_batch(sentences[:SAMPLES])):
+        np.savez(
+            folder / f"{number}.npz",
+            input_ids=[encoded.ids],
+            attention_mask=[encoded.attention_mask],
+            token_type_ids=[encoded.type_ids],
+        )
+
+
 def main() -> int:
     try:
-        get_hf_file_metadata(hf_hub_url("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), timeout=20)
+        tokenizer = hf_hub_download(
+            "Xenova/all-MiniLM-L6-v2", "tokenizer.json", force_download=True
+        )
     except Exception as error:  # the client's network errors share no base class
         print(
             f"The Hugging Face hub cannot be reached ({type(error).__name__}), so the demo runs on "
@@ -31,8 +53,9 @@ def main() -> int:
         assert spec and spec.origin
         folder = Path(spec.origin).parent / "backend/test/data/light"
         models = [str(folder / f"light_{name}.onnx") for name in OFFLINE_MODELS]
-        status = graphmill("optimize", *models, "-o", OUTPUT, "--chain", "fold,patterns,inplace")
+        status = graphmill("optimize", *models, "-o", OUTPUT, "--measure", "--executor", "ray")
     else:
+        write_samples(Tokenizer.from_file(tokenizer), ROOT / "demo-samples")
         status = graphmill("run", os.path.relpath(JOB))
     return status or graphmill("report", OUTPUT, "-o", f"{OUTPUT}.html")
 

@@ -1,21 +1,15 @@
-# Published models from the Hugging Face hub through the whole chain, as `make demo` runs them:
+# Published models from the Hugging Face Hub, made cheaper to serve. `make demo` first writes their
+# samples, and then runs:
 #     graphmill run jobs/examples/demo.yaml
 sources:
-  - path: hf://Xenova/all-MiniLM-L6-v2
-    include: [model.onnx, model_quantized.onnx]
-    into: minilm
-  - path: hf://rhasspy/piper-voices/en/en_US/ljspeech/medium
-    into: piper
+  - {path: hf://Xenova/all-MiniLM-L6-v2, include: model.onnx, into: minilm-fast}
+  - {path: hf://Xenova/all-MiniLM-L6-v2, include: model.onnx, into: minilm-small}
+  - {path: hf://rhasspy/piper-voices/en/en_US/ljspeech/medium, into: piper}
 output: ../../demo-output
 executor: ray
 
-chain: [fold, patterns, layout, reshard, inplace]
-options:
-  layout: {devices: 2}
-
-# The sizes to plan memory for. The models themselves stay dynamic.
+goal: latency
 overrides:
-  - match: minilm/
-    options: {inplace: {dims: {batch_size: 1, sequence_length: 128}}}
-  - match: piper/
-    options: {inplace: {dims: {batch_size: 1, phonemes: 64}}}
+  - {match: minilm-*/, inputs: ../../demo-samples, requests_per_day: 1000000}
+  - {match: minilm-small/, goal: size}
+  # Piper has no samples here, so it gets only what costs no accuracy, and the report says so.

@@ -3,7 +3,7 @@
 import re
 
 _PLAIN = {
-    r"Non-zero status code returned while running (\S+) node\. Name:'(?:'|([^']+)') Status Message:":
+    r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message:":
         r"its \1 node \2 fails:",
     r"(?:Fatal error: )?(\S+)\(-?\d+\) is not a registered function/op":
         r"the operator \1 is unknown to onnxruntime; name its library with --custom-ops",
@@ -20,8 +20,8 @@ _PLAIN = {
     r"(?:axis == 1 .*? was false\. )?Attempting to broadcast an axis by a dimension other than 1\. "
     r"(\d+) by (\d+)":
         r"its inputs have the sizes \1 and \2, which must be equal",
-    r"(?:input_shape_size == .*? was false\. )?The input tensor cannot be reshaped to the requested "
-    r"shape\. Input shape:\{(.*?)\}, requested shape:\{(.*?)\}":
+    r"(?:input_shape_size == .*? was false\. )?The input tensor cannot be reshaped to the "
+    r"requested shape\. Input shape:\{(.*?)\}, requested shape:\{(.*?)\}":
         r"a tensor of shape [\1] cannot take the shape [\2]",
     r"MatMul dimension mismatch":
         r"the inner sizes of the two matrices differ",

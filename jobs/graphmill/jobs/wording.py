@@ -85,7 +85,8 @@ def _cost_texts(cost: Cost) -> Iterator[str]:
         times = f"{time_text(timing.before_s)} -> {time_text(timing.after_s)}"
         yield f"CPU time{use} {times} ({speedup_text(timing)}), "
     if cost.peak_bytes_before and cost.peak_bytes_after:
-        yield f"peak memory {size_text(cost.peak_bytes_before)} -> {size_text(cost.peak_bytes_after)}, "
+        before, after = size_text(cost.peak_bytes_before), size_text(cost.peak_bytes_after)
+        yield f"peak memory {before} -> {after}, "
 
 
 def warnings_of(result: Result) -> Iterator[str]:

@@ -37,7 +37,7 @@ class Savings:
     peak_bytes: Sum
 
     def rows(self) -> Iterator[tuple[str, Sum, str, str]]:
-        """Each figure that some model has: its label, its sum, and that before and after as text."""
+        """Each figure that some model has: its label, its sum, and the two amounts as text."""
         for label, total, text in (
             ("CPU time an inference", self.cpu_s, time_text),
             ("CPU hours a month", self.monthly_cpu_hours, hours_text),

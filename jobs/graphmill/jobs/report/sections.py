@@ -91,7 +91,7 @@ def _operators(model: ModelResult) -> Section:
 def _gates(model: ModelResult) -> Section:
     facts = [
         (
-            f"{j.gate.capitalize()} gate {'accepted' if j.passed else 'refused'} the {j.phase} candidate",
+            f"{j.phase.capitalize()} candidate {'passed' if j.passed else 'refused by'} {j.gate}",
             j.reason or "no reason given",
         )
         for j in model.gates
