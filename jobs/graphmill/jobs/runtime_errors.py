@@ -23,7 +23,7 @@ _PLAIN = {
     r"(?:input_shape_size == .*? was false\. )?The input tensor cannot be reshaped to the "
     r"requested shape\. Input shape:\{(.*?)\}, requested shape:\{(.*?)\}":
         r"a tensor of shape [\1] cannot take the shape [\2]",
-    r"MatMul dimension mismatch":
+    r"MatMul dimension mismatch.*":
         r"the inner sizes of the two matrices differ",
 }  # fmt: skip
 

@@ -77,7 +77,6 @@ def runtime_message(error: Exception) -> str:
     """An onnxruntime error in one line, without its codes and C++ source locations."""
     text = " ".join(str(error).split())
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", text)
-    text = re.sub(
-        r"\S+\.(?:cc|h|cpp):\d+ (?:[^()]*\(.*?\)(?: const)?(?: \[with .*?\])? )?", "", text
-    )
+    signature = r"[^()]*::[^()]*\(.*?\)(?: const)?(?: \[with .*?\])?"
+    text = re.sub(rf"\S+\.(?:cc|h|cpp):\d+ (?:(?:{signature}|\w+(?:\(\))?) )?", "", text)
     return text.strip()[:300]

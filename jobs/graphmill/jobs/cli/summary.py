@@ -59,7 +59,7 @@ def _row(model: ModelResult) -> dict[str, str]:
     verdict = "unchanged" if model.is_passed_through else str(model.verification)
     return {
         "model": model.name,
-        "CPU time": both(timing and Pair(timing.before_s, timing.after_s), time_text),
+        "CPU time": both(Pair(timing.before_s, timing.after_s) if timing else None, time_text),
         "speed": "" if not timing else f"{timing.speedup:.2f}x" if timing.saved_s else "the same",
         "CPU hours a month": both(monthly_cpu_hours(model), hours_text),
         "size": both(size_bytes(model), size_text),

@@ -72,13 +72,13 @@ def _sum(pairs: Sequence[Pair | None]) -> Sum:
 
 
 def timing_of(model: ModelResult) -> Timing | None:
-    return model.cost and model.cost.timing
+    return model.cost.timing if model.cost else None
 
 
 def cpu_s(model: ModelResult) -> Pair | None:
     """A difference that may be noise counts as none."""
     timing = timing_of(model)
-    return timing and Pair(timing.before_s, timing.before_s - timing.saved_s)
+    return Pair(timing.before_s, timing.before_s - timing.saved_s) if timing else None
 
 
 def monthly_cpu_hours(model: ModelResult) -> Pair | None:
@@ -93,7 +93,8 @@ def size_bytes(model: ModelResult) -> Pair | None:
 
 
 def peak_bytes(model: ModelResult) -> Pair | None:
-    return model.cost and _pair(model.cost.peak_bytes_before, model.cost.peak_bytes_after)
+    cost = model.cost
+    return _pair(cost.peak_bytes_before, cost.peak_bytes_after) if cost else None
 
 
 def _pair(before: float | None, after: float | None) -> Pair | None:
