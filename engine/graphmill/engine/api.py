@@ -48,7 +48,7 @@ from graphmill.engine.runtime.sessions import open_session
 from graphmill.engine.runtime.submodel import submodel
 from graphmill.engine.runtime.target import Target
 from graphmill.engine.settings import Group, Options, Settings, Verification
-from graphmill.engine.shapes.dims import Dim, at_least, product, size_at
+from graphmill.engine.shapes.dims import Dim, at_least, factorize, product, size_at
 from graphmill.engine.shapes.inference import Shapes
 from graphmill.engine.shapes.rules import broadcast_shapes, slice_range
 from graphmill.engine.shapes.site import Array, Fact, Shape, ShapeRule, Site, Unknown, static
@@ -109,6 +109,7 @@ __all__ = [
     "chunks",
     "constant",
     "evaluate",
+    "factorize",
     "hookimpl",
     "is_pure",
     "load_plugins",

@@ -79,8 +79,9 @@ def assert_close(got, expected, tolerance=1e-5):
         np.testing.assert_allclose(got[name], want, 0, tolerance * largest, err_msg=name)
 
 
-def program_for(model, dims):
-    return Program(Context(ir.serde.deserialize_model(model), Settings(), registry()), dims)
+def program_for(model, dims, equal_dims=("*",)):
+    ctx = Context(ir.serde.deserialize_model(model), Settings(), registry())
+    return Program(ctx, dims, equal_dims)
 
 
 def all_strategies(program, mesh):
@@ -97,8 +98,8 @@ def forced(program, mesh, strategies, held=None):
     return Plan(program, mesh, strategies, made | (held or {}), "time", 0.0)
 
 
-def random_plan(model, mesh, seed, dims):
-    rng, program, mesh = random.Random(seed), program_for(model, dims), Mesh.parse(mesh)
+def random_plan(model, mesh, seed, dims, equal_dims=("*",)):
+    rng, program, mesh = random.Random(seed), program_for(model, dims, equal_dims), Mesh.parse(mesh)
     strategies = all_strategies(program, mesh)
     held = {
         value: replace(rng.choice(own).placements[value], partial=())

@@ -77,6 +77,21 @@ def test_awkward_graphs(name):
         )
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_input_dimensions_of_one_name_may_differ(seed):
+    model = rig.build("""g (float[batch,4] text, float[batch,4] image, float[batch,1] bias,
+        float[4,4] W) => (float[] scores, float[] shifted) {
+        t = MatMul(text, W)
+        i = Transpose(image)
+        scores = MatMul(t, i)
+        shifted = Add(t, bias)
+    }""")
+    ranks = rig.ranks_for(rig.random_plan(model, "x=2", seed, PLANNED, equal_dims=()))
+    sizes = {"text": 5, "image": 3, "bias": 1}
+    feeds = {name: rig.feeds_for(model, batch=size)[name] for name, size in sizes.items()}
+    rig.assert_close(run_ranks(ranks, feeds), rig.unsharded(model, feeds))
+
+
 def test_every_rank_gets_the_same_random_numbers():
     model = rig.build("""g (float[4,8] x) => (float[4,8] noise, float[4,8] y) {
         noise = RandomNormalLike(x)

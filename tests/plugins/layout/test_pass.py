@@ -107,6 +107,56 @@ def test_pins_and_bans_hold(tmp_path, objective):
     assert splits(report) == {"UP": "no", "DOWN": "axis 1 on x"}
 
 
+@pytest.mark.parametrize("objective", ["time", "memory"])
+def test_the_batch_can_be_pinned_across_a_flattened_mask(tmp_path, objective):
+    """TorchScript exports index the mask this way, which parts the batch into two pieces."""
+    model = rig.build("""g (float[batch,4] x, float[batch,4] mask, int64[batch,4] at)
+        => (float[batch,4] y) <int64[1] all = {-1}> {
+        m = Abs(mask)
+        flat = Reshape(m, all)
+        picked = Gather(flat, at)
+        y = Add(x, picked)
+    }""")
+    plan, _ = done(tmp_path, model, mesh="x=2", pin="batch=x", objective=objective)
+    assert [split.dim for split in plan.outputs["y"].placement.splits] == [0]
+
+
+def test_heads_are_split_though_the_leading_sizes_are_not_known_to_be_equal(tmp_path):
+    model = rig.build("""g (float[batch,16] x, float[batch] like, float[16,64] W, float[2,32] H)
+        => (float[batch,2,32] y) <int64[2] heads = {2, 32}> {
+        h = MatMul(x, W)
+        rows = Shape(like)
+        more = Abs(rows)
+        target = Concat<axis=0>(more, heads)
+        apart = Reshape(h, target)
+        y = Mul(apart, H)
+    }""")
+    plan, report = done(tmp_path, model, mesh="x=2")
+    assert splits(report)["W"] == "axis 1 on x" and not collectives(plan)
+
+
+@pytest.mark.parametrize(
+    ("latency_s", "budget", "mesh", "warning"),
+    [
+        (1e-6, None, "x=4", None),
+        (1.0, None, "x=1", "one device is predicted to be fastest"),
+        (1.0, "60%", None, None),
+    ],
+)
+def test_stated_figures_decide_how_many_devices_pay(tmp_path, latency_s, budget, mesh, warning):
+    figures = {"flops": 1e5, "link_latency_s": latency_s}
+    plan, report = done(tmp_path, rig.build(MLP), devices=4, max_axes=1, budget=budget, **figures)
+    predicted_s, alone_s = (report.details[f"predicted{k}_s"] for k in ("", "_on_one_device"))
+    assert plan.predicted_s == predicted_s
+    assert alone_s == pytest.approx(2 * 2 * 16 * 64 / 1e5, rel=0.01)
+    if budget:
+        assert plan.grid.size > 1 and predicted_s > 2 * latency_s
+        assert any("one device with enough memory" in text for text in report.warnings)
+    else:
+        assert plan.mesh == mesh and predicted_s <= alone_s
+        assert [text.partition(":")[0] for text in report.warnings] == [warning] * bool(warning)
+
+
 @pytest.mark.parametrize(
     ("pin", "message"),
     [

@@ -328,6 +328,17 @@ _FUNCTIONS: dict[str, Callable[[list[int]], int | None]] = {
 }
 
 
+def factorize(dim: Dim) -> tuple[int, list[Dim]]:
+    """`dim` as a number times dynamic factors. A sum counts as one factor."""
+    if isinstance(dim, int):
+        return dim, []
+    (monomial, factor), *others = dim.terms.items()
+    if not others and factor > 0:
+        return factor, [*map(alone, monomial)]
+    count = math.gcd(*dim.terms.values())
+    return count, [Poly({monomial: factor // count for monomial, factor in dim.terms.items()})]
+
+
 def size_at(dim: Dim, sizes: Mapping[str, int]) -> int | None:
     """The value of `dim` when the named dimensions have these sizes, if that decides it."""
 

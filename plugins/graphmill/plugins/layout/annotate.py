@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from graphmill.plugins.layout.equations import OPAQUE, as_size
 from graphmill.plugins.layout.placement import WHOLE, Placement, Size
 from graphmill.plugins.layout.plan import Plan
+from graphmill.plugins.layout.symbols import Symbols
 from graphmill.plugins.reshard.annotations import annotate
 
 CONFIGURATION = "graphmill"
@@ -42,7 +42,7 @@ def _annotate(
     configuration: ir.ModelConfiguration,
     placements: Mapping[ir.Value, Placement],
 ) -> None:
-    program, layouts, factors = plan.program, {}, {}
+    program, symbols, layouts, factors = plan.program, plan.program.symbols, {}, {}
     # Sizes at which no dynamic dimension is too short to be split.
     dims = {name: size * plan.mesh.size for name, size in program.dims.items()}
     for value in filter(None, (*node.inputs, *node.outputs)):
@@ -51,14 +51,11 @@ def _annotate(
         views = placements[value].views(plan.mesh)
         layouts[value] = placements[value].layout(plan.mesh, program.sizes(value), dims)
         factors[value] = [
-            [_stated(size) for size, _ in views.get(dim, [(as_size(length), None)])]
+            [_stated(symbols, size) for size, _ in views.get(dim, [(symbols.size(length), None)])]
             for dim, length in enumerate(shape)
         ]
     annotate(node, configuration, layouts, factors)
 
 
-def _stated(size: Size) -> int | str | None:
-    if not size.symbols:
-        return size.count
-    is_name = size == Size(1, size.symbols[:1]) and not size.symbols[0].startswith(OPAQUE)
-    return size.symbols[0] if is_name else None
+def _stated(symbols: Symbols, size: Size) -> int | str | None:
+    return symbols.declared.get(symbols.name(size) or "") if size.symbols else size.count

@@ -72,10 +72,14 @@ class Dimension:
 
     def matches(self, pattern: str) -> list[Spot]:
         """Where it is the input dimension, or the `TENSOR:AXIS`, that `pattern` names."""
-        if any(name == pattern or fnmatchcase(name, pattern) for name in self.units.symbols):
+        if self.units.symbols and is_named(self.name, pattern):
             return list(self.spots)
         names = ((f"{spot[0].name}:{spot[1]}", spot) for spot in self.spots)
-        return [spot for name, spot in names if name == pattern or fnmatchcase(name, pattern)]
+        return [spot for name, spot in names if is_named(name, pattern)]
+
+
+def is_named(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
 
 
 def find_dimensions(program: Program) -> list[Dimension]:
@@ -107,7 +111,8 @@ def find_dimensions(program: Program) -> list[Dimension]:
         value, dim, _ = max(
             spots, key=lambda spot: program.is_weight(spot[0]) * len(program.sizes(spot[0]))
         )
-        name = first.cut.units.symbols[0] if first.cut.units.symbols else f"{value.name}:{dim}"
+        dynamic = program.symbols.name(first.cut.units)
+        name = program.symbols.declared[dynamic] if dynamic else f"{value.name}:{dim}"
         dimensions.append(Dimension(name, first.cut.units, members, spots))
     return dimensions
 

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import accumulate
-from math import gcd
 from operator import mul
 
 from graphmill.engine import Dim, Site
 from graphmill.plugins.layout.placement import ONE, Size
 
 Shape = tuple[Size, ...]
-OPAQUE = "\0"
-"""Starts the symbol for a size that is no product of named input dimensions."""
 _TERM = re.compile(r"(\.\.\.)?((?:\(\w+\)|\w)*)")
 
 
@@ -93,20 +90,9 @@ class Factor:
     summed: bool = False
 
 
-def as_size(dim: Dim) -> Size:
-    """A polynomial as a product, in which a sum counts as one symbol."""
-    if isinstance(dim, int):
-        return Size(dim)
-    count = gcd(*dim.terms.values())
-    (symbols, factor), *others = dim.terms.items()
-    if others or factor < 0:
-        terms = sorted(([*map(id, key)], times // count) for key, times in dim.terms.items())
-        return Size(count, (f"{OPAQUE}{terms}",))
-    names = (s.kind[1:] if s.kind.startswith("$") else f"{OPAQUE}{id(s)}" for s in symbols)
-    return Size(count, tuple(sorted(names)))
-
-
-def bind(rule: Factors, shapes: Mapping[int, Shape | None], inputs: int) -> list[Factor] | None:
+def bind(
+    rule: Factors, shapes: Mapping[int, Shape | None], inputs: int, as_size: Callable[[Dim], Size]
+) -> list[Factor] | None:
     """The factors that a node's shapes, by operand, prove; None if they do not fit the rule."""
     if rule.equation is None:
         before, after = shapes.get(0), shapes.get(inputs)
@@ -174,21 +160,38 @@ def _letter_sizes(spelt: _Spelling, given: Mapping[str, Size]) -> dict[str, Size
 
 
 def _regrouped(before: Shape, after: Shape, output: int) -> list[Factor]:
-    """A factor for each stretch of the flat index that lies within one dimension on both sides."""
+    """A factor for each stretch of the flat index that lies within one dimension on both sides.
+
+    Both sides have as many elements, so a stretch can be measured from either end. That finds
+    the heads of a reshape whose leading sizes are not known to be equal.
+    """
+    found = {}
+    for backwards in (False, True):
+        shapes = (before[::-1], after[::-1]) if backwards else (before, after)
+        for size, *places in _stretches(*shapes):
+            if backwards:
+                ends = zip(places, (len(before) - 1, len(after) - 1), strict=True)
+                places = [Place(last - p.dim, p.inner, p.outer) for p, last in ends]
+            found[places[0].dim, places[1].dim] = Factor(
+                "", size, {0: places[0], output: places[1]}
+            )
+    return [*found.values()]
+
+
+def _stretches(before: Shape, after: Shape) -> Iterator[tuple[Size, Place, Place]]:
     left, right = ([*accumulate(shape, mul, initial=ONE)] for shape in (before, after))
-    found = []
     for i in range(len(before)):
         for j in range(len(after)):
             start = (left[i] * right[j]).over(left[i].common(right[j]))
             end = left[i + 1].common(right[j + 1])
             if start and (size := end.over(start)) and size != ONE:
-                places = {
-                    operand: Place(dim, outer, inner)
-                    for operand, dim, ends in ((0, i, left), (output, j, right))
+                places = [
+                    Place(dim, outer, inner)
+                    for dim, ends in ((i, left), (j, right))
                     if (outer := start.over(ends[dim])) and (inner := ends[dim + 1].over(end))
-                }
-                found += [Factor("", size, places)] if len(places) == 2 else []
-    return found
+                ]
+                if len(places) == 2:
+                    yield size, places[0], places[1]
 
 
 def _product(sizes: Sequence[Size]) -> Size:

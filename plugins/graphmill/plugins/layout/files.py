@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from graphmill.engine import walk
 from graphmill.plugins.layout import manifest as saved
-from graphmill.plugins.layout.equations import OPAQUE, as_size
 from graphmill.plugins.layout.localize import Draft, localize
 from graphmill.plugins.layout.placement import WHOLE, Cut, Placement
 from graphmill.plugins.layout.plan import Move, Plan, Tile
@@ -106,12 +105,11 @@ class _Writer:
 
     def input(self, value: ir.Value, read: Sequence[Tile]) -> saved.Input:
         dtype, shape = self.program.shapes.dtype(value), self.program.shapes.shape(value)
-        sizes = (
-            size.symbols[0] if size.symbols else size.count for size in map(as_size, shape or ())
-        )
+        symbols = self.program.symbols
+        sizes = [d if isinstance(d, int) else symbols.name(symbols.size(d)) for d in shape or ()]
         return saved.Input(
             dtype=dtype.numpy().name if dtype in NUMERIC else None,
-            shape=None if shape is None else [None if OPAQUE in str(s) else s for s in sizes],
+            shape=None if shape is None else sizes,
             optional=self.program.is_weight(value),
             tiles={self.name(tile): tile[1] for tile in read if tile[0] is value},
         )

@@ -27,16 +27,28 @@ def plan_for_memory(
     effort: Effort,
 ) -> Plan | None:
     """None if the pins cannot all hold."""
-    named = {str(i): d for i, d in enumerate(dimensions) if d in pins or _is_splittable(program, d)}
+    # All that is pinned to one axis counts as one dimension, though a tensor between two parts of
+    # it may have to move, as a flattened mask does between two parts of the batch.
+    named = {
+        dimension: f"pinned to {pins[dimension]}" if dimension in pins else str(index)
+        for index, dimension in enumerate(dimensions)
+        if dimension in pins or _is_splittable(program, dimension)
+    }
     ways: dict[Op, dict[str, Way]] = {op: {} for op in program.ops}
-    for name, dimension in named.items():
+    devices, sizes, splits = meshes[0].size, {}, Counter[str]()
+    for dimension, name in named.items():
+        own = set(dimension.ways)
         for way in dimension.ways:
-            ways[way.op].setdefault(name, way)
-    devices, sizes = meshes[0].size, {}
-    for name, dimension in named.items():
+            first = ways[way.op].setdefault(name, way)
+            if first not in own and not (
+                way.cut.units.symbols and way.cut.units == first.cut.units
+            ):
+                return None  # two pins meet in one operation
         units = dimension.units.at(program.dims)
         padded = dimension in pins or units >= PADDED_FROM * devices
         sizes[name] = -(-units // devices) * devices if padded else units
+        # Counting operations lets heads, which pass through attention, win over a head's width.
+        splits[name] += len(dimension.ways)
     problem = replace(
         _graph(program, ways),
         sizes=sizes,
@@ -46,9 +58,8 @@ def plan_for_memory(
             for a, b in combinations(own, 2)
             if own[a].rivals(own[b])
         ],
-        # By operations, so that heads, which pass through attention, win over a head's width.
-        splits={name: len(dimension.ways) for name, dimension in named.items()},
-        pins={name: pins[dimension] for name, dimension in named.items() if dimension in pins},
+        splits=splits,
+        pins={named[dimension]: axis for dimension, axis in pins.items()},
     )
     solution = least_memory(problem, [mesh.sizes for mesh in meshes], effort)
     if solution is None:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from graphmill.engine import Array, Context, Effort, ModelError, open_session
 from graphmill.plugins.layout.annotate import annotate_model
 from graphmill.plugins.layout.costs import Costs
-from graphmill.plugins.layout.dimensions import Dimension, find_dimensions, pinned_by
+from graphmill.plugins.layout.dimensions import Dimension, find_dimensions, is_named, pinned_by
 from graphmill.plugins.layout.executor import Opener, open_ranks, run_ranks
 from graphmill.plugins.layout.files import sharded_files
 from graphmill.plugins.layout.for_memory import plan_for_memory
@@ -21,6 +21,7 @@ from graphmill.plugins.layout.program import Program
 from graphmill.plugins.layout.report import report_plan
 from graphmill.plugins.layout.solvers.least_memory import mesh_shapes
 from graphmill.plugins.layout.solvers.least_time import OverLimit
+from graphmill.plugins.layout.symbols import declared_names
 from graphmill.plugins.reshard import Sharded
 from graphmill.plugins.reshard.layouts import Mesh
 
@@ -32,14 +33,17 @@ _PINS_CLASH = "layout: the pins cannot all hold: an operator would split two of 
 def lay_out(ctx: Context, options: LayoutOptions) -> Sharded:
     meshes = _meshes(options)
     effort = Effort.within(options.time_limit_s)
-    program = Program(ctx, options.dims)
+    # To pin a name is to say that the input dimensions of that name are equal.
+    names = declared_names(ctx.model.graph)
+    pinned = [name for name in names if any(is_named(name, pattern) for pattern in options.pin)]
+    program = Program(ctx, options.dims, equal_dims=pinned)
     dimensions = find_dimensions(program)
     for pattern in options.forbid:
         if len(rest := [d for d in dimensions if not d.matches(pattern)]) == len(dimensions):
             ctx.warn(f"layout.forbid: no dimension that could be split is named {pattern!r}")
         dimensions = rest
     pins = _pins(dimensions, options, meshes)
-    if guesses := {n for d in pins for n in d.units.symbols if n not in options.dims}:
+    if guesses := {d.name for d in pins if d.units.symbols and d.name not in options.dims}:
         program.resize({name: max(program.dims[name], meshes[0].size) for name in guesses})
     plan = _solve(program, dimensions, pins, meshes, options, effort)
     report_plan(ctx, plan, dimensions, options)
@@ -48,7 +52,7 @@ def lay_out(ctx: Context, options: LayoutOptions) -> Sharded:
     # The stages have no annotations, so they keep the IR version from before those.
     files = sharded_files(plan, ctx.model.ir_version, Costs(plan, options).plan_s(plan))
     annotate_model(plan)
-    return Sharded(program.dims, partial(_emit, files))
+    return Sharded(program.declared_dims, partial(_emit, files))
 
 
 def _emit(files: Iterable[tuple[str, str | ir.Model]], ctx: Context) -> None:
@@ -138,7 +142,7 @@ def _solve(
 
 
 def _over_budget(limit: int, peaks: Sequence[int], program: Program, verdict: str) -> ModelError:
-    sizes = "".join(f", {name}={size}" for name, size in program.dims.items())
+    sizes = "".join(f", {name}={size}" for name, size in program.declared_dims.items())
     return ModelError(
         f"layout: a budget of {limit} bytes {verdict}; {min(peaks)} would do "
         f"(the weights have {program.weight_bytes} bytes{sizes})"

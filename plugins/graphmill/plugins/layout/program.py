@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
@@ -21,9 +21,10 @@ from graphmill.engine import (
     size_at,
     subgraphs,
 )
-from graphmill.plugins.layout.equations import OPAQUE, Factor, Factors, Rule, as_size, bind, factors
+from graphmill.plugins.layout.equations import Factor, Factors, Rule, bind, factors
 from graphmill.plugins.layout.placement import Dims
 from graphmill.plugins.layout.rules import FACTORS, WHOLE_ONLY
+from graphmill.plugins.layout.symbols import Symbols, declared_names
 
 DEFAULT_LENGTH = 128
 RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"}
@@ -72,9 +73,10 @@ class Op:
 
 
 class Program:
-    def __init__(self, ctx: Context, dims: Dims) -> None:
+    def __init__(self, ctx: Context, dims: Dims, equal_dims: Sequence[str] = ()) -> None:
         self.model, graph = ctx.model, ctx.model.graph
-        self.shapes = ctx.shapes_at({}, equal_dims=["*"])  # a plan refuses inputs that break this
+        self.shapes = ctx.shapes_at({}, equal_dims)
+        self.symbols = Symbols(graph, self.shapes)
         self.opset = graph.opset_imports.get("", 0)
         self.dims = self._planned_dims(dims)
         self.without_rule = Counter[str]()
@@ -114,7 +116,8 @@ class Program:
         return self._sizes[value]
 
     def resize(self, dims: Dims) -> None:
-        self.dims.update(dims)
+        """Plan for other sizes of some dimensions, by their declared names."""
+        self.dims.update(self._planned_dims(self.declared_dims | {**dims}))
         self._sizes.clear()
 
     def bytes_of(self, value: ir.Value, elements: int | None = None) -> int:
@@ -126,15 +129,23 @@ class Program:
     def weight_bytes(self) -> int:
         return sum(self.bytes_of(value) for value in self.readers if self.is_weight(value))
 
+    @property
+    def declared_dims(self) -> dict[str, int]:
+        """The planned sizes, by the names that the model declares."""
+        return {
+            name: self.dims[name] for name in declared_names(self.model.graph) if name in self.dims
+        }
+
     def _planned_dims(self, given: Dims) -> dict[str, int]:
-        """A dimension that leads an input is taken for a batch, and any other for a length."""
-        dims: dict[str, int] = {}
-        for value in (value for value in self.model.graph.inputs if not self.is_weight(value)):
-            for axis, dim in enumerate(self.shapes.shape(value) or ()):
-                for name in (s for s in as_size(dim).symbols if not s.startswith(OPAQUE)):
-                    guess = min(dims.get(name, DEFAULT_LENGTH), DEFAULT_LENGTH if axis else 1)
-                    dims[name] = given.get(name, guess)
-        return dims
+        """By default an input's first dimension is taken for a batch, and others for lengths."""
+        graph = self.model.graph
+        firsts = (value.shape[0] for value in graph.inputs if value.shape)
+        batches = {dim.value for dim in firsts if not isinstance(dim, int)}
+        names = {name: name for name in declared_names(graph)} | self.symbols.declared
+        return {
+            own: given.get(name, 1 if name in batches else DEFAULT_LENGTH)
+            for own, name in names.items()
+        }
 
     def _op(self, node: ir.Node, rules: Mapping[str, Rule]) -> Op:
         op = Op(
@@ -153,14 +164,14 @@ class Program:
         shapes = {
             operand: None
             if (shape := self.shapes.shape(value)) is None
-            else (*map(as_size, shape),)
+            else (*map(self.symbols.size, shape),)
             for operand, value in op.operands.items()
         }
         try:
             chosen = rule(site) if callable(rule) else rule
         except (Unknown, IndexError):
             chosen = None
-        found = bind(chosen, shapes, len(op.inputs)) if chosen else None
+        found = bind(chosen, shapes, len(op.inputs), self.symbols.size) if chosen else None
         if chosen is None or found is None:
             self.without_rule[op_name(node)] += 1
             return op

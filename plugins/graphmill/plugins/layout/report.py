@@ -28,7 +28,7 @@ def report_plan(
         mesh=str(plan.mesh),
         objective=plan.objective,
         gap=plan.gap,
-        dims=program.dims,
+        dims=program.declared_dims,
         peak_bytes=plan.peak_bytes,
         weight_bytes=program.weight_bytes,
         traffic_bytes=plan.traffic_bytes,
@@ -50,7 +50,7 @@ def report_plan(
             f"enough memory {one_device_s * 1e3:.3g} ms"
         )
     if unknown := [name for name in options.dims if name not in program.dims]:
-        known = ", ".join(program.dims) or "none"
+        known = ", ".join(program.declared_dims) or "none"
         ctx.warn(f"layout.dims: the inputs have no {', '.join(unknown)}; they have {known}")
     if program.without_rule:
         listed = ", ".join(

@@ -55,7 +55,7 @@ def time_plan(
         raise ModelError(f"{whole} does not load: {' '.join(str(error).split())}") from None
     actions = [partial(model.run, feeds), *(partial(s.run, None, feeds) for s in sessions)]
     ranks_s, *sessions_s = wall_times_s(actions, _REPEATS)
-    as_planned = plan.dims.items() <= plan.scatter(feeds)[0].items()
+    as_planned = plan.scatter(feeds)[0].items() <= plan.dims.items()
     return PlanTiming(
         plan, threads, as_planned, ranks_s, dict(zip(counts, sessions_s, strict=True))
     )
