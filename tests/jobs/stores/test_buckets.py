@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 from graphmill.engine.errors import ConfigError
+from graphmill.jobs import run
 from graphmill.jobs.state.queue import Queue, Record
 from graphmill.jobs.stores import bucket, open_store
+from tests.jobs.fleet import files_in
 from tests.jobs.stores.servers import ON_SERVERS, S3_KEYS
 
 pytestmark = pytest.mark.slow
@@ -59,6 +61,25 @@ def test_the_queue_survives_resets_of_every_kind_of_request(served):
     assert len(store.list()) == 1
 
 
+def test_a_job_runs_from_bucket_to_bucket_over_a_bad_link(served, fleet, local_executor):
+    store, proxy = served
+    fleet.add("a", data="a.data")
+    fleet.add("sub/b")
+    for name in files_in(fleet.source):
+        store.put(f"in/{name}", fleet.source / name)
+    rng = random.Random(0)
+    for method in ("GET", "HEAD", "PUT", "POST", "DELETE") * 3:
+        for part in ("/in", "/out/", "queue", "delete"):
+            proxy.fail(method, rng.choice(["reset before", "reset after", 503]), part)
+    job = fleet.job_file(sources=store.locate("in"), output=store.locate("out"))
+    assert [(model.status, model.attempts) for model in run(job).models] == [("done", 1)] * 2
+    assert [model.status for model in run(job).models] == ["cached"] * 2
+    output = open_store(store.locate("out"))
+    for name in output.list():
+        output.fetch(name, fleet.output)
+    fleet.assert_published("a", "sub/b")
+
+
 def test_a_request_that_hangs_is_sent_again(served, monkeypatch):
     store, proxy = served
     monkeypatch.setattr(bucket, "SILENCE_S", 0.5)
@@ -74,14 +95,17 @@ def test_an_outage_ends_in_an_error_at_the_stated_limit(served, monkeypatch):
         reopened(store).create("claim", b"ours")
 
 
-def test_a_server_that_ignores_if_none_match_is_refused_for_state_only(on_s3, tmp_path):
+def test_a_server_that_ignores_if_none_match_is_refused_for_state_only(
+    on_s3, fleet, local_executor
+):
     store, proxy = on_s3
     proxy.ignores_if_none_match = True
+    fleet.add("a")
     with pytest.raises(OSError, match="ignores conditional writes"):
-        store.create("claim", b"ours")
-    (tmp_path / "m").write_text("model")
-    store.put("m", tmp_path / "m")
-    assert store.list().keys() == {"m"}
+        run(fleet.job_file(output=store.locate("out")))
+    assert store.list() == {}
+    run(fleet.job_file(output=store.locate("out"), state=str(fleet.folder / "state")))
+    assert store.list().keys() == {"out/a.onnx"}
 
 
 def test_the_server_is_probed_once(served):

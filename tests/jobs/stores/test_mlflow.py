@@ -1,6 +1,7 @@
 """MLflow's registry, on a real server."""
 
 import os
+import shutil
 import uuid
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.result import Cost, Result, Timing
-from graphmill.jobs import stores
+from graphmill.jobs import run, stores
 from graphmill.jobs.stores import open_output, open_source, open_store
 from tests.jobs.fleet import WIDTH, answers, tiny_model
 from tests.jobs.stores.servers import mlflow_server
@@ -79,6 +80,55 @@ def test_versions_are_chosen_by_name_alias_number_or_tag_and_never_ours(
     assert version_in(f"mlflow://{name}@live") == 1
     entry = open_source("mlflow://@live").list()[f"{name}/model.onnx"]
     assert open_source(f"mlflow://@live/{name}").stat("model.onnx") == entry
+
+
+def test_a_registered_model_comes_back_as_a_version_that_mlflow_runs(
+    mlflow, client, fleet, local_executor
+):
+    def outcome():
+        (model,) = run(job).models
+        assert not model.error
+        return model.status, len(client.search_model_versions("name = 'ranker'"))
+
+    def predicted(selector):
+        return mlflow.pyfunc.load_model(f"models:/ranker{selector}").predict({"x": X})["y0"]
+
+    signature = mlflow.models.infer_signature({"x": X})
+    log(mlflow, "ranker", 1, signature=signature)
+    client.set_registered_model_alias("ranker", "champion", 1)
+    state = fleet.folder / "state"
+    job = fleet.job_file(
+        sources="mlflow://@champion",
+        output="mlflow-output://cpu@optimized",
+        state=str(state),
+        chain=["fold", "inplace"],
+        options={"inplace": {"dims": {"N": 1}}},
+        report=str(fleet.folder / "report.html"),
+    )
+    assert outcome() == ("done", 2)
+    np.testing.assert_allclose(predicted("@optimized"), predicted("@champion"), atol=1e-6)
+    assert len(mlflow.onnx.load_model("models:/ranker/2").graph.node) == 3
+    assert mlflow.models.get_model_info("models:/ranker/2").signature == signature
+    wanted = {"source_version": "1", "verdict": "verified", "nodes_before": "4", "nodes_after": "3"}
+    tags = client.get_model_version("ranker", 2).tags
+    assert {key: tags[f"graphmill.{key}"] for key in wanted} == wanted
+    assert client.get_registered_model("ranker").aliases == {"champion": "1", "optimized": "2"}
+    assert (fleet.folder / "report.html").exists()
+
+    assert outcome() == ("cached", 2)
+    client.set_registered_model_alias("ranker", "champion", 2)
+    assert outcome() == ("cached", 2)
+    shutil.rmtree(state)
+    assert outcome() == ("done", 2)
+
+    log(mlflow, "ranker", 2)
+    client.set_registered_model_alias("ranker", "champion", 3)
+    assert outcome() == ("done", 4)
+    np.testing.assert_allclose(predicted("@optimized"), predicted("/3"), atol=1e-6)
+
+    run(fleet.job_file(sources="mlflow://ranker", chain="fold"))
+    from_folder = mlflow.pyfunc.load_model(fleet.output / "ranker").predict({"x": X})["y0"]
+    np.testing.assert_allclose(from_folder, predicted("/3"), atol=1e-6)
 
 
 def test_other_kinds_of_model_are_passed_over(mlflow, client, name):

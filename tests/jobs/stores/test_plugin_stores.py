@@ -3,9 +3,10 @@
 import zipfile
 
 import pytest
+import yaml
 
 from graphmill.engine import ConfigError, load_plugins
-from graphmill.jobs import load_job, stores
+from graphmill.jobs import Job, load_job, run, stores
 from tests.manual import blocks_of
 
 SHELF = """
@@ -40,6 +41,15 @@ def test_a_job_file_makes_its_plugins_stores_known(zipped):
     assert stores.open_source(f"{source}/sub").list().keys() == {"a.onnx", "a.data"}
     with pytest.raises(ConfigError, match="can only be a source"):
         stores.open_output(source)
+
+
+@pytest.mark.parametrize("executor", ["local", pytest.param("ray", marks=pytest.mark.slow)])
+def test_workers_read_from_a_plugins_store(zipped, fleet, executor):
+    job = Job.model_validate(yaml.safe_load(zipped.read_text()) | {"executor": executor})
+    job = job.model_copy(update={"plugins": (str(fleet.folder / "zip_store.py"),)})
+    assert [model.status for model in run(job).models] == ["done"]
+    fleet.assert_published("sub/a")
+    assert [model.status for model in run(job).models] == ["cached"]
 
 
 def test_an_unknown_scheme_is_explained_by_a_plugin_that_was_left_out(zipped):

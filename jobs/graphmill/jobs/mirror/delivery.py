@@ -95,12 +95,10 @@ class Registration:
         for origin in companions.values():
             paths |= fetch_companion(origin, self._scratch)[0].paths
         self._claim.confirm()
-        self._registry.register(self._claim.record.origin.target, paths, result)
-        stamps = self._registry.stamps(bundle.paths)
-        files = {
-            name: file.model_copy(update={"stamp": stamps.get(name, "")})
-            for name, file in bundle.version.files.items()
-        }
+        name = self._claim.record.origin.target
+        self._registry.register(name, paths, result)
+        stamp = self._registry.stamps([name]).get(name, "")  # it stands for the whole version
+        files = {name: bundle.version.files[name].model_copy(update={"stamp": stamp})}
         return Holdings(current=bundle.version.model_copy(update={"files": files, "number": 1}))
 
     def stage(self, bundle: Bundle) -> Holdings:

@@ -11,11 +11,12 @@ from graphmill.jobs.mirror.companions import Companion
 from graphmill.jobs.mirror.prune import Survey, find_orphans, follow_moves
 from graphmill.jobs.spec.job import Job, files_of, identity_of
 from graphmill.jobs.spec.patterns import Patterns
+from graphmill.jobs.spec.plugin_files import local_copies
 from graphmill.jobs.state.control import matches
 from graphmill.jobs.state.history import Origin
 from graphmill.jobs.state.queue import Queue, Record, output_of, state_location
 from graphmill.jobs.state.stored import digest_of
-from graphmill.jobs.stores import Folder, ModelRegistry, normalize, open_output
+from graphmill.jobs.stores import Folder, ModelRegistry, normalize, open_output, use_plugin_files
 from graphmill.jobs.tasks.discover import Found, Listing, split_location
 from graphmill.jobs.tasks.recipes import Recipes
 from graphmill.jobs.tasks.samples import SampleIndex, Samples
@@ -62,6 +63,7 @@ class Plan:
 
     def __init__(self, job: Job, scope: Scope | None = None) -> None:
         self.scope, self._job, self._identity = scope or Scope(), job, identity_of(job)
+        use_plugin_files(local_copies(job.plugins))
         self.output = open_output(normalize(job.output))
         self.state = state_location(job.output, job.state)
         self._outlets = _outlets_of(job)
