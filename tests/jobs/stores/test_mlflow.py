@@ -93,7 +93,9 @@ def test_a_registered_model_comes_back_as_a_version_that_mlflow_runs(
     def predicted(selector):
         return mlflow.pyfunc.load_model(f"models:/ranker{selector}").predict({"x": X})["y0"]
 
-    signature = mlflow.models.infer_signature({"x": X})
+    signature = mlflow.models.ModelSignature(
+        mlflow.types.Schema([mlflow.types.TensorSpec(X.dtype, (-1, WIDTH), "x")])
+    )
     log(mlflow, "ranker", 1, signature=signature)
     client.set_registered_model_alias("ranker", "champion", 1)
     state = fleet.folder / "state"

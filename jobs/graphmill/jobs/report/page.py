@@ -17,7 +17,7 @@ from markupsafe import Markup
 from graphmill.jobs.report import plot
 from graphmill.jobs.report.fleet import CHANGES, Entry, Fleet
 from graphmill.jobs.report.sections import sections_of, shortened
-from graphmill.jobs.stores import open_store
+from graphmill.jobs.stores import Store, open_output
 from graphmill.jobs.wording import change_text, size_text, time_text
 
 MOST_PICTURES = 200
@@ -109,9 +109,8 @@ def _pictures(fleet: Fleet) -> dict[str, str]:
         for file in entry.model.files
         if file.endswith(".memory.svg")
     ][:MOST_PICTURES]
-    if not wanted:
+    if not wanted or not isinstance(store := open_output(fleet.run.output), Store):
         return {}
-    store = open_store(fleet.run.output)
 
     def read(item: tuple[str, str]) -> tuple[str, str]:
         try:
