@@ -3,7 +3,10 @@
 from graphmill.engine.effort import Effort
 from graphmill.engine.errors import ConfigError, ModelError
 from graphmill.engine.files import atomic_write
+from graphmill.engine.gates.accuracy.answers import Answers, Finding
+from graphmill.engine.gates.accuracy.gate import labelled_gate
 from graphmill.engine.gates.equivalence import sample_inputs
+from graphmill.engine.gates.latency import machine
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.model.constants import constant
 from graphmill.engine.model.graphs import op_name, reads, subgraphs, walk
@@ -42,11 +45,14 @@ from graphmill.engine.rewrite.reading import (
     scaling,
 )
 from graphmill.engine.rewrite.rule import Replacement, Rule, rule
+from graphmill.engine.runtime.dataset import Dataset, real_samples
 from graphmill.engine.runtime.evaluation import evaluate
 from graphmill.engine.runtime.samples import read_arrays
 from graphmill.engine.runtime.sessions import open_session
 from graphmill.engine.runtime.submodel import submodel
 from graphmill.engine.runtime.target import Target
+from graphmill.engine.runtime.timing import time_rounds
+from graphmill.engine.runtime.workloads import Run, runner, with_token_steps, workloads
 from graphmill.engine.settings import Group, Options, Settings, Verification
 from graphmill.engine.shapes.dims import Dim, at_least, factorize, product, size_at
 from graphmill.engine.shapes.inference import Shapes
@@ -64,14 +70,17 @@ __all__ = [
     "REDUCTIONS",
     "UNARY",
     "ZEROS",
+    "Answers",
     "Array",
     "Builder",
     "ConfigError",
     "Context",
     "Cost",
+    "Dataset",
     "Dim",
     "Effort",
     "Fact",
+    "Finding",
     "Group",
     "Ints",
     "Judgement",
@@ -86,6 +95,7 @@ __all__ = [
     "Result",
     "Retries",
     "Rule",
+    "Run",
     "Settings",
     "Shape",
     "ShapeRule",
@@ -112,7 +122,9 @@ __all__ = [
     "factorize",
     "hookimpl",
     "is_pure",
+    "labelled_gate",
     "load_plugins",
+    "machine",
     "made_by",
     "op",
     "op_name",
@@ -125,8 +137,10 @@ __all__ = [
     "product",
     "read_arrays",
     "reads",
+    "real_samples",
     "require",
     "rule",
+    "runner",
     "sample_inputs",
     "scalar",
     "scaling",
@@ -135,6 +149,9 @@ __all__ = [
     "static",
     "subgraphs",
     "submodel",
+    "time_rounds",
     "variables",
     "walk",
+    "with_token_steps",
+    "workloads",
 ]

@@ -25,8 +25,8 @@ PHASES: tuple[Phase, ...] = get_args(Phase)
 
 GOAL_CHAINS: dict[Goal, tuple[str, ...]] = {
     "exact": ("fold", "patterns"),
-    "latency": ("fold", "patterns", "lower"),
-    "size": ("fold", "patterns", "lower"),
+    "latency": ("fold", "patterns", "quantize", "lower"),
+    "size": ("fold", "patterns", "quantize", "lower"),
 }
 INTERFACE_EDITS = ("input_shapes", "outputs", "cut_inputs", "freeze_weights")
 SOURCE_EDITS = ("dims", "opset", *INTERFACE_EDITS)

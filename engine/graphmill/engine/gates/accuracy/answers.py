@@ -18,6 +18,7 @@ from graphmill.engine.runtime.workloads import Feeds, Run, cache_outputs, with_t
 
 CONFIDENCE = 0.95
 _FEWEST_SAMPLES = 12
+_WORST_WEIGHT = 0.3
 _SAMPLES_FOR_SELECTION = 32
 
 
@@ -97,10 +98,15 @@ class Answers:
         return sorted(findings, key=lambda finding: -finding.loss)
 
     def estimate_loss(self, run: Run, count: int | None = None) -> float:
-        """Another model's mean loss on the first `count` samples. Small losses add up."""
+        """Another model's mean loss on the first `count` samples, to steer by. Small losses add up.
+
+        One sample near a decision can outweigh all the others, and says little about how common
+        such samples are, so the worst sample counts for less.
+        """
         indices = range(len(self))[:count]
         measures = [measure for measure in self.measures if measure.is_smooth] or self.measures
-        errors = np.mean([self._errors(run, index, measures) for index in indices], axis=0)
+        ranked = np.sort([self._errors(run, index, measures) for index in indices], axis=0)
+        errors = np.average(ranked, axis=0, weights=[1.0] * (len(ranked) - 1) + [_WORST_WEIGHT])
         return float(max(m.weight * error for m, error in zip(measures, errors, strict=True)))
 
     def _errors(self, run: Run, index: int, measures: Sequence[Measure]) -> Array:

@@ -1,0 +1,28 @@
+"""The `quantize` pass: the fastest or smallest mix of layer forms within the accuracy budget.
+
+`find` lists the layers; `dense`, `conv` and `table` say what forms each kind can take; `study`
+measures them; `solver` chooses; and `edit` puts the choice into the graph.
+"""
+
+from graphmill.engine import Context, Options, Registry, hookimpl
+
+
+class QuantizeOptions(Options):
+    keep: tuple[str, ...] = ()
+    """Layers to leave in float, as glob patterns for their nodes' names."""
+    batch_independent: bool = True
+    """False also offers one run-time scale for a batch, so that its rows affect each other."""
+    repeat: str | None = None
+    """The path of an earlier result's `.quantize.json`, whose choice is taken without measuring."""
+
+
+def quantize(ctx: Context, options: QuantizeOptions) -> None:
+    """Quantize each layer in the form that measures best within the accuracy budget."""
+    from graphmill.plugins.quantize.quantize_pass import run
+
+    run(ctx, options.keep, options.batch_independent, options.repeat)
+
+
+@hookimpl
+def register_passes(registry: Registry) -> None:
+    registry.transform("quantize", quantize, once=True, phase="lossy")

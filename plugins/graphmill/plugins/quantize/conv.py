@@ -1,0 +1,147 @@
+"""Convolutions with constant weights."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.lib.stride_tricks import sliding_window_view
+
+from graphmill.engine import Array
+from graphmill.plugins.quantize import rounding
+from graphmill.plugins.quantize.emitter import Emitter
+from graphmill.plugins.quantize.layers import (
+    FIRST_INT8_OPSET,
+    STATIC,
+    STORED,
+    Allowed,
+    Form,
+    Layer,
+    Site,
+    Tensors,
+    weight_tensor,
+)
+from graphmill.plugins.quantize.rounding import HEADROOM, SAFE_LIMIT
+from graphmill.plugins.quantize.statistics import Range, Statistics
+
+_MOST_BIAS_STEPS = 2**28  # the bias is an int32, to which the products are added
+
+
+@dataclass(eq=False)
+class Conv(Layer):
+    """A Conv, with any Relu or Clip from zero after it, which a uint8 output applies for free."""
+
+    bias: Array
+    attributes: dict[str, Any]
+    ceiling: float | None
+    """Where the activation clips from above: infinity for Relu, and None if there is none."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return weight_tensor(self.weights[0]).shape.numpy()
+
+    @property
+    def groups(self) -> int:
+        return int(self.attributes.get("group", 1))
+
+    def forms(self, allowed: Allowed) -> list[Form]:
+        return [STATIC] * (allowed.opset >= FIRST_INT8_OPSET) + [STORED] * allowed.for_size
+
+    def size_bytes(self, form: Form) -> int:
+        return math.prod(self.shape) + 4 * self.shape[0]
+
+    def observed(self, site: Site) -> list[ir.Value]:
+        return [site.input, site.outputs[0]]
+
+    def observe(self, seen: Statistics, arrays: Sequence[Array]) -> None:
+        x, y = arrays
+        if not seen.is_testing:
+            seen.inputs.add(x, 1)
+            seen.outputs.add(y, 1)
+        # A row is what the kernel covers at one position.
+        kernel = self.shape[2:]
+        dilations = self.attributes.get("dilations", [1] * len(kernel))
+        spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]
+        pads = self.attributes.get("pads", [0] * len(kernel))
+        margins = [max(p, s - n) for p, s, n in zip(pads, spans, x.shape[2:], strict=False)]
+        x = np.pad(x, [(0, 0), (0, 0), *((margin, margin) for margin in margins)])
+        windows = np.moveaxis(sliding_window_view(x, spans, range(2, x.ndim)), 1, x.ndim - 1)  # type: ignore[call-overload]
+        grid = windows.shape[: x.ndim - 1]
+        picked = windows[np.unravel_index(seen.pick(math.prod(grid)), grid)]
+        picked = picked[(..., *(slice(None, None, step) for step in dilations))]
+        seen.add_rows(picked.reshape(len(picked), -1))
+
+    def signature(self) -> Hashable:
+        return self.shape, repr(self.attributes), self.ceiling
+
+    def emit_overhead(self, out: Emitter, x: ir.Value) -> ir.Value:
+        """onnxruntime's int8 convolutions take their channels last."""
+        quantized = out.op("QuantizeLinear", x, out.constant(np.float32(0.1), "scale"))
+        return out.op("Transpose", quantized, perm=[0, *range(2, len(self.shape)), 1])
+
+    def encode(self, form: Form, seen: Statistics, is_rough: bool = False) -> dict[str, Array]:
+        matrix = weight_tensor(self.weights[0]).numpy().reshape(self.shape[0], -1).T
+        rows, arrays = seen.typical_rows(), {}
+        mean, limit = rows.mean(0), SAFE_LIMIT if form == STATIC else 127
+        steps = rounding.block_steps(matrix, len(matrix), limit)
+        if form == STATIC:
+            arrays["scale"], arrays["zero"] = _range(seen.inputs, math.inf)
+            arrays["out_scale"], arrays["out_zero"] = _range(seen.outputs, self.ceiling or math.inf)
+            least = np.abs(self.bias) / (arrays["scale"] * _MOST_BIAS_STEPS)
+            steps = np.maximum(steps, least).astype(np.float32)
+        is_careful = self.groups == 1 and not is_rough
+        feedback = rounding.error_feedback(rows - mean) if is_careful else []
+        integers = rounding.round_weights(matrix, steps, len(matrix), limit, feedback)
+        # The bias takes up what rounding does to the mean input.
+        errors = (matrix - integers * steps).T.reshape(self.groups, -1, len(matrix))
+        correction = np.einsum("goi,gi->go", errors, mean.reshape(self.groups, -1))
+        step_shape = [-1] if form == STATIC else [-1] + [1] * (len(self.shape) - 1)
+        return arrays | {
+            "weights": integers.T.reshape(self.shape),
+            "steps": steps.reshape(step_shape),
+            "bias": (self.bias + correction.ravel()).astype(np.float32),
+        }
+
+    def emit(self, out: Emitter, x: ir.Value, form: Form, tensors: Tensors) -> list[ir.Value]:
+        if form == STORED:
+            weights = out.expanded(tensors["weights"], tensors["steps"])
+            bias = out.constant(tensors["bias"], "bias")
+            return [self._activate(out, out.op("Conv", x, weights, bias, **self.attributes))]
+        if x not in out.quantized:
+            x_range = [out.constant(tensors[role].numpy(), role) for role in ("scale", "zero")]
+            out.quantized[x] = out.op("QuantizeLinear", x, *x_range), x_range[0], x_range[1]
+        steps = tensors["steps"].numpy()
+        bias_steps = steps.astype(np.float64) * weight_tensor(out.quantized[x][1]).numpy()
+        whole_bias = np.clip(np.rint(tensors["bias"].numpy() / bias_steps), -(2**30), 2**30)
+        scale, zero = (out.constant(tensors[r].numpy(), r) for r in ("out_scale", "out_zero"))
+        quantized = out.op(
+            "QLinearConv",
+            *out.quantized[x],
+            out.constant(tensors["weights"], "weights"),
+            out.constant(tensors["steps"], "steps"),
+            out.constant(np.zeros(len(steps), np.int8), "zeros"),
+            scale,
+            zero,
+            out.constant(whole_bias.astype(np.int32), "bias"),
+            **self.attributes,
+        )
+        y = out.op("DequantizeLinear", quantized, scale, zero)
+        out.quantized[y] = quantized, scale, zero
+        return [y]
+
+    def _activate(self, out: Emitter, y: ir.Value) -> ir.Value:
+        if self.ceiling is None:
+            return y
+        if self.ceiling == math.inf:
+            return out.op("Relu", y)
+        if out.opset < 11:
+            return out.op("Clip", y, min=0.0, max=self.ceiling)
+        return out.op("Clip", y, *(out.constant(np.float32(v), "limit") for v in (0, self.ceiling)))
+
+
+def _range(seen: Range, ceiling: float) -> tuple[Array, Array]:
+    low, high = HEADROOM * float(seen.low.min()), HEADROOM * float(seen.high.max())
+    scale, zero = rounding.uint8_range(low, min(high, ceiling))
+    return np.asarray(scale), np.asarray(zero)

@@ -1,0 +1,213 @@
+"""Find the layers that can be quantized, and say why others cannot."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+import numpy as np
+import onnx_ir as ir
+
+from graphmill.engine import Array, constant, op_name, subgraphs
+from graphmill.plugins.quantize.conv import Conv
+from graphmill.plugins.quantize.dense import Dense, Product
+from graphmill.plugins.quantize.layers import Layer, Site, weight_tensor
+from graphmill.plugins.quantize.table import Table
+
+FEWEST_WEIGHTS = 2048
+"""In a product or a table. A convolution of any size may have to join its int8 neighbours."""
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+
+
+class _Unsuited(Exception):
+    """Says why a node with weights stays as it is."""
+
+
+@dataclass
+class Found:
+    layers: list[Layer] = field(default_factory=list)
+    passed_over: dict[str, str] = field(default_factory=dict)
+    """Why each other node with weights stays as it is, by its name."""
+
+
+def find_layers(model: ir.Model, keep: Sequence[str] = ()) -> Found:
+    """The layers in graph order. The same model always gives the same list."""
+    found, by_key = Found(), dict[Hashable, Layer]()
+    for graph, is_in_loop in _graphs(model.graph, False):
+        singles = []
+        for node in graph:
+            try:
+                if (layer := _layer(node)) is None:
+                    continue
+                if is_in_loop:
+                    raise _Unsuited("it is inside a loop")
+                if any(fnmatchcase(layer.name, pattern) for pattern in keep):
+                    raise _Unsuited("the option `keep` names it")
+                singles.append(layer)
+            except _Unsuited as why:
+                found.passed_over[_name(node)] = str(why)
+        for layer in _join_products(singles):
+            # The branches of a merged decoder use the same weights, which are stored once.
+            if (first := by_key.setdefault(_key(layer), layer)) is not layer:
+                first.sites += layer.sites
+    found.layers = list(by_key.values())
+    _tie_tables(found.layers)
+    return found
+
+
+def _graphs(graph: ir.Graph, is_in_loop: bool) -> Iterator[tuple[ir.Graph, bool]]:
+    yield graph, is_in_loop
+    for node in graph:
+        for inner in subgraphs(node):
+            yield from _graphs(inner, is_in_loop or op_name(node) != "If")
+
+
+def _name(node: ir.Node) -> str:
+    return node.name or node.outputs[0].name or node.op_type
+
+
+def _layer(node: ir.Node) -> Layer | None:
+    kinds = {"MatMul": _dense, "Gemm": _dense, "Conv": _conv, "Gather": _table}
+    return kind(node) if (kind := kinds.get(op_name(node))) else None
+
+
+def _weight(value: ir.Value | None, may_transpose: bool) -> tuple[ir.Value, bool] | None:
+    """The constant behind `value`, and whether a Transpose stands in between."""
+    is_transposed, node = False, value.producer() if value else None
+    if node and may_transpose and op_name(node) == "Transpose":
+        is_transposed = list(node.attributes.get_ints("perm", [1, 0])) == [1, 0]
+        value = node.inputs[0] if is_transposed else value
+    if value is None:
+        return None
+    if (node := value.producer()) and node.op_type == "DequantizeLinear":
+        if constant(node.inputs[0]) is not None:
+            raise _Unsuited("it is quantized already")
+    elif value.is_initializer() and value.is_graph_input():
+        raise _Unsuited("callers can override its weights; see --freeze-weights")
+    if (tensor := constant(value)) is None or not tensor.dtype.is_floating_point():
+        return None
+    if tensor.dtype not in _FLOATS:
+        raise _Unsuited(f"its weights are {tensor.dtype.name.lower()}")
+    return value, is_transposed
+
+
+def _matrix(value: ir.Value | None) -> tuple[ir.Value, bool] | None:
+    if not (weight := _weight(value, may_transpose=True)):
+        return None
+    tensor = weight_tensor(weight[0])
+    if len(tensor.shape) != 2 or tensor.size < FEWEST_WEIGHTS:
+        return None
+    return weight
+
+
+def _vector(value: ir.Value | None, length: int, most_axes: int) -> Array | None:
+    """The constant as one number for each output channel, if that is what it is."""
+    tensor = constant(value)
+    if tensor is None or len(shape := tensor.shape.numpy()) > most_axes:
+        return None
+    if tensor.size != 1 and (tensor.size != length or shape[-1] != length):
+        return None
+    return np.broadcast_to(tensor.numpy().astype(np.float32).ravel(), length)
+
+
+def _only_reader(value: ir.Value) -> ir.Node | None:
+    readers = [use.node for use in value.uses()]
+    is_private = len(readers) == 1 and not value.is_graph_output()
+    return readers[0] if is_private and readers[0].graph is value.graph else None
+
+
+def _dense(node: ir.Node) -> Dense | None:
+    if not (weight := _matrix(node.inputs[1])):
+        return None
+    attributes, tensor = node.attributes, weight_tensor(weight[0])
+    is_transposed = weight[1] != bool(attributes.get_int("transB", 0))
+    columns = tensor.shape.numpy()[0 if is_transposed else 1]
+    nodes, bias = [node], None
+    if attributes.get_int("transA", 0):
+        raise _Unsuited("it transposes its input")
+    if len(node.inputs) > 2 and node.inputs[2] is not None:
+        if (bias := _vector(node.inputs[2], columns, 2)) is None:
+            raise _Unsuited("its bias is not a constant vector")
+        bias = bias * attributes.get_float("beta", 1.0)
+    elif (add := _only_reader(node.outputs[0])) and op_name(add) == "Add":
+        other = add.inputs[add.inputs[0] is node.outputs[0]]
+        if (bias := _vector(other, columns, 1)) is not None:
+            nodes.append(add)
+    product = Product(tensor, is_transposed, attributes.get_float("alpha", 1.0), bias)
+    site = Site(nodes, [nodes[-1].outputs[0]])
+    return Dense(_name(node), [weight[0]], tensor.dtype, [product], sites=[site])
+
+
+def _conv(node: ir.Node) -> Conv | None:
+    if not (weight := _weight(node.inputs[1], may_transpose=False)):
+        return None
+    tensor = weight_tensor(weight[0])
+    if tensor.dtype is not ir.DataType.FLOAT:
+        raise _Unsuited(f"its weights are {tensor.dtype.name.lower()}")
+    channels = tensor.shape.numpy()[0]
+    bias: Array | None = np.zeros(channels, np.float32)
+    if len(node.inputs) > 2 and node.inputs[2] is not None:
+        bias = _vector(node.inputs[2], channels, 1)
+    if bias is None:
+        raise _Unsuited("its bias is not a constant vector")
+    reader = _only_reader(node.outputs[0])
+    ceiling = _ceiling(reader) if reader else None
+    nodes = [node, reader] if reader and ceiling else [node]
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    site = Site(nodes, [nodes[-1].outputs[0]])
+    return Conv(_name(node), [weight[0]], tensor.dtype, bias, attributes, ceiling, sites=[site])
+
+
+def _ceiling(node: ir.Node) -> float | None:
+    """The upper limit of an activation that clips at zero from below."""
+    if op_name(node) == "Relu":
+        return math.inf
+    if op_name(node) != "Clip":
+        return None
+    limits = [node.attributes.get_float("min"), node.attributes.get_float("max")]
+    if len(node.inputs) == 3:
+        tensors = map(constant, node.inputs[1:])
+        limits = [None if tensor is None else float(tensor.numpy().item()) for tensor in tensors]
+    return limits[1] if limits[0] == 0 and limits[1] and limits[1] > 0 else None
+
+
+def _table(node: ir.Node) -> Table | None:
+    if node.attributes.get_int("axis", 0) not in (0, -2) or not (weight := _matrix(node.inputs[0])):
+        return None
+    site = Site([node], [node.outputs[0]], input_index=1)
+    return Table(_name(node), [weight[0]], weight_tensor(weight[0]).dtype, weight[1], sites=[site])
+
+
+def _join_products(layers: Sequence[Layer]) -> list[Layer]:
+    """Make one layer of the products that read the same input."""
+    joined: dict[object, Layer] = {}
+    for layer in layers:
+        site = layer.sites[0]
+        first = joined.setdefault(site.input if isinstance(layer, Dense) else layer, layer)
+        if first is not layer and isinstance(first, Dense) and isinstance(layer, Dense):
+            first.weights += layer.weights
+            first.products += layer.products
+            first.sites[0].nodes += site.nodes
+            first.sites[0].outputs += site.outputs
+    return list(joined.values())
+
+
+def _tie_tables(layers: Sequence[Layer]) -> None:
+    heads = {
+        (layer.weights[0], not layer.products[0].is_transposed): index
+        for index, layer in enumerate(layers)
+        if isinstance(layer, Dense) and [product.factor for product in layer.products] == [1]
+    }
+    for table in (layer for layer in layers if isinstance(layer, Table)):
+        table.head = heads.get((table.weights[0], table.is_transposed))
+
+
+def _key(layer: Layer) -> Hashable:
+    """Equal for layers that compute the same function."""
+    if isinstance(layer, Dense):
+        biases = (None if p.bias is None else p.bias.tobytes() for p in layer.products)
+        return *layer.weights, *((p.is_transposed, p.factor) for p in layer.products), *biases
+    if isinstance(layer, Table):
+        return *layer.weights, layer.is_transposed
+    assert isinstance(layer, Conv)
+    return *layer.weights, layer.signature(), layer.bias.tobytes()

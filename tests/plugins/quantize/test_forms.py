@@ -1,0 +1,225 @@
+"""Every form computes its layer, on any CPU and in any batch."""
+
+import shutil
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+from graphmill.engine import machine, walk
+from graphmill.plugins.quantize import rounding
+from graphmill.plugins.quantize.find import find_layers
+from graphmill.plugins.quantize.layers import FLOAT, SHARED, STATIC, STORED, Allowed, Form
+from tests.plugins.quantize import models
+from tests.plugins.quantize.models import normal, relative_error, run, with_forms, workbench
+
+INTEGER_WEIGHTS = {"MatMulInteger": 1, "MatMulIntegerToFloat": 1, "QLinearConv": 3}
+
+
+def every_form(folder, target, opset):
+    source = models.mlp(80, opset)  # no block divides this width
+    bench = workbench(source, folder, normal(1, 8, 80), target)
+    forms = bench.layers[0].forms(Allowed(opset, target == "onnxruntime", True, True))
+    return source, {form: with_forms(source, bench, [form, form]) for form in forms}
+
+
+@pytest.fixture(scope="module", params=[("onnxruntime", 11), ("standard", 18)], ids=str)
+def quantized(request, tmp_path_factory):
+    return request.param[0], *every_form(tmp_path_factory.mktemp("forms"), *request.param)
+
+
+def test_every_form_is_close_and_keeps_the_interface(quantized):
+    target, source, results = quantized
+    feeds = normal(2, 5, 80)(np.random.default_rng(99))
+    for form, result in results.items():
+        error = relative_error(run(result, feeds), run(source, feeds))
+        assert 0 < error < (0.2 if form.bits == 4 else 0.04), form
+        assert (result.graph.input, result.graph.output) == (
+            source.graph.input,
+            source.graph.output,
+        )
+        assert result.ByteSize() < 0.45 * source.ByteSize()
+        assert target == "onnxruntime" or not any(node.domain for node in result.graph.node)
+
+
+def test_no_answer_depends_on_the_rest_of_the_batch(quantized):
+    x = normal(1, 5, 80)(np.random.default_rng(99))["x"]
+    for form, result in quantized[2].items():
+        quiet, loud = (run(result, {"x": np.concatenate([x, x * k])})[0] for k in (1, 1000))
+        assert np.array_equal(quiet, loud), form
+
+
+def test_a_scale_for_the_batch_is_offered_only_on_request(tmp_path):
+    source, x = models.mlp(), normal(1, 5, 64)(np.random.default_rng(99))["x"]
+    bench = workbench(source, tmp_path, normal(1, 8, 64))
+    assert Form("batch") not in bench.layers[0].forms(Allowed(18, True, False, True))
+    assert Form("batch") in bench.layers[0].forms(Allowed(18, True, False, False))
+    result = with_forms(source, bench, [Form("batch")] * 2)
+    quiet, loud = (run(result, {"x": np.concatenate([x, x * k])})[0] for k in (1, 1000))
+    assert relative_error(quiet, run(source, {"x": x})[0]) < 0.04 < relative_error(loud, quiet)
+
+
+def largest_sum_of_two_products(proto):
+    weights = {t.name: onnx.numpy_helper.to_array(t) for t in proto.graph.initializer}
+    nodes = [node for node in proto.graph.node if node.op_type in INTEGER_WEIGHTS]
+    peaks = [np.abs(weights[n.input[INTEGER_WEIGHTS[n.op_type]]].astype(int)).max() for n in nodes]
+    return 2 * 255 * max(peaks, default=0)
+
+
+def test_no_sum_can_saturate_without_vnni(quantized, tmp_path):
+    source = models.residual_block()
+    convs = with_forms(source, workbench(source, tmp_path, normal(1, 3, 12, 12)), [STATIC] * 5)
+    sums = [largest_sum_of_two_products(result) for result in (convs, *quantized[2].values())]
+    assert 30_000 < sums[0] <= max(sums) <= np.iinfo(np.int16).max
+
+
+EMULATED = """
+import sys, numpy as np, onnxruntime as ort
+for path in sys.argv[1:]:
+    session = ort.InferenceSession(path, providers=["CPUExecutionProvider"])
+    np.save(path + ".npy", session.run(None, {"x": np.load(path + ".x.npy")})[0])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")
+def test_a_cpu_without_vnni_gives_the_same_answers(tmp_path, monkeypatch):
+    def convs(folder):
+        source = models.residual_block()
+        return with_forms(source, workbench(source, folder, normal(1, 3, 12, 12)), [STATIC] * 5)
+
+    _, forms = every_form(tmp_path / "dense", "onnxruntime", 18)
+    cases = {str(form): (m, (1, 9, 80)) for form, m in forms.items() if form == form.bare}
+    cases["convs"] = convs(tmp_path / "convs"), (1, 3, 12, 12)
+    monkeypatch.setattr("graphmill.plugins.quantize.dense.SAFE_LIMIT", 127)
+    cases["unsafe"] = every_form(tmp_path / "dense", "onnxruntime", 18)[1][STATIC], (1, 9, 80)
+    here = {}
+    for name, (proto, shape) in cases.items():
+        onnx.save(proto, path := tmp_path / f"{name}.onnx")
+        np.save(f"{path}.x.npy", x := 2 * normal(*shape)(np.random.default_rng(99))["x"])
+        here[path] = run(proto, {"x": x})
+    emulator = ["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", EMULATED]
+    subprocess.run([*emulator, *here], check=True, capture_output=True, timeout=600)
+    errors = {path.stem: relative_error(np.load(f"{path}.npy"), y) for path, y in here.items()}
+    assert errors.pop("unsafe") > 0.01 or "vnni" not in machine()["cpu"]
+    assert max(errors.values()) < 2e-3, errors
+
+
+@pytest.mark.parametrize(
+    "forms",
+    [[STATIC] * 5, [STORED] * 5, [STATIC, FLOAT, STATIC, STORED, STATIC], [FLOAT, *[STATIC] * 4]],
+)
+def test_convolutions_are_close_in_any_mix(tmp_path, forms):
+    source, feeds = models.residual_block(), normal(2, 3, 12, 12)(np.random.default_rng(99))
+    result = with_forms(source, workbench(source, tmp_path, normal(1, 3, 12, 12)), forms)
+    assert 0 < relative_error(run(result, feeds), run(source, feeds)) < 0.05
+    if set(forms) == {STATIC}:  # the input, and the result of each Add
+        assert Counter(node.op_type for node in result.graph.node)["QuantizeLinear"] == 3
+
+
+def test_evening_out_channels_changes_weights_but_not_answers(tmp_path):
+    source, feeds = models.residual_block(), normal(2, 3, 12, 12)(np.random.default_rng(99))
+    result = with_forms(source, workbench(source, tmp_path, normal(1, 3, 12, 12)), [FLOAT] * 5)
+    assert result.graph.initializer[0].raw_data != source.graph.initializer[0].raw_data
+    assert relative_error(run(result, feeds), run(source, feeds)) < 1e-5
+
+
+def test_smoothing_and_centring_tame_outlier_channels(tmp_path):
+    def make(rng):
+        x = rng.standard_normal((1, 8, 64), "f")
+        x[..., 0], x[..., 1] = 30 * x[..., 0], 300 + x[..., 1]
+        return {"x": x}
+
+    bench = workbench(models.mlp(), tmp_path, make)
+    tamed = Form("static", smoothing="peak", is_centred=True)
+    errors = bench.layers[0].local_errors([STATIC, tamed], bench.seen[0])
+    assert errors[tamed] < errors[STATIC] / 10
+
+
+def test_outlier_channels_can_be_multiplied_in_float(tmp_path):
+    def make(rng):
+        return {"x": rng.standard_normal((1, 8, 256), "f") * np.where(np.arange(256) % 50, 1, 200)}
+
+    text = "g (float[N, S, 256] x) => (float[N, S, 32] y) { y = MatMul(x, w) }"
+    source, feeds = models.model(text, w=(256, 32)), make(np.random.default_rng(99))
+    bench, feeds["x"] = workbench(source, tmp_path, make), feeds["x"].astype("f")
+    forms = [STATIC, Form("static", outliers=16), Form("static", 8, 0, "peak", True, 16)]
+    results = (run(with_forms(source, bench, [form]), feeds) for form in forms)
+    plain, *split = (relative_error(y, run(source, feeds)) for y in results)
+    assert max(split) < plain / 5
+    predicted = bench.layers[0].local_errors(forms, bench.seen[0])
+    assert 0.5 < predicted[forms[1]] ** 0.5 / split[0] < 2
+
+
+def test_error_feedback_beats_plain_rounding_on_correlated_inputs():
+    rng = np.random.default_rng(0)
+    rows = (rng.normal(size=(2000, 12)) @ rng.normal(size=(12, 150))).astype("f")
+    matrix = rng.normal(size=(150, 20)).astype("f")
+    steps = rounding.block_steps(matrix, 32, 7)
+
+    def error(feedback):
+        integers = rounding.round_weights(matrix, steps, 32, 7, feedback)
+        return relative_error(
+            rows[1000:] @ rounding.expand(integers, steps, 32), rows[1000:] @ matrix
+        )
+
+    assert error(rounding.error_feedback(rows[:1000])) < 0.6 * error([])
+
+
+def test_gemm_with_its_attributes_in_half_precision(tmp_path):
+    text = """g (float16[N, 64] x) => (float16[N, 48] y) {
+        y = Gemm<alpha = 0.5, beta = 2.0, transB = 1>(x, w, c) }"""
+    source = models.model(text, dtype=np.float16, w=(48, 64), c=np.full((1, 48), 0.1, "f2"))
+    make = normal(1, 64, dtype=np.float16)
+    result = with_forms(source, workbench(source, tmp_path, make), [Form("rows")])
+    feeds = make(np.random.default_rng(99))
+    assert relative_error(run(result, feeds), run(source, feeds)) < 0.03
+
+
+def test_the_branches_of_a_merged_decoder_share_their_weights(tmp_path):
+    source = models.merged_decoder()
+    bench = workbench(source, tmp_path, models.prompt)
+    assert [len(layer.sites) for layer in bench.layers] == [1, 2, 2]
+    assert bench.shapes[2] == {"prompt": [(1, 8, 64)], "token": [(1, 1, 64)]}
+    result = with_forms(source, bench, [STATIC, STORED, STATIC])
+    large = [t.data_type for t in result.graph.initializer if np.prod(t.dims) > 2000]
+    assert large == [onnx.TensorProto.INT8] * 3
+    assert "Transpose" not in [node.op_type for node in walk(ir.from_proto(result).graph)]
+    for branch in (False, True):
+        feeds = models.prompt(np.random.default_rng(99)) | {"use_cache_branch": np.array([branch])}
+        assert relative_error(run(result, feeds), run(source, feeds)) < 0.04
+
+
+@pytest.mark.parametrize(
+    "head",
+    [STORED, Form("rows", smoothing="spread"), Form("blocks", 8, 32), Form("blocks", 8, 128)],
+)
+def test_a_tied_table_reads_the_heads_weights(tmp_path, head):
+    source, feeds = models.merged_decoder(), models.prompt(np.random.default_rng(99))
+    result = with_forms(source, workbench(source, tmp_path, models.prompt), [head, SHARED, STORED])
+    assert sum(np.prod(tensor.dims) > 2000 for tensor in result.graph.initializer) == 2
+    assert relative_error(run(result, feeds), run(source, feeds)) < 0.04
+
+
+def test_layers_that_must_stay_say_why():
+    text = """g (float[N, 64] x, float[64, 64] given) => (float[N, 64] y) {
+        w = DequantizeLinear(integers, step)  a = MatMul(x, w)  b = MatMul(a, given)
+        kept = MatMul(b, own)  c = MatMul(kept, own)
+        y = Loop<body = body (int64 i, bool go, float[N, 64] v) => (bool on, float[N, 64] u) {
+            on = Identity(go)  u = MatMul(v, own) }>(count, , c) }"""
+    weights = {"integers": np.ones((64, 64), np.int8), "step": np.array(1, "f")}
+    source = models.model(text, given=(64, 64), own=(64, 64), count=np.array(2), **weights)
+    for node in (*source.graph.node, *source.graph.node[-1].attribute[0].g.node):
+        node.name = node.output[0]
+    found = find_layers(ir.from_proto(source), keep=["k*"])
+    assert [layer.name for layer in found.layers] == ["c"]
+    assert {name: why.split()[2] for name, why in found.passed_over.items()} == {
+        "a": "quantized",
+        "b": "override",
+        "kept": "`keep`",
+        "u": "inside",
+    }
