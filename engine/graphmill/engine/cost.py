@@ -1,8 +1,10 @@
 """Measure what a model costs to serve, before and after: CPU time, peak memory and start-up."""
 
+import tempfile
 from functools import partial
 from pathlib import Path
 
+from graphmill.engine.edited_source import write_edited_source
 from graphmill.engine.gates.equivalence import sample_inputs
 from graphmill.engine.model.load import load_model
 from graphmill.engine.result import Cost, Timing
@@ -20,6 +22,19 @@ BUDGET_S = 2.0
 
 def measure_cost(source: Path, result: Path, settings: Settings) -> Cost:
     """Serve both files as users do. What cannot be measured is left out, and `problem` says why."""
+    if (settings.outputs or settings.cut_inputs) and _fed(source) != _fed(result):
+        # The source cannot take the result's inputs, so it is measured under the same cut.
+        with tempfile.TemporaryDirectory() as folder:
+            edited, settings = write_edited_source(source, settings, Path(folder), False)
+            return _measure(edited, result, settings)
+    return _measure(source, result, settings)
+
+
+def _fed(path: Path) -> set[str | None]:
+    return {value.name for value in load_model(path).graph.inputs if not value.is_initializer()}
+
+
+def _measure(source: Path, result: Path, settings: Settings) -> Cost:
     cost, target = Cost(), Target.of(settings)
     try:
         model = load_model(result)

@@ -143,3 +143,9 @@ def test_nothing_is_said_where_freezing_gains_nothing():
 def test_an_edit_that_cannot_be_made_fails_the_model(settings, message):
     with pytest.raises(ModelError, match=message):
         optimize(parse_model(TWO_TOWERS), Settings(**settings))
+
+
+@pytest.mark.slow
+def test_a_cut_model_is_measured_beside_the_same_part_of_its_source():
+    cost = edited(TWO_TOWERS, cut_inputs=("shifted",), measure=True).result.cost
+    assert cost.problem is None and cost.timings
