@@ -19,7 +19,7 @@ def say(message: str) -> None:
 
 
 def printable(text: str) -> str:
-    """Names and errors come from files, and must not steer the terminal or forge a log line."""
+    """Escape control characters, so that a name cannot steer the terminal or forge a log line."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -23,16 +23,16 @@ COMMANDS_GROUP = "graphmill.commands"
 """Plugins that import quickly name themselves here too, and `--help` then lists their commands."""
 BUILT_IN = "built in"
 MAX_WHEEL_BYTES = 256 << 20
-"""Unpacked. Ray's store takes packages of up to 512 MiB."""
+"""The limit on a wheel's unpacked size. Ray's store takes packages of up to 512 MiB."""
 
 hookimpl = pluggy.HookimplMarker("graphmill")
 
 _wheel_folders: set[str] = set()
-"""What we put on `sys.path`. Only a call that names such a wheel gets its plugins."""
+"""Unpacked wheels on `sys.path`, which must not be mistaken for installed plugins."""
 
 
 @dataclass(frozen=True)
-class Candidate:
+class FoundPlugin:
     """A plugin that is not imported yet."""
 
     name: str
@@ -42,16 +42,16 @@ class Candidate:
     load: Callable[[], object]
 
 
-def find_plugins(files: Iterable[str | Path]) -> list[Candidate]:
+def find_plugins(files: Iterable[str | Path]) -> list[FoundPlugin]:
     """Built-in plugins first, so that none can be displaced; then installed ones; then `files`.
 
     A named file takes the place of an installed plugin of the same name.
     """
     paths = list(dict.fromkeys(Path(file).expanduser().absolute() for file in files))
-    named = [candidate for path in paths for candidate in _in_file(path)]
+    named = [plugin for path in paths for plugin in _in_file(path)]
     if paths and not named:
         raise ConfigError(f"{paths[0]}: no entry point in the group `{GROUP}`")
-    replaced = {candidate.name for candidate in named}
+    replaced = {plugin.name for plugin in named}
     installed = [c for c in _installed() if c.origin == BUILT_IN or c.name not in replaced]
     return sorted(installed, key=lambda c: (c.origin != BUILT_IN, c.name)) + named
 
@@ -67,7 +67,7 @@ def listed_commands() -> dict[str, Any]:
     return commands
 
 
-def _installed(group: str = GROUP) -> Iterator[Candidate]:
+def _installed(group: str = GROUP) -> Iterator[FoundPlugin]:
     seen = set()
     search_path = [folder for folder in sys.path if folder not in _wheel_folders]
     for package in metadata.distributions(path=search_path):
@@ -79,30 +79,30 @@ def _installed(group: str = GROUP) -> Iterator[Candidate]:
             seen.add(name)
             origin = BUILT_IN if name == "graphmill" else f"package {name}"
             for entry in package.entry_points.select(group=group):
-                yield Candidate(entry.name, version, origin, entry.load)
+                yield FoundPlugin(entry.name, version, origin, entry.load)
 
 
-def _in_file(path: Path) -> list[Candidate]:
+def _in_file(path: Path) -> list[FoundPlugin]:
     if path.suffix not in (".py", ".whl"):
         raise ConfigError(f"{path}: a plugin file is a wheel (.whl) or one module (.py)")
     files = plugin_contents(path)
     digest = contents_digest(files)
     if path.suffix == ".py":
         load = partial(_run_module, path, files[""], f"graphmill_plugin_{digest}")
-        return [Candidate(path.stem, f"0+{digest}", str(path), load)]
+        return [FoundPlugin(path.stem, f"0+{digest}", str(path), load)]
     folder = path if path.is_dir() else _unpacked(path, files, digest)
     package = next(iter(metadata.distributions(path=[str(folder)])), None)
     if package is None or package.name == "graphmill":
         raise ConfigError(f"{path}: not the wheel of a plugin")
     _put_on_path(folder)
     return [
-        Candidate(entry.name, f"{package.version}+{digest}", str(path), entry.load)
+        FoundPlugin(entry.name, f"{package.version}+{digest}", str(path), entry.load)
         for entry in package.entry_points.select(group=GROUP)
     ]
 
 
 def plugin_contents(path: Path) -> dict[str, bytes]:
-    """A wheel's files by name, be it packed or a folder; or a module's text under the name ""."""
+    """Read a wheel's files by name, packed or unpacked. A single module gets the empty name."""
     try:
         if path.suffix == ".py":
             return {"": path.read_bytes()}
@@ -123,7 +123,7 @@ def plugin_contents(path: Path) -> dict[str, bytes]:
 
 
 def contents_digest(files: dict[str, bytes]) -> str:
-    """The same wherever the files lie, and whenever they were packed."""
+    """Hash a plugin's files, regardless of where they lie and when they were packed."""
     sums = [(name, hashlib.sha256(files[name]).hexdigest()) for name in sorted(files)]
     return hashlib.sha256(repr(sums).encode()).hexdigest()[:12]
 
@@ -134,7 +134,7 @@ def _own(name: str) -> bool:
 
 @cache
 def _run_module(path: Path, source: bytes, name: str) -> ModuleType:
-    """From the bytes that were hashed, and under a name that hides no other module."""
+    """Run exactly the bytes that were hashed, under a name that hides no other module."""
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))

@@ -8,19 +8,19 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_type_hints
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
 from graphmill.engine.errors import ConfigError, unknown_name
-from graphmill.engine.passes.discovery import BUILT_IN, Candidate, find_plugins
+from graphmill.engine.passes.discovery import BUILT_IN, FoundPlugin, find_plugins
+from graphmill.engine.passes.functions import PassFunction, as_pass, with_options
 from graphmill.engine.settings import PHASES, Options, Phase
 
 if TYPE_CHECKING:
     from onnx_ir.passes import PassBase
 
     from graphmill.engine.model.operators import OperatorFacts
-    from graphmill.engine.passes.context import Context
     from graphmill.engine.rewrite.rule import Rule
     from graphmill.engine.shapes.site import ShapeRule
 
@@ -29,7 +29,6 @@ API_VERSION = 1
 
 hookspec = pluggy.HookspecMarker("graphmill")
 
-PassFunction = Callable[..., Any]
 _NAME = re.compile(r"\w[\w-]*", re.ASCII)  # dots and commas would split it on a command line
 _METRIC_NAME = re.compile(r"[a-z][a-z0-9_]*")
 _NOT_THE_PLUGIN = ("graphmill.", "pluggy.", "importlib", "pydantic.", "typing")
@@ -73,7 +72,8 @@ class Pass:
     name: str
     plugin: str
     summary: str
-    run: Callable[[Context, Any], Any]
+    run: Callable[[Any, Any], Any]
+    """Takes the context and the options."""
     options: type[Options]
     edits: bool
     repeatable: bool
@@ -180,7 +180,7 @@ class Registry:
         if not all(hasattr(rule, "patterns") for rule in listed):
             raise ConfigError(f"pass {name} lists something that `rule` has not made into a rule")
 
-        def run(ctx: Context, values: Options) -> None:
+        def run(ctx: Any, values: Options) -> None:
             ctx.rewrite(listed, values)
 
         plugin, earlier = self._loading.name, _listed(needs)
@@ -194,7 +194,7 @@ class Registry:
         phases: Sequence[Phase] = ("exact", "lossy", "lower"),
     ) -> None:
         """Register `function(trial[, options])`, which returns its `Judgement` of a candidate."""
-        judge, options = _with_options(f"gate {name}", "trial", function)
+        judge, options = with_options(f"gate {name}", "trial", function)
         _check(name, options, judged := _listed(phases))
         gate = Gate(name, self._loading.name, _summary(function), judge, options, judged)
         if self._loading.gates.setdefault(name, gate) is not gate:
@@ -241,7 +241,7 @@ class Registry:
         edits: bool,
         repeatable: bool,
     ) -> None:
-        run, options = _as_pass(name, function)
+        run, options = as_pass(name, function)
         plugin, summary, earlier = self._loading.name, _summary(function), _listed(needs)
         self._add(Pass(name, plugin, summary, run, options, edits, repeatable, earlier, (), phase))
 
@@ -251,7 +251,7 @@ class Registry:
         if self._loading.passes.setdefault(new.name, new) is not new:
             raise ConfigError(f"pass {new.name} is registered twice")
 
-    def _load(self, found: Candidate) -> None:
+    def _load(self, found: FoundPlugin) -> None:
         if namesake := self.plugins.get(found.name):
             raise ConfigError(f"its name is taken by another plugin ({namesake.origin})")
         hooks = _hooks_of(found.load())
@@ -294,7 +294,7 @@ def _check(name: str, options: Any, phases: Sequence[str]) -> None:
 
 
 def _hooks_of(plugin: object) -> pluggy.HookRelay:
-    """Each plugin's hooks are called by themselves, so that a fault has one owner."""
+    """Give each plugin a manager of its own, so that an error can be traced to one plugin."""
     if (wanted := getattr(plugin, "GRAPHMILL_API", API_VERSION)) != API_VERSION:
         raise ConfigError(f"it wants plugin API {wanted!r}, and this Graphmill has {API_VERSION}")
     manager = pluggy.PluginManager("graphmill")
@@ -310,45 +310,8 @@ def _hooks_of(plugin: object) -> pluggy.HookRelay:
     return manager.hook
 
 
-def _as_pass(
-    name: str, function: PassFunction | PassBase
-) -> tuple[Callable[[Context, Any], Any], Any]:
-    """A function of the context and the options, and the type of those."""
-    from onnx_ir.passes import PassBase
-
-    if isinstance(function, type):
-        raise ConfigError(f"pass {name} is a class; register {function.__name__}() instead")
-    if isinstance(function, PassBase):
-        return lambda ctx, _: _run_onnx_ir_pass(name, function, ctx), Options
-    return _with_options(f"pass {name}", "ctx", function)
-
-
-def _with_options(
-    owner: str, first: str, function: PassFunction
-) -> tuple[Callable[[Any, Any], Any], Any]:
-    """`function` as one that always takes options, and the type of those."""
-    parameters = list(inspect.signature(function).parameters.values())
-    if len(parameters) not in (1, 2):
-        raise ConfigError(f"{owner} must take ({first}) or ({first}, options)")
-    if len(parameters) == 1:
-        return lambda subject, _: function(subject), Options
-    options = parameters[1].annotation
-    if isinstance(options, str):  # alone, since Context may be imported only for type checkers
-        stub = type("Stub", (), {"__annotations__": {"options": options}})
-        options = get_type_hints(stub, vars(inspect.getmodule(function)))["options"]
-    return function, options
-
-
-def _run_onnx_ir_pass(name: str, step: PassBase, ctx: Context) -> None:
-    result = step(ctx.model)
-    if result.model is not ctx.model:
-        result.model.meta.update(ctx.model.meta)
-        ctx.model = result.model
-    ctx.count(name, int(result.modified))
-
-
 def _reason(error: BaseException) -> str:
-    """One line, with the place in the plugin's own code."""
+    """Describe an error in one line, with the place in the plugin's code that raised it."""
     text = str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
     places = [
         f" at {Path(frame.f_code.co_filename).name}:{line}"
@@ -363,7 +326,7 @@ def load_plugins(
 ) -> Registry:
     """Load the installed plugins, those in `files` (wheels and modules), and `extra` by name.
 
-    A faulty plugin is left out and told of in `faults`; one of `extra` raises instead.
+    A faulty plugin is left out and listed in `faults`; one in `extra` raises instead.
     """
     registry = Registry()
     for found in find_plugins(files):
@@ -374,5 +337,5 @@ def load_plugins(
             registry.faults.append(f"{about} is left out: {_reason(error)}")
     for name, plugin in (extra or {}).items():
         version = getattr(plugin, "__version__", "0")
-        registry._load(Candidate(name, version, "the caller", lambda: plugin))  # noqa: B023
+        registry._load(FoundPlugin(name, version, "the caller", lambda: plugin))  # noqa: B023
     return registry

@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 @contextmanager
 def exporting(outlets: Outlets, fleet: str, state: str | None = None) -> Iterator[Recorder]:
-    """Yield the run's observer. An outlet that fails is a warning, and never an error."""
+    """Yield the observer that records a run. A failure to export is only a warning."""
     families = Families()
     recorder = Recorder(families, fleet)
     if state:  # so that a run that breaks off does not erase when the last one finished
@@ -69,7 +69,7 @@ def export_one(outlets: dict[str, str], optimize: Callable[[], Result]) -> Resul
 
 
 def _attempt(send: Callable[[], None], where: str) -> None:
-    """In a thread, since socket timeouts bound neither DNS, a trickle nor a hung mount."""
+    """Send with a deadline. Socket timeouts would not cover DNS, a slow reply or a hung mount."""
     faults = [f"no answer in {DEADLINE_S:g} s"]
 
     def guarded() -> None:

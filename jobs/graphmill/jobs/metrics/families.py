@@ -127,7 +127,7 @@ class PluginMetrics(Collector):
             yield family
 
     def _export(self, name: str) -> str:
-        """An invalid or repeated name would spoil every scrape."""
+        """Choose a valid and unused name, because any other would spoil every scrape."""
         exported = re.sub(r"\W", "_", f"graphmill_{name}", flags=re.ASCII)
         if self._taken.fullmatch(exported):
             exported = exported.replace("_", "_plugin_", 1)

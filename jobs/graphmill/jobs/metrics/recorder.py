@@ -86,7 +86,7 @@ class Recorder(Observer):
             self.show_last(run)
 
     def broke_off(self) -> None:
-        """The run raised, or its process died."""
+        """Record that the run raised an error, or that its process died."""
         self._end("error")
 
     def show_last(self, run: Run | None) -> None:

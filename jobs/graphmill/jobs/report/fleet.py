@@ -1,4 +1,4 @@
-"""What the report says, in any format: the last run, held against the one before."""
+"""The report's content, in any format: the last run, compared with the one before."""
 
 from dataclasses import dataclass
 

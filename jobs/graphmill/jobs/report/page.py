@@ -58,7 +58,7 @@ def as_html_text(fleet: Fleet) -> str:
 
 
 def _problems(entries: Sequence[Entry]) -> list[tuple[str, list[Entry]]]:
-    """By kind: failures before the rest, and new ones first among their kind."""
+    """Group the models by kind of problem: failures first, and within a kind the new ones first."""
     groups = defaultdict(list)
     for entry in sorted(entries, key=lambda entry: entry.change is None):
         if problem := entry.problem:
@@ -66,7 +66,7 @@ def _problems(entries: Sequence[Entry]) -> list[tuple[str, list[Entry]]]:
 
     def rank(kind: str) -> tuple[bool, ...]:
         first = groups[kind][0]
-        wrong = kind in ("verification", "wrong_rule")
+        wrong = kind in ("verification", "wrong_rule", "slower")
         return first.outcome != "failed", not wrong, first.change is None
 
     return [(kind, groups[kind]) for kind in sorted(groups, key=lambda kind: (rank(kind), kind))]
@@ -101,7 +101,7 @@ def _details(fleet: Fleet) -> list[str]:
 
 
 def _pictures(fleet: Fleet) -> dict[str, str]:
-    """By model. One that cannot be read is left out."""
+    """Read the memory pictures by model name, leaving out any that cannot be read."""
     largest = sorted(fleet.entries, key=lambda entry: -(entry.figures()["arena_bytes"] or 0))
     wanted = [
         (entry.model.name, join(dirname(entry.model.name), file))
@@ -123,6 +123,6 @@ def _pictures(fleet: Fleet) -> dict[str, str]:
 
 
 def _with_code(text: str) -> Markup:
-    """Our own remedies, with what stands in backquotes set as code."""
+    """Set the backquoted parts of a remedy as code."""
     parts = enumerate(text.split("`"))
     return Markup().join(Markup("<code>%s</code>") % part if at % 2 else part for at, part in parts)

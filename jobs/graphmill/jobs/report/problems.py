@@ -13,8 +13,7 @@ _BRING_INPUTS = "Give real `inputs`, or `verify.libraries` for custom operators.
 _REMEDIES = REMEDIES | {
     "cancelled": "The next run takes it up again.",
     "wrong_rule": "It was left out of the result. Report it, with NAME.fault-N.zip, to its plugin.",
-    "slower": "`graphmill rollback` restores the source, and `goal: latency` publishes only what "
-    "is faster.",
+    "slower": "`graphmill rollback` undoes it, and `goal: latency` publishes only what is faster.",
     "unchanged": f"No change could be verified, so the source was published. {_BRING_INPUTS}",
     "short_of_samples": "The exact result was published. Real samples would allow a cheaper one.",
     "rolled_back": "The other passes ran. Report it to the pass's plugin, or `skip` the pass.",

@@ -39,7 +39,7 @@ class Savings:
     def rows(self) -> Iterator[tuple[str, Sum, str, str]]:
         """Each figure that some model has: its label, its sum, and the two amounts as text."""
         for label, total, text in (
-            ("CPU time an inference", self.cpu_s, time_text),
+            ("Inference CPU time", self.cpu_s, time_text),
             ("CPU hours a month", self.monthly_cpu_hours, hours_text),
             ("Size", self.size_bytes, size_text),
             ("Peak memory", self.peak_bytes, size_text),

@@ -66,7 +66,7 @@ def _summary(entry: Entry) -> Iterator[tuple[str, Any]]:
 def _before_and_after(entry: Entry) -> Section:
     figures, rows = entry.figures(), []
     for label, key, text in (
-        ("CPU time an inference", "latency_{}_s", time_text),
+        ("Inference CPU time", "latency_{}_s", time_text),
         ("CPU hours a month", "monthly_cpu_hours_{}", hours_text),
         ("Size", "bytes_{}", size_text),
         ("Peak memory", "peak_bytes_{}", size_text),
@@ -109,7 +109,7 @@ def _passes(model: ModelResult) -> Iterator[Section]:
 
 
 def _left_by(report: PassReport, picture: str | None) -> Section:
-    """Any plugin's `ctx.detail`: lists of records and long mappings become tables."""
+    """Show what a pass left with `ctx.detail`. Lists of records and long mappings become tables."""
     facts, tables = [], []
     for key, value in report.details.items():
         label = key.removesuffix("_bytes").removesuffix("_s").replace("_", " ").capitalize()

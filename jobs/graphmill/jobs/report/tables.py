@@ -55,7 +55,7 @@ def _row(entry: Entry) -> dict[str, Any]:
 
 
 def _inert(cell: Any) -> Any:
-    """Spreadsheets run a cell that begins like a formula, even a quoted one."""
+    """Keep a cell as text. Spreadsheets run one that begins like a formula, even if quoted."""
     if not isinstance(cell, str):
         return cell
     text = printable(cell)

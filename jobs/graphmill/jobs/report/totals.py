@@ -12,7 +12,7 @@ OUTCOMES = ("failed", "cancelled", "unverified", "approximate", "verified")
 
 
 def outcome_of(model: ModelResult) -> str:
-    """What a model has come to, whether in this run or an earlier one."""
+    """A published model's verdict, or else its status."""
     return model.verification if is_published(model) else model.status
 
 
