@@ -132,7 +132,8 @@ class _Build:
         if not is_accepted:  # only the edits that the user asked for are left
             no_passes = first.settings.model_copy(update={"chain": ()})
             lineage = [self._make(self.source, replace(first, settings=no_passes))]
-        self.result.published = lineage[-1].phase if is_accepted else "source"
+        is_changed = is_accepted and not lineage[-1].is_passed_through
+        self.result.published = lineage[-1].phase if is_changed else "source"
         for subchain in (subchain for subchain in later if subchain.phase == "plan"):
             lineage.append(self._make(lineage[-1].path, subchain))
         self._publish(lineage)
@@ -224,6 +225,7 @@ class _Build:
         result = self.result
         result.passes += [report.model_copy() for report in candidate.passes]
         result.blamed += candidate.blamed
+        result.left_out += candidate.left_out
         if (
             candidate.parent == self.source
             and (operators := candidate.parent_operators) is not None

@@ -136,10 +136,14 @@ def test_two_wrong_passes_and_one_that_raises(tmp_path):
     assert result.verification == "verified" and "ZeroDivisionError" in result.passes[1].error
 
 
-@pytest.mark.parametrize("kind", planting.KINDS)
-@pytest.mark.parametrize("seed", range(3))
-def test_planted_faults_are_blamed(kind, seed, tmp_path):
-    options = {"plant": {"kind": kind, "seed": seed, "dims": {"batch": 2, "seq": 9}}}
+# The encoder has no place for the other kinds.
+@pytest.mark.parametrize(
+    "kind", ["weight-row", "axis", "operands", "frozen-dim", "mask", "scale", "cap"]
+)
+@pytest.mark.parametrize("renames", [False, True])
+def test_planted_faults_are_blamed(kind, renames, tmp_path):
+    dims = {"batch": 2, "seq": 9}
+    options = {"plant": {"kind": kind, "seed": 1 + renames, "dims": dims, "renames": renames}}
     chain = ("fold", "patterns", "plant")
     result = optimize(tmp_path, planting.register_passes, encoder(), chain, options=options)
     assert [blame.pass_name for blame in result.blamed] == ["plant"]
@@ -175,17 +179,84 @@ def test_emitted_files_draw_as_the_source_does_if_they_are_opened_for_it(tmp_pat
             registry.analysis("own", lambda ctx: ctx.verify_with("the copy", runner))
 
         noisy = "g (float[N] x) => (float[N] y) { r = RandomNormalLike(x)  y = Add(x, r) }"
-        return optimize(tmp_path, register, noisy).verification
+        verify = Verification(accept_unverified=True)
+        return optimize(tmp_path, register, noisy, verify=verify).verification
 
     assert verdict(seeded) == "verified"
     assert verdict(lambda stem, feeds: seeded(stem, feeds, open_session)) == "unverified"
 
 
-def test_unverified_can_be_a_failure(tmp_path):
-    flat = "g (float[N] x) => (float[N] y) { y = Sub(x, x) }"
-    result = optimize(tmp_path, wrong_rules, flat, verify=Verification(required=True))
-    assert (result.status, result.cause) == ("failed", "unverified")
+def test_halving_does_not_run_the_earlier_passes_again(tmp_path):
+    runs = []
+
+    def register(registry):
+        wrong_rules(registry)
+        registry.transform("earlier", lambda ctx: runs.append(1), once=True)
+
+    many = "  ".join(
+        f"r{i} = Relu(t{i})  s{i} = Relu(r{i})  t{i + 1} = Cos(s{i})" for i in range(8)
+    )
+    source = SOURCE.replace("y = Sin(f)", f"t0 = Sin(f)  {many}  y = Sin(t8)")
+    result = optimize(tmp_path, register, source, chain=("fold", "earlier", "own"))
+    assert [blame.rule for blame in result.blamed] == ["sub-abs"]
+    assert len(runs) == 3  # the first try, one replay, and the run without the rule
+
+
+PICKY = """g (float[N] x) => (float[77] y) <int64[1] s = {77}> {
+    a = Reshape(x, s)  b = Relu(a)  y = Relu(b) }"""
+
+
+def test_a_model_that_cannot_be_checked_goes_out_unchanged(tmp_path):
+    def register(registry):
+        wrong_rules(registry)
+        registry.analysis("count", lambda ctx: ctx.emit(".txt", str(len(ctx.model.graph))))
+
+    result = optimize(tmp_path, register, PICKY, chain=("fold", "own", "count"), dims={"other": 1})
+    assert (result.status, result.is_passed_through) == ("done", True)
+    assert "runs on no input" in result.verification_reason
+    assert (tmp_path / "out/m.onnx").read_bytes() == (tmp_path / "in.onnx").read_bytes()
+    assert (tmp_path / "out/m.txt").read_text() == "3" == str(result.nodes_after)
+
+
+def test_unverified_changes_can_be_accepted(tmp_path):
+    result = optimize(tmp_path, wrong_rules, PICKY, verify=Verification(accept_unverified=True))
+    assert (result.verification, result.nodes_after) == ("unverified", 2)
+    assert not result.is_passed_through
+
+
+@pytest.mark.parametrize(
+    ("settings", "text"),
+    [
+        ({"verify": Verification(required=True)}, "runs on no input"),
+        ({"opset": 21}, "at opset 21 cannot be verified"),
+        ({"dims": {"N": 5}}, "--accept-unverified"),
+        ({"chain": ("fold", "planner")}, "the plan cannot be verified"),
+    ],
+)
+def test_a_request_that_the_source_would_not_meet_fails(settings, text, tmp_path):
+    def register(registry):
+        wrong_rules(registry)
+        registry.transform("planner", lambda ctx: ctx.emit(".txt", "plan"), once=True, phase="plan")
+
+    result = optimize(tmp_path, register, PICKY, **settings)
+    assert (result.status, result.cause) == ("failed", "unverified") and text in result.error
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_a_rewrite_that_cannot_be_checked_is_left_out_and_the_rest_is_published(tmp_path):
+    def register(registry):
+        reworded = rule("reword", op("own.Secret")(x), to=lambda b, x: b.make("own.Other", x))
+        registry.rules("own", [RULES[2], reworded], "One rule changes an unknown operator.")
+
+    source = """<ir_version: 10, opset_import: ["" : 18, "own" : 1]>
+        g (float[N] x) => (float[N] y) {
+            a = Relu(x)  b = Relu(a)  c = own.Secret(b)  y = Sin(c) }"""
+    result = optimize(tmp_path, register, source, strict=True)
+    assert [str(blame).partition(":")[0] for blame in result.left_out] == [
+        "rule reword of pass own (plugin theirs) could not be verified, and was left out"
+    ]
+    assert (result.verification, result.blamed) == ("verified", [])
+    assert result.operators_after == {"Relu": 1, "own.Secret": 1, "Sin": 1}
 
 
 def test_without_verification_onnxruntime_is_not_imported(tmp_path):

@@ -1,12 +1,14 @@
-"""Finding the pass, and the rule, that made a result wrong.
+"""Finding the pass, and the rule, after which a result was wrong or could not be checked.
 
-Passes are deterministic, so the chain is replayed and checked after each pass. Within a pass
-of rules, halving the number of rewrites that it may make finds the first wrong one.
+Passes are deterministic, so the chain is replayed and checked after each pass. A pass of rules is
+then run again on a copy of the model that it was given, and stopped after fewer and fewer rewrites,
+until a binary search has found the first bad one.
 """
 
 import copy
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -23,7 +25,7 @@ from graphmill.engine.model.save import outline_model, write_model
 from graphmill.engine.passes.chain import run_chain
 from graphmill.engine.passes.context import Context
 from graphmill.engine.passes.registry import Pass, Registry
-from graphmill.engine.result import Blame
+from graphmill.engine.result import Blame, PassReport
 from graphmill.engine.runtime.network import Network
 from graphmill.engine.settings import Settings
 
@@ -38,22 +40,40 @@ class Fault:
 
 @dataclass(frozen=True)
 class _State:
-    """The model at some moment of a replay."""
+    """The model at some moment of a replay, and the report on it."""
 
     outline: Outline | None
     report: Report
 
 
+@dataclass(frozen=True)
+class _Turn:
+    """One run of a pass that turned a good model into a bad one."""
+
+    step: Pass
+    options: Any
+    start: Context | None
+    """For a pass of rules, a copy of the context that it was given."""
+    rewrites: list[str]
+    before: _State
+    after: _State
+
+
 class _Stop(BaseException):
-    """Ends a replay. It is no Exception, so that the chain does not take it for a pass's."""
+    """Ends a replay. It is no Exception, so that the chain does not blame a pass for it."""
 
 
 def find_fault(
-    load: Callable[[], ir.Model], settings: Settings, registry: Registry, verifier: Verifier
+    load: Callable[[], ir.Model],
+    settings: Settings,
+    registry: Registry,
+    verifier: Verifier,
+    report: Report,
 ) -> Fault | None:
-    """The first edit after which the model is wrong; None if no pass is at fault."""
-    for saves in (False, True):  # some faults show only from end to end, or in the saved file
-        if fault := _Search(load, settings, registry, verifier, saves).run():
+    """Find the first edit after which the model gets the verdict of `report`, if one does."""
+    # Some faults show only from end to end or in the saved file, which is slower to check.
+    for saves in (False, True) if report.verdict == "failed" else (False,):
+        if fault := _Search(load, settings, registry, verifier, report, saves).run():
             return fault
     return None
 
@@ -68,8 +88,8 @@ def leave_out(name: str, settings: Settings, registry: Registry) -> Settings:
     return settings.model_copy(update={"skip": (*settings.skip, *names)})
 
 
-def judge(check: Callable[[], Report]) -> Report:
-    """The report of `check`. A result that cannot even be saved and read again has failed."""
+def report_of(check: Callable[[], Report]) -> Report:
+    """Run `check`. A result that cannot even be saved and read again has failed."""
     try:
         return check()
     except (ConfigError, MemoryError, OSError):
@@ -84,86 +104,84 @@ class _Search:
     settings: Settings
     registry: Registry
     verifier: Verifier
+    wanted: Report
     saves: bool
 
     def run(self) -> Fault | None:
-        if not (found := self._first_wrong_pass()):
+        if not (turn := self._first_bad_turn()):
             return None
-        turn, step, rewrites, good, bad = found
+        step, rewrites = turn.step, turn.rewrites
         rule = rewrites[0] if len(set(rewrites)) == 1 else None
         if step.rules:
-            low, high = 0, len(rewrites)
-            while high - low > 1:
-                state = self._after_rewrites(turn, middle := (low + high) // 2)
-                if state.report.verdict == "failed":
-                    high, bad = middle, state
-                else:
-                    low, good = middle, state
-            rule = rewrites[high - 1]
-        value, reason = bad.report.value or "", bad.report.reason or ""
+            rule, turn = self._first_bad_rewrite(turn)
+        report = turn.after.report
         blame = Blame(
-            pass_name=step.name, rule=rule, plugin=step.plugin, value=value, reason=reason
+            pass_name=step.name,
+            rule=rule,
+            plugin=step.plugin,
+            value=report.value or "",
+            reason=report.reason or "",
+            is_wrong=report.verdict == "failed",
         )
         skip = next((known.name for known in step.rules if known.name == rule), step.name)
-        if good.outline is None or bad.outline is None or not value:
+        if turn.before.outline is None or turn.after.outline is None or not report.value:
             return Fault(blame, skip, None)
-        before, after = (Network(o, self.verifier.source) for o in (good.outline, bad.outline))
-        return Fault(blame, skip, reproducer(self.verifier, before, after, value))
+        before = Network(turn.before.outline, self.verifier.source)
+        after = Network(turn.after.outline, self.verifier.source)
+        return Fault(blame, skip, reproducer(self.verifier.reference, before, after, report.value))
 
-    def _first_wrong_pass(self) -> tuple[int, Pass, list[str], _State, _State] | None:
-        found, good = None, _State(None, Report("unverified"))
+    def _is_bad(self, state: _State) -> bool:
+        if self.wanted.verdict == "failed":
+            return state.report.verdict == "failed"
+        return state.report.is_local
 
-        def watch(turn: int, step: Pass, ctx: Context, options: Any) -> Any:
+    def _first_bad_turn(self) -> _Turn | None:
+        """Replay the chain, and stop after the first pass that leaves a bad model."""
+        found: _Turn | None = None
+        good: _State | None = None
+
+        def watch(step: Pass, ctx: Context, options: Any) -> Any:
             nonlocal found, good
-            if turn == 0 and (good := self._inspect(ctx.model)).report.verdict == "failed":
-                raise _Stop
-            rewrites: list[str] = []
+            if self._is_bad(good := good or self._inspect(ctx.model)):
+                raise _Stop  # it was bad before the first pass
+            start, rewrites = _copy(ctx) if step.rules else None, list[str]()
             returned = _run_counting(step, ctx, options, rewrites.append)
-            if rewrites or not step.rules:  # a pass by hand may edit without counting
-                if (state := self._inspect(ctx.model)).report.verdict == "failed":
-                    found = turn, step, rewrites, good, state
+            if rewrites or not step.rules:  # a pass written by hand may edit without counting
+                if self._is_bad(state := self._inspect(ctx.model)):
+                    found = _Turn(step, options, start, rewrites, good, state)
                     raise _Stop
                 good = state
             return returned
 
-        self._replay(watch)
+        passes = self.registry.passes
+        watched = {name: replace(step, run=partial(watch, step)) for name, step in passes.items()}
+        with suppress(_Stop):
+            run_chain(self.load, self.settings, replace(self.registry, passes=watched))
         return found
 
-    def _after_rewrites(self, last_turn: int, limit: int) -> _State:
-        """The model after the first `limit` rewrites of one turn."""
-        rewrites, models = list[str](), list[ir.Model]()
+    def _first_bad_rewrite(self, turn: _Turn) -> tuple[str, _Turn]:
+        """The rule of the first bad rewrite, and the turn narrowed down to that rewrite."""
+        good, bad = 0, len(turn.rewrites)
+        while bad - good > 1:
+            state = self._after_rewrites(turn, middle := (good + bad) // 2)
+            if self._is_bad(state):
+                bad, turn = middle, replace(turn, after=state)
+            else:
+                good, turn = middle, replace(turn, before=state)
+        return turn.rewrites[bad - 1], turn
+
+    def _after_rewrites(self, turn: _Turn, limit: int) -> _State:
+        assert turn.start
+        ctx, rewrites = _copy(turn.start), list[str]()
 
         def count(rule: str) -> None:
             rewrites.append(rule)
             if len(rewrites) == limit:
                 raise _Stop
 
-        def watch(turn: int, step: Pass, ctx: Context, options: Any) -> Any:
-            models[:] = [ctx.model]
-            if turn < last_turn:
-                return step.run(ctx, options)
-            _run_counting(step, ctx, options, count)
-            raise _Stop
-
-        self._replay(watch)
-        return self._inspect(models[0])
-
-    def _replay(self, watch: Callable[[int, Pass, Context, Any], Any]) -> None:
-        """Run the chain with `watch` in the place of each pass, and number its turns."""
-        turns = 0
-
-        def run(step: Pass, ctx: Context, options: Any) -> Any:
-            nonlocal turns
-            turns += 1
-            return watch(turns - 1, step, ctx, options)
-
-        passes = {
-            n: replace(step, run=partial(run, step)) for n, step in self.registry.passes.items()
-        }
-        try:
-            run_chain(self.load, self.settings, replace(self.registry, passes=passes))
-        except _Stop:
-            return
+        with suppress(_Stop):
+            _run_counting(turn.step, ctx, turn.options, count)
+        return self._inspect(ctx.model)
 
     def _inspect(self, model: ir.Model) -> _State:
         outline = None
@@ -172,13 +190,24 @@ class _Search:
             nonlocal outline
             sort_model(model)
             outline = outline_model(model)
-            if not self.saves:
-                return self.verifier.recheck(replace(outline, proto=copy.deepcopy(outline.proto)))
+            if not self.saves:  # checking edits the outline, which a reproducer may still need
+                return self.verifier.check_graph(
+                    replace(outline, proto=copy.deepcopy(outline.proto))
+                )
             with tempfile.TemporaryDirectory() as folder:
                 return self.verifier.check_file(write_model(model, Path(folder, "result.onnx"))[-1])
 
-        report = judge(check)
+        report = report_of(check)
         return _State(outline, report)
+
+
+def _copy(ctx: Context) -> Context:
+    """A context with its own copy of the graph, on which a pass makes the same edits again."""
+    model = ctx.model.clone()
+    model.meta.update(ctx.model.meta)
+    copied = replace(ctx, model=model, _report=PassReport(name=ctx._report.name), _shapes=None)
+    copied._ledger = copy.deepcopy(ctx._ledger)
+    return copied
 
 
 def _run_counting(step: Pass, ctx: Context, options: Any, counted: Callable[[str], None]) -> Any:

@@ -40,6 +40,9 @@ class Candidate:
     verification_reason: str | None = None
     coverage: float | None = None
     blamed: list[Blame] = field(default_factory=list)
+    left_out: list[Blame] = field(default_factory=list)
+    is_passed_through: bool = False
+    """Whether it is its parent unchanged, because no change to it could be verified."""
 
     @property
     def is_edited(self) -> bool:

@@ -1,4 +1,4 @@
-"""Filling inputs with values that a model can take and that tell something about it."""
+"""Filling inputs with values that a model can take and that make its outputs vary."""
 
 from collections.abc import Mapping
 from enum import Enum, auto
@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 import onnx
 
+from graphmill.engine.runtime.declared import fixed_sizes
 from graphmill.engine.runtime.faults import Unverifiable
 from graphmill.engine.runtime.network import Network
 from graphmill.engine.runtime.roles import Role
-from graphmill.engine.runtime.sizes import Shapes, tensor_type
+from graphmill.engine.runtime.sizes import Shapes, is_mask, tensor_type
 from graphmill.engine.runtime.values import Array, is_float
 
 _WORDS = ["a", "The cat", "é", "b"]
+_MAX_SWITCHES = 8
 
 
 class Style(Enum):
-    """Tried in turn, until the source runs and its outputs vary."""
+    """A range of values. Each is tried in turn, until the source runs and its outputs vary."""
 
     WIDE = auto()
     POSITIVE = auto()
@@ -30,8 +32,14 @@ _INTEGERS = {Style.WIDE: (1, 9), Style.POSITIVE: (0, 1), Style.FAINT: (0, 0), St
 
 
 def generate(
-    network: Network, roles: Mapping[str, Role], shapes: Shapes, style: Style, seed: int
+    network: Network,
+    roles: Mapping[str, Role],
+    shapes: Shapes,
+    style: Style,
+    seed: int,
+    switches: Mapping[str, int] | None = None,
 ) -> dict[str, Any]:
+    """Seeded values of these shapes. An input named in `switches` is filled with that number."""
     rng = np.random.default_rng(seed)
     sequences = [shape for shape in shapes.values() if len(shape) > 1]
     feeds: dict[str, Any] = {}
@@ -51,8 +59,29 @@ def generate(
         items = [
             _tensor(name, role, dtype, shape, sequences, style, rng, seed) for _ in range(count)
         ]
+        if switches and name in switches:
+            items = [np.full(shape, switches[name]).astype(dtype)] * count
         feeds[name] = items if is_list else items[0]
     return feeds
+
+
+def switch_settings(network: Network, roles: Mapping[str, Role]) -> list[dict[str, int]]:
+    """Values for the single numbers that choose between branches, such as a sample rate.
+
+    Each is set to the constants that the graph compares it with, and to a value on either side.
+    """
+    choices = {}
+    for name, role in roles.items():
+        sizes = fixed_sizes(network.inputs[name])
+        if role.compared_with and sizes is not None and all(size == 1 for size in sizes):
+            low, high = min(role.compared_with), max(role.compared_with)
+            others = [high + 1, *([low - 1] if low > 0 else [])]
+            choices[name] = list(dict.fromkeys([*role.compared_with, *others]))[:_MAX_SWITCHES]
+    if not choices or "If" not in network.operators:
+        return [{}]
+    first = {name: values[0] for name, values in choices.items()}
+    changes = [{name: value} for name, values in choices.items() for value in values[1:]]
+    return [first, *(first | change for change in changes)][:_MAX_SWITCHES]
 
 
 def overrides(network: Network) -> dict[str, Any]:
@@ -75,7 +104,9 @@ def _tensor(
     data: Any
     if dtype.kind == "O":
         data = rng.choice(role.words or _WORDS, shape)
-    elif "mask" in name.lower() and len(shape) > 1 and not role.is_signal:
+    elif role.setting is not None:
+        data = np.full(shape, role.setting)
+    elif is_mask(name) and len(shape) > 1 and not role.is_signal:
         data = _mask(shape)
     elif dtype.kind == "b":
         data = rng.random(shape) < 0.5 if np.prod(shape) > 1 else np.full(shape, seed % 2)
@@ -97,7 +128,19 @@ def _tensor(
         data = rng.integers(*_INTEGERS[style], shape, endpoint=True)
         if style is Style.WIDE and dtype.kind == "i" and np.prod(shape) > 4:
             data *= rng.choice([-1, 1], shape)
-    return np.asarray(data).astype(dtype)
+    return _with_categories(np.asarray(data).astype(dtype), role, rng)
+
+
+def _with_categories(array: Array, role: Role, rng: np.random.Generator) -> Array:
+    """Draw each column that an encoder reads from the categories that the encoder knows."""
+    for column, known in role.categories.items():
+        if isinstance(known[0], str) != (array.dtype.kind == "O"):
+            continue
+        if column is None or not array.ndim:
+            array[...] = rng.choice(known, array.shape)
+        elif -array.shape[-1] <= column < array.shape[-1]:
+            array[..., column] = rng.choice(known, array.shape[:-1])
+    return array
 
 
 def _mask(shape: tuple[int, ...]) -> Array:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import ChainMap
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import onnx
@@ -18,6 +18,7 @@ from graphmill.engine.runtime.faults import RunError, Unverifiable
 from graphmill.engine.runtime.network import Network, Step
 from graphmill.engine.runtime.sessions import open_session
 from graphmill.engine.runtime.standin import shows_inputs, stand_in
+from graphmill.engine.runtime.submodel import submodel
 from graphmill.engine.runtime.values import Feeds, run_session, runtime_errors, type_of
 
 if TYPE_CHECKING:
@@ -27,7 +28,8 @@ WINDOW_BYTES = 192 << 20
 """The weights that one window reads, and likewise the values that it hands back."""
 MAX_STAND_INS = 200
 _MAX_WINDOW_VALUES = 400  # each that is mapped holds a descriptor
-_IR_VERSION = 10  # enough for every feature of a node, and no runtime finds it too new
+_READ_BY_INFERENCE = (ir.DataType.INT32, ir.DataType.INT64)
+_SIZED_BY_FLOATS = {"OneHot", "Range", "Resize", "Upsample"}
 _NO_KERNEL = re.compile("registered function/op|No Op registered|find (an implementation|kernel)")
 _NO_OPSET = re.compile(r"Opset \d+ is under development")
 
@@ -37,7 +39,11 @@ class _NoKernel(RunError):
 
 
 class Program:
-    """A network that can be run. A result is given the program of its `source`."""
+    """A network that can be run.
+
+    A result's program is given that of its `source`, so that both use the same stand-ins for the
+    operators that onnxruntime lacks.
+    """
 
     def __init__(
         self,
@@ -49,21 +55,23 @@ class Program:
         self.network, self.threads, self.libraries = network, threads, libraries
         self.stood_in: set[Step] = set()
         """Steps that onnxruntime cannot run, whose outputs are made up from their inputs."""
-        self.blind: list[Step] = []
-        """Those that were run, and whose outputs would not show a fault in their inputs."""
+        self.opaque: list[Step] = []
+        """The stand-ins that ran and whose outputs would not show a fault in their inputs."""
         self._source = source
-        sizes = {
-            n: t.nbytes for n, t in network.constants.items() if t.dtype is not ir.DataType.STRING
-        }
-        self._fed_bytes = {name: size for name, size in sizes.items() if size >= LARGE_BYTES}
+        self._fed_bytes = {name: t.nbytes for name, t in network.constants.items() if _is_fed(t)}
         self._sessions: dict[bytes, InferenceSession] = {}
 
     def run(
-        self, given: Feeds, wanted: Collection[str], blur: Callable[[Any], Any] | None = None
+        self,
+        given: Feeds,
+        wanted: Collection[str],
+        perturb: Callable[[Any], Any] | None = None,
+        max_window: int | None = None,
     ) -> Iterator[tuple[str, Any]]:
         """Make each of `wanted` afresh, in order, reading `given` wherever it has a value.
 
-        `blur` alters each weight and given value on its way in. Raises RunError.
+        `perturb` alters each weight and value on its way into a window, which has at most
+        `max_window` steps. Raises RunError.
         """
         network, wanted = self.network, dict.fromkeys(wanted)
         for name in wanted:
@@ -74,7 +82,8 @@ class Program:
         live: dict[str, Any] = {}
         inputs = (given[name] for name in network.inputs if name in given)
         value_bytes = 16 * max((getattr(value, "nbytes", 0) for value in inputs), default=0)
-        start, max_steps = 0, len(steps)
+        max_window = max_window or len(steps)
+        start, max_steps = 0, max_window
         while start < len(steps):
             max_values = min(WINDOW_BYTES // (value_bytes + 1) + 1, _MAX_WINDOW_VALUES)
             window = self._window(steps[start : start + max_steps], wanted, max_values)
@@ -83,17 +92,17 @@ class Program:
             needed_later = {n for n in made if last_read.get(n, 0) >= end and n not in given}
             outputs = [name for name in made if name in wanted or name in needed_later]
             try:
-                values = self._run_window(window, ChainMap(live, given), outputs, blur)  # type: ignore[arg-type]
+                values = self._run_window(window, ChainMap(live, given), outputs, perturb)  # type: ignore[arg-type]
             except _NoKernel as error:
                 if len(window) == 1:
-                    self._give_up_on(window[0], error)
+                    self._add_stand_in(window[0], error)
                 max_steps = len(window) // 2 or 1
                 continue
             live = {name: value for name, value in live.items() if last_read[name] >= end}
             live |= {name: values[name] for name in needed_later}
             value_bytes = sum(getattr(v, "nbytes", 0) for v in values.values()) // len(values)
             yield from ((name, values.pop(name)) for name in outputs if name in wanted)
-            start, max_steps = end, min(2 * max_steps, len(steps))
+            start, max_steps = end, min(2 * max_steps, max_window)
 
     def _window(self, steps: list[Step], wanted: Collection[str], max_values: int) -> list[Step]:
         weight_bytes = weights = values = 0
@@ -107,16 +116,16 @@ class Program:
             values += sum(name in wanted for name in step.makes)
         return steps
 
-    def _give_up_on(self, step: Step, error: RunError) -> None:
-        known = {s.recipe(): s for s in self._source.stood_in} if self._source else {}
-        if self._source and step.recipe() not in known:
-            if gone := known.keys() - {other.recipe() for other in self.network.steps}:
+    def _add_stand_in(self, step: Step, error: RunError) -> None:
+        known = {s.recipe: s for s in self._source.stood_in} if self._source else {}
+        if self._source and step.recipe not in known:
+            if gone := known.keys() - {other.recipe for other in self.network.steps}:
                 operator = known[min(gone, key=repr)].operator
                 raise Unverifiable(f"{operator} was changed, and onnxruntime cannot run it")
             raise error
         self.stood_in.add(step)
         if step.node.domain and "registered" in str(error) and step.node.op_type in str(error):
-            self.stood_in.update(s for s in self.network.steps if s.recipe() == step.recipe())
+            self.stood_in.update(s for s in self.network.steps if s.recipe == step.recipe)
         elif sum(not other.node.domain for other in self.stood_in) > MAX_STAND_INS:
             raise Unverifiable(f"onnxruntime cannot run the source: {error}")
 
@@ -137,46 +146,50 @@ class Program:
         window: list[Step],
         known: Feeds,
         outputs: list[str],
-        blur: Callable[[Any], Any] | None,
+        perturb: Callable[[Any], Any] | None,
     ) -> dict[str, Any]:
-        network, blur = self.network, blur or (lambda value: value)
-        made = {name for step in window for name in step.makes}
-        reads = dict.fromkeys(name for step in window for name in step.reads if name)
         if window[0] in self.stood_in:
-            read = [known[name] if name in known else self._constant(name) for name in reads]
-            types = (self._source or self).network.declared
-            values = stand_in(window[0], read, types)
-            if not shows_inputs(read, values):
-                self.blind.append(window[0])
-            return values
-        model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=network.model.opset_import)
-        model.functions.extend(network.model.functions)
-        graph, feeds = model.graph, {}
-        graph.name = "window"
-        for name in reads:
+            return self._run_stand_in(window[0], known)
+        network = self.network
+        made = {name for step in window for name in step.makes}
+        feeds, constants = {}, dict[str, Any]()
+        for name in dict.fromkeys(name for step in window for name in step.reads if name):
             if name in known:
-                feeds[name] = blur(known[name])
-            elif name in made:
-                continue
-            elif name in network.sparse:
-                graph.sparse_initializer.append(network.sparse[name])
+                feeds[name] = known[name]
             elif name in self._fed_bytes:
-                feeds[name] = blur(network.constants[name].numpy())
-            else:  # some kernels need their small operands when they are made
-                ir.serde.serialize_tensor_into(graph.initializer.add(), network.constants[name])
-                graph.initializer[-1].name = name
-        for name, value in feeds.items():
-            declared = network.inputs.get(name) or type_of(value, fixed=name not in known)
-            graph.input.add(name=name, type=declared)
+                feeds[name] = network.constants[name].numpy()
+            elif name not in made:  # some kernels need their small operands when they are made
+                constants[name] = network.sparse.get(name) or network.constants[name]
+        if perturb:
+            feeds = {name: perturb(value) for name, value in feeds.items()}
+            for name in _small_weights(window, constants):
+                constants[name] = ir.Tensor(perturb(constants[name].numpy()))
         # A value that is both fed and made is made under another name, which nothing reads.
         alias = {name: f"{name} (recomputed)" for name in made if name in feeds}
-        for step in window:
-            graph.node.append(step.node)
-            graph.node[-1].output[:] = [alias.get(name, name) for name in step.makes]
-        for name in outputs:
-            graph.output.add(name=alias.get(name, name))
+        model = submodel(
+            (step.node for step in window),
+            inputs={name: self._type(name, value, name in known) for name, value in feeds.items()},
+            constants=constants,
+            outputs=(alias.get(name, name) for name in outputs),
+            opsets=network.opsets,
+            functions=network.model.functions,
+        )
+        for node in model.graph.node if alias else ():
+            node.output[:] = [alias.get(name, name) for name in node.output]
         results = run_session(self._session(model), feeds, network.has_loops)
         return dict(zip(outputs, results, strict=True))
+
+    def _run_stand_in(self, step: Step, known: Feeds) -> dict[str, Any]:
+        names = dict.fromkeys(filter(None, step.reads))
+        inputs = [known[name] if name in known else self._constant(name) for name in names]
+        values = stand_in(step, inputs, (self._source or self).network.declared)
+        if not shows_inputs(inputs, values):
+            self.opaque.append(step)
+        return values
+
+    def _type(self, name: str, value: Any, varies: bool) -> onnx.TypeProto:
+        declared = self.network.inputs.get(name)
+        return declared if declared and declared.WhichOneof("value") else type_of(value, not varies)
 
     def _session(self, model: onnx.ModelProto) -> InferenceSession:
         data = model.SerializeToString()
@@ -192,3 +205,19 @@ class Program:
             if not self.network.is_random and len(data) < 1 << 22:
                 self._sessions[data] = session
         return session
+
+
+def _is_fed(tensor: ir.TensorProtocol) -> bool:
+    """Whether a constant is fed like an input. Shape inference must see lists of integers."""
+    if tensor.dtype is ir.DataType.STRING or tensor.nbytes < LARGE_BYTES:
+        return False
+    is_list = tensor.dtype in _READ_BY_INFERENCE and len(tensor.shape) == 1
+    return not is_list or tensor.nbytes > 1 << 20
+
+
+def _small_weights(window: list[Step], constants: Mapping[str, Any]) -> list[str]:
+    """Those of `constants` that are float data, as opposed to scalars and other settings."""
+    settings = {n for step in window if step.operator in _SIZED_BY_FLOATS for n in step.reads}
+    dense = {n: t for n, t in constants.items() if not isinstance(t, onnx.SparseTensorProto)}
+    floats = (name for name, t in dense.items() if t.dtype.is_floating_point() and t.size > 1)
+    return [name for name in floats if name not in settings]

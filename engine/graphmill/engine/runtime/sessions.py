@@ -20,7 +20,12 @@ Mode = Literal["literal", "optimized", "serving", "stage"]
 
 
 def open_session(
-    model: Path | bytes, threads: int = 1, libraries: Sequence[str] = (), mode: Mode = "literal"
+    model: Path | bytes,
+    threads: int = 1,
+    libraries: Sequence[str] = (),
+    mode: Mode = "literal",
+    *,
+    repacks: bool = True,
 ) -> InferenceSession:
     """Open a silent CPU session. `libraries` are shared libraries of custom operators.
 
@@ -28,6 +33,8 @@ def open_session(
     rewrite it and repack its weights, as users' sessions do. A `serving` one also keeps its
     memory between runs, and is the one to time. All `stage` sessions of a process keep that memory
     in one arena, which suits many that run one after another.
+    memory between runs, and is the one to time. Without `repacks`, external weights stay mapped
+    from their file and take no memory of their own.
     """
     ort = import_runtime()
     options = ort.SessionOptions()
@@ -42,7 +49,7 @@ def open_session(
         _register_shared_arena()
         options.add_session_config_entry("session.use_env_allocators", "1")
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
-    if mode == "literal":  # some kernels compute otherwise on repacked weights
+    if mode == "literal" or not repacks:  # some kernels compute otherwise on repacked weights
         options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     for library in libraries:

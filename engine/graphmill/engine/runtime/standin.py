@@ -18,7 +18,7 @@ def stand_in(
 
     An output has the type that the source declares for it, and otherwise the first input's.
     """
-    rng = np.random.default_rng(zlib.crc32(repr(step.recipe()).encode()))
+    rng = np.random.default_rng(zlib.crc32(repr(step.recipe).encode()))
     arrays = [value for value in inputs if isinstance(value, np.ndarray)]
     model = arrays[0] if arrays else np.zeros(2, np.float32)
     level = sum(np.arcsinh(_projection(array, rng)) for array in arrays)
@@ -41,7 +41,7 @@ def stand_in(
 
 
 def shows_inputs(inputs: Sequence[Any], outputs: Mapping[str, Any]) -> bool:
-    """Only floats can carry the noise, and only tensors steer it."""
+    """Whether made-up outputs depend on the inputs, which needs tensors in and floats out."""
     return all(map(is_float, outputs.values())) and all(isinstance(x, np.ndarray) for x in inputs)
 
 

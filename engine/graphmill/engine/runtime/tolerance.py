@@ -13,7 +13,7 @@ TOLERANCE = {"float64": 1e-6, "float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2
 _BLOCK = 1 << 18
 _SAMPLE = 4096
 _MASK_SIZE = 1000
-_NOT_A_NUMBER = 1e30  # the error of a stray NaN: above any other, but below a wrong shape's
+_NOT_A_NUMBER = 2.0**100  # the error of a stray NaN: above any other, but below a wrong shape's
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,11 @@ def difference(want: Any, got: Any, tolerance: float | None = None) -> str | Non
     return Tolerance(tolerance).distance(want, got).text or None
 
 
+def loses_numbers(want: Any, got: Any) -> bool:
+    """Whether `got` has NaN or an infinity where `want` has a number."""
+    return Tolerance(assumes_finite=True).distance(want, got).error == _NOT_A_NUMBER
+
+
 @dataclass(frozen=True)
 class Tolerance:
     """The error that is allowed between two values."""
@@ -51,6 +56,8 @@ class Tolerance:
     """Replaces the tolerance of each float type where it is larger."""
     assumes_finite: bool = False
     """Whether anything may stand where the source has NaN or an infinity."""
+    ignores_empty: bool = False
+    """Whether two tensors without elements agree, whatever their shapes."""
 
     def allowed(self, array: Array) -> float:
         return max(TOLERANCE.get(dtype_name(array.dtype), 0), self.relative or 0)
@@ -67,6 +74,8 @@ class Tolerance:
     def _tensors(self, want: Array, got: Array) -> Distance:
         if want.dtype != got.dtype and not {want.dtype.kind, got.dtype.kind} <= set("OUS"):
             return incomparable(f"has type {got.dtype}, not {want.dtype}")
+        if self.ignores_empty and not want.size and not got.size:
+            return SAME
         if want.shape != got.shape:
             return incomparable(f"has shape {list(got.shape)}, not {list(want.shape)}")
         if is_float(want):

@@ -1,4 +1,4 @@
-"""Values on their way into and out of onnxruntime, and the place where they wait."""
+"""Passing values into and out of onnxruntime, and storing them between runs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import ctypes
 import mmap
 import tempfile
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -77,16 +77,18 @@ class Store(Mapping[str, Any]):
         return len(self._held) + len(self._spilled)
 
 
-class Subset(Mapping[str, Any]):
-    """Those of `names` that a store has now. None is read until it is asked for."""
+class View(Mapping[str, Any]):
+    """Stored values under other names. None is read until it is asked for.
 
-    def __init__(self, values: Feeds, names: Collection[str]) -> None:
-        self._values, self._names = values, dict.fromkeys(name for name in values if name in names)
+    `names` maps each new name to a stored one. Those that are not stored now are left out.
+    """
+
+    def __init__(self, values: Feeds, names: Mapping[str, str]) -> None:
+        self._values = values
+        self._names = {new: old for new, old in names.items() if old in values}
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._values[name]
+        return self._values[self._names[name]]
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -98,9 +100,14 @@ class Subset(Mapping[str, Any]):
         return len(self._names)
 
 
+def subset(values: Feeds, names: Iterable[str]) -> View:
+    """Those of `names` that are in `values` now."""
+    return View(values, {name: name for name in names})
+
+
 @contextmanager
 def runtime_errors() -> Iterator[None]:
-    """Turn onnxruntime's many exceptions into RunError. Lack of memory is nobody's verdict."""
+    """Turn onnxruntime's exceptions into RunError. Lack of memory stays a MemoryError."""
     try:
         yield
     except (MemoryError, OSError):
@@ -112,25 +119,28 @@ def runtime_errors() -> Iterator[None]:
 
 
 @contextmanager
-def _time_limit() -> Iterator[Any]:
+def _time_limit(limit_s: float) -> Iterator[Any]:
     options = import_runtime().RunOptions()
-    timer = threading.Timer(MAX_LOOP_S, setattr, (options, "terminate", True))
+    timer = threading.Timer(limit_s, setattr, (options, "terminate", True))
     timer.start()
     try:
         yield options
     except RunError:
         if options.terminate:
-            raise TimedOut(f"a loop did not end within {MAX_LOOP_S:g} s") from None
+            raise TimedOut(f"a loop did not end within {limit_s:g} s") from None
         raise
     finally:
         timer.cancel()
         timer.join()
 
 
-def run_session(session: InferenceSession, feeds: Feeds, has_loops: bool) -> list[Any]:
-    """All the session's outputs, with types that numpy lacks as ml_dtypes arrays."""
+def run_session(
+    session: InferenceSession, feeds: Feeds, has_loops: bool, limit_s: float | None = None
+) -> list[Any]:
+    """Run a session and return all its outputs. Types that numpy lacks are ml_dtypes arrays."""
+    time_limit = _time_limit(limit_s or MAX_LOOP_S) if has_loops else nullcontext()
     exotic = any(_is_exotic(output.type) for output in session.get_outputs())
-    with _time_limit() if has_loops else nullcontext() as options, runtime_errors():
+    with time_limit as options, runtime_errors():
         given = {name: _to_runtime(value, exotic) for name, value in feeds.items()}
         if not exotic:
             return list(session.run(None, given, options))
@@ -159,7 +169,7 @@ def is_float(value: Any) -> bool:
 
 @cache
 def dtype_name(dtype: np.dtype[Any]) -> str:
-    """numpy takes ten microseconds to say, which adds up over a small model."""
+    """The name of a dtype, cached because numpy takes ten microseconds to build it."""
     return dtype.name
 
 

@@ -1,12 +1,16 @@
 """Small models for verification's tests."""
 
+import copy
+
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import numpy_helper
 
 from graphmill.engine import Settings, Verification
 from graphmill.engine.gates.equivalence import verify_files
 from graphmill.engine.testing import parse_model
+from tests.engine.gates.equivalence.planting import rename_values
 
 
 def build(text, weights=(), opset=18):
@@ -18,11 +22,19 @@ def build(text, weights=(), opset=18):
     return model
 
 
-def compare(folder, source, result=None, dims=None, math="safe", **verify):
+def compare(folder, source, result=None, dims=None, math="safe", equal_dims=(), **verify):
     paths = [folder / "source.onnx", folder / "result.onnx"]
     for model, path in zip([source, result or source], paths, strict=True):
         onnx.save(build(model) if isinstance(model, str) else model, path)
-    return verify_files(*paths, Settings(dims=dims or {}, math=math, verify=Verification(**verify)))
+    settings = {"dims": dims or {}, "math": math, "equal_dims": equal_dims}
+    return verify_files(*paths, Settings(**settings, verify=Verification(**verify)))
+
+
+def renamed(proto):
+    """The same model with other names for all its inner values and weights."""
+    model = ir.from_proto(copy.deepcopy(proto))
+    rename_values(model)
+    return ir.to_proto(model)
 
 
 def encoder():

@@ -5,9 +5,8 @@ import random
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine import Context, Options, Registry, constant, hookimpl
+from graphmill.engine import Context, Options, Registry, constant, hookimpl, subgraphs
 
-KINDS = ("weight-row", "axis", "operands", "frozen-dim", "mask")
 ORDERED = {"Sub", "Div", "Pow", "MatMul", "Concat", "Where", "Less", "Greater", "LessOrEqual"}
 
 
@@ -18,6 +17,46 @@ class Plant(Options):
     """The sizes at which a dimension is frozen."""
     rows: tuple[int, ...] = ()
     """Rows of a table that real inputs look up. Most others would change no output."""
+    renames: bool = False
+    """Give every inner value and weight another name too."""
+
+
+def rename_values(model):
+    graphs, ends = [model.graph], {*model.graph.inputs, *model.graph.outputs}
+    for graph in graphs:
+        graphs += [inner for node in graph for inner in subgraphs(node)]
+    values = [
+        v for g in graphs for v in (*g.initializers.values(), *(v for n in g for v in n.outputs))
+    ]
+    for index, value in enumerate(reversed(values)):
+        if value.name and value not in ends:
+            value.name = f"renamed_{index}"
+    for node in (node for graph in graphs for node in graph):
+        node.name = None
+
+
+def insert_before(node, index, op_type, *constants, **attributes):
+    """Pass one input of `node` through a new node, whose other inputs are `constants`."""
+    operands = [node.inputs[index]]
+    for array in constants:
+        name = f"planted_{len(node.graph.initializers)}"
+        operands.append(ir.Value(name=name, const_value=ir.tensor(array)))
+        node.graph.register_initializer(operands[-1])
+    new = ir.node(op_type, operands, attributes)
+    new.outputs[0].name = f"planted_{len(node.graph.initializers)}_{op_type}"
+    node.graph.insert_before(node, new)
+    node.replace_input_with(index, new.outputs[0])
+
+
+def activations(ctx):
+    """Each node whose first input is a computed float tensor, with that input's type and shape."""
+    for node in ctx.model.graph:
+        value = node.inputs[0] if node.inputs else None
+        if value is None or constant(value) is not None or node.op_type in ("Shape", "Size"):
+            continue
+        dtype = ctx.shapes.dtype(value)
+        if dtype is not None and dtype.is_floating_point():
+            yield node, dtype.numpy(), ctx.shapes.shape(value)
 
 
 def set_constant(node, index, array, name):
@@ -113,7 +152,77 @@ def mask(ctx, options, rng):
         (data if kept else masks if masks.intersection(node.inputs) else set()).update(node.outputs)
 
 
-FAULTS = dict(zip(KINDS, [weight_row, axis, operands, frozen_dim, mask], strict=True))
+def scale(ctx, options, rng):
+    """An activation is off by 30%."""
+    for node, dtype, _ in activations(ctx):
+        yield node, lambda n=node, t=dtype: insert_before(n, 0, "Mul", np.array(1.3, t))
+
+
+def cap(ctx, options, rng):
+    """A dynamic axis is cut off at a size that ordinary samples stay below."""
+    for node, _, shape in activations(ctx):
+        for axis in (a for a, size in enumerate(shape or ()) if not isinstance(size, int)):
+            bounds = [np.array([n]) for n in (0, rng.choice([20, 24, 32]), axis)]
+            yield node, lambda n=node, b=bounds: insert_before(n, 0, "Slice", *b)
+
+
+def clamp(ctx, options, rng):
+    """An activation is clamped, as if Relu were Relu6."""
+    for node, dtype, _ in activations(ctx):
+        yield node, lambda n=node, t=dtype: insert_before(n, 0, "Min", np.array(6, t))
+
+
+def epsilon(ctx, options, rng):
+    for node in ctx.model.graph:
+        if "epsilon" in node.attributes:
+            new = ir.AttrFloat32("epsilon", max(node.attributes["epsilon"].value * 100, 1e-4))
+            yield node, lambda node=node, new=new: node.attributes.add(new)
+        elif node.op_type == "Add" and any(n.op_type == "Sqrt" for n in node.successors()):  # noqa: SIM102
+            if (tensor := constant(node.inputs[1])) is not None and tensor.size == 1:
+                array = np.asarray(np.maximum(tensor.numpy() * 100, 1e-4), tensor.dtype.numpy())
+                yield node, lambda n=node, a=array: set_constant(n, 1, a, "planted")
+
+
+def same_name(ctx, options, rng):
+    """A size is read from another input that only names its dimensions alike."""
+    inputs = list(ctx.model.graph.inputs)
+    for node in ctx.model.graph:
+        if node.op_type == "Shape" and (old := node.inputs[0]) in inputs:
+            for other in (v for v in inputs if v is not old and str(v.shape) == str(old.shape)):
+                yield node, lambda n=node, v=other: n.replace_input_with(0, v)
+
+
+def stale_shape(ctx, options, rng):
+    """An inner value whose shape is read declares the sizes of one sample."""
+    shapes = ctx.shapes_at(options.dims)
+    for node in (node for node in ctx.model.graph if node.op_type == "Shape"):
+        value, sizes = node.inputs[0], shapes.shape(node.inputs[0])
+        if value.producer() and sizes and all(isinstance(size, int) for size in sizes):
+
+            def edit(value=value, sizes=sizes):
+                value.shape, value.dtype = ir.Shape(sizes), shapes.dtype(value)
+                value.metadata_props["planted"] = "yes"  # so that saving keeps the declaration
+
+            yield node, edit
+
+
+FAULTS = {
+    fault.__name__.replace("_", "-"): fault
+    for fault in (
+        weight_row,
+        axis,
+        operands,
+        frozen_dim,
+        mask,
+        scale,
+        cap,
+        clamp,
+        epsilon,
+        same_name,
+        stale_shape,
+    )
+}
+KINDS = tuple(FAULTS)
 
 
 def plant(ctx: Context, options: Plant) -> None:
@@ -122,6 +231,8 @@ def plant(ctx: Context, options: Plant) -> None:
     if places := list(FAULTS[options.kind](ctx, options, rng)):
         node, edit = rng.choice(places)
         edit()
+        if options.renames:
+            rename_values(ctx.model)
         ctx.count(options.kind)
         ctx.detail(node=f"{node.op_type} {node.name}")
 

@@ -8,6 +8,7 @@ from graphmill.engine.runtime import program, values
 from tests.engine.gates.equivalence.models import build, compare, encoder
 
 HEAD = "g (float[N, 8] x) => (float[N, 8] y)"
+BIAS = ", float[8] b = {0.1, 0.1, 0.1, 0.1001, 0.1, 0.1, 0.1, 0.1}"
 CUSTOM = '<ir_version: 10, opset_import: ["" : 18, "own" : 1]>'
 
 
@@ -63,9 +64,8 @@ def test_a_sensitive_model_is_verified_by_segments(tmp_path):
 
 def test_a_segment_too_sensitive_to_compare_is_unverified(tmp_path):
     source = plain(f"t = Mul(x, c)  a = Mul(t, k)  {CHAOS[0]}", CHAOS[1])
-    report = compare(
-        tmp_path, source, plain("b = Mul(x, ck)  d = Mul(b, huge)  y = Sin(d)", CHAOS[1])
-    )
+    merged = plain("d = Mul(x, all)  e = Neg(d)  f = Sin(e)  y = Neg(f)", ", float all = {3e7}")
+    report = compare(tmp_path, source, merged)
     assert report.verdict == "unverified" and "too sensitive" in report.reason
 
 
@@ -77,7 +77,9 @@ def test_a_difference_within_tolerance_that_matters_later_fails(tmp_path):
 def test_a_label_that_agrees_by_chance_does_not_excuse_a_wrong_value(tmp_path):
     head = "g (float[N, 8] x) => (int64[N, 1] y)"
     source = plain("a = Add(x, c)  y = ArgMax <axis = 1> (a)", head=head)
-    assert compare(tmp_path, source, source.replace("(x, c)", "(x, k)")).verdict == "failed"
+    biased = plain("a = Add(x, b)  y = ArgMax <axis = 1> (a)", BIAS, head)
+    assert compare(tmp_path, source, biased).verdict == "failed"
+    assert compare(tmp_path, source, source.replace("(x, c)", "(x, k)")).verdict == "verified"
 
 
 def test_a_name_given_to_another_value_is_no_fault(tmp_path):
@@ -152,7 +154,7 @@ def test_an_unknown_operator_that_gives_integers_shows_no_fault_in_its_inputs(tm
     source = CUSTOM + plain("y = Neg(x)  a = Sin(x)  n = own.Count(a)", head=head)
     assert compare(tmp_path, source).verdict == "verified"
     changed = source.replace("a = Sin", "b = Cos").replace("(a)", "(b)")
-    assert "whose inputs were changed" in compare(tmp_path, source, changed).reason
+    assert "whose inputs changed" in compare(tmp_path, source, changed).reason
 
 
 def test_a_list_of_sizes_keeps_its_length_between_segments(tmp_path):

@@ -28,14 +28,13 @@ def sample_inputs(
 ) -> dict[str, Any] | None:
     """Inputs on which `model` runs with `dims` at these sizes: the user's, or else generated."""
     from graphmill.engine.gates.equivalence.reference import Reference
+    from graphmill.engine.gates.equivalence.search import SampleSearch
     from graphmill.engine.model.save import outline_model
-    from graphmill.engine.runtime.faults import Unverifiable
     from graphmill.engine.runtime.network import Network
+    from graphmill.engine.runtime.program import Program
 
     settings = settings.model_copy(update={"dims": {**settings.dims, **(dims or {})}})
+    program = Program(Network(outline_model(model)), settings.threads, settings.verify.libraries)
     with ExitStack() as cleanup:
-        try:
-            reference = Reference(Network(outline_model(model)), settings, (), cleanup, limit=1)
-        except Unverifiable:
-            return None
-        return dict(reference.samples[0].feeds)
+        sample = SampleSearch(Reference(program, cleanup), settings).find_one()
+        return dict(sample.feeds) if sample else None

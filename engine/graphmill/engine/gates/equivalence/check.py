@@ -1,166 +1,145 @@
 """Deciding whether a result gives its source's answers.
 
-Each changed segment is fed the source's own values and compared, which a sensitive model cannot
-disturb. Then the saved file is run from end to end, which no segment can vouch for.
+The checks go from the cheapest to the broadest: the interface, the changed segments and weights,
+the subgraphs, the saved file, and any other files that a pass has emitted.
 """
 
-import inspect
-import tempfile
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-import onnx
-
-from graphmill.engine.gates.equivalence.comparison import Comparison, Run, differences
-from graphmill.engine.gates.equivalence.interface import check_declared, check_interface
+from graphmill.engine.gates.equivalence.comparison import Comparison
+from graphmill.engine.gates.equivalence.edges import EdgeCases
+from graphmill.engine.gates.equivalence.emitted import Runner, check_emitted
+from graphmill.engine.gates.equivalence.files import FileComparison, SavedModels, check_loads
+from graphmill.engine.gates.equivalence.interface import check_interface
+from graphmill.engine.gates.equivalence.limits import limited_values
 from graphmill.engine.gates.equivalence.reference import Reference, Sample
-from graphmill.engine.gates.equivalence.segments import find_segments
+from graphmill.engine.gates.equivalence.search import SampleSearch
+from graphmill.engine.gates.equivalence.subgraphs import check_subgraphs
 from graphmill.engine.model.load import read_outline
 from graphmill.engine.model.protos import Outline
 from graphmill.engine.result import Verdict
 from graphmill.engine.runtime.faults import Mismatch, RunError, Unverifiable
-from graphmill.engine.runtime.network import Network, seed_random
+from graphmill.engine.runtime.network import Network
 from graphmill.engine.runtime.program import Program
-from graphmill.engine.runtime.sessions import check_library, open_session
+from graphmill.engine.runtime.sessions import check_library
 from graphmill.engine.runtime.tolerance import Tolerance
-from graphmill.engine.runtime.values import run_session, runtime_errors
 from graphmill.engine.settings import Settings
-
-if TYPE_CHECKING:
-    from onnxruntime import InferenceSession
-
-Runners = Mapping[str, Callable[..., Mapping[str, Any]]]
-"""By label. Each takes feeds, and may take a function that opens files with our seeds."""
 
 
 @dataclass(frozen=True)
 class Report:
+    """The outcome of verifying one result."""
+
     verdict: Verdict
     reason: str | None = None
     coverage: float | None = None
     """The share of the source's nodes that were run."""
     value: str | None = None
     """For a failure, the first value that differs."""
+    is_local: bool = False
+    """For `unverified`, whether only some change is in doubt, and not the whole comparison."""
 
 
 class Verifier:
-    """Checks any number of results against one source, which it runs only once."""
+    """Checks any number of results against one source, whose samples it finds only once."""
 
     def __init__(self, source: Path, settings: Settings, cleanup: ExitStack) -> None:
         for library in settings.verify.libraries:
             check_library(library)
         self.source = Network(read_outline(source))
-        self.reference: Reference | None = None
-        self.witness: Sample | None = None
-        """The sample that was compared last: after a failure, the one that shows it."""
-        self._path, self._settings, self._cleanup = source, settings, cleanup
+        program = Program(self.source, settings.threads, settings.verify.libraries)
+        self.reference = Reference(program, cleanup)
+        self._path, self._settings = source, settings
         self._tolerance = Tolerance(settings.verify.tolerance, settings.math != "safe")
+        self._search: SampleSearch | None = None
+        self._coverage: float | None = None
 
-    def check_file(self, path: Path, runners: Runners | None = None) -> Report:
-        """Check a saved result, and whatever else `runners` can run."""
-        return self._report(read_outline(path), path, runners or {})
+    def check_file(self, path: Path, runners: Mapping[str, Runner] | None = None) -> Report:
+        """Check a saved result, and the emitted files that `runners` run, by their labels."""
+        return self._report(partial(self._check_file, path, runners or {}))
 
-    def recheck(self, outline: Outline) -> Report:
-        """Quickly check a model in memory, by segments, on the sample that failed last."""
-        return self._report(outline, None, {})
+    def check_graph(self, outline: Outline) -> Report:
+        """Check a model in memory, which is quicker, but misses what only the file would show."""
+        return self._report(lambda: self._conclude(self._compare_graphs(outline), []))
 
-    def _report(self, outline: Outline, path: Path | None, runners: Runners) -> Report:
+    def _report(self, check: Callable[[], Report]) -> Report:
         try:
-            return self._check(Network(outline, like=self.source), path, runners)
+            return check()
         except Mismatch as mismatch:
-            return Report("failed", mismatch.reason, self._coverage(), mismatch.value)
+            return Report("failed", mismatch.reason, self._coverage, mismatch.value)
         except Unverifiable as error:
-            return Report("unverified", str(error), self._coverage() or 0.0)
+            is_local = bool(self.reference.samples)
+            return Report("unverified", str(error), self._coverage or 0.0, is_local=is_local)
 
-    def _check(self, result: Network, path: Path | None, runners: Runners) -> Report:
-        settings = self._settings
-        check_interface(self.source, result, settings.dims)
-        segments = find_segments(self.source, result, self._tolerance)
-        taps = [*segments.feeds, *segments.changed]
-        try:
-            self.reference = self.reference or Reference(self.source, settings, taps, self._cleanup)
-        except Unverifiable:
-            if path:
-                self._open(path)  # with no inputs, at least the file must load as the source does
-            raise
-        reference = self.reference
-        program = Program(result, settings.threads, settings.verify.libraries, reference.program)
-        comparison = Comparison(reference, program, segments, self._tolerance)
-        samples = sorted(reference.samples, key=lambda sample: sample is not self.witness)
-        samples = samples if path else samples[:1]
-        for self.witness in samples:
-            reference.fill(self.witness, taps)
-            comparison.segments(self.witness)
-            if comparison.renamed:
-                comparison.outputs(self.witness, None)
-        if segments.edited_weight and not comparison.renamed:
-            raise segments.edited_weight
-        if path is None:
-            return Report("unverified", "only segments were compared")
-        saved = self._open(path)
-        for self.witness in samples:
+    def _check_file(self, path: Path, runners: Mapping[str, Runner]) -> Report:
+        with SavedModels(self.source, self._settings) as models:
             try:
-                comparison.outputs(self.witness, saved)
-            except Mismatch:
-                if saved is None or self._file_is_faithful(self.witness):
-                    raise
-                comparison.outputs(self.witness, None)
-            check_declared(self.source, result, self.witness.values)
-        for label, run in runners.items():
-            can_seed = len(inspect.signature(run).parameters) > 1
-            if reference.program.stood_in or (result.is_random and not can_seed):
-                comparison.doubts.append(f"{label} has random or unknown operators")
-            else:
-                opener = [partial(self._open_seeded, result)] * can_seed
-                comparison.emitted(label, lambda feeds: run(feeds, *opener), samples)  # noqa: B023
-        doubts = [*filter(None, [reference.doubt()]), *comparison.doubts]
-        notes = [*reference.notes, *comparison.notes]
-        if stood_in := sorted({step.operator for step in reference.program.stood_in}):
-            missing = f"onnxruntime cannot run {', '.join(stood_in)}"
-            (notes if self._coverage() else doubts).append(missing)
-        reason = "; ".join(dict.fromkeys([*doubts[:1], *notes])) or None
-        return Report("unverified" if doubts else "verified", reason, self._coverage())
+                comparison = self._compare_graphs(read_outline(path))
+            except Unverifiable:
+                check_loads(self._path, path, models)
+                raise
+            files = FileComparison(self._path, path, comparison, self._edges(comparison), models)
+            files.check()
+        report = self._conclude(comparison, files.notes)
+        for label, runner in runners.items():
+            if (
+                doubts := check_emitted(label, runner, comparison)
+            ) and report.verdict == "verified":
+                report = Report("unverified", doubts[0], report.coverage)
+        return report
 
-    def _coverage(self) -> float | None:
-        if self.reference is None:
-            return None
-        return 1 - len(self.reference.program.stood_in) / max(len(self.source.steps), 1)
+    def _compare_graphs(self, outline: Outline) -> Comparison:
+        result = Network(outline, like=self.source)
+        check_interface(self.source, result, self._settings.dims)
+        ends = {name: name for name in (*result.inputs, *result.outputs)}
+        comparison = Comparison(self.reference, result, ends, self._tolerance)
+        if not self.reference.samples:
+            self._find_samples(comparison)
+        comparison.check(self.reference.samples, partial(self._edge_samples, comparison))
+        coverage = check_subgraphs(self.reference, comparison)
+        self._coverage = coverage.ran / coverage.total if coverage.total else 1.0
+        comparison.unchecked += coverage.unchecked
+        return comparison
 
-    def _open(self, path: Path) -> Run | None:
-        """The saved file as onnxruntime itself reads it, unless it refuses the source too."""
-        try:
-            return self._session(path)
-        except RunError as error:
-            try:
-                self._session(self._path)
-            except RunError:
-                return None
-            raise Mismatch(path.name, f"onnxruntime does not load the result: {error}") from None
+    def _find_samples(self, comparison: Comparison) -> None:
+        """Run the source, keeping on the way all that this comparison will ask for."""
+        kept = set(comparison.segments.kept.values())
+        changed = [step for step in self.source.steps if step not in kept]
+        operands = [name for step in self.source.steps if step.bodies for name in step.reads]
+        taps = [*comparison.taps, *limited_values(self.source, changed), *operands]
+        self.reference.taps = [name for name in taps if name in self.source.maker]
+        self._search = SampleSearch(self.reference, self._settings)
+        self._search.find_all()
+        # Outputs behind a threshold stay constant until the inputs come near the graph's constants.
+        for sample in self._edge_samples(comparison) if self.reference.why_uninformative() else ():
+            self.reference.samples.append(sample)
+            if not self.reference.why_uninformative():
+                break
+            self.reference.samples.pop()
 
-    def _file_is_faithful(self, sample: Sample) -> bool:
-        """Whether the source's file gives what its windows gave. Stale shapes can break it."""
-        try:
-            got = self._session(self._path)(sample.feeds)
-        except RunError:
-            return False
-        return self.source.is_random or not differences(self._tolerance, sample, got)
+    def _edges(self, comparison: Comparison) -> EdgeCases:
+        assert self._search
+        return EdgeCases(self._search, comparison, self._settings)
 
-    def _open_seeded(self, like: Network, path: Path) -> "InferenceSession":
-        """A session for an emitted file, whose random operators draw as those of `like` do."""
-        options = self._settings.threads, self._settings.verify.libraries
-        model = onnx.load(path, load_external_data=False) if like.is_random else None
-        if model is None or not seed_random(model, like.seeds):
-            return open_session(path, *options)
-        with tempfile.NamedTemporaryFile(dir=path.parent) as file:  # beside its external data
-            Path(file.name).write_bytes(model.SerializeToString())
-            return open_session(Path(file.name), *options)
+    def _edge_samples(self, comparison: Comparison) -> Iterator[Sample]:
+        for edge in self._edges(comparison).values():
+            with suppress(RunError):
+                yield self.reference.run(edge.make(), edge=edge.label)
 
-    def _session(self, path: Path) -> Run:
-        with runtime_errors():
-            session = open_session(path, self._settings.threads, self._settings.verify.libraries)
-        names, loops = [output.name for output in session.get_outputs()], self.source.has_loops
-        return lambda feeds: dict(zip(names, run_session(session, feeds, loops), strict=True))
+    def _conclude(self, comparison: Comparison, notes: list[str]) -> Report:
+        """The verdict on a comparison that found no difference."""
+        assert self._search
+        notes, useless = [*self._search.notes, *notes], self.reference.why_uninformative()
+        if useless and comparison.is_informative():
+            notes, useless = [*notes, f"compared by segments: {useless}"], None
+        if missing := sorted({step.operator for step in self.reference.program.stood_in}):
+            text = f"onnxruntime cannot run {', '.join(missing)}"
+            notes, useless = ([*notes, text], useless) if self._coverage else (notes, text)
+        doubt = useless or next(iter(comparison.unchecked), None)
+        reason = "; ".join(dict.fromkeys(filter(None, [doubt, *notes]))) or None
+        verdict: Verdict = "unverified" if doubt else "verified"
+        return Report(verdict, reason, self._coverage, is_local=bool(doubt and not useless))

@@ -1,139 +1,248 @@
-"""One result against the reference, and telling a fault from the source's own sensitivity."""
+"""Comparing a result's values with the source's, one changed segment at a time.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
+Each segment is fed the source's own values, so a sensitive layer further on can neither hide a
+fault nor fake one. A paired value that differs may be a fault, or may only have been paired
+wrongly. The result then keeps its own value there, and the comparison moves on to the next cuts.
+The difference is harmless only if those agree, and would not have agreed with a wrong value.
+"""
+
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from graphmill.engine.errors import ConfigError
-from graphmill.engine.gates.equivalence.noise import perturb
+from graphmill.engine.gates.equivalence.noise import Finding, classify
+from graphmill.engine.gates.equivalence.pairing import Pairs, pair_values
 from graphmill.engine.gates.equivalence.reference import Reference, Sample
-from graphmill.engine.gates.equivalence.segments import Segments
+from graphmill.engine.gates.equivalence.segments import Segmenter
 from graphmill.engine.runtime.faults import Mismatch, RunError
+from graphmill.engine.runtime.network import SHAPE_READERS, Network
 from graphmill.engine.runtime.program import Program
-from graphmill.engine.runtime.tolerance import Distance, Tolerance, incomparable, leaves
-from graphmill.engine.runtime.values import Feeds, Subset, is_float
+from graphmill.engine.runtime.tolerance import Distance, Tolerance, incomparable
+from graphmill.engine.runtime.values import Feeds, View, is_float, subset
 
-BLUR_TRIALS = 3
-MARGIN = 4
-"""A difference is the source's own if blurring moves the source a quarter as far."""
-MAX_SENSITIVITY = 0.5
-"""Where blurring alone allows a larger error, a comparison says nothing."""
-
-Run = Callable[[Feeds], Mapping[str, Any]]
+MAX_ROUNDS = 6
+"""How often the comparison moves on by one cut, before it goes straight to the outputs."""
+_MANY_DIFFERENCES = 8
+_EXPOSURE_TRIALS = 2
 
 
-def differences(tolerance: Tolerance, sample: Sample, got: Feeds) -> dict[str, Distance]:
-    """Those of `got` that are not the source's values, within the tolerance."""
-    distances = {name: tolerance.distance(sample.values[name], got[name]) for name in got}
-    return {name: distance for name, distance in distances.items() if distance.text}
+def tolerance_for(sample: Sample | None, tolerance: Tolerance) -> Tolerance:
+    """An edge case, or None for one, counts only where the source gives finite numbers."""
+    if sample and not sample.edge:
+        return tolerance
+    return replace(tolerance, assumes_finite=True, ignores_empty=True)
 
 
-@dataclass
 class Comparison:
-    """Its methods raise Mismatch, and leave doubts and notes for the report."""
+    """One result against one source, whose inputs and outputs are paired in `ends`.
 
-    reference: Reference
-    program: Program
-    cut: Segments
-    tolerance: Tolerance
-    doubts: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    renamed: Mismatch | None = None
-    """A value that differs throughout: its name may have been given to something else."""
+    Its checks raise Mismatch. Changes that they cannot judge are listed in `unchecked`.
+    """
 
-    def segments(self, sample: Sample) -> None:
-        given = Subset(sample.values, self.cut.cuts)
-        self.program.blind.clear()
-        found = dict(self._wrong_segments(given, self.cut.changed, sample))
-        for step in self.program.blind:
-            self.doubts.append(f"onnxruntime cannot run {step.operator}, whose inputs were changed")
-        suspects = {name: found[name] for name in self.cut.changed if name in found}
-        for name, is_wrong in self._unexplained(suspects, given, sample):
-            mismatch = Mismatch(name, f"value {name!r} {suspects[name].text}")
-            if not is_wrong:
-                self.doubts.append(f"the source's own {name!r} is too sensitive to compare")
-            elif suspects[name].share > 0.5 and self._reaches_floats(name, sample):
-                self.renamed = self.renamed or mismatch
-            else:
-                raise self.renamed or mismatch
+    def __init__(
+        self, reference: Reference, result: Network, ends: Pairs, tolerance: Tolerance
+    ) -> None:
+        source = reference.program
+        self.reference, self.tolerance = reference, tolerance
+        self.program = Program(result, source.threads, source.libraries, source)
+        self.unchecked: list[str] = []
+        self._ends, self._segmenter = ends, Segmenter(source.network, result)
+        self._by_name = True
+        self._differing: dict[str, Mismatch] = {}  # the paired values that proved to be others
+        self.pairs = pair_values(source.network, result, ends)
+        self.segments = self._segmenter.find(self.pairs)
 
-    def outputs(self, sample: Sample, saved: Run | None) -> None:
-        network = self.program.network
-        try:
-            got = saved(sample.feeds) if saved else None
-            if got is None or network.is_random:  # the saved file has no seeds
-                got = dict(self.program.run(sample.feeds, network.outputs))
-        except RunError as error:
-            first = next(iter(network.outputs))
-            raise self.renamed or Mismatch(first, f"the result does not run: {error}") from None
-        distances = differences(self.tolerance, sample, got)
-        if distances and self.renamed:
-            raise self.renamed
-        for name, is_wrong in self._unexplained(distances, sample.feeds, sample):
-            if is_wrong:
-                raise Mismatch(name, f"output {name!r} {distances[name].text}")
-            self.notes.append(f"compared by segments: the source's own {name!r} is too sensitive")
+    @property
+    def taps(self) -> list[str]:
+        """The source's values that the comparison will ask for."""
+        return self._segmenter.taps(self.segments.cuts, self.segments.changed)
 
-    def emitted(self, label: str, run: Run, samples: Sequence[Sample]) -> None:
-        source = self.reference.program
-        for sample in (s for s in samples if source.network.defaults.isdisjoint(s.feeds)):
-            try:
-                got = run(sample.feeds)
-                got = {name: got[name] for name in source.network.outputs}
-            except (ConfigError, MemoryError, OSError):
-                raise
-            except Exception as error:
-                raise Mismatch(label, f"{label} does not run: {error!r:.300}") from None
-            distances = differences(self.tolerance, sample, got)
-            for name, is_wrong in self._unexplained(distances, sample.feeds, sample):
-                if is_wrong:
-                    raise Mismatch(label, f"{label}: output {name!r} {distances[name].text}")
-                self.doubts.append(
-                    f"{label}: the source's own {name!r} is too sensitive to compare"
+    def check(self, samples: Sequence[Sample], more: Callable[[], Iterable[Sample]] = list) -> None:
+        """Compare the changed values and weights. `more` samples are tried in case of doubt."""
+        for sample in samples:
+            self.check_sample(sample)
+        self._check_exposure(samples, more)
+        if edited := self._segmenter.edited_weight(self.pairs, self.segments, self.tolerance):
+            raise edited
+
+    def check_sample(self, sample: Sample) -> None:
+        """Compare the changed values on one sample."""
+        outputs, self.reference.latest = self.program.network.outputs, sample
+        earlier, wrong = dict(self._differing), self._find_wrong(sample, self.segments.changed)
+        if self._names_mislead(wrong):
+            self._by_name, self._differing = False, {}
+            self.pairs = pair_values(self._source, self.program.network, self._ends, by_name=False)
+            self._uncut({})
+            self.check_sample(sample)
+            return
+        for _ in range(MAX_ROUNDS):
+            inner = earlier | {name: wrong[name] for name in wrong if name not in outputs}
+            if inner.keys() == self._differing.keys():
+                break
+            affected = self._uncut(inner)
+            wrong = {name: wrong[name] for name in wrong if name not in affected}
+            wrong |= self._find_wrong(sample, affected)
+        else:
+            wrong = self._compare_to_the_end(sample, wrong)
+            self._uncut(earlier | {name: wrong[name] for name in wrong if name not in outputs})
+        if failed := [name for name in wrong if name in outputs]:
+            behind = self.program.network.needed(failed[:1], self.segments.cuts)
+            made = [name for step in behind for name in step.makes]
+            raise next(wrong[name] for name in (*made, *failed) if name in wrong)
+
+    def is_informative(self) -> bool:
+        """Whether something was changed, and the samples vary every changed value."""
+        changed = self.segments.changed.values()
+        for sample in self.reference.samples:
+            self.reference.fill(sample, changed)
+        return bool(changed) and all(map(self.reference.varies, changed))
+
+    def result_values(self, sample: Sample, names: Collection[str]) -> dict[str, Any]:
+        """The result's values of `names`, computed from the source's values at the cuts."""
+        cuts, network = self.segments.cuts, self.program.network
+        own = [name for name in names if name not in cuts]
+        reads = [name for step in network.needed(own, cuts) for name in step.reads]
+        self.reference.fill(sample, (cuts[name] for name in (*names, *reads) if name in cuts))
+        given = View(sample.values, cuts)
+        return {name: given[name] for name in names if name in cuts} | dict(
+            self.program.run(given, own)
+        )
+
+    @property
+    def _source(self) -> Network:
+        return self.reference.program.network
+
+    def _names_mislead(self, wrong: Collection[str]) -> bool:
+        """Whether so many values differ that the two graphs' names must be unrelated."""
+        many = max(_MANY_DIFFERENCES, len(self.segments.changed) // 2)
+        return self._by_name and len(wrong) > many
+
+    def _uncut(self, differing: dict[str, Mismatch]) -> Pairs:
+        """Stop cutting at `differing`, and return the values whose segments that changes."""
+        moved = differing.keys() ^ self._differing.keys()
+        self._differing = differing
+        self.segments = self._segmenter.find(self.pairs, differing)
+        reached = self._downstream(moved, self.segments.cuts)
+        return {new: old for new, old in self.segments.changed.items() if new in reached}
+
+    def _downstream(
+        self, names: Collection[str], stops: Collection[str] = (), through_shapes: bool = True
+    ) -> set[str]:
+        """The result's values that depend on `names`, up to and including `stops`."""
+        passing, reached = set(names), set[str]()
+        for step in self.program.network.steps:
+            is_read = through_shapes or step.operator not in SHAPE_READERS
+            if is_read and not passing.isdisjoint(step.reads):
+                reached.update(made := list(filter(None, step.makes)))
+                passing.update(name for name in made if name not in stops)
+        return reached
+
+    def _compare_to_the_end(
+        self, sample: Sample, wrong: dict[str, Mismatch]
+    ) -> dict[str, Mismatch]:
+        """Let the result run on by itself from the wrong values to its outputs."""
+        after = self._downstream(wrong)
+        inner = [n for n in self.segments.cuts if n in after or n in wrong]
+        outputs, first = self.program.network.outputs, next(iter(wrong.values()), None)
+        if first is None:
+            return wrong
+        self._uncut(self._differing | {name: first for name in inner if name not in outputs})
+        names = {new: old for new, old in self.segments.changed.items() if new in after}
+        ends = {new: old for new, old in names.items() if new in outputs}
+        wrong = {name: wrong[name] for name in wrong if name not in names or name not in outputs}
+        return wrong | (self._find_wrong(sample, ends) or self._find_wrong(sample, names))
+
+    def _find_wrong(self, sample: Sample, names: Pairs) -> dict[str, Mismatch]:
+        """Those of the result's values that differ from the source's by more than its noise."""
+        self.reference.fill(sample, self._segmenter.taps(self.segments.cuts, names))
+        tolerance = tolerance_for(sample, self.tolerance)
+        self.program.opaque.clear()
+        distances = dict(self._distances(View(sample.values, self.segments.cuts), names, sample))
+        for step in self.program.opaque:
+            self.unchecked.append(f"onnxruntime cannot run {step.operator}, whose inputs changed")
+        # Noise is no excuse after a value that differs: a fault would fade into it further on.
+        strict = self._downstream(self._differing, self.segments.cuts)
+        noisy = {names[name]: distances[name] for name in distances if name not in strict}
+        given = subset(sample.values, self.segments.cuts.values())
+        findings = classify(self.reference.program, sample, given, noisy, tolerance)
+        wrong = {}
+        for name in (name for name in names if name in distances):
+            finding = Finding.FAULT if name in strict else findings[names[name]]
+            if finding is Finding.FAULT:
+                wrong[name] = mismatch(f"value {name!r}", name, distances[name].text, sample.edge)
+            elif finding is Finding.TOO_SENSITIVE and not sample.edge:
+                self.unchecked.append(
+                    f"the source's own {names[name]!r} is too sensitive to compare"
                 )
+        return wrong
 
-    def _wrong_segments(
-        self, given: Feeds, names: Sequence[str], sample: Sample
+    def _distances(
+        self, given: Feeds, names: Mapping[str, str], sample: Sample
     ) -> Iterator[tuple[str, Distance]]:
-        """The result's values that are not the source's. Halving finds the first that fails."""
-        pending = dict.fromkeys(names)
+        """The values that are beyond the tolerance. Halving finds those that fail to run."""
+        pending, tolerance = dict(names), tolerance_for(sample, self.tolerance)
         try:
             for name, value in self.program.run(given, names):
-                del pending[name]
-                if (distance := self.tolerance.distance(sample.values[name], value)).text:
+                if (distance := tolerance.distance(sample.values[pending.pop(name)], value)).text:
                     yield name, distance
         except RunError as error:
-            if len(left := list(pending)) == 1:
-                yield left[0], incomparable(f"cannot be computed: {error}")
+            if len(left := list(pending.items())) == 1:
+                yield left[0][0], incomparable(f"cannot be computed: {error}")
                 return
-            yield from self._wrong_segments(given, left[: len(left) // 2], sample)
-            yield from self._wrong_segments(given, left[len(left) // 2 :], sample)
+            yield from self._distances(given, dict(left[: len(left) // 2]), sample)
+            yield from self._distances(given, dict(left[len(left) // 2 :]), sample)
 
-    def _unexplained(
-        self, distances: Mapping[str, Distance], given: Feeds, sample: Sample
-    ) -> Iterator[tuple[str, bool]]:
-        """With True, each value that differs by more than the source does when it is blurred.
+    def _check_exposure(
+        self, samples: Sequence[Sample], more: Callable[[], Iterable[Sample]]
+    ) -> None:
+        """Raise for a differing value that the samples hide, as a threshold or a Where can."""
+        hidden = [(name, trial) for name in self._differing for trial in range(_EXPOSURE_TRIALS)]
+        if not hidden:
+            return
+        for index, sample in enumerate(chain(samples, more())):
+            if index >= len(samples):
+                self.check_sample(sample)
+            if not (hidden := [each for each in hidden if not self._shows(sample, index, *each)]):
+                return
+        first = self._differing[hidden[0][0]]
+        raise Mismatch(first.value, f"{first.reason}, and no sample shows that this is harmless")
 
-        With False, each that does not, but is so far off that its agreeing means nothing.
-        """
-        allowed = dict.fromkeys(distances, 0.0)
-        for trial in range(BLUR_TRIALS):
-            blur = partial(perturb, rng=np.random.default_rng(trial))
-            left = [name for name in distances if distances[name].error > allowed[name]]
-            with suppress(RunError):
-                for name, value in self.reference.program.run(given, left, blur):
-                    moved = self.tolerance.distance(sample.values[name], value).error
-                    allowed[name] = max(allowed[name], MARGIN * moved)
-        for name, distance in distances.items():
-            if distance.error > min(allowed[name], MAX_SENSITIVITY):
-                yield name, distance.error > allowed[name]
+    def _shows(self, sample: Sample, index: int, name: str, trial: int) -> bool:
+        """Whether an error in `name`, as large as its difference, would reach the next cuts."""
+        if name not in self._differing:
+            return True
+        cuts, changed = self.segments.cuts, self.segments.changed
+        reached = self._downstream([name], cuts, through_shapes=False)
+        outputs = self.program.network.outputs
+        after = {n: o for n, o in changed.items() if n in reached and (n in cuts or n in outputs)}
+        self.reference.fill(sample, [self.pairs[name], *self._segmenter.taps(cuts, after)])
+        got = self.result_values(sample, [name])[name]
+        is_numeric = isinstance(got, np.ndarray) and (is_float(got) or got.dtype.kind in "iub")
+        if not after or not is_numeric:
+            return True
+        rng = np.random.default_rng([trial, index])
+        spoilt = {name: _spoil(got, sample.values[self.pairs[name]], rng)}
+        given = ChainMap(spoilt, View(sample.values, cuts))  # type: ignore[arg-type]
+        self.program.opaque.clear()
+        # An operator that cannot run hides the value too, and is already reported as unchecked.
+        return any(self._distances(given, after, sample)) or bool(self.program.opaque)
 
-    def _reaches_floats(self, name: str, sample: Sample) -> bool:
-        """Whether the outputs would show a fault in `name`. A label can agree by chance."""
-        network = self.program.network
-        floats = [out for out in network.outputs if any(map(is_float, leaves(sample.values[out])))]
-        return any(name in step.makes for step in network.needed(floats))
+
+def mismatch(subject: str, name: str, text: str, edge: str | None) -> Mismatch:
+    """Word a difference, with the edge case on which it was seen."""
+    return Mismatch(name, f"{subject} {text}" + (f" (with {edge})" if edge else ""))
+
+
+def _spoil(got: Any, want: Any, rng: np.random.Generator) -> Any:
+    """Add to `got` its own differences from `want`, in random places and directions."""
+    is_alike = isinstance(want, np.ndarray) and (want.shape, want.dtype) == (got.shape, got.dtype)
+    with np.errstate(all="ignore"):
+        wide = got.astype(np.float64)
+        errors = np.nan_to_num(wide - want.astype(np.float64) if is_alike else np.abs(wide) + 1)
+        errors = rng.permutation(errors.reshape(-1)) * rng.choice([-1, 1], errors.size)
+        errors = errors.reshape(got.shape)
+        return np.asarray(got ^ (errors != 0) if got.dtype == bool else wide + errors, got.dtype)

@@ -1,6 +1,6 @@
 """What callers see of a model: the names, order, types and shapes of its inputs and outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,22 @@ def check_interface(source: Network, result: Network, dims: Mapping[str, int]) -
             defaults[0] is not None and defaults[1] is not None and not same_tensor(*defaults)  # type: ignore[arg-type]
         ):
             raise Mismatch(name, f"input {name!r} does not have the same default")
+    _check_subgraph_names(source, result)
+
+
+def _check_subgraph_names(source: Network, result: Network) -> None:
+    """An operator such as BeamSearch finds the inputs and outputs of its subgraphs by name."""
+
+    def signatures(network: Network) -> Iterator[tuple[str, str, tuple[str, ...]]]:
+        for step in (step for step in network.steps if step.node.domain):
+            for body in step.bodies:
+                names = tuple(value.name for value in (*body.input, *body.output))
+                yield step.operator, step.makes[0], names
+
+    known = {(operator, names) for operator, _, names in signatures(source)}
+    for operator, value, names in signatures(result):
+        if (operator, names) not in known and any(operator == other for other, _ in known):
+            raise Mismatch(value, f"a subgraph of {operator} has other input or output names")
 
 
 def check_declared(source: Network, result: Network, outputs: Mapping[str, Any]) -> None:

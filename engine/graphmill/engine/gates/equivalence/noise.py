@@ -1,15 +1,75 @@
-"""Measuring how far the source's own values move under errors the size of rounding."""
+"""Telling a fault from numerical noise, by how far rounding-sized errors move the source itself."""
 
+from collections.abc import Mapping
+from contextlib import suppress
+from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from graphmill.engine.runtime.tolerance import Tolerance
-from graphmill.engine.runtime.values import is_float
+from graphmill.engine.gates.equivalence.reference import Sample
+from graphmill.engine.runtime.faults import RunError
+from graphmill.engine.runtime.program import Program
+from graphmill.engine.runtime.tolerance import Distance, Tolerance
+from graphmill.engine.runtime.values import Feeds, is_float
+
+MARGIN = 4
+"""A difference counts as noise if perturbing moves the source a quarter as far."""
+MAX_ERROR, MAX_MEAN_ERROR = 0.5, 0.05
+"""A difference beyond either, though it is within the noise, could hide any fault."""
+_TRIALS, _CHEAP_TRIALS = 3, 12
+_CHEAP_STEPS, _CHEAP_BYTES = 64, 4 << 20
+
+
+class Finding(Enum):
+    """What a difference beyond the tolerance amounts to."""
+
+    NOISE = auto()
+    TOO_SENSITIVE = auto()
+    FAULT = auto()
+
+
+def classify(
+    source: Program,
+    sample: Sample,
+    given: Feeds,
+    distances: Mapping[str, Distance],
+    tolerance: Tolerance,
+) -> dict[str, Finding]:
+    """Judge differences in the source's values, which it computes from `given`."""
+    noise = dict.fromkeys(distances, (0.0, 0.0))
+
+    def is_unexplained(name: str) -> bool:
+        error, mean_error = noise[name]
+        distance = distances[name]
+        return distance.error > MARGIN * error or distance.mean_error > MARGIN * mean_error
+
+    is_cheap = bool(distances) and _is_cheap(source, sample, given, distances)
+    for trial in range(_CHEAP_TRIALS if is_cheap else _TRIALS):
+        if not (left := list(filter(is_unexplained, distances))):
+            break
+        alter = partial(perturb, rng=np.random.default_rng(trial))
+        # Windows of one step perturb the inner values too, as each operator's rounding does.
+        with suppress(RunError):
+            for name, value in source.run(given, left, alter, 1 if is_cheap and trial else None):
+                moved = tolerance.distance(sample.values[name], value)
+                noise[name] = (
+                    max(noise[name][0], moved.error),
+                    max(noise[name][1], moved.mean_error),
+                )
+    return {
+        name: Finding.FAULT
+        if is_unexplained(name)
+        else Finding.TOO_SENSITIVE
+        if distance.error > MAX_ERROR or distance.mean_error > MAX_MEAN_ERROR
+        else Finding.NOISE
+        for name, distance in distances.items()
+    }
 
 
 def perturb(value: Any, rng: np.random.Generator) -> Any:
-    """Return `value` with each float off by up to a quarter of its type's tolerance.
+    """Return `value` with each float off by up to a quarter of its type's own tolerance.
 
     Whole numbers stay: they are masks, counts and indices far more often than rounded results.
     """
@@ -22,3 +82,12 @@ def perturb(value: Any, rng: np.random.Generator) -> Any:
         exact = value.astype(wide, copy=False)
         perturbed = np.asarray(factors * exact).astype(value.dtype)
         return np.where(np.isinf(perturbed) | (exact == np.rint(exact)), value, perturbed)
+
+
+def _is_cheap(source: Program, sample: Sample, given: Feeds, names: Mapping[str, Any]) -> bool:
+    network = source.network
+    steps = network.needed(names, given)
+    weights = (network.constants[n] for s in steps for n in s.reads if n in network.constants)
+    values = (sample.values[name] for name in names)
+    size = sum(t.size for t in weights) * 4 + sum(getattr(v, "nbytes", 0) for v in values)
+    return len(steps) <= _CHEAP_STEPS and size <= _CHEAP_BYTES

@@ -1,4 +1,4 @@
-"""A fault in small: one segment before and after the wrong edit, with inputs that show it."""
+"""Saving a small example of a fault: one segment before and after the edit, with inputs."""
 
 import io
 import zipfile
@@ -9,37 +9,40 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphmill.engine.gates.equivalence.check import Verifier
-from graphmill.engine.gates.equivalence.segments import find_segments
+from graphmill.engine.gates.equivalence.reference import Reference
+from graphmill.engine.gates.equivalence.segments import Segmenter
 from graphmill.engine.runtime.faults import RunError
 from graphmill.engine.runtime.network import Network, Step
-from graphmill.engine.runtime.tolerance import Tolerance
+from graphmill.engine.runtime.submodel import submodel
 from graphmill.engine.runtime.values import type_of
 
 MAX_BYTES = 64 << 20
 """The weights of either model, and likewise the inputs."""
 
 
-def reproducer(verifier: Verifier, before: Network, after: Network, value: str) -> bytes | None:
-    """A zip of `before.onnx`, `after.onnx` and `inputs.npz`, if the fault lies in a small part."""
-    reference, witness = verifier.reference, verifier.witness
-    segments = find_segments(before, after, Tolerance())
-    cuts = segments.cuts & verifier.source.varying
+def reproducer(reference: Reference, before: Network, after: Network, value: str) -> bytes | None:
+    """A zip of `before.onnx`, `after.onnx` and `inputs.npz`, if the fault lies in a small part.
+
+    The part is cut out at values that have one name in the source, `before` and `after`.
+    """
+    pairs = {name: name for name in (*after.inputs, *after.outputs, *after.maker)}
+    pairs = {n: n for n in pairs if n in before.maker or n in before.inputs or n in after.outputs}
+    changed = Segmenter(before, after).find(pairs).changed
+    cuts = before.varying & after.varying & reference.program.network.varying
     readers = [name for step in after.steps if value in step.reads for name in step.makes]
-    candidates = [value, *readers, *segments.changed]
-    output = next((n for n in candidates if n in segments.changed and n in cuts), None)
-    if reference is None or witness is None or output not in before.maker.keys() & after.maker:
+    output = next((n for n in (value, *readers, *changed) if n in changed and n in cuts), None)
+    if reference.latest is None or output not in before.maker.keys() & after.maker:
         return None
     parts = [(network, network.needed([output], cuts)) for network in (before, after)]
     reads = (name for _, steps in parts for step in steps for name in step.reads)
     inputs = [name for name in dict.fromkeys(reads) if name in cuts and name != output]
     try:
-        for sample in reference.samples:
-            reference.fill(sample, [*inputs, output])
-        types = _types([*inputs, output], [sample.values for sample in reference.samples])
+        samples = [reference.latest, *reference.samples]
+        values = [reference.values(sample, [*inputs, output]) for sample in samples]
+        types = _types([*inputs, output], values)
     except RunError:
         return None
-    arrays = {name: witness.values[name] for name in inputs}
+    arrays = {name: values[0][name] for name in inputs}
     sizes = [sum(t.nbytes for t in _weights(*part, cuts).values()) for part in parts]
     if not all(isinstance(array, np.ndarray) for array in arrays.values()):
         return None
@@ -47,12 +50,12 @@ def reproducer(verifier: Verifier, before: Network, after: Network, value: str) 
         return None
     types[output].tensor_type.ClearField("shape")  # the two may disagree on it
     old, new = (_model(*part, cuts, types, output) for part in parts)
-    samples = _zip({f"{name}.npy": _npy(array) for name, array in arrays.items()})
-    return _zip({"before.onnx": old, "after.onnx": new, "inputs.npz": samples})
+    archive = _zip({f"{name}.npy": _npy(array) for name, array in arrays.items()})
+    return _zip({"before.onnx": old, "after.onnx": new, "inputs.npz": archive})
 
 
 def _types(names: list[str], samples: Sequence[Mapping[str, Any]]) -> dict[str, onnx.TypeProto]:
-    """Dimensions that vary between samples are named, alike where they vary alike."""
+    """The values' types. Dimensions that vary together between samples share a name."""
     types, symbols = {}, dict[tuple[int, ...], str]()
     for name in names:
         types[name] = type_of(samples[0][name])
@@ -79,30 +82,24 @@ def _model(
     types: Mapping[str, onnx.TypeProto],
     output: str,
 ) -> bytes:
-    source = network.model
-    model = onnx.ModelProto(
-        ir_version=max(source.ir_version, 4),
-        opset_import=source.opset_import,
-        functions=source.functions,
+    inputs = {name: declared for name, declared in types.items() if name != output}
+    sparse = {n: network.sparse[n] for step in steps for n in step.reads if n in network.sparse}
+    model = submodel(
+        (step.node for step in steps),
+        inputs=inputs,
+        constants={**_weights(network, steps, cuts), **sparse},
+        outputs=[output],
+        opsets=network.opsets,
+        functions=network.model.functions,
     )
-    graph = model.graph
-    graph.name = "fault"
-    for name, declared in types.items():
-        (graph.output if name == output else graph.input).add(name=name, type=declared)
-    for name, tensor in _weights(network, steps, cuts).items():
-        ir.serde.serialize_tensor_into(graph.initializer.add(), tensor)
-        graph.initializer[-1].name = name
-    for step in steps:
-        graph.node.append(step.node)
-        fed = types.keys() - {output}
-        graph.node[-1].output[:] = [f"{n} (unused)" if n in fed else n for n in step.makes]
-    read = {name for step in steps for name in step.reads}
-    graph.sparse_initializer.extend(s for name, s in network.sparse.items() if name in read)
+    model.graph.output[0].type.CopyFrom(types[output])
+    for node in model.graph.node:
+        node.output[:] = [f"{name} (unused)" if name in inputs else name for name in node.output]
     return bytes(model.SerializeToString())
 
 
 def _npy(array: np.ndarray[Any, Any]) -> bytes:
-    """numpy stores neither objects nor ml_dtypes; reading a sample casts them back."""
+    """Encode an array. Objects and ml_dtypes get a plain type, which reading a sample undoes."""
     plain = {"O": str, "V": np.float32}.get(array.dtype.kind, array.dtype)
     np.save(file := io.BytesIO(), array.astype(plain))
     return file.getvalue()

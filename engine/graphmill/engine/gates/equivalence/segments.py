@@ -1,11 +1,17 @@
-"""Cutting two networks at the values that they share, to find what has to be run."""
+"""Cutting the result at its paired values, to find the segments that have to be run.
 
+A segment is the part of the result that makes one paired value from earlier ones. It needs no run
+if it is the same, node for node and weight for weight, as the source's.
+"""
+
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 import onnx_ir as ir
 
+from graphmill.engine.gates.equivalence.pairing import Pairs, partner
 from graphmill.engine.model.tensors import chunks
 from graphmill.engine.model.wire import LARGE_BYTES
 from graphmill.engine.runtime.faults import Mismatch
@@ -13,69 +19,117 @@ from graphmill.engine.runtime.network import Network, Step
 from graphmill.engine.runtime.tolerance import Tolerance
 
 _STRAY_SHARE = 0.1
+"""A weight that differs in at most this share of its elements was not simply rescaled."""
 
 
 @dataclass(frozen=True)
 class Segments:
-    cuts: set[str]
-    """Values that have one name in both networks and depend on an input."""
-    changed: list[str]
-    """Cuts and outputs that the result makes in another way than the source, in order."""
-    feeds: list[str]
-    """The cuts from which either network makes those."""
-    edited_weight: Mismatch | None
-    """A weight that differs with no visible reason. Samples may never reach the difference."""
+    cuts: Pairs
+    """The values at which the result is fed the source's value in place of its own."""
+    changed: Pairs
+    """The paired values that the result makes in another way than the source, in order."""
+    kept: dict[Step, Step]
+    """The source's step for each step of the result that does the same to the same values."""
+    alike: Pairs
+    """The cuts, and the outputs of the kept steps."""
 
 
-def find_segments(source: Network, result: Network, tolerance: Tolerance) -> Segments:
-    cuts = (source.varying & result.varying) - {""}
-    alike = set(cuts)  # names that mean the same in both, if every changed cut checks out
-    same_meaning = source.opsets.items() & result.opsets.items()
-    same_functions = list(source.model.functions) == list(result.model.functions)
+class Segmenter:
+    """Finds the segments of one result, for any pairing of its values."""
 
-    @cache
-    def matches(old: str, new: str) -> bool:
-        if old == new and (not old or old in cuts):
-            return True
+    def __init__(self, source: Network, result: Network) -> None:
+        self.source, self.result = source, result
+        shared = source.opsets.items() & result.opsets.items()
+        self._same_domains = {domain for domain, _ in shared}
+        self._same_functions = list(source.model.functions) == list(result.model.functions)
+        self._is_same_constant = cache(self._compare_constants)
+
+    def find(self, pairs: Pairs, uncut: Collection[str] = ()) -> Segments:
+        """Cut at every paired value that depends on an input, except those in `uncut`."""
+        source, result = self.source, self.result
+        compared = {
+            new: old
+            for new, old in pairs.items()
+            if new in result.inputs or (new in result.varying and old in source.varying)
+        }
+        cuts = {new: old for new, old in compared.items() if new not in uncut}
+        kept, alike = {}, {"": "", **cuts}
+        for step in result.steps:
+            old = self._same_operation(step, pairs)
+            if old and not self._differing_reads(old, step, alike):
+                kept[step] = old
+                alike.update(filter(all, zip(step.makes, old.makes, strict=True)))
+        made = (name for step in result.steps if step not in kept for name in step.makes)
+        changed = {n: pairs[n] for n in made if n in compared or n in result.outputs}
+        unmade = (name for name in result.outputs if name not in result.maker)
+        changed |= {n: pairs[n] for n in unmade if not self._is_same(pairs[n], n, alike)}
+        return Segments(cuts, changed, kept, alike)
+
+    def edited_weight(
+        self, pairs: Pairs, segments: Segments, tolerance: Tolerance
+    ) -> Mismatch | None:
+        """Find a weight that differs for no visible reason. Samples may never read the place."""
+        for old, new, max_share in self._suspect_weights(pairs, segments):
+            before, after = self.source.constants.get(old), self.result.constants.get(new)
+            if before is None or after is None or self._is_same_constant(old, new):
+                continue
+            is_comparable = (before.dtype, before.shape) == (after.dtype, after.shape)
+            if is_comparable and before.dtype.name != "STRING" and before.nbytes >= LARGE_BYTES:
+                distance = tolerance.distance(before.numpy(), after.numpy())
+                if distance.text and distance.share <= max_share:
+                    return Mismatch(new, f"weight {new!r} {distance.text}")
+        return None
+
+    def _suspect_weights(
+        self, pairs: Pairs, segments: Segments
+    ) -> Iterator[tuple[str, str, float]]:
+        """Pairs of weights, each with the largest share of differences that counts as an edit."""
+        alike = segments.alike
+        for step in (step for step in self.result.steps if step not in segments.kept):
+            if any(n in pairs and n in self.result.varying and n not in alike for n in step.makes):
+                continue  # it makes another value than the source's step, so may need other weights
+            twin = self._same_operation(step, pairs)
+            differing = self._differing_reads(twin, step, alike) if twin else []
+            if len(differing) == 1:
+                is_cut = any(name in segments.cuts for name in step.makes)
+                yield *differing[0], 1.0 if is_cut else _STRAY_SHARE
+            yield from ((name, name, _STRAY_SHARE) for name in step.reads)
+
+    def _same_operation(self, step: Step, pairs: Pairs) -> Step | None:
+        """The paired step of the source, if it does the same, perhaps to other inputs."""
+        old = partner(self.source, step, pairs)
+        if old is None or old.recipe != step.recipe or len(old.reads) != len(step.reads):
+            return None
+        if len(old.makes) != len(step.makes) or step.node.domain not in self._same_domains:
+            return None
+        if any(pairs.get(n, o) != o for n, o in zip(step.makes, old.makes, strict=True)):
+            return None
+        may_call = step.node.domain or step.bodies
+        return old if self._same_functions or not may_call else None
+
+    def _differing_reads(self, old: Step, new: Step, alike: Pairs) -> list[tuple[str, str]]:
+        reads = zip(old.reads, new.reads, strict=True)
+        return [(a, b) for a, b in reads if not self._is_same(a, b, alike)]
+
+    def _is_same(self, old: str, new: str, alike: Pairs) -> bool:
+        return alike[new] == old if new in alike else self._is_same_constant(old, new)
+
+    def _compare_constants(self, old: str, new: str) -> bool:
+        source, result = self.source, self.result
         if old in source.defaults or new in result.defaults:
             return False
         if old in source.constants and new in result.constants:
             return same_tensor(source.constants[old], result.constants[new])
-        if old in source.sparse:
-            return bool(source.sparse[old] == result.sparse.get(new))
-        return old == new and old in alike
+        return old in source.sparse and bool(source.sparse[old] == result.sparse.get(new))
 
-    def twin(step: Step) -> Step | None:
-        """The source's step that does the same, perhaps to other inputs."""
-        old = source.maker.get(next(filter(None, step.makes)))
-        domain = step.node.domain
-        if old is None or old.makes != step.makes or len(old.reads) != len(step.reads):
-            return None
-        calls = domain or len(step.reads) > len(step.node.input) or _has_subgraph(step)
-        if (domain, source.opsets.get(domain)) not in same_meaning or (
-            calls and not same_functions
-        ):
-            return None
-        return old if old.recipe() == step.recipe() else None
-
-    changed, edited = [], None
-    for step in result.steps:
-        old = twin(step)
-        pairs = zip(old.reads, step.reads, strict=True) if old else ()
-        differing = [(a, b) for a, b in pairs if not matches(a, b)]
-        if old and not differing:
-            alike.update(step.makes)
-            continue
-        changed += [name for name in step.makes if name in cuts or name in result.outputs]
-        suspects = [(*differing[0], 1.0)] if len(differing) == 1 else []
-        suspects += [(name, name, _STRAY_SHARE) for name in step.reads]
-        for a, b, max_share in suspects:
-            if not edited and a in source.constants and b in result.constants and not matches(a, b):
-                edited = _edit(b, source.constants[a], result.constants[b], max_share, tolerance)
-    changed += [n for n in result.outputs if n not in result.maker and not matches(n, n)]
-    steps = [*source.needed(changed, cuts), *result.needed(changed, cuts)]
-    feeds = dict.fromkeys(name for step in steps for name in step.reads if name in cuts)
-    return Segments(cuts, changed, list(feeds), edited)
+    def taps(self, cuts: Pairs, changed: Pairs) -> list[str]:
+        """The source's values that are needed to compare those in `changed`."""
+        source_cuts = set(cuts.values())
+        olds = self.source.needed(changed.values(), source_cuts)
+        taps = [name for step in olds for name in step.reads if name in source_cuts]
+        news = self.result.needed(changed, cuts)
+        taps += [cuts[name] for step in news for name in step.reads if name in cuts]
+        return list(dict.fromkeys([*taps, *changed.values()]))
 
 
 def same_tensor(a: ir.TensorProtocol, b: ir.TensorProtocol) -> bool:
@@ -86,23 +140,3 @@ def same_tensor(a: ir.TensorProtocol, b: ir.TensorProtocol) -> bool:
     if a.nbytes < LARGE_BYTES:
         return a.tobytes() == b.tobytes()
     return all(x == y for x, y in zip(chunks(a), chunks(b), strict=True))
-
-
-def _has_subgraph(step: Step) -> bool:
-    return any(attribute.HasField("g") or attribute.graphs for attribute in step.node.attribute)
-
-
-def _edit(
-    name: str,
-    old: ir.TensorProtocol,
-    new: ir.TensorProtocol,
-    max_share: float,
-    tolerance: Tolerance,
-) -> Mismatch | None:
-    comparable = (old.dtype, old.shape) == (new.dtype, new.shape) and old.dtype.name != "STRING"
-    if not comparable or old.nbytes < LARGE_BYTES:
-        return None
-    distance = tolerance.distance(old.numpy(), new.numpy())
-    if not distance.text or distance.share > max_share:
-        return None
-    return Mismatch(name, f"weight {name!r} {distance.text}")

@@ -1,0 +1,283 @@
+"""Edge cases: inputs at the sizes and values where a wrong rewrite is most likely to show.
+
+They are variations of an ordinary sample, drawn partly from the constants of the nodes that were
+changed. The source may refuse any of them, and then it does not count.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import onnx
+
+from graphmill.engine.gates.equivalence.comparison import Comparison
+from graphmill.engine.gates.equivalence.limits import Limit, unreached_limits
+from graphmill.engine.gates.equivalence.reference import Origin
+from graphmill.engine.gates.equivalence.search import SampleSearch
+from graphmill.engine.runtime.generate import generate
+from graphmill.engine.runtime.network import Network, Step
+from graphmill.engine.runtime.roles import COMPARISONS
+from graphmill.engine.runtime.sizes import SCALES, Sizing, is_mask
+from graphmill.engine.runtime.values import Array, Feeds, is_float
+from graphmill.engine.settings import Settings
+
+SMALL_WEIGHT_BYTES, SMALL_INPUT_BYTES = 4 << 20, 1 << 18
+"""A model within both is cheap to run, and gets many more edge cases."""
+_MAX_INPUT_BYTES = 64 << 20
+_MAX_GROUPS = 6
+_THRESHOLDS = {"Clip", "Max", "Min", *COMPARISONS}
+
+
+@dataclass(frozen=True)
+class Edge:
+    label: str
+    """What is special about it, to follow the word "with"."""
+    make: Callable[[], Feeds]
+
+
+@dataclass(frozen=True)
+class Family:
+    """Edge cases of one kind, of which the first `enough` that the source accepts are used."""
+
+    edges: Sequence[Edge]
+    enough: int
+
+
+class EdgeCases:
+    """The edge cases for comparing one result."""
+
+    def __init__(self, search: SampleSearch, comparison: Comparison, settings: Settings) -> None:
+        self._search, self._comparison, self._settings = search, comparison, settings
+        self._source, self._result = search.reference.program.network, comparison.program.network
+        ordinary = [sample for sample in search.reference.samples if not sample.edge]
+        self._generated = [sample for sample in ordinary if sample.origin]
+        first = (self._generated or ordinary)[0]
+        is_light = self._source.weight_bytes <= SMALL_WEIGHT_BYTES
+        self.is_small = is_light and _size(first.feeds) <= SMALL_INPUT_BYTES
+        cheapest = min(self._generated[:2] or ordinary, key=lambda sample: _size(sample.feeds))
+        self._base = first if self.is_small else cheapest
+        # Asking for a newer opset or looser math accepts the fused operators' own edge behaviour.
+        is_raised = self._result.opsets.get("", 0) > self._source.opsets.get("", 0)
+        self._keeps_degenerate = not (settings.opset or is_raised or settings.math != "safe")
+
+    def families(self) -> list[Family]:
+        """Every family, with a smaller quota of each for a model that is costly to run."""
+        values = max(1, min(3, SMALL_INPUT_BYTES // (_size(self._base.feeds) + 1)))
+        quotas = [(self.values(), values), (list(self._degenerate_values()), values // 2)]
+        if origin := self._base.origin:
+            quotas += [
+                (list(self._past_limits(origin)), 4),
+                (list(self._split_names(origin)), 3),
+                (list(self._odd_sizes(origin)), 1),
+                (list(self._empty(origin)), 3),
+            ]
+        return [Family(edges, 64 if self.is_small else quota) for edges, quota in quotas]
+
+    def values(self) -> list[Edge]:
+        """The base sample's shapes, with other ranges of values."""
+        constants = _constants(self._changed_steps(), self._source)
+        styles: dict[str, Callable[[Array, np.random.Generator], Array]] = {
+            "values near the graph's constants": partial(_near, constants),
+            "whole numbers": partial(_whole, constants),
+            "very small values": lambda x, rng: x * (1e-3 if x.itemsize > 2 else 0.05),
+            "large values": lambda x, rng: x * (30 if x.itemsize > 2 else 8),
+            "ties": lambda x, rng: rng.integers(0, 2, x.shape),
+        }
+        edges = [
+            Edge(label, partial(self._redrawn, style, constants, seed))
+            for seed in range(6 if self.is_small else 1)
+            for label, style in list(styles.items())[: 2 if seed > 1 else None]
+        ]
+        is_used = self._free_inputs(is_float) or (self.is_small and self._free_inputs(_is_integer))
+        return edges if is_used else []
+
+    def _changed_steps(self) -> Iterator[tuple[Network, Step]]:
+        kept = self._comparison.segments.kept
+        for network, same in ((self._source, set(kept.values())), (self._result, kept)):
+            flat = network.flattened()
+            yield from ((flat, step) for step in flat.steps if step not in same)
+
+    def _free_inputs(self, is_kind: Callable[[Any], bool]) -> list[str]:
+        """The inputs of one kind whose values can be changed freely."""
+        return [
+            name
+            for name, role in self._search.roles.items()
+            if is_kind(self._base.feeds[name])
+            and not (is_mask(name) or role.decides_sizes or role.categories)
+        ]
+
+    def _redrawn(
+        self, style: Callable[[Array, np.random.Generator], Array], constants: Array, seed: int
+    ) -> Feeds:
+        feeds, rng = dict(self._base.feeds), np.random.default_rng(seed)
+        with np.errstate(all="ignore"):
+            for name in self._free_inputs(is_float):
+                feeds[name] = np.asarray(style(feeds[name], rng)).astype(feeds[name].dtype)
+            # An index out of range would make the source refuse the floats too.
+            for name in self._free_inputs(_is_integer) if seed % 2 else ():
+                drawn = _whole(constants, feeds[name], rng)
+                rows = self._search.roles[name].rows
+                feeds[name] = np.asarray(drawn % rows if rows else drawn).astype(feeds[name].dtype)
+        return feeds
+
+    def _degenerate_values(self) -> Iterator[Edge]:
+        if not self._keeps_degenerate:
+            return
+        feeds = self._base.feeds
+        for name in (name for name in feeds if isinstance(feeds[name], np.ndarray)):
+            if is_mask(name) or (feeds[name].dtype == bool and feeds[name].size > 1):
+                yield Edge(f"all of {name!r} at 0", partial(_with, feeds, name, ..., 0))
+                if self.is_small and is_float(feeds[name]):
+                    lowest = np.finfo(np.float32 if feeds[name].itemsize > 2 else np.float16).min
+                    yield Edge(f"all of {name!r} masked", partial(_with, feeds, name, ..., lowest))
+        for name in self._free_inputs(is_float) if self.is_small else ():
+            if feeds[name].size > 1:
+                last = (-1,) * feeds[name].ndim
+                yield Edge(f"a NaN in {name!r}", partial(_with, feeds, name, last, np.nan))
+
+    def _empty(self, origin: Origin) -> Iterator[Edge]:
+        """Each dimension at 0. The others may then have sizes that they cannot have otherwise."""
+        distinct = next(self._search.sizer.proposals(SCALES[0], origin.sizing.symbols))
+        for sizing in (
+            (origin.sizing, distinct)[: 1 + self.is_small] if self._keeps_degenerate else ()
+        ):
+            for symbol in _independent(sizing):
+                yield from self._sized(f"{symbol} at 0", origin, sizing.resized({symbol: 0}))
+
+    def _odd_sizes(self, origin: Origin) -> Iterator[Edge]:
+        """Sizes that strides do not divide, and 1, at which a dimension broadcasts."""
+        sizer, sizing = self._search.sizer, origin.sizing
+        symbols = _independent(sizing) if self.is_small else list(sizer.signals)
+        groups = [
+            [s for s in symbols if s not in sizer.batch],
+            [s for s in symbols if s in sizer.batch],
+        ]
+        for group in filter(None, groups):
+            for more in (1, 2, 3, -1, 6) if self.is_small else (1,):
+                sizes = {symbol: max(sizing.sizes[symbol] + more, 1) for symbol in group}
+                yield from self._sized(_describe(sizes), origin, sizing.resized(sizes))
+        for symbol in symbols if self.is_small else ():
+            yield from self._sized(f"{symbol} at 1", origin, sizing.resized({symbol: 1}))
+
+    def _past_limits(self, origin: Origin) -> Iterator[Edge]:
+        """Sizes just beyond each constant that a changed node holds a size against."""
+        samples = [s for s in self._generated if s.origin and s.origin.switches == origin.switches]
+        for limit in unreached_limits(self._comparison, samples[:2], self.is_small):
+            for sizing in _beyond(limit, [s.origin.sizing for s in samples[:2] if s.origin]):
+                sizes = {s: n for s, n in sizing.sizes.items() if n > origin.sizing.sizes.get(s, 0)}
+                yield from self._sized(_describe(sizes), origin, sizing)
+
+    def _split_names(self, origin: Origin) -> Iterator[Edge]:
+        """Different sizes for axes that share a name, which onnxruntime does not enforce."""
+        if self._generated[0].origin and not self._search.sizer.signals:
+            origin = self._generated[0].origin  # its batch is not 1, where that runs
+        sizing, sizer = origin.sizing, self._search.sizer
+        shapes = sizing.shapes()
+        for symbol, groups in _axes_by_symbol(sizing).items():
+            if len(groups) < 2 or self._settings.dim_group(symbol) is not None:
+                continue
+            name, axis = groups[0][0]
+            size, groups = shapes[name][axis], groups[:_MAX_GROUPS]
+            others = {n for s, n in sizing.sizes.items() if s != symbol and s not in sizer.batch}
+            sizes = [size + (32 if symbol in sizer.signals else 3), *([1] * self._keeps_degenerate)]
+            pairs = [[*a, *b] for a, b in combinations(groups, 2)] if len(groups) > 3 else []
+            for axes in (*groups, *pairs):
+                spans_cache = all(is_mask(name) for name, _ in axes) and symbol not in sizer.batch
+                for other in [*(size + n for n in sorted(others) if spans_cache), *sizes]:
+                    label = (
+                        f"axis {axes[0][1]} of {axes[0][0]!r} at {other}, other {symbol} at {size}"
+                    )
+                    if other != size:
+                        yield from self._sized(label, origin, _with_axes_at(sizing, axes, other))
+
+    def _sized(self, label: str, origin: Origin, sizing: Sizing) -> Iterator[Edge]:
+        shapes, roles = sizing.shapes(), self._search.roles
+        if 4 * sum(map(math.prod, shapes.values())) <= _MAX_INPUT_BYTES:
+            arguments = self._source, roles, shapes, origin.style, 0, origin.switches
+            yield Edge(label, partial(generate, *arguments))
+
+
+def _size(feeds: Feeds) -> int:
+    return sum(getattr(value, "nbytes", 0) for value in feeds.values())
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "iu"
+
+
+def _with(feeds: Feeds, name: str, index: Any, value: Any) -> Feeds:
+    changed = feeds[name].copy()
+    changed[index] = value
+    return {**feeds, name: changed}
+
+
+def _constants(changed: Iterator[tuple[Network, Step]], source: Network) -> Array:
+    """The moderate numbers in the changed steps and in the source's thresholds."""
+    steps = [*changed, *((source, s) for s in source.steps if s.operator in _THRESHOLDS)]
+    numbers = [n for network, step in steps for name in step.reads for n in network.numbers(name)]
+    attributes = (a for _, step in steps for a in step.node.attribute)
+    numbers += [a.f for a in attributes if a.type == onnx.AttributeProto.FLOAT]
+    return np.unique([1.0, *(float(n) for n in numbers if 1e-3 <= abs(n) <= 1e6)])
+
+
+def _moderate(constants: Array, like: Array) -> Array:
+    """Those constants whose squares fit the type."""
+    return constants[np.abs(constants) <= 100] if like.itemsize <= 2 else constants
+
+
+def _near(constants: Array, like: Array, rng: np.random.Generator) -> Array:
+    """Values on both sides of the constants, among ordinary ones."""
+    factors = rng.choice([0.97, 1.03, 1.3, 2.3, -1.03], like.shape) * rng.uniform(0.99, 1.01)
+    near = rng.choice(_moderate(constants, like), like.shape) * factors
+    return np.where(rng.random(like.shape) < 0.7, near, like)
+
+
+def _whole(constants: Array, like: Array, rng: np.random.Generator) -> Array:
+    """Counts whose sums hit the constants and their multiples exactly."""
+    multiples = rng.choice(np.rint(_moderate(constants, like)), like.shape)
+    multiples = multiples * rng.choice([0, 0, 1, 1, 1, 2, 3, 5, 7], like.shape)
+    counts: Array = multiples + rng.choice([0] * 8 + [-1, 1], like.shape)
+    return counts
+
+
+def _independent(sizing: Sizing) -> list[str]:
+    return [symbol for symbol in sizing.sizes if symbol not in sizing.sums]
+
+
+def _describe(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{symbol} at {size}" for symbol, size in sizes.items())
+
+
+def _beyond(limit: Limit, sizings: Sequence[Sizing]) -> Iterator[Sizing]:
+    """Grow the dimensions that moved with the limited size, until it is at and past the limit."""
+    low, high = sorted(zip(limit.seen, sizings, strict=True), key=lambda pair: pair[0])
+    grown = [s for s in _independent(high[1]) if high[1].sizes[s] > low[1].sizes.get(s, 0)]
+    for target in (limit.value + 1, limit.value * 5 // 4 + 3, limit.value) if grown else ():
+        sizes = {symbol: -(-high[1].sizes[symbol] * target // high[0]) for symbol in grown}
+        yield high[1].resized(sizes)
+
+
+def _axes_by_symbol(sizing: Sizing) -> dict[str, list[list[tuple[str, int]]]]:
+    """The axes of each symbol, in groups that stay together, like the layers of a cache."""
+    groups: dict[str, dict[Any, list[tuple[str, int]]]] = defaultdict(lambda: defaultdict(list))
+    is_layered = len(sizing.symbols) > _MAX_GROUPS
+    for name, symbols in sizing.symbols.items():
+        stem = re.sub(r"\d+|keys?|values?", "", name) if is_layered else name
+        for axis, symbol in enumerate(symbols):
+            if isinstance(symbol, str):
+                groups[symbol][stem, axis].append((name, axis))
+    return {symbol: list(by_stem.values()) for symbol, by_stem in groups.items()}
+
+
+def _with_axes_at(sizing: Sizing, axes: Sequence[tuple[str, int]], size: int) -> Sizing:
+    symbols = {
+        name: [size if (name, axis) in axes else symbol for axis, symbol in enumerate(shape)]
+        for name, shape in sizing.symbols.items()
+    }
+    return replace(sizing, symbols=symbols)

@@ -1,0 +1,247 @@
+"""Comparing the two saved files from end to end, opened as users open them.
+
+Segments cannot vouch for a file: onnxruntime believes its declared shapes, reads its external
+data, and by default merges nodes across every cut.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from graphmill.engine.gates.equivalence.comparison import Comparison, mismatch, tolerance_for
+from graphmill.engine.gates.equivalence.edges import EdgeCases
+from graphmill.engine.gates.equivalence.interface import check_declared
+from graphmill.engine.gates.equivalence.noise import Finding, classify
+from graphmill.engine.gates.equivalence.reference import Sample
+from graphmill.engine.runtime.faults import Mismatch, RunError
+from graphmill.engine.runtime.isolation import Isolated
+from graphmill.engine.runtime.network import Network
+from graphmill.engine.runtime.sessions import Mode, open_session
+from graphmill.engine.runtime.tolerance import Distance, loses_numbers
+from graphmill.engine.runtime.values import Feeds, run_session, runtime_errors
+from graphmill.engine.settings import Settings
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
+_EDGE_LIMIT_S = 10.0
+_MAX_REPACKED_BYTES = 4 << 20
+_QUANTIZERS = {"QuantizeLinear", "DequantizeLinear"}
+Run = Callable[..., Mapping[str, Any]]
+
+
+class SavedModels(AbstractContextManager["SavedModels"]):
+    """Runs saved models in a process of their own, which has one of them open at a time."""
+
+    def __init__(self, source: Network, settings: Settings) -> None:
+        self._source, self._settings = source, settings
+        self._isolated = Isolated(self._run)
+        self._sessions: dict[tuple[Path, Mode], InferenceSession] = {}
+
+    def __exit__(self, *_: object) -> None:
+        self._isolated.close()
+        self._sessions.clear()
+
+    def open(self, path: Path, mode: Mode) -> Run:
+        """Load a model, and return a function from its inputs to its outputs. Raises RunError."""
+        self._isolated(path, mode, None)
+        return partial(self._isolated, path, mode)
+
+    def _run(
+        self, path: Path, mode: Mode, feeds: Feeds | None, limit_s: float | None = None
+    ) -> dict[str, Any]:
+        if (path, mode) not in self._sessions:
+            self._sessions.clear()
+            options = self._settings.threads, self._settings.verify.libraries
+            repacks = self._source.weight_bytes <= _MAX_REPACKED_BYTES  # it copies every weight
+            with runtime_errors():
+                self._sessions[path, mode] = open_session(path, *options, mode, repacks=repacks)
+        if feeds is None:
+            return {}
+        session = self._sessions[path, mode]
+        outputs = run_session(session, feeds, self._source.has_loops, limit_s)
+        return dict(zip((output.name for output in session.get_outputs()), outputs, strict=True))
+
+
+def check_loads(source: Path, result: Path, models: SavedModels) -> None:
+    """Raise Mismatch if onnxruntime loads the source's file but not the result's."""
+    for mode in ("optimized", "literal"):
+        try:
+            models.open(source, mode)
+        except RunError:
+            continue
+        _open_result(result, mode, models)
+        return
+
+
+@dataclass(frozen=True)
+class _Case:
+    """Inputs that the source's file accepts, and its outputs."""
+
+    feeds: Feeds
+    outputs: Mapping[str, Any]
+    sample: Sample | None = None
+    edge: str | None = None
+
+
+@dataclass
+class FileComparison:
+    """Its checks raise Mismatch, and leave what qualifies their agreement in `notes`."""
+
+    source: Path
+    result: Path
+    comparison: Comparison
+    edges: EdgeCases
+    models: SavedModels
+    notes: list[str] = field(default_factory=list)
+    _is_noisy: bool = False
+
+    def check(self) -> None:
+        """Compare at onnxruntime's default level, and if that is cheap or fails, as written too."""
+        is_compared = self._check_at("optimized", with_edges=True)
+        if self.edges.is_small or not is_compared:
+            is_compared |= self._check_at("literal", with_edges=not is_compared)
+        # Without the file, or without its random operators' seeds, the graph is run in windows.
+        if not is_compared or self._network.is_random or self.comparison.program.network.is_random:
+            for sample in self.comparison.reference.samples:
+                self._check_unsaved(sample)
+
+    @property
+    def _network(self) -> Network:
+        return self.comparison.reference.program.network
+
+    def _check_at(self, mode: Mode, with_edges: bool) -> bool:
+        """Compare the files at one level. Returns whether the source ran there at all."""
+        try:
+            run = self.models.open(self.source, mode)
+        except RunError:
+            return False
+        cases = [*self._ordinary_cases(run), *(self._edge_cases(run) if with_edges else ())]
+        run = _open_result(self.result, mode, self.models)
+        for case in cases:
+            self._check_case(case, run, mode)
+        return any(case.sample for case in cases)
+
+    def _ordinary_cases(self, run: Run) -> Iterator[_Case]:
+        for sample in self.comparison.reference.samples:
+            try:
+                yield _Case(sample.feeds, run(dict(sample.feeds)), sample, sample.edge)
+            except RunError:  # stale declared shapes can stop a file whose nodes all run
+                continue
+
+    def _edge_cases(self, run: Run) -> Iterator[_Case]:
+        for family in self.edges.families():
+            accepted = 0
+            for edge in family.edges:
+                if accepted == family.enough:
+                    break
+                try:
+                    case = _Case(feeds := edge.make(), run(feeds, _EDGE_LIMIT_S), edge=edge.label)
+                except (RunError, MemoryError):
+                    continue
+                accepted += 1
+                yield case
+
+    def _check_case(self, case: _Case, run: Run, mode: Mode) -> None:
+        self.comparison.reference.latest = case.sample
+        try:
+            got = run(dict(case.feeds))
+        except RunError as error:
+            first = next(iter(case.outputs))
+            raise mismatch("the result", first, f"does not run: {error}", case.edge) from None
+        result = self.comparison.program.network
+        check_declared(self._network, result, got)
+        if self._network.is_random or result.is_random:
+            return
+        distances = self._distances(case.outputs, got, case.sample)
+        if distances and not (mode == "optimized" and self._is_as_written(case, got)):
+            self._judge(case, got, distances)
+
+    def _check_unsaved(self, sample: Sample) -> None:
+        program = self.comparison.program
+        try:
+            got = dict(program.run(sample.feeds, program.network.outputs))
+        except RunError as error:
+            first = next(iter(program.network.outputs))
+            raise mismatch("the result", first, f"does not run: {error}", sample.edge) from None
+        check_declared(self._network, program.network, got)
+        if distances := self._distances(sample.values, got, sample):
+            self._judge(_Case(sample.feeds, sample.values, sample, sample.edge), got, distances)
+
+    def _distances(self, want: Feeds, got: Feeds, sample: Sample | None) -> dict[str, Distance]:
+        tolerance = tolerance_for(sample, self.comparison.tolerance)
+        distances = {name: tolerance.distance(want[name], got[name]) for name in got}
+        return {name: distance for name, distance in distances.items() if distance.text}
+
+    def _is_as_written(self, case: _Case, got: Feeds) -> bool:
+        """Whether onnxruntime's optimizations break the source, and the result is spared that.
+
+        A quantized model is another matter: its users rely on what those optimizations make of it.
+        """
+        if not self.edges.is_small or not _QUANTIZERS.isdisjoint(self._network.operators):
+            return False
+        try:
+            written = self.models.open(self.source, "literal")(dict(case.feeds))
+            return not self._distances(written, got, case.sample)
+        except RunError:
+            return False
+
+    def _judge(self, case: _Case, got: Feeds, distances: Mapping[str, Distance]) -> None:
+        """Raise Mismatch unless the source's noise explains why the outputs differ."""
+        if not (sample := case.sample or self._compare_segments(case)):
+            return
+        if case.edge and self._is_noisy:  # known from the ordinary samples, and costly to measure
+            return
+        source, tolerance = self.comparison.reference.program, self.comparison.tolerance
+        findings = classify(
+            source, sample, sample.feeds, distances, tolerance_for(sample, tolerance)
+        )
+        for name, finding in findings.items():
+            is_lost = not case.edge and loses_numbers(case.outputs[name], got[name])
+            if finding is Finding.FAULT or is_lost:
+                raise mismatch(f"output {name!r}", name, distances[name].text, case.edge)
+            if finding is Finding.TOO_SENSITIVE and not case.edge:
+                self.notes.append(
+                    f"compared by segments: the source's own {name!r} is too sensitive"
+                )
+        self._is_noisy |= not case.edge and not self.edges.is_small
+
+    def _compare_segments(self, case: _Case) -> Sample | None:
+        """Compare an edge case by segments too. Returns None if the source is undefined on it."""
+        reference = self.comparison.reference
+        try:
+            sample = reference.run(case.feeds, edge=case.edge)
+            if any(map(_is_empty, case.feeds.values())) and not self._is_defined(case, sample):
+                return None
+        except RunError:
+            return None
+        try:
+            self.comparison.check_sample(sample)
+        except Mismatch:
+            reference.samples.append(sample)  # so that blame can use it
+            raise
+        return sample
+
+    def _is_defined(self, case: _Case, sample: Sample) -> bool:
+        """Whether the source's outputs are defined. Empty tensors can leave memory unwritten."""
+        for step in (step for step in self._network.steps if step.operator == "Concat"):
+            values = self.comparison.reference.values(sample, [*step.reads, *step.makes])
+            if sum(values[name].size for name in step.reads) != values[step.makes[0]].size:
+                return False
+        return not self._distances(sample.values, case.outputs, None)
+
+
+def _open_result(path: Path, mode: Mode, models: SavedModels) -> Run:
+    try:
+        return models.open(path, mode)
+    except RunError as error:
+        raise Mismatch(path.name, f"onnxruntime does not load the result: {error}") from None
+
+
+def _is_empty(value: Any) -> bool:
+    return getattr(value, "size", 1) == 0
