@@ -14,6 +14,8 @@ def case(splits, inputs, call, constants="", outputs="float y", opset=18):
     declared = ", ".join(output.replace(" ", "[] ", 1) for output in outputs.split(", "))
     held = f"<{constants}>" if constants else ""
     text = f"g ({inputs}) => ({declared}) {held} {{ {' '.join(before)} {names} = {last} }}"
+    if "com.microsoft" in call:
+        text = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1]> {text}'
     return pytest.param(text, opset, splits, id=f"{last.strip()} of {inputs}"[:70])
 
 
@@ -109,7 +111,7 @@ CASES = [
     case(2, "float[n,4] x, float[4] V", "s = Shape(x); Expand(V, s)"),
     case(2, "float[n,4] x", "s = Shape(x); ConstantOfShape<value=float[1] {2}>(s)"),
     case(2, "int8[3,4] W, float[4] POS", "DequantizeLinear(W, POS)"),
-    case(1, "int8[3,4] W, float[3,2] POS", "DequantizeLinear<block_size=2>(W, POS)", opset=21),
+    case(2, "int8[3,4] W, float[3,2] POS", "DequantizeLinear<block_size=2>(W, POS)", opset=21),
     case(2, "float[n,4] x, float POS", "QuantizeLinear(x, POS)", outputs="uint8 y"),
     case(0, "float[n,4] x", "DynamicQuantizeLinear(x)", outputs="uint8 y, float s, uint8 z"),
     case(
@@ -132,6 +134,58 @@ CASES = [
         "RotaryEmbedding<num_heads=3>(x, C, C, i)",
         opset=23,
     ),
+]
+NBITS = "com.microsoft.MatMulNBits<N=6, block_size=16, accuracy_level=4"
+FLOAT_PRODUCT = "com.microsoft.MatMulIntegerToFloat(x, W, POS, POS2, Z"
+CASES += [
+    case(1, "int8[3,5] W, float[3,3] POS", "DequantizeLinear<block_size=2>(W, POS)", opset=21),
+    case(3, "int64[n] i, int8[4,7] T", "t = Transpose(T); Gather(t, i)", outputs="int8 y"),
+    case(
+        3,
+        "float[n,48] x, uint8[6,3,16] W, float[6,3] POS, uint8[6,3] Z, float[6] B",
+        f'{NBITS}, K=48, bits=8>(x, W, POS, Z, "", B)',
+    ),
+    case(3, "float[n,48] x, uint8[6,3,8] W, float[18] POS", f"{NBITS}, K=48, bits=4>(x, W, POS)"),
+    case(2, "float[n,40] x, uint8[6,3,8] W, float[18] POS", f"{NBITS}, K=40, bits=4>(x, W, POS)"),
+    case(
+        2,
+        "float[n,48] x, uint8[6,3,8] W, float[18] POS, uint8[12] Z",
+        f"{NBITS}, K=48, bits=4>(x, W, POS, Z)",
+    ),
+    case(
+        4,
+        "uint8[n,3,5] x, int8[5,4] W, float POS, float[4] POS2, uint8 Z, float[4] B",
+        f'{FLOAT_PRODUCT}, "", B)',
+    ),
+    case(
+        1,
+        "float[n,5] x, int8[5,4] W, float[4] POS, float[4] B",
+        'com.microsoft.DynamicQuantizeMatMul(x, W, POS, "", B)',
+    ),
+    case(
+        2,
+        "float[n,s,12] q, float[n,m,12] k, float[n,m,6] v, float[1,3,s,m] a",
+        'com.microsoft.MultiHeadAttention<num_heads=3>(q, k, v, "", "", a)',
+    ),
+    case(
+        1,
+        "float[1,2,48] q, float[1,2,24] k, float[1,3,4,8] p",
+        "com.microsoft.GroupQueryAttention<num_heads=6, kv_num_heads=3>(q, k, k, p, p, a, b)",
+        "int32[1] a = {5}, int32 b = {6}",
+        THREE,
+    ),
+    case(
+        2,
+        "float[n,3,s,4] x, int64[n,s] i, float[5,2] C",
+        "com.microsoft.RotaryEmbedding(x, i, C, C)",
+    ),
+    case(
+        2,
+        "float[n,s,12] x, int64[n,s] i, float[5,2] C",
+        "com.microsoft.RotaryEmbedding(x, i, C, C)",
+    ),
+    case(2, "float[n,3,4] x, float[4] S", "com.microsoft.SkipLayerNormalization(x, x, S, S)"),
+    case(2, "float[n,4] x, float[4] B", "com.microsoft.BiasGelu(x, B)"),
 ]
 
 

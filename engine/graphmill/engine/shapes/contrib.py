@@ -34,9 +34,11 @@ def _multi_head_attention(site: Site) -> Fact:
     return Fact(site.fact().dtype, (*site.shape()[:2], value[2] if len(value) == 3 else unknown()))
 
 
-def _group_query_attention(site: Site) -> Fact:
-    query = site.shape()
-    return Fact(site.fact().dtype, (*query[:2], query[2] if site.has(1) else unknown()))
+def _group_query_attention(site: Site) -> Facts:
+    query, groups = site.shape(), site.attr("kv_num_heads")
+    result = Fact(site.fact().dtype, (*query[:2], query[2] if site.has(1) else unknown()))
+    dtype = site.fact(3).dtype if site.has(3) else None
+    return [result, *(Fact(dtype, (query[0], groups, unknown(), unknown())) for _ in range(2))]
 
 
 def _fused_matmul(site: Site) -> Fact:

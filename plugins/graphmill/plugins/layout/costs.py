@@ -25,15 +25,16 @@ class Costs:
     def run_s(self, op: Op, strategy: Strategy) -> float:
         """2 * multiply-adds / arithmetic rate + bytes read and written / memory bandwidth."""
         program, figures = self.scales.program, self.figures
-        if op.rule.equation is None:
-            return 0.0  # a reshape moves no data
+        if op.folded or op.rule.equation is None:  # a reshape moves no data
+            return 0.0
         work = float(size_at(op.work, program.dims) or 0)
         work *= prod(program.sizes(op.writes[0])) if work else 0
         for axis, way in strategy.ways.items():
             units = max(way.cut.units.at(program.dims), 1)
             work *= -(-units // self.scales.mesh.sizes[axis]) / units
-        dtype = program.shapes.dtype(op.reads[0]) if work else None
-        rate = (dtype and dtype.is_integer() and figures.integer_ops) or figures.flops
+        dtypes = map(program.shapes.dtype, op.reads[:2])
+        is_integer = any(dtype and dtype.is_integer() for dtype in dtypes)
+        rate = (is_integer and figures.integer_ops) or figures.flops
         # An operation that does no arithmetic reads no more than it writes.
         touched = strategy.placements if op.work else op.writes
         moved = sum(self.scales.tile_bytes(value, strategy.placements[value]) for value in touched)

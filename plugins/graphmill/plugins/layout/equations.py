@@ -29,6 +29,7 @@ class Factors:
     scaled: Mapping[str | int, str] = field(default_factory=dict)
     shape_input: int | None = None
     work: Dim | None = None
+    repacked: tuple[int, ...] = ()
 
 
 Rule = Factors | Callable[[Site], Factors | None]
@@ -44,6 +45,7 @@ def factors(
     scaled: Mapping[str | int, str] | None = None,
     shape_input: int | None = None,
     work: Dim | None = None,
+    repacked: Sequence[int] = (),
 ) -> Factors:
     """A rule such as `factors("...mk,...kn->...mn", summed="k")`.
 
@@ -59,6 +61,7 @@ def factors(
     `scaled`: attributes (by name) and constant inputs (by index) that count some letters.
     `shape_input`: the input that states the output's shape.
     `work`: multiply-adds for each output element; by default the product of `summed`.
+    `repacked`: inputs that the runtime repacks if they are constant, and is slow without.
     """
     sides = equation.replace(" ", "").split("->")
     if len(sides) != 2 or not all(map(_TERM.fullmatch, ",".join(sides).split(","))):
@@ -66,7 +69,15 @@ def factors(
     if wrong := [letter for letter in summed if letter not in sides[0] or letter in sides[1]]:
         raise ValueError(f"in {equation!r}, summed {wrong[0]} must be in inputs and no output")
     return Factors(
-        "->".join(sides), summed, whole, sizes or {}, tuple(added), scaled or {}, shape_input, work
+        equation="->".join(sides),
+        summed=summed,
+        whole=whole,
+        sizes=sizes or {},
+        added=tuple(added),
+        scaled=scaled or {},
+        shape_input=shape_input,
+        work=work,
+        repacked=tuple(repacked),
     )
 
 

@@ -96,7 +96,7 @@ class _Builder:
             node = self.problem.add_node(len(own))
             run_ns = np.array([round(1e9 * costs.run_s(op, strategy)) for strategy in own])
             self.problem.costs.append(Cost((node,), run_ns))
-            self._hold((node,), np.array([scales.lookup_bytes(s) for s in own]), 0, self.end)
+            self._hold((node,), np.array([scales.extra_bytes(op, s) for s in own]), 0, self.end)
             for value in (*op.reads, *op.writes):
                 port = _Port(node, tuple(s.placements[value] for s in own), 2 * node)
                 last[value] = max(last.get(value, 0), port.moment)

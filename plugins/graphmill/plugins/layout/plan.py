@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, starmap
 from math import prod
 
 import onnx_ir as ir
@@ -59,10 +59,17 @@ class Scales:
         share = placement.largest_share(self.mesh, self.program.dims, elements)
         return self.program.bytes_of(value, share)
 
-    def lookup_bytes(self, strategy: Strategy) -> int:
-        """The table of 32-bit row numbers with which a rank finds its rows of an embedding."""
+    def extra_bytes(self, op: Op, strategy: Strategy) -> int:
+        """What an operation keeps for itself.
+
+        That is a copy of each shared weight that it repacks, and the table of 32-bit row numbers
+        with which a rank finds its rows of an embedding.
+        """
         factors = (way.factor for way in strategy.ways.values())
-        return sum(4 * factor.size.count for factor in factors if factor.letter == LOOKUP)
+        copied = (value for value in op.repacked if len(self.program.readers[value]) > 1)
+        return sum(4 * factor.size.count for factor in factors if factor.letter == LOOKUP) + sum(
+            self.tile_bytes(value, strategy.placements[value]) for value in copied
+        )
 
     def transfer(self, move: Move) -> Transfer:
         shape, dims = self.program.sizes(move.value), self.program.dims
@@ -125,7 +132,7 @@ class Plan(Scales):
                 needed.setdefault(tile, index)
         for tile, last in needed.items():
             hold(tile, 0, end if self.program.is_weight(tile[0]) else last)
-        return max(accumulate(changes)) + sum(map(self.lookup_bytes, self.strategies.values()))
+        return max(accumulate(changes)) + sum(starmap(self.extra_bytes, self.strategies.items()))
 
     def _around(self, op: Op, strategy: Strategy) -> Iterator[Run | Move]:
         reads = []

@@ -16,11 +16,13 @@ from graphmill.engine import (
     Site,
     Unknown,
     constant,
+    is_pure,
     op_name,
     reads,
     size_at,
     subgraphs,
 )
+from graphmill.plugins.layout.contrib_rules import CONTRIB_FACTORS
 from graphmill.plugins.layout.equations import Factor, Factors, Rule, bind, factors
 from graphmill.plugins.layout.placement import Dims
 from graphmill.plugins.layout.rules import FACTORS, WHOLE_ONLY
@@ -45,6 +47,8 @@ class Op:
     work: Dim = 0
     """Multiply-adds for each element of the output."""
     random: bool = False
+    folded: bool = False
+    """It depends on constants alone, so the runtime computes it when it loads the model."""
     transposed: ir.Node | None = None
     """The Transpose of a weight that this MatMul does without, which saves a copy of it."""
 
@@ -67,6 +71,12 @@ class Op:
         return [value for value in self.node.outputs if value.name]
 
     @property
+    def repacked(self) -> list[ir.Value]:
+        """The constants that its stage must hold itself, for the runtime to repack."""
+        inputs = (self.inputs[i] for i in self.rule.repacked if i < len(self.inputs))
+        return [value for value in inputs if value and constant(value) is not None]
+
+    @property
     def measures(self) -> bool:
         """Whether it reads only a shape, for which any tile will do."""
         return op_name(self.node) == "Shape"
@@ -83,12 +93,17 @@ class Program:
         self.unsized: set[ir.Value] = set()
         """Tensors whose size depends on data. Their last such dimension is taken for a length."""
         self._sizes: dict[ir.Value, tuple[int, ...]] = {}
-        rules: dict[str, Rule] = FACTORS | ctx.registry.sharding_rules()
+        rules: dict[str, Rule] = FACTORS | CONTRIB_FACTORS | ctx.registry.sharding_rules()
         nodes = [node for node in graph if not any(map(self.is_weight, node.outputs))]
         skipped = {before for node in nodes if (before := self._transposed_weight(node))}
         self.ops = [self._op(node, rules) for node in nodes if node not in skipped]
         self.readers: dict[ir.Value, list[Op]] = {value: [] for value in graph.outputs}
+        folded: set[ir.Value] = set()
         for op in self.ops:
+            is_fixed = all(value in folded or constant(value) is not None for value in op.reads)
+            if is_fixed and is_pure(op.node, ctx.operators):
+                op.folded = True
+                folded.update(op.writes)
             for value in op.reads:
                 self.readers.setdefault(value, []).append(op)
 

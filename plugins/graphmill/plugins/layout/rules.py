@@ -1,6 +1,6 @@
 """The factor rules of the standard operators."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from string import ascii_letters
 
@@ -12,7 +12,9 @@ from graphmill.plugins.layout.equations import Factors, Rule, factors
 WHOLE_ONLY = factors("->")
 LOOKUP = "ρ"  # noqa: RUF001
 """The rows of a Gather's table. A rank gives zeros for the rows that it lacks."""
-_SELECTABLE = {ir.DataType[name] for name in ("FLOAT", "FLOAT16", "DOUBLE", "UINT8", "INT64")}
+_SELECTABLE = {
+    ir.DataType[name] for name in ("FLOAT", "FLOAT16", "DOUBLE", "INT8", "UINT8", "INT64")
+}
 
 ELEMENTWISE = """
     Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr
@@ -33,7 +35,7 @@ def _letters(site: Site, whole: Iterable[int] = ()) -> str:
     return "".join("_" if axis in fixed else ascii_letters[axis] for axis in range(rank))
 
 
-def _except(axes: Callable[[Site], Iterable[int]], inputs: int = 1) -> Rule:
+def along(axes: Callable[[Site], Iterable[int]], inputs: int = 1) -> Rule:
     """The rule of an operator that works along `axes` and is elementwise in the rest."""
 
     def rule(site: Site) -> Factors:
@@ -56,17 +58,21 @@ def _padded_axes(site: Site) -> list[int]:
     return [axis for i, axis in enumerate(axes) if pads[i] != 0 or pads[i + len(axes)] != 0]
 
 
-def _elementwise(site: Site) -> Factors:
+def elementwise(site: Site) -> Factors:
     return factors(",".join(["..."] * len(site.node.inputs)) + "->...")
 
 
-def _product(template: str, right: int = 1, summed: str = "k") -> Rule:
+def _product(
+    template: str, right: int = 1, summed: str = "k", repacked: Sequence[int] = ()
+) -> Rule:
     """A product like numpy's matmul, in which either side may be a vector."""
 
     def rule(site: Site) -> Factors:
         m, n = ("m" * (len(site.shape(0)) > 1), "n" * (len(site.shape(right)) > 1))
         terms = template.format(a=f"...{m}k", b=f"...k{n}")
-        return factors(f"{terms}->...{m}{n}", summed=summed, work=site.shape()[-1])
+        return factors(
+            f"{terms}->...{m}{n}", summed=summed, repacked=repacked, work=site.shape()[-1]
+        )
 
     return rule
 
@@ -131,7 +137,7 @@ def _reduction(site: Site) -> Factors:
 def _gather(site: Site) -> Factors:
     axis, rank = site.axis(), len(site.shape())
     term, indices = _letters(site), ascii_letters[rank : rank + len(site.shape(1))]
-    is_table = axis == 0 and rank > 1 and site.fact().tensor is not None
+    is_table = axis == 0 and rank > 1
     rows = (
         LOOKUP if is_table and site.fact().dtype in _SELECTABLE and (site.opset or 0) >= 9 else ""
     )
@@ -178,11 +184,12 @@ def _slice(site: Site) -> Factors:
 
 
 def _quantization(site: Site) -> Factors:
+    term = _letters(site)
     if site.attr("block_size"):
-        term = scale = _letters(site, [site.axis()])
-    else:
-        term = _letters(site)
-        scale = "" if site.shape(1) in ((), (1,)) else term[site.axis()]
+        blocks = term.replace(letter := term[site.axis()], f"({letter}Z)")
+        sizes = {"Z": site.attr("block_size")}
+        return factors(f"{blocks},{term},{term}->{blocks}", whole="Z", sizes=sizes)
+    scale = "" if site.shape(1) in ((), (1,)) else term[site.axis()]
     return factors(f"{term},{scale},{scale}->{term}")
 
 
@@ -214,15 +221,15 @@ def _rotary_embedding(site: Site) -> Factors:
 _REGROUP = Factors(None)
 
 FACTORS: dict[str, Rule] = {
-    **dict.fromkeys(ELEMENTWISE.split(), _elementwise),
+    **dict.fromkeys(ELEMENTWISE.split(), elementwise),
     **dict.fromkeys(POOLS.split(), _spatial("nc*->nc*")),
     **dict.fromkeys([*SUMS.split(), *REDUCTIONS.split(), "ArgMax", "ArgMin"], _reduction),
-    **dict.fromkeys(["Softmax", "LogSoftmax", "Hardmax"], _except(_softmax_axes)),
+    **dict.fromkeys(["Softmax", "LogSoftmax", "Hardmax"], along(_softmax_axes)),
     **dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], _quantization),
     **dict.fromkeys(["DynamicQuantizeLinear", "Range", "Size", "Shape"], WHOLE_ONLY),
     "MatMul": _product("{a},{b}"),
-    "MatMulInteger": _product("{a},{b},m,n"),
-    "QLinearMatMul": _product("{a},m,m,{b},n,n", right=3, summed=""),
+    "MatMulInteger": _product("{a},{b},m,n", repacked=[1]),
+    "QLinearMatMul": _product("{a},m,m,{b},n,n", right=3, summed="", repacked=[3]),
     "Gemm": _gemm,
     "Einsum": _einsum,
     "Conv": _convolution("n(gc)*,(gm)c*,(gm)->n(gm)*"),
@@ -232,9 +239,9 @@ FACTORS: dict[str, Rule] = {
     "BatchNormalization": _batch_normalization,
     "InstanceNormalization": _spatial("nc*,c,c->nc*"),
     "GroupNormalization": _group_normalization,
-    "LayerNormalization": _except(_from_axis, inputs=3),
-    "RMSNormalization": _except(_from_axis, inputs=2),
-    "LpNormalization": _except(lambda site: [site.axis()]),
+    "LayerNormalization": along(_from_axis, inputs=3),
+    "RMSNormalization": along(_from_axis, inputs=2),
+    "LpNormalization": along(lambda site: [site.axis()]),
     "LRN": _spatial("n_*->n_*"),
     "Attention": _attention,
     "RotaryEmbedding": _rotary_embedding,
@@ -248,11 +255,11 @@ FACTORS: dict[str, Rule] = {
     "Split": _split,
     "Concat": _concat,
     "Slice": _slice,
-    "Pad": _except(_padded_axes),
+    "Pad": along(_padded_axes),
     "Expand": factors("...->...", shape_input=1),
     "ConstantOfShape": factors("->...", shape_input=0),
     "CastLike": factors("...->..."),
-    "CumSum": _except(lambda site: site.ints("axis") or range(len(site.shape()))),
-    "TopK": _except(lambda site: [site.axis()]),
+    "CumSum": along(lambda site: site.ints("axis") or range(len(site.shape()))),
+    "TopK": along(lambda site: [site.axis()]),
     "Trilu": factors("...__->...__"),
 }

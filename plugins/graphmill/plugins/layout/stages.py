@@ -40,9 +40,10 @@ def cut_stages(plan: Plan) -> list[tuple[Stage | Move, list[Tile]]]:
 
 
 def shared_weights(plan: Plan, stages: Sequence[Stage]) -> list[Tile]:
-    """Those that a rank holds outside its stages: read by several, or seen by the caller."""
+    """The weights that a rank holds outside its stages: several read them, or the caller does."""
     program = plan.program
     readers = Counter(tile for stage in stages for tile in stage.reads)
+    repacked = {value for op in program.ops for value in op.repacked}
     return [
         tile
         for tile in dict.fromkeys([*readers, *plan.results])
@@ -51,6 +52,7 @@ def shared_weights(plan: Plan, stages: Sequence[Stage]) -> list[Tile]:
         or tile in plan.results
         or (
             readers[tile] > 1
+            and value not in repacked
             and program.bytes_of(value) > MAX_REPEATED_BYTES
             and program.shapes.dtype(value) in NUMERIC
         )
@@ -74,12 +76,16 @@ def _stage(
 
 
 def _repeated(program: Program, runs: Sequence[Run], makers: dict[Tile, Run]) -> Iterator[Run]:
-    """A value of a type that is unknown, or that numpy lacks, cannot enter: it is made again."""
+    """The earlier operations that a stage runs again, since their results cannot be passed in.
+
+    Their types are unknown or not numpy's, or the runtime must see that they are constant.
+    """
     seen, again = {run.op for run in runs}, []
     pending = [tile for run in runs for tile in run.reads]
     for tile in pending:
         dtype, maker = program.shapes.dtype(tile[0]), makers.get(tile)
-        if maker and maker.op not in seen and dtype not in NUMERIC | {ir.DataType.STRING}:
+        can_pass = dtype in NUMERIC or dtype is ir.DataType.STRING
+        if maker and maker.op not in seen and (maker.op.folded or not can_pass):
             if maker.op.random:
                 raise ValueError(f"{tile[0].name} is random, and of a type that ranks cannot share")
             seen.add(maker.op)
