@@ -7,6 +7,7 @@ import yaml
 
 from graphmill.engine import ConfigError, load_plugins
 from graphmill.jobs import Job, load_job, run, stores
+from tests.jobs.fleet import files_in
 from tests.manual import blocks_of
 
 SHELF = """
@@ -50,6 +51,58 @@ def test_workers_read_from_a_plugins_store(zipped, fleet, executor):
     assert [model.status for model in run(job).models] == ["done"]
     fleet.assert_published("sub/a")
     assert [model.status for model in run(job).models] == ["cached"]
+
+
+def test_a_worker_that_cannot_open_a_store_says_why(zipped, monkeypatch):
+    def refuse(location):
+        raise ConfigError("no credentials here")
+
+    monkeypatch.setattr("graphmill.jobs.mirror.source.open_source", refuse)
+    (model,) = run(zipped).models
+    assert (model.cause, model.error) == ("config", "on the worker: no credentials here")
+
+
+SHELF_OF_VERSIONS = """
+import shutil
+from pathlib import Path
+from graphmill.engine import hookimpl
+from graphmill.jobs import Entry, ModelRegistry
+
+class Shelf(ModelRegistry):
+    @property
+    def versions(self):
+        return sorted(Path(self.location.removeprefix("shelf://")).glob("*"))
+
+    def list(self, folder="", recursive=True):
+        found = [(version, file) for version in self.versions for file in version.glob("*.onnx")]
+        return {file.name: Entry(0, version.name) for version, file in found}
+
+    def stat(self, name):
+        return self.list().get(name)
+
+    def register(self, name, files, result):
+        version = Path(self.location.removeprefix("shelf://"), str(len(self.versions) + 1))
+        version.mkdir(parents=True)
+        for file, path in files.items():
+            shutil.copy(path, version / file)
+
+@hookimpl
+def register_stores():
+    return {"shelf": Shelf}
+"""
+
+
+def test_a_registry_gets_a_whole_version_for_each_change(fleet):
+    (fleet.folder / "shelf.py").write_text(SHELF_OF_VERSIONS)
+    fleet.add("a", data="a.data")
+    fleet.write("config.json", "{}")
+    keys = {"plugins": "shelf.py", "chain": "fold", "state": "state"}
+    job = fleet.job_file(output=f"shelf://{fleet.output}", **keys)
+    assert [run(job).models[0].status for _ in range(2)] == ["done", "cached"]
+    fleet.write("config.json", '{"labels": 2}')
+    assert run(job, prune=True).models[0].status == "done"
+    files = ("a.onnx", "a.data", "config.json")
+    assert files_in(fleet.output) == {f"{number}/{file}" for number in "12" for file in files}
 
 
 def test_an_unknown_scheme_is_explained_by_a_plugin_that_was_left_out(zipped):

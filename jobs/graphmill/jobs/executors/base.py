@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from graphmill.engine.errors import ConfigError
 from graphmill.engine.result import Cause
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.state.queue import Failure, Record
@@ -75,6 +76,8 @@ def failure_of(error: BaseException) -> Failure:
     if isinstance(error, OSError):
         return Failure.of_storage(error)
     first_line = redact(str(error)).strip().partition("\n")[0][:300]
+    if isinstance(error, ConfigError):  # as when the worker lacks a store's client or credentials
+        return Failure(cause=Cause.CONFIG, error=f"on the worker: {first_line}")
     return Failure(cause=Cause.WORKER_LOST, error=f"{type(error).__name__}: {first_line}")
 
 

@@ -14,6 +14,7 @@ from graphmill.jobs.state.claim import Claim
 from graphmill.jobs.state.history import File, Holdings, Origin
 from graphmill.jobs.state.queue import Commit, Queue
 from graphmill.jobs.stores import ModelRegistry, open_output
+from graphmill.jobs.stores.base import IN_REGISTRY
 
 
 class Delivery:
@@ -95,10 +96,13 @@ class Registration:
         for origin in companions.values():
             paths |= fetch_companion(origin, self._scratch)[0].paths
         self._claim.confirm()
-        name = self._claim.record.origin.target
-        self._registry.register(name, paths, result)
-        stamp = self._registry.stamps([name]).get(name, "")  # it stands for the whole version
-        files = {name: bundle.version.files[name].model_copy(update={"stamp": stamp})}
+        model = self._claim.record.origin.target
+        self._registry.register(model, paths, result)
+        stamps = {model: ""} | self._registry.stamps([model])
+        files = {
+            name: file.model_copy(update={"stamp": stamps.get(name, IN_REGISTRY)})
+            for name, file in bundle.version.files.items()
+        }
         return Holdings(current=bundle.version.model_copy(update={"files": files, "number": 1}))
 
     def stage(self, bundle: Bundle) -> Holdings:

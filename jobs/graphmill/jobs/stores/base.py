@@ -13,6 +13,9 @@ from graphmill.jobs.scratch import scratch_folder
 if TYPE_CHECKING:
     from graphmill.engine.result import Result
 
+IN_REGISTRY = "in a registry"
+"""Recorded for a file in a registered version, where only the model itself has a stamp."""
+
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 

@@ -8,6 +8,7 @@ from graphmill.jobs.mirror.publish import Policy
 from graphmill.jobs.spec.job import Terms
 from graphmill.jobs.state.history import Origin
 from graphmill.jobs.state.queue import Commit, Record
+from graphmill.jobs.stores.base import IN_REGISTRY
 from graphmill.jobs.tasks.samples import Samples
 
 PASSING_CAUSES = frozenset(
@@ -110,7 +111,7 @@ class Task:
         ):
             return "another version is in the output"
         for name, file in holdings.files.items():
-            if output_stamps.get(name) != file.stamp:
+            if file.stamp not in (output_stamps.get(name), IN_REGISTRY):
                 return "output changed" if name in output_stamps else "output missing"
         return None
 
