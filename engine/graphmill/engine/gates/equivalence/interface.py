@@ -4,14 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import onnx
 
 from graphmill.engine.gates.equivalence.segments import same_tensor
+from graphmill.engine.model.protos import type_name
 from graphmill.engine.runtime.declared import fits, fixed_sizes
 from graphmill.engine.runtime.faults import Mismatch
 from graphmill.engine.runtime.network import Network
-
-_ELEMENTS: dict[int, str] = {n: name.lower() for name, n in onnx.TensorProto.DataType.items()}
 
 
 def check_interface(source: Network, result: Network, dims: Mapping[str, int]) -> None:
@@ -24,8 +22,8 @@ def check_interface(source: Network, result: Network, dims: Mapping[str, int]) -
             name = name or next(old for old, new in zip(olds, news, strict=True) if old != new)
             raise Mismatch(name, f"{kind} {name!r} {change}")
         for name, old in olds.items():
-            if old.WhichOneof("value") and _type_name(old) != _type_name(news[name]):
-                text = f"has type {_type_name(news[name])}, not {_type_name(old)}"
+            if old.WhichOneof("value") and type_name(old) != type_name(news[name]):
+                text = f"has type {type_name(news[name])}, not {type_name(old)}"
                 raise Mismatch(name, f"{kind} {name!r} {text}")
     for name, old in source.inputs.items():
         got = fixed_sizes(result.inputs[name])
@@ -62,18 +60,6 @@ def check_declared(source: Network, result: Network, outputs: Mapping[str, Any])
             if not fits(declared, value.shape):
                 text = f"is declared as {_show(fixed_sizes(declared))} but is {list(value.shape)}"
                 raise Mismatch(name, f"output {name!r} {text}")
-
-
-def _type_name(declared: onnx.TypeProto) -> str:
-    kind = declared.WhichOneof("value") or "unknown"
-    if kind in ("tensor_type", "sparse_tensor_type"):
-        return _ELEMENTS.get(getattr(declared, kind).elem_type, "unknown")
-    if kind in ("sequence_type", "optional_type"):
-        return f"{kind.removesuffix('_type')} of {_type_name(getattr(declared, kind).elem_type)}"
-    if kind == "map_type":
-        key = _ELEMENTS.get(declared.map_type.key_type, "unknown")
-        return f"map from {key} to {_type_name(declared.map_type.value_type)}"
-    return str(kind)
 
 
 def _show(sizes: list[int | None] | None) -> str:
