@@ -259,7 +259,7 @@ def test_ray_job_submit_with_only_s3_shared(cluster, fleet):
     cluster.copy(f"{bucket}/out", fleet.output)
     fleet.assert_published(*GOOD, "triton/1/model", "odd name #1+%é", "left", "right")
     assert {"triton/config.pbtxt", "triton/1/model.plan/rank0.txt"} < files_in(fleet.output)
-    assert "triton/1/weights.bin" not in files_in(fleet.output)
+    assert "triton/1/weights.bin" in files_in(fleet.output)
     cluster.copy(f"{bucket}/out.graphmill/queue", state := fleet.folder / "state")
     records = "".join((state / name).read_text() for name in files_in(state))
     assert "denied for ***" in records
@@ -267,6 +267,35 @@ def test_ray_job_submit_with_only_s3_shared(cluster, fleet):
 
     assert "8 cached, 1 failed" in finish(submit(cluster, fleet), status=0)
     assert set(fleet.times_seen().values()) == {1}
+
+
+def test_three_variants_from_s3_to_s3(cluster, fleet):
+    for name in GOOD[1:]:
+        (fleet.source / f"{name}.onnx").unlink()
+    fleet.add("triton/1/model", data="model.onnx_data")
+    fleet.write("triton/config.pbtxt")
+    bucket, _ = s3_job(cluster, fleet)
+    variants = {
+        "gpu": {"labels": {"pool": "pool0"}},
+        "cpu": {"goal": "latency", "output": f"{bucket}/cpu", "resources": {"pool1": 1}},
+        "web": {"goal": "size", "suffix": "_small", "resources": {"pool1": 1}},
+    }
+    job = fleet.job_file(sources=f"{bucket}/in", output=f"{bucket}/out", variants=variants)
+    names = [
+        form.format(m) for m in ("a", "triton/1/model") for form in ("{}", "cpu:{}", "{}_small")
+    ]
+    for status in ("done", "cached"):
+        assert statuses(outcomes(cluster.drive(job))) == dict.fromkeys(names, status)
+        assert fleet.times_seen() == {"a": 2, "triton-1-model": 2}  # two share the exact phase
+
+    cluster.copy(bucket, copy := fleet.folder / "bucket")
+    mirrored = files_in(fleet.source)
+    assert files_in(copy / "cpu") == mirrored
+    assert files_in(copy / "out") == mirrored | {
+        n.replace(".onnx", "_small.onnx") for n in mirrored
+    }
+    records = Queue(str(copy / "out.graphmill")).records()
+    assert all(records[f"{name}.onnx"].commit.result.verification == "verified" for name in names)
 
 
 @pytest.mark.parametrize("how", ["stop", "deadline"])

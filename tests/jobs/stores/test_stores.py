@@ -59,12 +59,11 @@ def test_a_copy_keeps_the_content_and_the_mark(store, tmp_path):
             target.copy_from(store, "missing", "b")
 
 
-def test_a_folder_links_to_its_own_files_but_never_to_a_source(tmp_path):
+def test_a_folder_copies_and_never_links(tmp_path):
+    """ONNX's loader refuses external data that has a second hard link."""
     (tmp_path / "m").write_text("model")
-    target = Folder(str(tmp_path / "target"))
-    for foreign in (False, True):
-        target.copy_from(Folder(str(tmp_path), foreign=foreign), "m", "copy")
-        assert (tmp_path / "target/copy").samefile(tmp_path / "m") != foreign
+    Folder(str(tmp_path / "target")).copy_from(Folder(str(tmp_path)), "m", "copy")
+    assert (tmp_path / "m").stat().st_nlink == 1
 
 
 def test_a_folder_skips_subfolders_and_reports_unreadable_ones(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from pathlib import Path
 from graphmill.engine.result import Result
 from graphmill.jobs.state.history import File, Kind, Version
 from graphmill.jobs.state.queue import Queue, Record
-from graphmill.jobs.stores import Folder, Readable, Store
+from graphmill.jobs.stores import Readable, Store
 
 
 def content_digest(files: Iterable[Path]) -> str:
@@ -62,13 +62,9 @@ class Archive:
     def __init__(self, queue: Queue) -> None:
         self._queue, self._store = queue, queue.store
 
-    def keep(self, output: Store, name: str, file: File, is_leaving: bool) -> None:
+    def keep(self, output: Store, name: str, file: File) -> None:
         """Copy a file of an output, unless the archive has it."""
-        if self._store.stat(_blob(file)):
-            return
-        if isinstance(output, Folder) and not is_leaving:  # a hard link would share later edits
-            self._store.put(_blob(file), output.root / name)
-        else:
+        if not self._store.stat(_blob(file)):
             self._store.copy_from(output, name, _blob(file))
 
     def add(self, bundle: Bundle) -> None:

@@ -5,8 +5,9 @@ the state was lost, it is ours if it bears the mark that we store with each file
 """
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,8 +39,9 @@ class Ownership:
         self._output, self._queue, self._scratch = output, queue, scratch
 
     def mark(self, record: Record, file: File) -> str:
-        """The mark that says which state and record wrote this content."""
-        return digest_of(self._queue.store.location, record.origin.target, file.digest)
+        """Say which output a file was written to, and which state and record wrote this content."""
+        writer = digest_of(self._queue.store.location, record.origin.target, file.digest)
+        return f"{_output_mark(self._output.location)}-{writer}"
 
     def inspect(self, record: Record, names: Iterable[str] = ()) -> dict[str, Seen]:
         """Look at the record's files and at `names`. Those that do not exist are left out."""
@@ -112,3 +114,21 @@ class Ownership:
             path.unlink()
             return file.model_copy(update={"stamp": stamp, "mode": None})
         return file.model_copy(update={"stamp": stamp})
+
+
+def outputs_among(source: Store, models: Collection[str]) -> set[str]:
+    """Find the folders of a source that some job has as its output, by the marks on its models."""
+    outputs: set[str] = set()
+    for name in sorted(models):
+        folders = [*filter(None, folders_above(name))]
+        # Asking a bucket costs a request, so ask only about what looks like a mirrored model.
+        is_copy = any(name.removeprefix(f"{folder}/") in models for folder in folders)
+        if folders and outputs.isdisjoint(folders) and (is_copy or isinstance(source, Folder)):
+            mark = source.mark(name).partition("-")[0]
+            outputs.update(up for up in folders if mark and _output_mark(source.locate(up)) == mark)
+    return outputs
+
+
+@lru_cache(maxsize=64)
+def _output_mark(location: str) -> str:
+    return digest_of(location if "://" in location else os.path.realpath(location))[:16]

@@ -1,6 +1,7 @@
 """Deciding which of our files no longer belong in the output, and removing them."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -139,33 +140,42 @@ def tidy(
     the run was stopped meanwhile. Returns the records that remain.
     """
     staying = {name: record for name, record in records.items() if name not in leaving}
-    in_use: dict[str, set[str]] = {}
-    for record in staying.values():
-        in_use.setdefault(record.origin.output, set()).update(record.holdings.files)
+    in_use = _files_in_use(staying.values())
 
     def drop(record: Record) -> None:
         if (output := output_of(record.origin)) and queue.is_latest(record):
             if not isinstance(open_output(output), ModelRegistry):
-                Mirror(output, queue, scratch).remove(record, in_use.get(record.origin.output, ()))
+                Mirror(output, queue, scratch).remove(record, in_use[record.origin.output])
             queue.forget(record)
-
-    def trim(record: Record) -> None:
-        if not (output := output_of(record.origin)) or not queue.is_latest(record):
-            return
-        if Mirror(output, queue, scratch).remove(record, in_use[record.origin.output]):
-            queue.advance(record, holdings=record.holdings.replace(superseded={}, linger_s=0.0))
 
     # Models go first, so that a server never finds one without its configuration.
     for companions in (False, True):
         queue.store.each(drop, [records[n] for n in leaving if records[n].companion == companions])
-    replaced = [
-        record
-        for record in staying.values()
-        if record.state == "finished" and record.holdings.superseded and not record.holdings.writing
-    ]
-    if not wait(_time_left_s(replaced)):
-        queue.store.each(trim, replaced)
+    remove_superseded(queue, [*staying.values()], output_of, scratch, wait)
     return [*staying.values()]
+
+
+def remove_superseded(
+    queue: Queue,
+    records: Collection[Record],
+    output_of: Callable[[Origin], str | None],
+    scratch: Path,
+    wait: Callable[[float], bool | None],
+) -> None:
+    """Remove the files of replaced versions, once their readers have had time to finish."""
+    in_use = _files_in_use(records)
+
+    def remove(record: Record) -> None:
+        if not (output := output_of(record.origin)) or not queue.is_latest(record):
+            return
+        if Mirror(output, queue, scratch).remove(record, in_use[record.origin.output]):
+            queue.advance(record, holdings=record.holdings.replace(superseded={}))
+
+    due = [r for r in records if r.state == "finished" and r.holdings.superseded]
+    due = [record for record in due if not record.holdings.writing]
+    waits_s = (r.holdings.load_time_s - max(0.0, time.time() - r.updated_at) for r in due)
+    if not wait(max([0.0, *waits_s])):
+        queue.store.each(remove, due)
 
 
 def remove_drafts(output: Folder, listed: Iterable[str], queue: Queue) -> None:
@@ -177,11 +187,12 @@ def remove_drafts(output: Folder, listed: Iterable[str], queue: Queue) -> None:
             output.each(output.delete, drafts)
 
 
-def _time_left_s(records: Iterable[Record]) -> float:
-    """How long readers may still need these records' superseded files."""
-    now = time.time()
-    waits = (r.holdings.linger_s - max(0.0, now - r.updated_at) for r in records)
-    return max([0.0, *waits])
+def _files_in_use(records: Iterable[Record]) -> defaultdict[str, set[str]]:
+    """The names of the current files, by output. A renamed model can share one with its past."""
+    in_use = defaultdict(set)
+    for record in records:
+        in_use[record.origin.output].update(record.holdings.files)
+    return in_use
 
 
 def _model_folder(origin: Origin) -> tuple[str, str]:

@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from posixpath import basename, dirname, join
@@ -106,14 +106,13 @@ class Mirror:
         leaving = [self.queue.get(name) for name in displaced]
         in_the_way = self._find_room(changes, leaving)
         beside_changes = any(c.differing() or (c.seen and not c.bundle) for c in companions)
-        replacing = {name for change in changes for name in change.differing()}
         for change in models:
             self._prepare_interim(change)
             replaced = bool(change.bundle) and {*change.files} != {*change.record.holdings.files}
             retire = beside_changes or replaced or bool(change.differing())
-            self._announce(change, retire, replacing)
+            self._announce(change, retire)
         for change in companions:
-            self._announce(change, False, replacing)
+            self._announce(change, retire=False)
         self._claims, self._confirmed_at = [change.claim for change in models], time.monotonic()
         for name in in_the_way:
             self.store.delete(name)
@@ -132,7 +131,7 @@ class Mirror:
         """Take a model out of the output and into its history, unless someone has changed it."""
         change = Change(claim, None, Policy(history=policy.history))
         change.seen = self.ownership.inspect(claim.record)
-        self._announce(change, True, change.seen)
+        self._announce(change, retire=True)
         claim.confirm()
         if not self.remove(claim.record):
             return claim.record.holdings
@@ -215,7 +214,7 @@ class Mirror:
             change.deferred = [*(join(folder, old) for old in renamed), graph]
             change.interim[graph] = relocate(paths[graph], work / "graph", renamed)
 
-    def _announce(self, change: Change, retire: bool, leaving: Container[str]) -> None:
+    def _announce(self, change: Change, retire: bool) -> None:
         """Record what is about to be written, and copy the version that it replaces."""
         before = change.record.holdings
         digests = [(name, change.files[name].digest) for name in change.differing()]
@@ -233,7 +232,7 @@ class Mirror:
             served = {**history[0].files, **history[0].companions}
             for name, stamp in self.store.stamps(served).items():
                 if stamp == served[name].stamp:
-                    self.archive.keep(self.store, name, served[name], name in leaving)
+                    self.archive.keep(self.store, name, served[name])
 
     def _as_served(self, change: Change) -> Version | None:
         """The model as the output holds it now, with its companions, if it is whole."""
@@ -332,13 +331,14 @@ class Mirror:
             history=tuple(history[: change.policy.history]),
             pinned=before.pinned,
             superseded=superseded,
-            linger_s=self._load_time_s(change) if superseded else 0.0,
+            load_time_s=self._load_time_s(change),
         )
 
     def _load_time_s(self, change: Change) -> float:
         if change.policy.load_time_s is not None:
             return change.policy.load_time_s
-        size_bytes = sum(seen.file.size_bytes for seen in change.seen.values())
+        versions = ([seen.file for seen in change.seen.values()], change.files.values())
+        size_bytes = max(sum(file.size_bytes for file in files) for files in versions)
         return load_time_s(size_bytes, remote=not isinstance(self.store, Folder))
 
 

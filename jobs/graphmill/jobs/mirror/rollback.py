@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from posixpath import dirname, join, normpath, relpath
 from typing import Literal
 
@@ -67,13 +66,21 @@ def roll_back(
         for record in chosen:
             claim = take(stack, mirror, record)
             history = len(record.holdings.history) + 1
-            models.append(Change(claim, bundles[record.name], replace(policy, history=history)))
+            own = Policy(history, adopt, record.holdings.load_time_s or None)
+            models.append(Change(claim, bundles[record.name], own))
         held = mirror.publish(models, changes)
         _commit_companions(changes, held[len(models) :])
-        return [
-            change.claim.advance(state="finished", holdings=holdings.replace(pinned=True))
-            for change, holdings in zip(models, held, strict=False)
-        ]
+        return [_pin(change, holdings) for change, holdings in zip(models, held, strict=False)]
+
+
+def _pin(change: Change, holdings: Holdings) -> Record:
+    """Commit a restored model. It may have brought back companions that had been pruned."""
+    assert change.bundle
+    names = {*change.record.origin.companions, *change.bundle.version.companions}
+    origin = change.record.origin.model_copy(update={"companions": tuple(sorted(names))})
+    return change.claim.advance(
+        state="finished", origin=origin, holdings=holdings.replace(pinned=True)
+    )
 
 
 def undo_interrupted(mirror: Mirror, claim: Claim, policy: Policy) -> Holdings:

@@ -1,10 +1,12 @@
 """Looking at, restoring and pinning published versions, from any machine that reaches the state."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from graphmill.engine.errors import ConfigError
 from graphmill.jobs.mirror.ownership import Foreign
+from graphmill.jobs.mirror.prune import remove_superseded
 from graphmill.jobs.mirror.publish import Mirror
 from graphmill.jobs.mirror.rollback import Destination, earlier_versions, roll_back
 from graphmill.jobs.mirror.source import SourceChanged
@@ -75,6 +77,11 @@ class History:
             raise OSError("a run has just changed one of these models; try again") from None
         finally:
             self._show(restored)
+        with scratch_folder() as scratch:
+            outputs = {record.origin: self._output_of(record) for record in restored}
+            remove_superseded(
+                self._queue, [*restored, *others.values()], outputs.get, scratch, time.sleep
+            )
         return restored
 
     def _output_of(self, record: Record) -> str:

@@ -76,8 +76,8 @@ class Holdings(Stored):
     """The digests that a publication is about to write, so that a crash leaves no strangers."""
     superseded: dict[str, File] = Field(default_factory=dict)
     """Files of replaced versions that are yet to be removed."""
-    linger_s: float = 0.0
-    """How long readers may still need the superseded files."""
+    load_time_s: float = 0.0
+    """How long a reader may take to load the model, and so may still need the superseded files."""
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from graphmill.engine.files import DRAFT_SUFFIX, draft_for, rename_durably
-from graphmill.jobs.stores.base import Entry, Readable, Store
+from graphmill.jobs.stores.base import Entry, Store
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
@@ -120,17 +120,6 @@ class Folder(Store):
         with suppress(OSError, AttributeError):  # not every system has extended attributes
             return os.getxattr(self.root / name, _MARK_ATTRIBUTE).decode(errors="replace")
         return ""
-
-    def copy_from(self, other: Readable, name: str, new_name: str) -> None:
-        """Make a hard link if possible, but never to a source, whose owner may write to it."""
-        if isinstance(other, Folder) and not other._foreign:
-            with suppress(OSError), draft_for(self.root / new_name) as draft:
-                link = draft.with_name(f".link{draft.name}")
-                os.link(other.root / name, link)
-                link.replace(draft)
-                draft.replace(self.root / new_name)
-                return
-        super().copy_from(other, name, new_name)
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):

@@ -11,11 +11,12 @@ from posixpath import basename, dirname, join, splitext
 from graphmill.engine.errors import ConfigError
 from graphmill.jobs.mirror import triton
 from graphmill.jobs.mirror.companions import Companion, choose_companions
+from graphmill.jobs.mirror.ownership import outputs_among
 from graphmill.jobs.mirror.places import Identity, identity, name_within
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.spec.job import Source
 from graphmill.jobs.spec.patterns import WILDCARD, Patterns
-from graphmill.jobs.stores import Entry, Folder, normalize, open_source
+from graphmill.jobs.stores import Entry, Folder, Store, normalize, open_source
 from graphmill.jobs.tasks.samples import SampleIndex, is_sample
 
 _HIDDEN = re.compile(r"(^|/)\.|\.graphmill/")
@@ -27,7 +28,7 @@ class Listing:
     """The files under a root that may be input.
 
     It leaves out hidden files, installed programs, whatever lies in `ours` (this job's outputs and
-    state), and the outputs of other jobs, which have their state beside them.
+    state), and the outputs of other jobs, known by their marks or by the state beside them.
     """
 
     def __init__(self, root: str, recursive: bool, ours: Sequence[str]) -> None:
@@ -47,6 +48,8 @@ class Listing:
             entries = self.store.list(recursive=recursive)
         outputs = {match[1] for name in entries if (match := _STATE.match(name))}
         outputs.update(name for place in ours if (name := name_within(root, place)))
+        if isinstance(self.store, Store):
+            outputs |= outputs_among(self.store, {*filter(_is_model, entries)})
         inside = tuple(f"{name}/" for name in outputs)
         self.entries = {
             name: entry
@@ -127,6 +130,10 @@ class Found:
 
     def output_name(self, path: str) -> str:
         return join(self.source.into, path)
+
+    @cached_property
+    def output_names(self) -> set[str]:
+        return {*map(self.output_name, self.models)}
 
     def companions(self, private: Collection[str]) -> tuple[list[Companion], list[str]]:
         """Return the chosen models' companions, and the files that are left behind.

@@ -279,7 +279,11 @@ class Plan:
             if not listing.entries:
                 raise ConfigError(f"samples: {root} is missing or empty")
             self._sample_roots[root] = listing.samples
-        named = self._sample_roots[root].by_name(found.output_name(path)) if root else None
+        named = (
+            self._sample_roots[root].by_name(found.output_name(path), found.output_names)
+            if root
+            else None
+        )
         return named or found.listing.samples.beside(path)
 
     def _other_output(self, name: str, origin: Origin) -> str | None:

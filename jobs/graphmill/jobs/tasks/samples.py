@@ -78,10 +78,14 @@ class SampleIndex:
             return self._samples([[config, *self._warm_up[folders[-1]]]], config)
         return self._samples(places)
 
-    def by_name(self, model: str) -> Samples | None:
-        """The samples that this root has under the model's name, or that of a folder above it."""
-        names = (splitext(model)[0], *filter(None, folders_above(model)))
-        return self._samples(map(self._at, names))
+    def by_name(self, model: str, models: Container[str]) -> Samples | None:
+        """The samples that this root has under the model's name, or that of a folder above it.
+
+        A file that is named after another of the `models` is that one's alone.
+        """
+        above = (self._at(folder) for folder in folders_above(model) if folder)
+        shared = ([n for n in names if f"{splitext(n)[0]}.onnx" not in models] for names in above)
+        return self._samples([self._at(splitext(model)[0]), *shared])
 
     def _at(self, name: str) -> list[str]:
         in_folder = self._in_folder.get(name, []) + self._test_data.get(name, [])

@@ -1,0 +1,92 @@
+import threading
+
+from graphmill.jobs.service.history import History
+from graphmill.jobs.state.runs import last_runs
+
+
+def versions(site, *patterns):
+    (model,) = site.cli("history", *patterns, "--json")
+    return [(version["number"], version["current"]) for version in model["versions"]]
+
+
+def test_rollback_restores_the_whole_unit_and_pins_it(anywhere, local_executor):
+    site, served = anywhere, {}
+    for seed, fault, extra in ((1, "emit", "labels.txt"), (2, "", "vocab.txt"), (3, "emit", "")):
+        site.add("m/1/model", seed=seed, fault=fault, data="model.onnx_data")
+        site.write("m/config.pbtxt", str(seed))
+        for old in site.source.glob("m/1/*.txt"):
+            old.unlink()
+        if extra:
+            site.write(f"m/1/{extra}")
+        site.run(prune=True)
+        served[seed] = site.contents()
+    assert versions(site) == [(3, True), (2, False), (1, False)]
+
+    starts = local_executor.starts
+    for number in (2, 1):
+        site.cli("rollback", "m/", target=site.output)
+        assert site.contents() == served[number]
+    assert "no earlier version" in site.cli("rollback", status=2)
+    assert last_runs(site.state.location)[0].models[0].pinned
+    site.add("m/1/model", seed=4, data="model.onnx_data")
+    assert site.run(force=True, prune=True) == {"m/1/model": "cached"}
+    assert (site.contents(), local_executor.starts) == (served[1], starts)
+    assert site.last.models[0].pinned and "pinned at version 1" in site.cli("status")
+
+    site.cli("rollback", "--to=3")
+    assert site.contents() == served[3]
+    site.cli("unpin")
+    assert (site.run(), site.seed("m/1/model")) == ({"m/1/model": "done"}, 4)
+
+
+def test_rollback_to_the_source(anywhere):
+    site = anywhere
+    source = site.add("m", data="weights")
+    site.run()
+    optimized, whole = site.contents(), source.read_bytes()
+    source.write_bytes(whole[:100])
+    site.cli("rollback", "--to=source", status=1)
+    source.write_bytes(whole)
+    site.cli("rollback", "--to=source")
+    site.run()
+    assert site.contents() == {file.name: file.read_bytes() for file in site.source.iterdir()}
+    site.cli("unpin")
+    site.run()
+    assert site.contents() == optimized
+
+
+def test_a_changed_configuration_alone_can_be_rolled_back(local):
+    local.add("m/1/model")
+    for text in ("good", "bad"):
+        local.write("m/config.pbtxt", text)
+        local.run()
+    local.cli("rollback")
+    local.run()
+    assert local.text("m/config.pbtxt") == "good"
+    local.cli("unpin")
+    local.run()
+    assert (local.text("m/config.pbtxt"), len(local.fleet.seen())) == ("bad", 1)
+
+
+def test_history_is_bounded_and_an_equal_result_adds_nothing(local):
+    for seed in (1, 2, 3, 3):
+        local.add("m", seed=seed)
+        local.run(history=1, force=True)
+    assert versions(local) == [(3, True), (2, False)]
+    (kept,) = local.state.list("history")
+    (local.state.root / kept).write_text("damaged")
+    assert "damaged" in local.cli("rollback", status=1)
+    assert local.seed("m") == 3
+
+
+def test_a_pin_stops_a_worker_that_has_the_model(local):
+    def pin_and_let_it_finish():
+        local.fleet.child_of("m")
+        History(local.output).pin([], True)
+        local.fleet.open_gates()
+
+    local.add("m", seed=1)
+    local.run(chain="fold")
+    local.add("m", seed=2, gated=True)
+    threading.Thread(target=pin_and_let_it_finish).start()
+    assert (local.run(), local.seed("m")) == ({"m": "cached"}, 1)

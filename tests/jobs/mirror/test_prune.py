@@ -1,0 +1,89 @@
+import shutil
+
+from graphmill.jobs.state.queue import Queue
+
+
+def test_pruning_removes_what_is_gone_or_excluded_unless_someone_changed_it(anywhere):
+    site = anywhere
+    for name in ("stays", "excluded", "gone/m", "taken-over", "pinned"):
+        site.add(name, fault="emit")
+    site.write("gone/labels.txt")
+    site.run()
+    site.cli("pin", "pinned.onnx")
+    shutil.rmtree(site.source / "gone")
+    for name in ("taken-over.onnx", "pinned.onnx"):
+        (site.source / name).unlink()
+    for name in ("theirs.onnx", "taken-over.onnx"):
+        site.put(name, "not ours")
+    before, sources = site.files(), {"path": "source", "exclude": "excl*"}
+
+    site.run(sources=sources)
+    orphans = ["excluded.onnx", "gone/labels.txt", "gone/m.onnx", "taken-over.onnx"]
+    assert (site.last.orphans, site.files()) == (orphans, before)
+    job = site.job(sources=sources)
+    job.write_text(job.read_text() + "prune: true\n")  # as a scheduled job asks for it
+    site.cli("run")
+    assert site.files() == {name for name in before if not name.startswith(("gone/", "excl"))}
+    assert Queue(site.state.location).records().keys() == {"stays.onnx", "pinned.onnx"}
+
+
+def test_a_moved_source_loses_only_what_was_deleted(anywhere):
+    site = anywhere
+    for name in ("a", "b", "c"):
+        site.add(f"{name}/1/model")
+        site.write(f"{name}/config.pbtxt")
+    site.run()
+    moved = site.source.rename(site.source.with_name("moved"))
+    shutil.rmtree(moved / "c")
+    assert set(site.run(sources="moved", file="renamed.yaml").values()) == {"cached"}
+    shutil.rmtree(moved / "b")
+    site.run(sources="moved", file="renamed.yaml", prune=True)
+    assert site.files() == {"a/1/model.onnx", "a/config.pbtxt"}
+
+
+def test_pruning_leaves_other_jobs_and_unreachable_sources(local):
+    folder = local.fleet.folder
+    for name in ("m", "mounted/m", "emptied/m", "../disk/m", "b/m", "../far/far", "../apart/apart"):
+        local.add(name)
+    (local.source / "linked").symlink_to(folder / "disk")
+    ours = {"sources": {"path": "source", "exclude": "b/"}}
+    local.run(**ours)
+    local.run(file="b.yaml", sources={"path": "source", "include": "b/"})
+    local.run(file="far.yaml", sources="far")
+    local.run(file="apart.yaml", sources="apart", output="output2", state="output.graphmill")
+    before = local.files()
+    for name in ("disk", "far", "apart", "source/mounted"):
+        (folder / name).rename(folder / f"{name.replace('/', '-')}-away")
+    (local.source / "mounted").mkdir()
+    (local.source / "emptied/m.onnx").unlink()
+
+    local.run(**ours, prune=True)
+    assert local.files() == before - {"emptied/m.onnx"}
+    assert "apart.onnx" in Queue(local.state.location).records()
+    local.run("far.onnx", **ours, prune=True, adopt=True)
+    assert local.files() == before - {"emptied/m.onnx", "far.onnx"}
+
+
+def test_jobs_that_share_a_state_cannot_take_each_others_names(local):
+    local.add("m", seed=1)
+    local.add("../second/m", seed=2)
+    local.run()
+    other = {"sources": "second", "output": "output2", "state": "output.graphmill"}
+    assert local.run(file="other.yaml", **other, prune=True) == {"m": "config"}
+    assert (local.run(), local.seed("m")) == ({"m": "cached"}, 1)
+
+
+def test_a_triton_model_is_not_emptied_while_its_new_version_fails(anywhere):
+    site = anywhere
+    site.add("m/1/model")
+    site.write("m/config.pbtxt", "for 1")
+    site.run()
+    before = site.contents()
+    shutil.rmtree(site.source / "m/1")
+    site.write("m/2/model.onnx", "truncated")
+    site.write("m/config.pbtxt", "for 2")
+    assert site.run(prune=True) == {"m/2/model": "bad_model"}
+    assert site.contents() == before
+    site.add("m/2/model")
+    site.run(prune=True)
+    assert site.files() == {"m/2/model.onnx", "m/config.pbtxt"}
