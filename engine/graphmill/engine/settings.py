@@ -12,6 +12,8 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     ValidationError,
+    ValidationInfo,
+    field_validator,
 )
 
 from graphmill.engine.errors import ConfigError, unknown_name
@@ -31,6 +33,12 @@ GOAL_CHAINS: dict[Goal, tuple[str, ...]] = {
 INTERFACE_EDITS = ("input_shapes", "outputs", "cut_inputs", "freeze_weights")
 SOURCE_EDITS = ("dims", "opset", *INTERFACE_EDITS)
 """The settings that edit the source before the first pass."""
+
+
+def _default_chain(given: dict[str, Any]) -> tuple[str, ...]:
+    if given.get("float16"):
+        return (*GOAL_CHAINS["exact"], "float16")
+    return GOAL_CHAINS[given.get("goal", "exact")]
 
 
 def _split_commas(value: Any) -> Any:
@@ -95,9 +103,9 @@ class Settings(Options):
     """The share of a task's score that a lossy result may lose."""
     target: TargetName | None = None
     """The runtime that the result is for; by default `standard` for the goal `exact`."""
-    chain: tuple[str | Group, ...] = Field(
-        default_factory=lambda given: GOAL_CHAINS[given.get("goal", "exact")]
-    )
+    float16: bool = False
+    """Convert to float16, in place of the goal's own lossy passes."""
+    chain: tuple[str | Group, ...] = Field(default_factory=_default_chain)
     """Stages in order. Neighbouring repeatable passes form a group by themselves."""
     gates: tuple[str, ...] = ()
     """Plugins' gates that a candidate must pass, beside the built-in ones."""
@@ -128,6 +136,13 @@ class Settings(Options):
     """CPUs that solvers and onnxruntime may use."""
     measure: bool = False
     """Measure what the source and the result cost to serve, though the goal is `exact`."""
+
+    @field_validator("chain")
+    @classmethod
+    def _has_float16(cls, chain: tuple[str | Group, ...], given: ValidationInfo) -> Any:
+        if given.data.get("float16") and not any("float16" in stage_names(s) for s in chain):
+            raise ValueError("with float16, a chain of your own must name the pass float16")
+        return chain
 
     @property
     def is_measured(self) -> bool:

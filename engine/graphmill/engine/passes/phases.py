@@ -47,7 +47,7 @@ def _subchain(
     phase: Phase, chain: tuple[str | Group, ...], settings: Settings, registry: Registry
 ) -> Subchain:
     names = {name for stage in chain for name in stage_names(stage)}
-    changes: dict[str, Any] = {"chain": chain}
+    changes: dict[str, Any] = {"chain": chain, **_defaults("float16")}
     if phase != "exact":  # it starts from a file that already has these edits
         changes |= _defaults(*SOURCE_EDITS)
     else:  # what concerns only later steps is hidden, so that variants can share this phase

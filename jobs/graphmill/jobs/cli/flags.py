@@ -57,6 +57,7 @@ settings_flags = _together(
         type=click.Choice(["standard", "onnxruntime"]),
         help="Whether onnxruntime's own operators may be added.  [default: by the goal]",
     ),
+    click.option("--float16", is_flag=True, help="Convert to float16, within --max-loss."),
     click.option("--chain", metavar="PASS,...", help="Passes in order.  [default: by the goal]"),
     click.option("--gate", "gates", multiple=True, metavar="GATE", help="Add a plugin's gate."),
     click.option("--skip", multiple=True, metavar="RULE", help="Leave out a rule or a pass."),
@@ -146,7 +147,7 @@ def take_settings(flags: dict[str, Any]) -> Settings:
         "equal_dims": _names(flags.pop("equal_dims")),
         "verify": given(verify),
         **{name: flags.pop(name) for name in ("opset", "math", "strict", "threads")},
-        **{name: flags.pop(name) for name in ("goal", "max_loss", "target", "measure")},
+        **{name: flags.pop(name) for name in ("goal", "float16", "max_loss", "target", "measure")},
     }
     return parse_options(Settings, given(values), "settings")
 
