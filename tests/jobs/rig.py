@@ -175,7 +175,7 @@ class Cluster:
         types["head"] = {"resources": {"CPU": 0}, "max_workers": 0}
         config = {
             "cluster_name": "test",
-            "provider": {"type": "fake_multinode", "use_node_id_as_ip": True}
+            "provider": {"type": "external", "module": _FAKE_PROVIDER, "use_node_id_as_ip": True}
             | {"disable_node_updaters": True, "disable_launch_config_check": True}
             | ({"launch_multiple": True, "head_node_id": _FAKE_HEAD} if version == 2 else {}),
             "available_node_types": {n: {**t, "node_config": {}} for n, t in types.items()},
@@ -183,7 +183,8 @@ class Cluster:
             "max_workers": len(node_types),
             "upscaling_speed": 1.0,
             "idle_timeout_minutes": 10,
-            **{key: {} for key in ("auth", "file_mounts")},
+            "auth": {},
+            "file_mounts": {},
             **{f"{key}_commands": [] for key in _SETUP_STAGES},
             "cluster_synced_files": [],
         }
@@ -233,6 +234,8 @@ def _wait_until_started(node):
     assert node.poll() is None, node.err.read_text()
 
 
+# Named as an external provider, because Ray's wheel lacks the defaults of `fake_multinode`.
+_FAKE_PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
 _FAKE_HEAD = "f" * 51 + "00000"  # the id that Ray's fake provider expects of the head
 _SETUP_STAGES = ("initialization", "setup", "head_setup", "worker_setup")
 _SETUP_STAGES += ("head_start_ray", "worker_start_ray")

@@ -21,7 +21,8 @@ from graphmill.jobs.redaction import redact
 from graphmill.jobs.wording import duration_text
 
 CONNECT_S = 120.0
-"""The longest wait for a cluster to answer, or for a private Ray to start."""
+"""The longest wait for a cluster to answer."""
+_START_S = 600.0
 _RETRY_S = 1.0
 _END_S = 10.0
 _CLIENT_PORT = 10001
@@ -136,12 +137,12 @@ def _private_ray(cpus: int | None, stop: threading.Event) -> Iterator[None]:
 
 
 def _address_of(head: ChildProcess, stop: threading.Event) -> str:
-    deadline = time.monotonic() + CONNECT_S
+    deadline = time.monotonic() + _START_S
     while not head.connection.poll(0.1):
         if stop.is_set():
             raise InterruptedError
         if time.monotonic() > deadline:
-            raise ConnectionError(f"Ray did not start in {duration_text(CONNECT_S)}")
+            raise ConnectionError(f"Ray did not start in {duration_text(_START_S)}")
     try:
         answer: str | ConnectionError = head.connection.recv()
     except EOFError:
