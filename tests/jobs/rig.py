@@ -172,14 +172,18 @@ class Cluster:
             name: {"resources": {**resources, "object_store_memory": 100 << 20}, "max_workers": 1}
             for name, resources in node_types.items()
         }
-        types["head"] = {"resources": {"CPU": 0}, "max_workers": 0}
+        types["ray.head.default"] = {"resources": {"CPU": 0}, "max_workers": 0}
         config = {
             "cluster_name": "test",
-            "provider": {"type": "external", "module": _FAKE_PROVIDER, "use_node_id_as_ip": True}
+            "provider": {
+                "type": "external",
+                "module": "fake_provider.Provider",
+                "use_node_id_as_ip": True,
+            }
             | {"disable_node_updaters": True, "disable_launch_config_check": True}
             | ({"launch_multiple": True, "head_node_id": _FAKE_HEAD} if version == 2 else {}),
             "available_node_types": {n: {**t, "node_config": {}} for n, t in types.items()},
-            "head_node_type": "head",
+            "head_node_type": "ray.head.default",
             "max_workers": len(node_types),
             "upscaling_speed": 1.0,
             "idle_timeout_minutes": 10,
@@ -191,6 +195,8 @@ class Cluster:
         (file := self.folder / "autoscaler.yaml").write_text(json.dumps(config))
         env = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
         env["RAY_enable_autoscaler_v2"] = str(version - 1)
+        shutil.copy(Path(__file__).with_name("fake_provider.py"), self.folder)
+        env["PYTHONPATH"] = os.pathsep.join([self.env["PYTHONPATH"], str(self.folder)])
         if version == 2:
             env |= {"RAY_CLOUD_INSTANCE_ID": _FAKE_HEAD}
         flags = (f"--autoscaling-config={file}", "--include-dashboard=false")
@@ -234,8 +240,6 @@ def _wait_until_started(node):
     assert node.poll() is None, node.err.read_text()
 
 
-# Named as an external provider, because Ray's wheel lacks the defaults of `fake_multinode`.
-_FAKE_PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
 _FAKE_HEAD = "f" * 51 + "00000"  # the id that Ray's fake provider expects of the head
 _SETUP_STAGES = ("initialization", "setup", "head_setup", "worker_setup")
 _SETUP_STAGES += ("head_start_ray", "worker_start_ray")

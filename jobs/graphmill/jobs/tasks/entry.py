@@ -64,14 +64,17 @@ def _claim(
     return claimed(Queue(task.state), record, cancelled, attempts=attempts, **about)
 
 
-def _may_share_a_child(task: Task) -> bool:
-    """A library of custom operators cannot be unloaded, so its models get children of their own."""
-    return task.size_bytes <= _SMALL_BYTES and not task.recipe.terms.verify.libraries
+def _may_share_a_child(task: Task, claim: Claim, space: Workspace) -> bool:
+    if task.recipe.terms.verify.libraries:  # they cannot be unloaded
+        return False
+    if space.exact_phase:  # repeating a call in a new child would not replace what is kept there
+        return False
+    return max(task.size_bytes, claim.record.size_bytes) <= _SMALL_BYTES
 
 
 def _try(assignment: Assignment, claim: Claim, space: Workspace, server: ForkServer) -> Record:
     task, attempts = assignment.task, claim.record.attempts
-    attempt = Attempt(task, claim, space, Isolator(server, _may_share_a_child(task)))
+    attempt = Attempt(task, claim, space, Isolator(server, _may_share_a_child(task, claim, space)))
     if assignment.refusal:
         return claim.advance(state="finished", **attempt.fail(assignment.refusal))
     try:
