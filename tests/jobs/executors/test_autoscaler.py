@@ -1,12 +1,21 @@
 """Ray's own autoscaler, in both of its versions, on the provider that starts nodes locally."""
 
 import os
+import sys
 
 import pytest
 
 from tests.jobs.rig import Cluster, outcomes
 
 pytestmark = pytest.mark.slow
+
+# This autoscaler looks at the demand every second, and not every five.
+IMPATIENT = """
+from graphmill.jobs.cli import main
+from graphmill.jobs.executors import admission
+admission._UNANSWERED_S = 10
+main()
+"""
 
 
 @pytest.fixture
@@ -23,9 +32,10 @@ def test_a_model_gets_a_larger_node_and_one_that_fits_none_blocks_nothing(cluste
     os.truncate(fleet.source / "weights", 300 << 20)
     for name in ("vast1", "vast2", "vast3"):
         os.truncate(fleet.add(name), 1 << 36)
-    sizes = {"small": {"CPU": 1, "memory": 1 << 30}, "large": {"CPU": 1, "memory": 2 << 30}}
+    sizes = {"small": {"CPU": 2, "memory": 1 << 30}, "large": {"CPU": 1, "memory": 2 << 30}}
     cluster.start_autoscaler(version, **sizes)
-    driver = cluster.drive(fleet.job_file())
+    arguments = ("run", fleet.job_file(), "--json", f"--address={cluster.address}")
+    driver = cluster.head.start(sys.executable, "-c", IMPATIENT, *arguments)
 
     models = outcomes(driver, status=1)
     assert [models[name]["status"] for name in ("small", "large")] == ["done", "done"]
