@@ -15,7 +15,9 @@ LAST, FIRST = "Transpose<perm=[0,2,3,1]>", "Transpose<perm=[0,3,1,2]>"
 test_views = table_test([
     case("same-shape", NM4, "s = Shape(x) t = Reshape(x, s) y = Relu(t)", "y = Relu(x)"),
     case("same-shape", head("N,1", 2), "y = Expand(x, [1,3])", None),
-    case("merge-views", head("N", 3), "t = Unsqueeze(x, [0]) y = Unsqueeze(t, [2])", "y = Unsqueeze(x, [0,2])"),
+    case("merge-views", head("N", 3), "t = Unsqueeze(x, [0]) y = Unsqueeze(t, [2])", "y = Unsqueeze(x, [0,2])", target="onnxruntime"),
+    case("merge-views", head("N", 3), "t = Unsqueeze(x, [0]) y = Unsqueeze(t, [2])", None),
+    case("merge-views", head("N", 3), "r = Neg(x) t = Unsqueeze(r, [0]) y = Unsqueeze(t, [2])", "r = Neg(x) y = Reshape(r, [1,-1,1])"),
     case("merge-views", head("N,6", 3), "t = Reshape(x, [-1]) y = Reshape(t, [-1,2,3])", "y = Reshape(x, [0,2,3])"),
     case("merge-views", head("N,1,4", 2), "t = Transpose<perm=[1,0,2]>(x) y = Squeeze(t, [0])", "y = Squeeze(x, [1])"),
     case("merge-views", head("N,2,4", 1), "t = Transpose<perm=[1,0,2]>(x) y = Reshape(t, [-1])", None),

@@ -28,6 +28,7 @@ from graphmill.engine import (
     static,
     variables,
 )
+from graphmill.plugins.fold.repeats import is_own_bias
 
 x, like = variables("x like")
 MAX_HELD_BYTES = 1 << 24
@@ -157,6 +158,13 @@ def inline_function(b: Builder) -> Replacement:
     return b.inline(function) if wanted else None
 
 
+@rule("remove-identity", op.Identity(x))
+def remove_identity(b: Builder, x: Value) -> Value | None:
+    """Identity copies its input. A copy of a shared bias is left for `fold-constants` to make."""
+    is_shared = b.fact(x).tensor is not None and not b.is_private(x)
+    return None if is_shared and is_own_bias(b, b.result) else x
+
+
 @rule("remove-dropout", op.Dropout(x, ...))
 def remove_dropout(b: Builder, x: Value) -> Replacement:
     """Outside training, Dropout keeps everything."""
@@ -172,7 +180,7 @@ def remove_dropout(b: Builder, x: Value) -> Replacement:
 
 RULES = [
     lift_constant,
-    rule("remove-identity", op.Identity(x), to=x),
+    remove_identity,
     fold_shape,
     fold_constants,
     cast_like,

@@ -31,7 +31,6 @@ def _glimpse(tensor: ir.TensorProtocol) -> Any:
 
 
 def _digest(tensor: ir.TensorProtocol) -> bytes:
-
     digest = hashlib.sha256()
     if tensor.size > 2 * _GLIMPSE and tensor.dtype is not ir.DataType.STRING:
         for chunk in chunks(tensor):
@@ -51,6 +50,17 @@ def first_like(b: Builder, value: Value, tensor: ir.TensorProtocol, scope: objec
     return digested[key].setdefault(_digest(tensor), value)
 
 
+def is_own_bias(b: Builder, value: Value) -> bool:
+    """Whether `value` is a layer's bias, which a result for any tool shares with no other node.
+
+    A static quantizer stores each bias once, at the scale of the first layer that reads it.
+    """
+    return b.target.name == "standard" and any(
+        index == 2 and op_name(node) in ("Conv", "ConvTranspose", "Gemm")
+        for node, index in value.uses()
+    )
+
+
 @rule("merge-weights", op()(...))
 def merge_weights(b: Builder) -> Replacement:
     """Initializers with the same type, shape and bytes."""
@@ -61,7 +71,11 @@ def merge_weights(b: Builder) -> Replacement:
             continue
         seen.add(value)
         tensor = b.fact(value).tensor
-        if tensor is not None and not isinstance(tensor, ir.LazyTensor):
+        if (
+            tensor is not None
+            and not isinstance(tensor, ir.LazyTensor)
+            and not is_own_bias(b, value)
+        ):
             replaced[value] = first_like(b, value, tensor, value.graph)
     return {old: new for old, new in replaced.items() if new is not old} or None
 

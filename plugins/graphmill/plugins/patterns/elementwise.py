@@ -20,6 +20,7 @@ from graphmill.engine import (
     rule,
     variables,
 )
+from graphmill.plugins.patterns.portable import is_attention_mask
 
 x, y, inner, first, second, test = variables("x y inner first second test")
 _T = ir.DataType
@@ -66,6 +67,7 @@ def implicit_broadcast(b: Builder) -> Value | None:
     """An operand need not be expanded to a shape that the other operands bring anyway."""
     inputs = operands(b.node)
     require(b.opset >= 8)  # Sum, Max and their kin did not broadcast before
+    require(not is_attention_mask(b, b.node))
     for index, value in enumerate(inputs):
         if (small := _unstretched(b, value)) is not None:
             fewer = [*inputs[:index], small, *inputs[index + 1 :]]

@@ -19,6 +19,7 @@ from graphmill.engine import (
     scaling,
     variables,
 )
+from graphmill.plugins.patterns.portable import is_portable
 from graphmill.plugins.patterns.views import VIEWS, reshaped, viewed
 
 x, weight, bias, flat, inner = variables("x weight bias flat inner")
@@ -49,6 +50,7 @@ def unflatten_product(b: Builder, inner: Value, flat: Value, weight: Value) -> V
 @rule("matmul-to-gemm", op.Add(inner @ op.MatMul(x, weight @ CONSTANT), bias @ CONSTANT))
 def matmul_to_gemm(b: Builder, inner: Value, x: Value, weight: Value, bias: Value) -> Value | None:
     """A product of matrices plus a bias is a Gemm."""
+    require(not is_portable(b))  # onnxruntime's 4-bit quantizer takes MatMul, and not Gemm
     require(b.is_private(inner) and b.dtype(x).is_floating_point())
     require(len(b.shape(x)) == len(b.shape(weight)) == 2 and product(b.shape(bias)[:-1]) == 1)
     return b.Gemm(x, weight, bias) if b.shape(inner) == b.shape(b.result) else None

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphmill.engine import Builder, Dim, Unknown, Value, op, rule, static, variables
+from graphmill.plugins.patterns.portable import ends_position_table
 
 (x,) = variables("x")
 
@@ -81,7 +82,7 @@ def rebuild_sizes(b: Builder) -> Value | None:
     known: _Sources = b.memo.setdefault("rebuild-sizes", _Sources())
     try:
         new = _rebuilt(b, known, list(sizes), static(b.shape(b.result)))
-        if b.effect({b.result: new}).nodes_saved > 0:
+        if b.effect({b.result: new}).nodes_saved > 0 and not ends_position_table(b, b.result):
             return new
     except Unknown:
         pass

@@ -17,6 +17,7 @@ from graphmill.engine import (
     rule,
     variables,
 )
+from graphmill.plugins.patterns.portable import is_portable
 
 x, target, reduced = variables("x target reduced")
 VIEWS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
@@ -71,7 +72,8 @@ def reshaped(b: Builder, x: Value, shape: Shape, free_axis: int | None = None) -
     source = b.fact(x).shape
     if source == shape:
         return x
-    if source is not None and (axes := _inserted_ones(source, shape)):
+    axes = None if source is None else _inserted_ones(source, shape)
+    if axes and (len(axes) == 1 or not is_portable(b)):  # OpenCV 4 takes only one axis
         return b.Unsqueeze(x, axes=axes)
     if source is not None and (axes := _inserted_ones(shape, source)):
         return b.Squeeze(x, axes=axes)
@@ -97,6 +99,9 @@ def merge_views(b: Builder, x: Value) -> Value | None:
     """Two reshapings are one, or none."""
     if (origin := viewed(b, x)) is None or viewed(b, b.result) is None:
         return None
+    # The transformer optimizer knows an attention mask by its two Unsqueezes.
+    is_mask = origin.is_graph_input() and made_by(x, "Unsqueeze") and made_by(b.result, "Unsqueeze")
+    require(not (is_mask and is_portable(b)))
     try:
         return reshaped(b, origin, b.shape(b.result), _free_axis(b))
     except Unknown:

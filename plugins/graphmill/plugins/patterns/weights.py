@@ -29,6 +29,7 @@ from graphmill.plugins.patterns.layers import (
     scaled_weight,
     with_affine,
 )
+from graphmill.plugins.patterns.portable import attention_steps, is_attention_scale, is_portable
 from graphmill.plugins.patterns.steps import is_round, reaches_step
 from graphmill.plugins.patterns.views import VIEWS
 
@@ -106,7 +107,9 @@ def _absorbing(b: Builder, value: Value, factor: float, hops: int = MAX_HOPS) ->
 def fold_distant_scale(b: Builder) -> Value | None:
     """One factor goes back through reshapes, transposes and products into weights."""
     found = scaling(b, b.result)
-    return found and _absorbing(b, *found)
+    if found is None or is_attention_scale(b, b.result, found[0]):
+        return None
+    return _absorbing(b, *found)
 
 
 @rule("gather-scales", op.MatMul(left, right @ op("Mul", "Div")(...)))
@@ -116,12 +119,16 @@ def gather_scales(b: Builder, left: Value, right: Value) -> Value | None:
         return None
     plain, factor = found
     require(_MIN_SCALE <= abs(factor) <= 1)
+    is_attention = bool(attention_steps(b, b.result))
     if (other := scaling(b, left)) is None:
-        return b.MatMul(_absorbing(b, left, factor), plain)
+        return None if is_attention else b.MatMul(_absorbing(b, left, factor), plain)
     require(abs(other[1]) <= 1 and abs(other[1] * factor) >= _MIN_SCALE)
     require(b.dtype(left).bitwidth > 16)  # the joint factor would be rounded coarsely
     require(is_round(np.array([other[1], factor])).all() or not reaches_step(b, b.result))
-    return b.MatMul(b.Mul(other[0], b.constant(other[1] * factor, b.dtype(left))), plain)
+    both = b.constant(other[1] * factor, b.dtype(left))
+    if is_attention and b.dtype(left) is ir.DataType.FLOAT:
+        return b.Mul(b.MatMul(other[0], plain), both)  # as the transformer optimizer knows it
+    return b.MatMul(b.Mul(other[0], both), plain)
 
 
 @rule("fold-input-scale", op("Conv", "ConvTranspose", "Gemm", "MatMul")(x, c @ CONSTANT, ...))
@@ -157,6 +164,7 @@ def fold_pad(b: Builder, x: Value, padded: Value, pads: Ints) -> Value:
     total = [a + more for a, more in zip(own, pads[2:rank] + pads[rank + 2 :], strict=True)]
     counted = {}
     if b.node.op_type == "AveragePool":
+        require(not is_portable(b))  # OpenCV 4 ignores count_include_pad
         require((site.attr("count_include_pad") or not any(own)) and not site.attr("ceil_mode"))
         require(all(p < k for p, k in zip(total, site.attr("kernel_shape") * 2, strict=True)))
         require(all(at_least(dim, 1) for dim in b.shape(x)[2:]))  # pools refuse an empty image
