@@ -10,7 +10,7 @@ import pytest
 from graphmill.engine import ConfigError, ModelError, hookimpl, load_plugins
 from graphmill.plugins.layout import factors
 from graphmill.plugins.layout.costs import _axis_by_axis
-from graphmill.plugins.layout.executor import open_ranks
+from graphmill.plugins.layout.executor import Rank, open_ranks, run_ranks
 from graphmill.plugins.layout.manifest import Manifest, MoveStep
 from graphmill.plugins.layout.plan import Move, Scales
 from graphmill.plugins.reshard.layouts import Mesh
@@ -242,6 +242,40 @@ def test_a_pass_that_edits_after_layout_is_caught(tmp_path):
     chain, plugins = ("layout", "late", "reshard"), load_plugins({"late": Plugin()})
     result = rig.shard(tmp_path, rig.build(MLP), chain, plugins, mesh="x=2")
     assert "late changed the graph that it planned for; put layout after it" in result.error
+
+
+def quantized_chain(layers=8):
+    """Each layer rounds its input coarsely, so that the least noise grows to a large difference."""
+    weights = "".join(f", float[64,64] W{i}" for i in range(layers))
+    body = "".join(
+        f"q{i} = QuantizeLinear(x{i}, step, zero) d{i} = DequantizeLinear(q{i}, step, zero) "
+        f"m{i} = MatMul(d{i}, W{i}) g{i} = Mul(m{i}, gain) x{i + 1} = Sin(g{i}) "
+        for i in range(layers)
+    )
+    return rig.build(f"""g (float[256,64] x0 {weights}) => (float[256,64] x{layers})
+        <float step = {{0.008}}, int8 zero = {{0}}, float gain = {{24}}> {{ {body} }}""")
+
+
+def test_a_sensitive_model_is_verified_from_transfer_to_transfer(tmp_path, monkeypatch):
+    model, options = quantized_chain(), {"mesh": "x=2", "pin": "W*[13579]:0=x"}
+    done(tmp_path, model, **options)
+    feeds = rig.feeds_for(model)
+    (got,), (want,) = (
+        outputs.values()
+        for outputs in (
+            run_ranks(open_ranks(tmp_path / "m.sharded"), feeds),
+            rig.unsharded(model, feeds),
+        )
+    )
+    assert abs(got - want).max() > 0.5  # so the outputs alone could prove nothing
+
+    def wrong(self, *arguments):
+        tile = yield from move(self, *arguments)
+        return tile * 1.2 if (self.rank, arguments[0].tensor) == (0, "m7") else tile
+
+    move = Rank._move
+    monkeypatch.setattr(Rank, "_move", wrong)
+    assert "the sharded model: value 'm7' differs" in rig.shard(tmp_path, model, **options).error
 
 
 def test_verification_runs_the_stages(tmp_path):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ Pieces = dict[int, Array]
 Tiles = dict[str, Array]
 Opener = Callable[[Path], Any]
 """Gives an onnxruntime session for a file."""
+Checkpoint = Callable[[str, Array, Callable[[Array], Array]], Array]
+"""Verification's check of a tile: takes a tensor's name, the tile and how it is cut."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,10 @@ class Rank:
         weights = session(None).run(manifest.shared, {}) if manifest.shared else []
         self._shared = dict(zip(manifest.shared, weights, strict=True))
 
-    def run(self, inputs: Mapping[str, Array], dims: Dims) -> Generator[Round, Pieces, Tiles]:
+    def run(
+        self, inputs: Mapping[str, Array], dims: Dims, checkpoint: Checkpoint | None = None
+    ) -> Generator[Round, Pieces, Tiles]:
+        """Yield each round of exchange, take the pieces that arrive, and return the outputs."""
         manifest, tiles = self.manifest, {**self._shared, **inputs}
         self.received_bytes = 0
         for name, extent in manifest.extents.items():
@@ -56,6 +61,9 @@ class Rank:
                 del feeds, results
             else:
                 tiles[step.output] = yield from self._move(step, tiles[step.input], dims)
+                if checkpoint:
+                    part = partial(step.target.tile, manifest.grid, dims=dims, rank=self.rank)
+                    tiles[step.output] = checkpoint(step.tensor, tiles[step.output], part)
             for name in step.frees:
                 del tiles[name]
         return {name: tiles[name] for name in manifest.returned_by(self.rank)}
@@ -102,11 +110,13 @@ def _route(
     return transfer.steps, target.tile_shape(mesh, shape, dims, rank)
 
 
-def run_ranks(ranks: Sequence[Rank], feeds: Mapping[str, Any]) -> Tiles:
+def run_ranks(
+    ranks: Sequence[Rank], feeds: Mapping[str, Any], checkpoint: Checkpoint | None = None
+) -> Tiles:
     """Take the ranks through their rounds in step."""
     manifest = ranks[0].manifest
     dims, inputs = manifest.scatter(feeds)
-    runs = [rank.run(tiles, dims) for rank, tiles in zip(ranks, inputs, strict=True)]
+    runs = [rank.run(tiles, dims, checkpoint) for rank, tiles in zip(ranks, inputs, strict=True)]
     mail: list[Any] = [None] * len(runs)
     results: list[Tiles] = []
     while not results:

@@ -11,7 +11,7 @@ from graphmill.engine import Array, Context, Effort, ModelError, open_session
 from graphmill.plugins.layout.annotate import annotate_model
 from graphmill.plugins.layout.costs import Costs
 from graphmill.plugins.layout.dimensions import Dimension, find_dimensions, is_named, pinned_by
-from graphmill.plugins.layout.executor import Opener, open_ranks, run_ranks
+from graphmill.plugins.layout.executor import Checkpoint, Opener, open_ranks, run_ranks
 from graphmill.plugins.layout.files import sharded_files
 from graphmill.plugins.layout.for_memory import plan_for_memory
 from graphmill.plugins.layout.for_time import plan_for_time
@@ -62,9 +62,12 @@ def _emit(files: Iterable[tuple[str, str | ir.Model]], ctx: Context) -> None:
 
 
 def _run_emitted(
-    stem: Path, feeds: Mapping[str, Array], open_file: Opener = open_session
+    stem: Path,
+    feeds: Mapping[str, Array],
+    open_file: Opener = open_session,
+    checkpoint: Checkpoint | None = None,
 ) -> Mapping[str, Array]:
-    return run_ranks(open_ranks(stem.with_name(stem.name + SUFFIX), open_file), feeds)
+    return run_ranks(open_ranks(stem.with_name(stem.name + SUFFIX), open_file), feeds, checkpoint)
 
 
 def _meshes(options: LayoutOptions) -> list[Mesh]:

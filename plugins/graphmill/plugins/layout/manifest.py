@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -65,6 +66,11 @@ class MoveStep(_Record):
     source: Placement = WHOLE
     target: Placement = WHOLE
     frees: list[str] = []
+
+    @property
+    def tensor(self) -> str:
+        """The model's name for what moves. A tile's name is that with a suffix such as `@1`."""
+        return self.output if self.target == WHOLE else re.sub(r"@+\d+$", "", self.output)
 
 
 class Manifest(_Record):

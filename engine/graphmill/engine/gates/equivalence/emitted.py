@@ -1,7 +1,8 @@
 """Comparing the files that a pass has emitted, such as a sharded model, with the source."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,50 +13,104 @@ from graphmill.engine.errors import ConfigError
 from graphmill.engine.files import draft_for
 from graphmill.engine.gates.equivalence.comparison import Comparison
 from graphmill.engine.gates.equivalence.noise import Finding, classify
-from graphmill.engine.gates.equivalence.reference import Sample
+from graphmill.engine.gates.equivalence.reference import Reference, Sample
 from graphmill.engine.runtime.faults import Mismatch
 from graphmill.engine.runtime.network import seed_random
 from graphmill.engine.runtime.program import Program
 from graphmill.engine.runtime.sessions import open_session
-from graphmill.engine.runtime.values import Feeds
+from graphmill.engine.runtime.tolerance import SAME, Distance, Tolerance
+from graphmill.engine.runtime.values import Feeds, subset
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
 Runner = Callable[..., Mapping[str, Any]]
-"""Takes feeds, and may also take a function that opens files with the source's random seeds."""
+"""Takes feeds, and may also take a function that opens files with the source's random seeds.
+
+With a parameter `checkpoint` it can have its inner values compared and replaced.
+"""
 
 
 def check_emitted(label: str, runner: Runner, comparison: Comparison) -> list[str]:
     """Raise Mismatch if the runner's outputs differ. Returns what could not be checked."""
     source, result = comparison.reference.program, comparison.program
-    can_seed = len(inspect.signature(runner).parameters) > 1
+    parameters = inspect.signature(runner).parameters
+    can_seed = len(parameters.keys() - {"checkpoint"}) > 1
     if source.stood_in or (result.network.is_random and not can_seed):
         return [f"{label} has random or unknown operators"]
     opener = [partial(_open_seeded, result)] if can_seed else []
     unchecked: list[str] = []
     for sample in comparison.reference.samples:
         if not sample.edge and source.network.defaults.isdisjoint(sample.feeds):
-            try:
-                got = runner(sample.feeds, *opener)
-                got = {name: got[name] for name in source.network.outputs}
-            except (ConfigError, MemoryError, OSError):
-                raise
-            except Exception as error:
-                raise Mismatch(label, f"{label} does not run: {error!r:.300}") from None
-            unchecked += _compare(label, got, sample, comparison)
+            run = partial(runner, sample.feeds, *opener)
+            distances = _run(label, run, source, sample, comparison.tolerance)
+            doubts = _judge(label, distances, source, sample, sample.feeds, comparison.tolerance)
+            if doubts and "checkpoint" in parameters:
+                doubts = _check_by_segments(label, run, sample.feeds, comparison)
+            unchecked += doubts
     return unchecked
 
 
-def _compare(label: str, got: Feeds, sample: Sample, comparison: Comparison) -> Iterator[str]:
-    source, tolerance = comparison.reference.program, comparison.tolerance
-    distances = {name: tolerance.distance(sample.values[name], got[name]) for name in got}
+def _check_by_segments(label: str, run: Runner, feeds: Feeds, comparison: Comparison) -> list[str]:
+    """Compare with the result, which is verified, and start afresh from each inner value.
+
+    Rounding then cannot grow from layer to layer, as it does in a quantized model.
+    """
+    result, tolerance = comparison.program, comparison.tolerance
+    with ExitStack() as cleanup:
+        reference = Reference(result, cleanup)
+        sample = reference.run(feeds)
+        inner: dict[str, Distance] = {}
+
+        def checkpoint(name: str, value: Any, part: Callable[[Any], Any] | None = None) -> Any:
+            if name not in result.network.maker:
+                return value
+            whole = reference.values(sample, [name])[name]
+            want = part(whole) if part else whole
+            distances = tolerance.distance(want, value), inner.get(name, SAME)
+            inner[name] = max(distances, key=lambda d: (bool(d.text), d.error))
+            return want
+
+        outputs = _run(label, partial(run, checkpoint=checkpoint), result, sample, tolerance)
+        given = subset(sample.values, [*feeds, *inner])
+        return [
+            *_judge(label, inner, result, sample, given, tolerance),
+            *_judge(label, outputs, result, sample, given, tolerance),
+        ]
+
+
+def _run(
+    label: str, run: Runner, model: Program, sample: Sample, tolerance: Tolerance
+) -> dict[str, Distance]:
+    """How far each output of the emitted files is from that of `model`."""
+    try:
+        got = run()
+        got = {name: got[name] for name in model.network.outputs}
+    except (ConfigError, MemoryError, OSError):
+        raise
+    except Exception as error:
+        raise Mismatch(label, f"{label} does not run: {error!r:.300}") from None
+    return {name: tolerance.distance(sample.values[name], got[name]) for name in got}
+
+
+def _judge(
+    label: str,
+    distances: Mapping[str, Distance],
+    model: Program,
+    sample: Sample,
+    given: Feeds,
+    tolerance: Tolerance,
+) -> list[str]:
+    """Raise Mismatch for a difference that noise cannot explain. Returns those left in doubt."""
     distances = {name: distance for name, distance in distances.items() if distance.text}
-    for name, finding in classify(source, sample, sample.feeds, distances, tolerance).items():
+    doubts = []
+    for name, finding in classify(model, sample, given, distances, tolerance).items():
         if finding is Finding.FAULT:
-            raise Mismatch(label, f"{label}: output {name!r} {distances[name].text}")
+            kind = "output" if name in model.network.outputs else "value"
+            raise Mismatch(label, f"{label}: {kind} {name!r} {distances[name].text}")
         if finding is Finding.TOO_SENSITIVE:
-            yield f"{label}: the source's own {name!r} is too sensitive to compare"
+            doubts.append(f"{label}: the source's own {name!r} is too sensitive to compare")
+    return doubts
 
 
 def _open_seeded(like: Program, path: Path) -> "InferenceSession":
