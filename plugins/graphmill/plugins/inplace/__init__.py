@@ -1,7 +1,5 @@
 """The `inplace` pass, which plans a model's memory, and the `pack` command."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 from graphmill.engine import hookimpl
@@ -9,12 +7,18 @@ from graphmill.engine import hookimpl
 if TYPE_CHECKING:
     from click import Command
 
-    from graphmill.engine import Registry
+    from graphmill.engine import Context, Registry
 
 
 @hookimpl
-def register_passes(registry: Registry) -> None:
-    from graphmill.plugins.inplace.options import inplace
+def register_passes(registry: "Registry") -> None:
+    from graphmill.plugins.inplace.options import Inplace
+
+    def inplace(ctx: "Context", options: Inplace) -> object:
+        """Find what can run in place, and place every activation in one arena."""
+        from graphmill.plugins.inplace.memory_pass import plan_memory
+
+        return plan_memory(ctx, options)
 
     registry.transform("inplace", inplace, once=True, phase="plan")
     registry.metric("arena_bytes", "Size of the planned arena of activations.")
@@ -23,7 +27,7 @@ def register_passes(registry: Registry) -> None:
 
 
 @hookimpl
-def register_commands() -> dict[str, Command]:
+def register_commands() -> dict[str, "Command"]:
     from graphmill.plugins.inplace.command import command
 
     return {"pack": command}

@@ -1,10 +1,10 @@
-"""The pass's options and its entry point."""
+"""The pass's options."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from graphmill.engine import Context, Options, Size
+from graphmill.engine import Options, Size
 
 
 def _words(value: Any) -> Any:
@@ -44,10 +44,3 @@ class Inplace(Options):
         if alignment.bit_count() != 1:
             raise ValueError("must be a power of two")
         return alignment
-
-
-def inplace(ctx: Context, options: Inplace) -> object:
-    """Find what can run in place, and place every activation in one arena."""
-    from graphmill.plugins.inplace.memory_pass import plan_memory
-
-    return plan_memory(ctx, options)

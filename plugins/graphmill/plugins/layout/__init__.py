@@ -1,7 +1,5 @@
 """The `layout` pass, which splits a model over a device mesh, and the commands that run it."""
 
-from __future__ import annotations
-
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -12,7 +10,7 @@ __all__ = ["ShardedModel", "factors", "serve_sharded"]
 if TYPE_CHECKING:
     from click import Command
 
-    from graphmill.engine import Registry
+    from graphmill.engine import Context, Registry
     from graphmill.plugins.layout.equations import factors
     from graphmill.plugins.layout.serving.model import ShardedModel, serve_sharded
 else:
@@ -26,8 +24,14 @@ else:
 
 
 @hookimpl
-def register_passes(registry: Registry) -> None:
-    from graphmill.plugins.layout.options import layout
+def register_passes(registry: "Registry") -> None:
+    from graphmill.plugins.layout.options import LayoutOptions
+
+    def layout(ctx: "Context", options: LayoutOptions) -> object:
+        """Find how to split the model over a device mesh, and annotate it so."""
+        from graphmill.plugins.layout.layout_pass import lay_out
+
+        return lay_out(ctx, options)
 
     registry.transform("layout", layout, once=True, phase="plan")
     registry.metric("layout_gap_ratio", "How far the layout may be from the best: 0 is optimal.")
@@ -36,7 +40,7 @@ def register_passes(registry: Registry) -> None:
 
 
 @hookimpl
-def register_commands() -> dict[str, Command]:
+def register_commands() -> dict[str, "Command"]:
     from graphmill.plugins.layout.commands import measure_ranks, run_sharded
 
     return {"measure-ranks": measure_ranks, "run-sharded": run_sharded}

@@ -1,10 +1,10 @@
-"""The pass's options and its entry point."""
+"""The pass's options."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from graphmill.engine import Context, Options, parse_size
+from graphmill.engine import Options, parse_size
 
 MAX_RANKS = 256
 MAX_AXES = 3
@@ -108,13 +108,6 @@ class LayoutOptions(DeviceFigures):
 
     def budget_bytes(self, weight_bytes: int) -> int | None:
         return None if self.budget is None else _budget_bytes(self.budget, weight_bytes)
-
-
-def layout(ctx: Context, options: LayoutOptions) -> object:
-    """Find how to split the model over a device mesh, and annotate it so."""
-    from graphmill.plugins.layout.layout_pass import lay_out
-
-    return lay_out(ctx, options)
 
 
 def _budget_bytes(text: str, weight_bytes: int) -> int:

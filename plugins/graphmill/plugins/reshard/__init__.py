@@ -1,11 +1,11 @@
 """The `reshard` pass and command, which plan how sharded tensors move between layouts."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from graphmill.engine import hookimpl
+from graphmill.plugins.reshard.sharded import Sharded
+
+__all__ = ["Sharded"]
 
 if TYPE_CHECKING:
     from click import Command
@@ -13,18 +13,15 @@ if TYPE_CHECKING:
     from graphmill.engine import Context, Registry
 
 
-class Sharded(NamedTuple):
-    """What a pass that annotates a model can return, for `reshard` to find."""
-
-    dims: Mapping[str, int]
-    """The sizes of the input dimensions that it planned for."""
-    when_checked: Callable[[Context], None] | None = None
-    """Called once the annotations have been checked, to emit files that depend on them."""
-
-
 @hookimpl
-def register_passes(registry: Registry) -> None:
-    from graphmill.plugins.reshard.options import reshard
+def register_passes(registry: "Registry") -> None:
+    from graphmill.plugins.reshard.options import ReshardOptions
+
+    def reshard(ctx: "Context", options: ReshardOptions) -> None:
+        """Check multi-device annotations, and plan a transfer wherever two nodes disagree."""
+        from graphmill.plugins.reshard.report import plan_model
+
+        plan_model(ctx, options.dims, options.collectives_only)
 
     registry.analysis("reshard", reshard)
     registry.metric(
@@ -33,7 +30,7 @@ def register_passes(registry: Registry) -> None:
 
 
 @hookimpl
-def register_commands() -> dict[str, Command]:
+def register_commands() -> dict[str, "Command"]:
     from graphmill.plugins.reshard.command import command
 
     return {"reshard": command}

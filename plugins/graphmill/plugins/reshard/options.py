@@ -1,8 +1,8 @@
-"""The pass's options and its entry point."""
+"""The pass's options."""
 
 from pydantic import Field, NonNegativeInt
 
-from graphmill.engine import Context, Options
+from graphmill.engine import Options
 
 
 class ReshardOptions(Options):
@@ -11,10 +11,3 @@ class ReshardOptions(Options):
 
     collectives_only: bool = False
     """Never plan a direct exchange where collectives can do the work, at whatever cost."""
-
-
-def reshard(ctx: Context, options: ReshardOptions) -> None:
-    """Check multi-device annotations, and plan a transfer wherever two nodes disagree."""
-    from graphmill.plugins.reshard.report import plan_model
-
-    plan_model(ctx, options.dims, options.collectives_only)

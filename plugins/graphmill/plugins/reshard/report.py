@@ -7,8 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 from graphmill.engine import Context
-from graphmill.plugins.reshard import Sharded
 from graphmill.plugins.reshard.propagate import Propagation, Transfer
+from graphmill.plugins.reshard.sharded import Sharded
 from graphmill.plugins.reshard.validate import label, validate
 
 VERSION = 1
