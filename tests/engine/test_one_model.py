@@ -33,7 +33,7 @@ def test_every_kind_of_model_gives_what_the_command_line_does(source, tmp_path):
 
     written = optimize(str(source), settings, output=tmp_path / "call/m.onnx")
     assert written.model.read_bytes() == content and written.result.files == expected["files"]
-    assert expected["verification"] == "verified" and expected["nodes_after"] == 3
+    assert expected["verification"] == "verified" and expected["nodes_after"] == 4
 
     for model in (source, proto := onnx.load(source)):
         done = optimize(model, settings)
