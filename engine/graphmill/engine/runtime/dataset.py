@@ -108,10 +108,10 @@ def real_samples(model: ir.Model, settings: Settings) -> Dataset:
     first = min(len(shuffled) * 3 // 8, _MOST_FOR_CALIBRATION)
     second = first + min(len(shuffled) // 4, _MOST_FOR_TUNING)
     parts = [shuffled[:first], shuffled[first:second], shuffled[second:]]
-    typical = list(sizes)[typical_index(list(sizes.values()))] if sizes else None
+    typical = read(_Place([*sizes][typical_index([*sizes.values()])], None)) if sizes else None
     calibration, tuning, held_out = (Samples(part, read) for part in parts)
     shortage = _shortage(len(shuffled), misfits, network)
-    return Dataset(calibration, tuning, held_out, typical and read(_Place(typical, None)), shortage)
+    return Dataset(calibration, tuning, held_out, typical, shortage)
 
 
 def _has_batch_axis(value: ir.Value) -> bool:

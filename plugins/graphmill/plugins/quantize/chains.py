@@ -69,7 +69,9 @@ def equalize(layers: Sequence[Layer], divisors: Divisors) -> None:
         weights = conv.weights[0]
         old = weight_tensor(weights)
         scale = partial(_scaled, old, conv.groups, of_input, of_output)
-        weights.const_value = ir.LazyTensor(scale, old.dtype, old.shape, name=weights.name)
+        weights.const_value = ir.LazyTensor(
+            scale, old.dtype, ir.Shape(conv.shape), name=weights.name
+        )
         if of_output is not None and (bias := _bias(conv)):
             conv.bias = conv.bias / of_output
             bias.const_value = ir.Tensor(conv.bias, name=bias.name)
@@ -77,7 +79,7 @@ def equalize(layers: Sequence[Layer], divisors: Divisors) -> None:
 
 def _scaled(
     tensor: ir.TensorProtocol, groups: int, of_input: Array | None, of_output: Array | None
-) -> ir.Tensor:
+) -> ir.TensorProtocol:
     shape = tensor.shape.numpy()
     weights = np.array(tensor.numpy()).reshape(groups, shape[0] // groups, shape[1], -1)
     if of_input is not None:

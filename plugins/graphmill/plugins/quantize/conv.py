@@ -40,7 +40,7 @@ class Conv(Layer):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return weight_tensor(self.weights[0]).shape.numpy()
+        return tuple(weight_tensor(self.weights[0]).shape.numpy())
 
     @property
     def groups(self) -> int:

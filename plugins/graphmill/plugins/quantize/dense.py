@@ -49,7 +49,7 @@ class Product:
     def matrix(self) -> Array:
         stored = self.tensor.numpy()
         used = (stored.T if self.is_transposed else stored)[:, :: self.stride]
-        return np.multiply(used, self.factor, dtype=np.float32)
+        return np.asarray(np.multiply(used, self.factor, dtype=np.float32))
 
 
 @dataclass(eq=False)

@@ -164,7 +164,10 @@ def _ceiling(node: ir.Node) -> float | None:
         return math.inf
     if op_name(node) != "Clip":
         return None
-    limits = [node.attributes.get_float("min"), node.attributes.get_float("max")]
+    limits: list[float | None] = [
+        node.attributes.get_float("min"),
+        node.attributes.get_float("max"),
+    ]
     if len(node.inputs) == 3:
         tensors = map(constant, node.inputs[1:])
         limits = [None if tensor is None else float(tensor.numpy().item()) for tensor in tensors]

@@ -10,7 +10,7 @@ from statistics import median
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine import Array, Target, time_rounds
+from graphmill.engine import Array, Run, Target, time_rounds
 from graphmill.plugins.quantize.emitter import Emitter
 from graphmill.plugins.quantize.layers import STORED, Form, Layer, weight_tensor
 from graphmill.plugins.quantize.statistics import Statistics
@@ -79,17 +79,17 @@ class _Bench:
             lambda out, x: [out.op("Shape", x)],  # what any call costs
             lambda out, x: [self._layer.emit_overhead(out, x)],
         ]
-        self._sessions = [self._open(build) for build in builds]
+        self._runs = [self._open(build) for build in builds]
         for form in kernels:
             arrays = self._layer.encode(form, seen, is_rough=True)
-            self._sessions.append(self._open(partial(self._emit, form, arrays)))
+            self._runs.append(self._open(partial(self._emit, form, arrays)))
 
     def time(self, shapes: Sequence[tuple[int, ...]]) -> Times:
         times = Times()
         for shape in dict.fromkeys(shapes):
             x = np.random.default_rng(0).standard_normal(shape).astype(self._layer.dtype.numpy())
             feeds = {f"x{copy}": x for copy in range(self._copies)}
-            actions = [partial(session.run, None, feeds) for session in self._sessions]
+            actions = [partial(run, feeds) for run in self._runs]
             threads = self._target.threads
             rounds = time_rounds(actions, budget_s=_BUDGET_S, threads=threads, warm=False)
             idle, *others = map(median, rounds)
@@ -106,10 +106,11 @@ class _Bench:
         tensors = {role: ir.Tensor(array) for role, array in arrays.items()}
         return self._layer.emit(out, x, form, tensors)
 
-    def _open(self, build: _Build):  # type: ignore[no-untyped-def]
+    def _open(self, build: _Build) -> Run:
         inputs = [ir.val(f"x{copy}", self._layer.dtype) for copy in range(self._copies)]
         graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": self._opset}, name="layer")
         out = Emitter(ir.Model(graph, ir_version=10), self._target)
         graph.outputs.extend([y for x in inputs for y in build(out, x)])
         graph.extend(out.take())
-        return self._target.open(ir.to_proto(out.model).SerializeToString(), "serving")
+        session = self._target.open(ir.to_proto(out.model).SerializeToString(), "serving")
+        return partial(session.run, None)

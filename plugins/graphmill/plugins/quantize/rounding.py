@@ -36,7 +36,7 @@ def block_steps(matrix: Array, block: int, limit: int) -> Array:
     """The step for each column of each block of rows, at which its largest weight is `limit`."""
     blocks = (matrix[start : start + block] for start in range(0, len(matrix), block))
     peaks = np.array([np.maximum(rows.max(0), -rows.min(0)) for rows in blocks])
-    return np.maximum(peaks / limit, TINY).astype(np.float32)
+    return np.asarray(np.maximum(peaks / limit, TINY), np.float32)
 
 
 def expand(integers: Array, steps: Array, block: int) -> Array:

@@ -1,5 +1,6 @@
 """Embedding tables."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,7 +30,7 @@ class Table(Layer):
     """The index of a layer that multiplies by this table, and whose tensors it can share."""
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Sequence[int]:
         return weight_tensor(self.weights[0]).shape.numpy()[:: -1 if self.is_transposed else 1]
 
     def forms(self, allowed: Allowed) -> list[Form]:

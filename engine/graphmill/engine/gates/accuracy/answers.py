@@ -92,9 +92,17 @@ class Answers:
                 # Labels alone give no sign of near misses, so agreeing on a few proves little.
                 answers = sum(self.outputs(i)[measure.output].size for i in range(len(self)))
                 bound = max(bound, 1 - (1 - CONFIDENCE) ** (1 / max(answers, 1)))
-            values = map(measure.value, (float(column.mean()), bound, max_loss / measure.weight))
-            loss = bound * measure.weight
-            findings.append(Finding(measure.output, measure.name, measure.unit, *values, loss))
+            findings.append(
+                Finding(
+                    output=measure.output,
+                    measure=measure.name,
+                    unit=measure.unit,
+                    value=measure.value(float(column.mean())),
+                    bound=measure.value(bound),
+                    limit=measure.value(max_loss / measure.weight),
+                    loss=bound * measure.weight,
+                )
+            )
         return sorted(findings, key=lambda finding: -finding.loss)
 
     def estimate_loss(self, run: Run, count: int | None = None) -> float:
