@@ -180,6 +180,14 @@ def test_gemm_with_its_attributes_in_half_precision(tmp_path):
     assert relative_error(run(result, feeds), run(source, feeds)) < 0.03
 
 
+@pytest.mark.parametrize(("shape", "absorbed"), [((1, 64), True), ((64,), False)])
+def test_a_bias_is_absorbed_unless_it_adds_an_axis(shape, absorbed):
+    text = f"""g (float{list(shape)} x) => (float[1, 48] y) {{
+        a = Relu(x)  b = MatMul(a, w)  y = Add(b, c) }}"""
+    (layer,) = find_layers(ir.from_proto(models.model(text, w=(64, 48), c=(1, 48)))).layers
+    assert (layer.products[0].bias is not None) == absorbed
+
+
 def test_the_branches_of_a_merged_decoder_share_their_weights(tmp_path):
     source = models.merged_decoder()
     bench = workbench(source, tmp_path, models.prompt)

@@ -119,6 +119,21 @@ def test_the_latency_gate_refuses_a_model_that_quantizing_slows_down(tmp_path):
     assert "the latency gate refused the lossy candidate: slower" in result.verification_reason
 
 
+def test_a_model_with_random_outputs_is_left_alone(tmp_path):
+    text = """g (float[N, 64] x) => (float[N, 64] y) {
+        a = MatMul(x, w)  noise = RandomNormalLike(a)  y = Add(a, noise) }"""
+    result, _ = build(tmp_path, models.model(text, w=(64, 64)), normal(1, 64), goal="size")
+    assert "outputs differ from run to run" in result.verification_reason
+
+
+def test_an_old_opset_is_kept_and_still_gets_int8_weights(tmp_path):
+    text = "g (float[N, 32, 16, 16] x) => (float[N, 64, 14, 14] y) { y = Conv(x, w) }"
+    source, make = models.model(text, 9, w=(64, 32, 3, 3)), normal(1, 32, 16, 16)
+    result, small = build(tmp_path, source, make, goal="size")
+    assert result.bytes_after < 0.3 * result.bytes_before and small.opset_import[0].version == 9
+    assert any("--opset 13" in warning for report in result.passes for warning in report.warnings)
+
+
 def test_the_pass_tightens_after_a_refusal(tmp_path):
     errors = []
 

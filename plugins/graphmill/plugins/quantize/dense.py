@@ -69,7 +69,9 @@ class Dense(Layer):
     def forms(self, allowed: Allowed) -> list[Form]:
         kernels = []
         if allowed.opset >= FIRST_INT8_OPSET:
-            kernels += [STATIC, Form("rows")]
+            kernels.append(STATIC)
+        if allowed.opset > FIRST_INT8_OPSET:  # which has no negative axes
+            kernels.append(Form("rows"))
         if allowed.opset > FIRST_INT8_OPSET and self.width >= 16 * _OUTLIERS:
             kernels.append(Form("static", outliers=_OUTLIERS))
         if allowed.opset > FIRST_INT8_OPSET and not allowed.batch_independent:
@@ -146,7 +148,10 @@ class Dense(Layer):
         if form.kernel == "static":
             arrays["scale"], arrays["zero"] = map(np.asarray, inputs.uint8_range(form))
         mean, outliers = inputs.prepare(inputs.mean, form), inputs.outliers(form)
-        deviations = (inputs.rows - inputs.mean) / divisor
+        # A bias is free in some kernels. In the others it is not worth a node for that alone.
+        is_biased = form.is_centred or form.kernel not in ("stored", "rows")
+        is_biased |= any(product.bias is not None for product in self.products)
+        deviations = (inputs.rows - inputs.mean * is_biased) / divisor
         deviations[:, outliers] = 0
         feedback = [] if is_rough else rounding.error_feedback(deviations)
         for index, product in enumerate(self.products):
@@ -170,7 +175,8 @@ class Dense(Layer):
                 integers, steps = _pack_blocks(integers, form), steps.T
             arrays[f"weights{index}"] = integers
             arrays[f"steps{index}"] = steps if form.kernel == "blocks" else steps[0]
-            arrays[f"bias{index}"] = bias
+            if is_biased:
+                arrays[f"bias{index}"] = bias
         return arrays
 
     def emit(self, out: Emitter, x: ir.Value, form: Form, tensors: Tensors) -> list[ir.Value]:
@@ -186,13 +192,14 @@ class Dense(Layer):
             outliers = out.op("Gather", x, out.constant(tensors["outliers"], "outliers"), axis=-1)
         for index in range(len(self.products)):
             weights, steps = tensors[f"weights{index}"], tensors[f"steps{index}"]
-            bias = out.constant(tensors[f"bias{index}"], "bias")
+            role = f"bias{index}"
+            bias = out.constant(tensors[role], "bias") if role in tensors else None
             if quantized:
                 y = _integer_product(out, quantized, weights, steps, bias)
             elif form.kernel == "blocks":
                 y = _block_product(out, x, form, self.width, weights, steps, bias)
             else:
-                y = out.op("Add", out.op("MatMul", x, out.expanded(weights, steps)), bias)
+                y = _biased(out, out.op("MatMul", x, out.expanded(weights, steps)), bias)
             if form.outliers:
                 floats = out.constant(tensors[f"floats{index}"], "floats")
                 y = out.op("Add", y, out.op("MatMul", outliers, floats))
@@ -317,7 +324,7 @@ def _integer_product(
     x: _Quantized,
     weights: ir.TensorProtocol,
     steps: ir.TensorProtocol,
-    bias: ir.Value,
+    bias: ir.Value | None,
 ) -> ir.Value:
     w, w_steps = out.constant(weights, "weights"), out.constant(steps, "steps")
     if out.may_fuse:
@@ -328,7 +335,11 @@ def _integer_product(
     else:
         sums = out.op("Cast", out.op("MatMulInteger", x.values, w, x.zero), to=int(_F32))
         y = out.op("Mul", sums, out.op("Mul", x.scale, w_steps))
-    return out.op("Add", out.op("Mul", y, x.row_peaks) if x.row_peaks else y, bias)
+    return _biased(out, out.op("Mul", y, x.row_peaks) if x.row_peaks else y, bias)
+
+
+def _biased(out: Emitter, y: ir.Value, bias: ir.Value | None) -> ir.Value:
+    return out.op("Add", y, bias) if bias else y
 
 
 def _block_product(
@@ -338,7 +349,7 @@ def _block_product(
     width: int,
     weights: ir.TensorProtocol,
     steps: ir.TensorProtocol,
-    bias: ir.Value,
+    bias: ir.Value | None,
 ) -> ir.Value:
     w, w_steps = out.constant(weights, "weights"), out.constant(steps, "steps")
     sizes = {"K": width, "N": weights.shape[0], "bits": form.bits, "block_size": form.block}

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine import Array, constant, op_name, subgraphs
+from graphmill.engine import BROADCASTING, UNARY, Array, constant, op_name, subgraphs
 from graphmill.plugins.quantize.conv import Conv
 from graphmill.plugins.quantize.dense import Dense, Product
 from graphmill.plugins.quantize.layers import Layer, Site, weight_tensor
@@ -17,6 +17,8 @@ from graphmill.plugins.quantize.table import Table
 FEWEST_WEIGHTS = 2048
 """In a product or a table. A convolution of any size may have to join its int8 neighbours."""
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+_MOST_STEPS_BACK = 100
+_KEEPS_RANK = {*UNARY, *BROADCASTING, "Cast", "MatMul", "ai.onnx.ml.Scaler"}
 
 
 class _Unsuited(Exception):
@@ -131,11 +133,26 @@ def _dense(node: ir.Node) -> Dense | None:
         bias = bias * attributes.get_float("beta", 1.0)
     elif (add := _only_reader(node.outputs[0])) and op_name(add) == "Add":
         other = add.inputs[add.inputs[0] is node.outputs[0]]
-        if (bias := _vector(other, columns, 1)) is not None:
+        # A bias of higher rank than the product would change the sum's shape.
+        if (bias := _vector(other, columns, max(_least_rank(node.inputs[0]), 1))) is not None:
             nodes.append(add)
     product = Product(tensor, is_transposed, attributes.get_float("alpha", 1.0), bias)
     site = Site(nodes, [nodes[-1].outputs[0]])
     return Dense(_name(node), [weight[0]], tensor.dtype, [product], sites=[site])
+
+
+def _least_rank(value: ir.Value | None) -> int:
+    """A lower bound on a value's rank: what it declares, or what the operators before it keep."""
+    for _ in range(_MOST_STEPS_BACK):
+        if value is None:
+            break
+        if value.shape is not None:
+            return len(value.shape)
+        if (node := value.producer()) is None or op_name(node) not in _KEEPS_RANK:
+            return 2 if node and op_name(node) in ("Flatten", "Gemm") else 0
+        is_matrix = op_name(node) != "MatMul" or _matrix(node.inputs[1])
+        value = node.inputs[0] if is_matrix else None
+    return 0
 
 
 def _conv(node: ir.Node) -> Conv | None:

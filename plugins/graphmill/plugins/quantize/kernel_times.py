@@ -43,7 +43,7 @@ def time_layers(
     """For each layer, its times by workload."""
     alike: dict[Hashable, list[int]] = defaultdict(list)
     for index, layer in enumerate(layers):
-        if forms[index] and layer.signature() is not None:
+        if set(forms[index]) - {STORED} and layer.signature() is not None:
             alike[layer.signature(), repr(shapes[index])].append(index)
     times: list[dict[str, Times]] = [{name: Times() for name in found} for found in shapes]
     for first, *others in alike.values():

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from graphmill.engine import Answers, Context, real_samples
+from graphmill.engine import Answers, Context, Dataset, real_samples
 from graphmill.plugins.quantize import record
 from graphmill.plugins.quantize.emitter import MICROSOFT
 from graphmill.plugins.quantize.find import Found, find_layers
@@ -35,7 +35,10 @@ def run(ctx: Context, keep: Sequence[str], batch_independent: bool, repeat: str 
         if repeat:
             _repeat(ctx, found, bench, allowed, repeat)
             return
-        answers = Answers(bench.model, bench.open(), dataset.tuning, _TUNING_S)
+        if (answers := _steady_answers(bench, dataset, ctx.settings.max_loss)) is None:
+            why = "the model's outputs differ from run to run"
+            _report(ctx, found, [FLOAT] * len(found.layers), [why] * len(found.layers))
+            return
         study = study_layers(bench, answers, allowed)
         ctx.retries.memo["quantize"] = (
             study,
@@ -49,6 +52,12 @@ def run(ctx: Context, keep: Sequence[str], batch_independent: bool, repeat: str 
     ctx.emit(record.SUFFIX, record.write_record(study, search, forms))
     is_slow = bool(refusal and refusal.gate == "latency" and set(forms) == {FLOAT})
     _report(ctx, found, forms, _reasons(study, search.bench, is_slow))
+
+
+def _steady_answers(bench: Workbench, dataset: Dataset, max_loss: float) -> Answers | None:
+    """The float model's answers on the tuning samples, unless it does not repeat them itself."""
+    answers = Answers(bench.model, run := bench.open(), dataset.tuning, _TUNING_S)
+    return answers if answers.estimate_loss(run, 2) <= max_loss else None
 
 
 def _repeat(ctx: Context, found: Found, bench: Workbench, allowed: Allowed, path: str) -> None:
