@@ -1,5 +1,6 @@
 """Buckets on real servers, behind a proxy that breaks connections and changes answers."""
 
+import json
 import os
 import random
 from pathlib import Path
@@ -153,6 +154,14 @@ def test_a_key_that_is_no_path_does_not_block_the_listing(on_s3, caplog, odd):
     assert repr(store.locate(odd)) in caplog.text
 
 
+def test_azure_names_a_key_that_is_no_path(on_azure):
+    store, proxy = on_azure
+    store.create("aQQb", b"content")
+    proxy.rewrite = lambda content: content.replace(b"aQQb", b"a//b")
+    with pytest.raises(OSError, match=r"a//b.*rename or remove"):
+        store.list()
+
+
 def test_folder_markers_are_not_files(on_s3):
     store, proxy = on_s3
     root = store.location.removeprefix("s3://bucket/")
@@ -183,6 +192,18 @@ def test_credentials_and_endpoint_come_from_a_profile(on_s3, monkeypatch, profil
     config = signed_in._store.config  # checked first, so that no request can leave this machine
     assert (config["endpoint"], config["region"]) == (proxy.url, "eu-west-3")
     assert signed_in.read("a") == b"content"
+
+
+def test_a_login_that_cannot_be_renewed_is_explained(on_s3, monkeypatch, tmp_path):
+    store, _ = on_s3
+    for name in S3_KEYS:
+        monkeypatch.delenv(name)
+    login = {"Version": 1, "AccessKeyId": "a", "SecretAccessKey": "b"}
+    (tmp_path / "login").write_text(json.dumps(login | {"Expiration": "2020-01-01T00:00:00Z"}))
+    config = f"[default]\ncredential_process = cat {tmp_path}/login\n"
+    Path(os.environ["AWS_CONFIG_FILE"]).write_text(config)
+    with pytest.raises(OSError, match="expired"):
+        reopened(store).list()
 
 
 def test_an_unknown_profile_is_named(monkeypatch):

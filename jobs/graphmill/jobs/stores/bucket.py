@@ -199,8 +199,7 @@ class Bucket(Store):
             if self._probed:
                 return
             name = f".graphmill-probe-{uuid.uuid4().hex}"
-            self._put_if_absent(name, b"1")
-            overwritten = self._put_if_absent(name, b"2")
+            overwritten = self._put_if_absent(name, b"1") and self._put_if_absent(name, b"2")
             self.delete(name)
             if overwritten:
                 raise OSError(

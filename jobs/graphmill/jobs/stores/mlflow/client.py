@@ -43,8 +43,13 @@ def pages(search: Callable[..., Any], condition: str | None = None) -> Iterator[
             return
 
 
-def has_code(error: Exception, code: str) -> bool:
-    return getattr(error, "error_code", None) == code
+@contextmanager
+def ignoring(error_code: str) -> Iterator[None]:
+    try:
+        yield
+    except mlflow.MlflowException as error:
+        if error.error_code != error_code:
+            raise
 
 
 @contextmanager

@@ -2,10 +2,11 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from posixpath import basename, dirname
+from typing import Any
 
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.result import Result
@@ -18,7 +19,7 @@ from graphmill.jobs.stores.mlflow.client import (
     Version,
     connect,
     errors,
-    has_code,
+    ignoring,
     ready_versions,
 )
 from graphmill.jobs.stores.mlflow.package import assemble
@@ -87,16 +88,10 @@ class NewVersions(ModelRegistry):
     def _add_version(self, name: str, files: Mapping[str, Path], tags: dict[str, str]) -> Version:
         """Upload the files as a run's artifacts, and only then make the version that names them."""
         client, model = self._client, registered_name(name)
-        for create, argument in (
-            (client.create_experiment, _EXPERIMENT),
-            (client.create_registered_model, model),
-        ):
-            try:
-                create(argument)
-            except Exception as error:
-                if not has_code(error, "RESOURCE_ALREADY_EXISTS"):
-                    raise
-        experiment = client.get_experiment_by_name(_EXPERIMENT).experiment_id
+        _find_or_create(model, client.get_registered_model, client.create_registered_model)
+        experiment = _find_or_create(
+            _EXPERIMENT, client.get_experiment_by_name, client.create_experiment
+        ).experiment_id
         run = client.create_run(experiment, run_name=model, tags=tags).info
         try:
             with scratch_folder() as scratch:
@@ -113,6 +108,16 @@ class NewVersions(ModelRegistry):
 def registered_name(name: str) -> str:
     """Name a file's registered model: `ranker/model.onnx` is `ranker`, `a/b.onnx` is `a.b`."""
     return name[: -len(".onnx")].removesuffix("/model").replace("/", ".").replace(":", "_")
+
+
+def _find_or_create(name: str, find: Callable[[str], Any], create: Callable[[str], Any]) -> Any:
+    """Look first, because we may lack the right to create. Another worker may be quicker."""
+    with ignoring("RESOURCE_DOES_NOT_EXIST"):
+        if found := find(name):
+            return found
+    with ignoring("RESOURCE_ALREADY_EXISTS"):
+        create(name)
+    return find(name)
 
 
 def _origin(source: str) -> dict[str, str]:
