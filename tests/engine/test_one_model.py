@@ -45,7 +45,7 @@ def test_every_kind_of_model_gives_what_the_command_line_does(source, tmp_path):
     model = ir.load(source)
     before = ir.to_proto(model)
     lean = optimize(model, settings).model
-    assert [node.op_type for node in lean.graph] == ["Gemm", "Relu", "MatMul"]
+    assert [node.op_type for node in lean.graph] == ["MatMul", "Add", "Relu", "MatMul"]
     assert ir.to_proto(model) == before
 
 

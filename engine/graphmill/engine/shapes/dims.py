@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 MAX_TERMS = 32
 MAX_DEGREE = 8
 MAX_DEPTH = 64
@@ -218,6 +220,10 @@ def maximum(a: Dim, b: Dim) -> Dim:
     return a if at_least(a, b) else b if at_least(b, a) else _extreme("max", max, a, b)
 
 
+def is_never_one(dim: Dim) -> bool:
+    return at_least(dim, 2) or math.gcd(*terms(dim).values()) != 1
+
+
 def broadcast(a: Dim, b: Dim) -> Dim:
     """The size that `a` and `b` broadcast to, given that they do."""
     if a == b or b == 1:
@@ -226,6 +232,8 @@ def broadcast(a: Dim, b: Dim) -> Dim:
         return b
     if isinstance(a, int) or isinstance(b, int):
         return a if isinstance(a, int) else b
+    if is_never_one(a) and is_never_one(b):  # then they are equal, so take the plainer
+        return min(a, b, key=lambda dim: max(symbol.depth for symbol in symbols(dim)))
     parts: set[Dim] = set()
     for dim in (a, b):
         parts.update(nested.args if (nested := _lone(dim, "broadcast")) else [dim])
@@ -291,6 +299,13 @@ def quotient(a: Dim, b: Dim) -> Dim:
     return _symbol("quotient", (a, b), (int(at_least(a, 1)), math.inf))
 
 
+def as_float32(size: Dim) -> Dim:
+    """`size` rounded to a float32, which changes it only above 2**24."""
+    if isinstance(size, int):
+        return int(np.float32(size))
+    return _symbol("float32", (size,), (int(at_least(size, 1)), math.inf))
+
+
 def is_zero_with(a: Dim, b: Dim) -> bool:
     """Whether `a` is proved to be 0 wherever `b` is."""
     return exact_quotient(a * math.gcd(*terms(b).values()), b) is not None
@@ -324,6 +339,7 @@ _FUNCTIONS: dict[str, Callable[[list[int]], int | None]] = {
     "if": lambda args: args[1] if args[0] else args[2],
     "div": lambda args: args[0] // args[1] if args[1] else None,
     "quotient": lambda args: args[0] // args[1] if args[1] else None,
+    "float32": lambda args: int(np.float32(args[0])),
     "broadcast": lambda args: next((size for size in args if size != 1), 1),
 }
 

@@ -20,6 +20,7 @@ from graphmill.engine.shapes.dims import (
     alone,
     at_least,
     exact_quotient,
+    is_never_one,
     origins,
     product,
     symbols,
@@ -95,7 +96,7 @@ class Demands:
         yield from self._zeros
         for pair in self._broadcasts:
             a, b = map(simplified, pair)
-            if _is_never_one(a) and _is_never_one(b):
+            if is_never_one(a) and is_never_one(b):
                 yield a - b
 
 
@@ -132,10 +133,6 @@ def _split_content(dim: Dim) -> tuple[Dim, int]:
     """`dim` without the greatest common divisor of its coefficients, and that divisor."""
     content = math.gcd(*terms(dim).values()) or 1
     return exact_quotient(dim, content) or 0, content
-
-
-def _is_never_one(dim: Dim) -> bool:
-    return at_least(dim, 2) or _split_content(dim)[1] > 1
 
 
 def _without_common_factors(zero: Dim) -> Dim:

@@ -9,6 +9,7 @@ from graphmill.engine.model.operators import BROADCASTING, REDUCTIONS, UNARY, na
 from graphmill.engine.shapes.dims import (
     Dim,
     are_independent,
+    as_float32,
     at_least,
     broadcast,
     floor_divide,
@@ -369,9 +370,14 @@ def resize(site: Site) -> Shape:
         for position, (axis, scale) in enumerate(zip(axes, scales, strict=True)):
             times, over = float(scale).as_integer_ratio()
             size = dims[axis]
-            # The runtime multiplies in float32, which is exact for a power of two or small numbers.
-            if times.bit_count() == 1 or (isinstance(size, int) and size * times < 2**24):
+            # The runtime multiplies in float32. That is exact for small numbers, and for a power
+            # of two up to 2**24, which no side of an image reaches though a recording does.
+            is_image = len(dims) > 3 and 1 not in dims[2:]
+            is_small = isinstance(size, int) and size * times < 2**24
+            if is_small or scale == 1 or (times.bit_count() == 1 and is_image):
                 sizes[position] = floor_divide(size * times, over)
+            elif times.bit_count() == 1:
+                sizes[position] = floor_divide(as_float32(size) * times, over)
     for axis, size in zip(axes, sizes, strict=True):
         dims[axis] = size
     return tuple(dims)

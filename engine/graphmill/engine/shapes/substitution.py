@@ -9,6 +9,7 @@ from graphmill.engine.shapes.dims import MAX_DEPTH, Dim, Symbol, alone, symbols,
 _CONSTRUCTORS: dict[str, Callable[..., Dim]] = {
     "min": dims.minimum,
     "max": dims.maximum,
+    "float32": dims.as_float32,
     "if": dims.if_positive,
     "div": lambda a, b: dims.unknown() if dims.at_least(0, b) else dims.floor_divide(a, b),
     "quotient": lambda a, b: dims.unknown() if dims.at_least(0, b) else dims.quotient(a, b),
