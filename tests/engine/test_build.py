@@ -41,6 +41,10 @@ def make_registry(log):
         ctx.retries.is_offered = True
         ctx.rewrite([rule("relu-of-abs", op.Relu(y @ op.Abs(x)), to=y)])
 
+    def emit_wrongly(ctx):
+        drop_relu(ctx)
+        ctx.verify_with("kernel", lambda stem, feeds: {"y": feeds["x"] + 9})
+
     def describe(ctx):
         ctx.emit(".nodes.json", json.dumps([node.op_type for node in ctx.model.graph]))
 
@@ -52,6 +56,7 @@ def make_registry(log):
     def register_passes(registry):
         registry.transform("drop-relu", drop_relu, once=True, phase="lower", needs=["fold"])
         registry.rules("idle", [], "Changes nothing.", phase="lossy")
+        registry.transform("emit-wrongly", emit_wrongly, once=True, phase="lower")
         registry.analysis("describe", describe)
         registry.analysis("note", lambda ctx: log.append("exact"))
         registry.gate("picky", picky)
@@ -85,6 +90,12 @@ def test_a_refused_candidate_gives_way_to_the_one_before(tmp_path):
     result, nodes, log = build(tmp_path, phases=["lower"])
     assert (result.published, nodes, log) == ("exact", ["Abs", "Relu"], [*range(MAX_TRIES)])
     assert [p.name for p in result.passes if p.is_discarded] == ["drop-relu"]
+
+
+def test_a_wrong_lowering_costs_only_its_own_candidate(tmp_path):
+    result, nodes, _ = build(tmp_path, chain=("fold", "emit-wrongly", "describe"))
+    assert (result.published, result.verification, nodes) == ("exact", "verified", ["Abs", "Relu"])
+    assert (result.gates[-1].gate, result.gates[-1].passed) == ("equivalence", False)
 
 
 def test_a_pass_may_try_again_after_a_refusal(tmp_path):

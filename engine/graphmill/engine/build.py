@@ -26,7 +26,7 @@ from graphmill.engine.passes.chain import PassFailed, plan_chain
 from graphmill.engine.passes.context import Retries
 from graphmill.engine.passes.phases import Subchain, split_chain
 from graphmill.engine.passes.registry import Registry, load_plugins
-from graphmill.engine.result import Cause, Result
+from graphmill.engine.result import Cause, Judgement, Result
 from graphmill.engine.runtime.target import Target
 from graphmill.engine.settings import Settings, stage_names
 
@@ -168,7 +168,16 @@ class _Build:
         for _ in range(MAX_TRIES):
             del self.result.passes[passes_before:]  # only the last try is reported
             retries.is_offered = False
-            candidate = self._make(parent.path, subchain, retries=retries)
+            try:
+                candidate = self._make(parent.path, subchain, retries=retries)
+            except (WrongResultError, UnverifiedError) as error:
+                if self.settings.strict:
+                    raise
+                refusal = Judgement(
+                    passed=False, reason=str(error), gate="equivalence", phase=subchain.phase
+                )
+                self.result.gates.append(refusal)
+                break  # the parent is still good
             if not candidate.is_edited:
                 break
             if self._accepts(replace(trial, candidate=candidate.path, phase=subchain.phase)):

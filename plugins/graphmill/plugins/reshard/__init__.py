@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from graphmill.engine import hookimpl
 from graphmill.plugins.reshard.sharded import Sharded
+
+from graphmill.engine import hookimpl
 
 __all__ = ["Sharded"]
 

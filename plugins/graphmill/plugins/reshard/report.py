@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import onnx_ir as ir
+from graphmill.plugins.reshard.sharded import Sharded
 
 from graphmill.engine import Context
 from graphmill.plugins.reshard.propagate import Propagation, Transfer
-from graphmill.plugins.reshard.sharded import Sharded
 from graphmill.plugins.reshard.validate import label, validate
 
 VERSION = 1
