@@ -160,6 +160,16 @@ def test_the_public_names_are_those_listed():
     assert public_names.listing() == public_names.LISTED.read_text(), public_names.__doc__
 
 
+def test_a_plugin_uses_only_what_anothers_page_offers():
+    for file in (ROOT / "plugins/graphmill/plugins").glob("*/**/*.py"):
+        own = file.relative_to(ROOT / "plugins/graphmill/plugins").parts[0]
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("graphmill.plugins."):
+                other, *modules = node.module.split(".")[2:]
+                names = [*modules, *(alias.name for alias in node.names)]
+                assert other == own or not undescribed(names, other), file
+
+
 def test_plugins_use_only_public_names():
     public = {name for module, name, _ in public_names.public() if module == "graphmill.engine"}
     for file in (ROOT / "plugins").rglob("*.py"):

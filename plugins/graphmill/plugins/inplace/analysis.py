@@ -1,4 +1,4 @@
-"""Which output takes which input's bytes, when the steps run in a given order."""
+"""Decide which outputs overwrite their inputs, when the steps run in a given order."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from graphmill.plugins.inplace.kernels import carried
 
 Value = ir.Value
 Ordering = Callable[[Flow, Mapping[Value, str]], list[Step]]
-"""Orders a graph's steps, given the owners that must outlast them."""
+"""Orders a graph's steps, given the tensors that must stay intact to the graph's end."""
 
 
 @dataclass
@@ -32,11 +32,11 @@ class Analysis:
 
     flow: Flow
     kept: dict[Value, str]
-    """The owners that must outlast the graph, and why."""
+    """The tensors that must stay intact to the graph's end, each with the reason."""
     decisions: list[Decision] = field(default_factory=list)
 
     def walk(self) -> Iterator[tuple[Flow, Decision]]:
-        """Every decision, with those in a node's subgraphs right after the node's own."""
+        """Yield every decision. Those in a node's subgraphs follow the node's own."""
         for decision in self.decisions:
             yield self.flow, decision
             for body in decision.bodies:
@@ -48,7 +48,7 @@ def file_order(flow: Flow, _: Mapping[Value, str]) -> list[Step]:
 
 
 def analyse(data: Dataflow, ordering: Ordering = file_order) -> Analysis:
-    """Linear in the graph: an input may be overwritten by the last reader of any view of it."""
+    """Let the last reader of a tensor, or of any view of it, overwrite it. Takes linear time."""
     inputs = [] if data.options.overwrite_inputs else data.main.inputs
     return _analyse(data, data.main, dict.fromkeys(inputs, "it is a graph input"), ordering)
 
@@ -89,9 +89,9 @@ def _analyse(data: Dataflow, flow: Flow, kept: dict[Value, str], ordering: Order
 
 
 def _kept_in(data: Dataflow, step: Step, body: Flow, spent: set[int]) -> dict[Value, str]:
-    """The body's inputs that it may not overwrite, even where a runtime passes them by reference.
+    """Find the inputs that a loop's body may not overwrite, even if they are passed by reference.
 
-    On the first trip a carried value is the node's input, and later the body's own output.
+    On the first iteration a carried value is the node's input, and later the body's own output.
     """
     kept = dict.fromkeys(body.inputs, "it is a subgraph's input")
     used = Counter(data.owner.get(value) for value in (*step.node.inputs, *step.captured) if value)

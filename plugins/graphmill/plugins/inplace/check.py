@@ -1,7 +1,7 @@
-"""The static proof of a plan. It shares the kernel tables with the planner, and no logic.
+"""Check a plan without running the model. Only the kernel tables are shared with the planner.
 
-The planner reasons about lifetimes. This plays the steps on a model of memory instead: each
-write destroys whatever it touches, and each read must find its bytes intact.
+The planner reasons about lifetimes. This check simulates memory instead: each write destroys
+whatever it overlaps, and each read must find its bytes intact.
 """
 
 import math
@@ -37,7 +37,7 @@ class _Contents:
 
 
 def check_plan(model: ir.Model, shapes: Shapes, options: Inplace, plan: Plan) -> None:
-    """Raise BadPlan unless every read, by the plan's steps and offsets, finds what was written."""
+    """Raise BadPlan unless every read finds what was written, in the plan's order and offsets."""
     _Replay(shapes, options, plan).graph(model.graph, "")
 
 
@@ -53,7 +53,7 @@ class _Replay:
         self.counters: set[Value] = set()
         self.memory: list[_Contents] = []
         self.contents: dict[Value, _Contents | None] = {}
-        """For each value computed so far; None outside the arena."""
+        """What each value computed so far holds. None for a value outside the arena."""
 
     def graph(self, graph: ir.Graph, path: str) -> None:
         nodes, steps = list(graph), self.steps[path]
@@ -119,7 +119,7 @@ class _Replay:
         )
 
     def _extent(self, value: Value) -> tuple[int, int] | None:
-        """The number of elements, and the bits of each."""
+        """Return the number of elements, and the bits of each."""
         shape, dtype = self.shapes.shape(value), self.shapes.dtype(value)
         count = 1 if value in self.counters else None if shape is None else math.prod(shape)
         return (count, dtype.bitwidth) if isinstance(count, int) and dtype else None

@@ -1,4 +1,4 @@
-"""What each node reads, and could overwrite, in whatever order the nodes run."""
+"""Find what each node reads and what it could overwrite, whatever the order of the nodes."""
 
 from __future__ import annotations
 
@@ -30,14 +30,14 @@ class Step:
     """The node's position in its graph."""
     bodies: list[Flow]
     captured: dict[Value, None]
-    """What its subgraphs use of enclosing graphs."""
+    """The values of enclosing graphs that its subgraphs use."""
     reads: list[Value] = field(default_factory=list)
-    """The owners, in this graph, of the bytes that it reads."""
+    """The tensors of this graph whose bytes it reads, directly or through a view."""
     is_view: bool = False
     candidates: list[tuple[int, int]] = field(default_factory=list)
     """(output, input) positions that can share bytes if nothing needs the input afterwards."""
     refused: dict[int, str] = field(default_factory=dict)
-    """Why not, by input position."""
+    """Why an input cannot be overwritten, by its position."""
 
     @property
     def outputs(self) -> list[Value]:
@@ -57,18 +57,19 @@ class Flow:
 
 
 class Dataflow:
-    """A model's activations. Whatever is computed from constants alone is a weight instead.
+    """A model's activations. What is computed from constants alone counts as a weight.
 
-    With `sized`, only tensors of known size can be overwritten, as a plan needs.
+    With `sized`, only tensors of known size can be overwritten, which is what a plan needs.
     """
 
     def __init__(self, model: ir.Model, shapes: Shapes, options: Inplace, sized: bool) -> None:
         self.shapes, self.options = shapes, options
         self._kernels, self._sized = kernels_of(options), sized
         self.owner: dict[Value, Value] = {}
-        """For each activation, the value whose bytes it is: itself, unless it is a view."""
+        """The tensor that owns each activation's bytes: the activation itself, unless it is a view.
+        """
         self.size_bytes: dict[Value, int] = {}
-        """For each owner whose size is known."""
+        """The size of each owner, where it is known."""
         self._single: set[Value] = set()
         self.main = self._flow(model.graph, "")
 
@@ -159,7 +160,10 @@ class Dataflow:
                 step.candidates.append((safe[position], position))
 
     def _mismatch(self, value: Value, output: Value) -> str | None:
-        """Equal counts, unlike equal bytes, also rule out that the input is broadcast."""
+        """Say why an output does not fit an input's bytes, if it does not.
+
+        Element counts are compared, because equal counts also rule out that the input is broadcast.
+        """
         count, bits = self._count(value), self._bits(value)
         wanted = self._count(output)
         placed = not self._sized or (

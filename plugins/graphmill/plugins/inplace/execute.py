@@ -1,4 +1,4 @@
-"""The dynamic proof of a plan: onnxruntime's kernels, bound to the plan's own addresses.
+"""Check a plan by running onnxruntime's kernels at the plan's own addresses.
 
 Each node runs twice: on private arrays, and inside the arena. The two must agree bit for bit.
 """
@@ -43,7 +43,7 @@ class CannotRun(Exception):
 def run_in_arena(
     model: ir.Model, plan: Plan, feeds: Mapping[str, Any], target: Target | None = None
 ) -> list[Any]:
-    """The model's outputs, as found in the arena. Raises BadPlan or CannotRun."""
+    """Run the model inside the arena and return its outputs. Raises BadPlan or CannotRun."""
     given = [feeds.get(value.name or "") for value in model.graph.inputs]
     return _Machine(model, plan, target or Target()).graph(model.graph, "", given)
 
@@ -186,7 +186,9 @@ class _Machine:
             self._put(value, path, data)
 
     def _trip(self, node: ir.Node, step: Sharing, given: list[Any]) -> list[Any]:
-        """Between trips, the carried values rest in the node's outputs."""
+        """Run one iteration of a loop. Between iterations, carried values stay in the node's
+        outputs.
+        """
         results = self._body(node, step, subgraphs(node)[0], given)
         self._results(node, step.graph, [results[state.body_output] for state in carried(node)])
         return results

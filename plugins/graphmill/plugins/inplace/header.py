@@ -9,7 +9,7 @@ _LONGEST_LITERAL_BYTES = 4095  # all that C99 promises
 
 
 def c_header(plan: Plan) -> str:
-    """Valid C99 and C++, whatever the tensors are called."""
+    """Write the plan as a header that is valid C99 and C++, whatever the tensors are called."""
     lines = [
         "/* A memory plan by Graphmill. Steps and offsets hold only for the plan's dimensions. */",
         "#ifndef GRAPHMILL_PLAN_H",
@@ -66,7 +66,7 @@ def c_header(plan: Plan) -> str:
 
 
 def _identifiers(names: list[str]) -> list[str]:
-    """Distinct identifiers. A name that already is one keeps it; a clash gets its position."""
+    """Make a distinct C identifier for each name. Names that clash get their position added."""
     plain = [re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[-_LONGEST_NAME:] for name in names]
     taken: set[str] = set()
     for index in sorted(range(len(names)), key=lambda index: plain[index] != names[index]):
@@ -77,7 +77,11 @@ def _identifiers(names: list[str]) -> list[str]:
 
 
 def _literal(text: str) -> str:
-    """Octal escapes end by themselves, unlike hexadecimal ones. `?` could start a trigraph."""
+    """Quote a string for C.
+
+    Escapes are octal, because hexadecimal ones run on into the next character. `?` is escaped too,
+    because it could start a trigraph.
+    """
     data = text.encode(errors="replace")[:_LONGEST_LITERAL_BYTES]
     kept = (chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in data)
     return f'"{"".join(kept)}"'

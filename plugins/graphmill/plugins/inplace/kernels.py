@@ -1,4 +1,4 @@
-"""Which kernels may write over an input. That is a property of the target, not of ONNX."""
+"""Tables of the kernels that may overwrite an input. This depends on the runtime, not on ONNX."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -21,9 +21,9 @@ def _at(positions: tuple[int, ...], operators: str) -> dict[str, tuple[int, ...]
 
 
 VIEWS = _names("Dropout Flatten Identity Reshape Squeeze Unsqueeze")
-"""The first output has the very bytes of the first input."""
+"""Operators whose first output shares the bytes of their first input."""
 SHAPE_READERS = _names("Shape Size")
-"""These need their input's shape, but not its bytes."""
+"""Operators that read their input's shape, but not its bytes."""
 
 _ELEMENTWISE = {
     **_at(
@@ -56,13 +56,13 @@ SINGLE_USE_OPERATORS = _names(
 
 
 def kernels_of(options: Inplace) -> Kernels:
-    """The target's table, with the user's changes."""
+    """Return the target's table, with the user's additions and removals."""
     table = {**dict.fromkeys(options.allow, (0,)), **TARGETS[options.target]}
     return {name: inputs for name, inputs in table.items() if name not in options.deny}
 
 
 class Carried(NamedTuple):
-    """The positions of one loop-carried value. `input` holds for the node and for its body."""
+    """Where one loop-carried value stands. `input` is its position in the node and in the body."""
 
     input: int
     body_output: int
@@ -80,6 +80,6 @@ def carried(node: ir.Node) -> list[Carried]:
 
 
 def loop_counters(node: ir.Node) -> list[ir.Value]:
-    """A Loop's trip number and conditions, which have one element whatever their rank."""
+    """Return a Loop's iteration number and conditions, which always have one element."""
     bodies = subgraphs(node) if op_name(node) == "Loop" else []
     return [value for body in bodies for value in (*body.inputs[:2], *body.outputs[:1])]

@@ -1,4 +1,4 @@
-"""The pass: plan, prove, and publish."""
+"""The `inplace` pass: make a memory plan, check it, and emit its files."""
 
 from collections import Counter, defaultdict
 
@@ -30,6 +30,7 @@ _NAMED_AT_PEAK = 8
 
 
 def plan_memory(ctx: Context, options: Inplace) -> Plan:
+    """Plan the model's memory, and mark the nodes that can run in place."""
     ctx.grow(0)  # the first call may rename values in subgraphs, so it precedes the plan
     shapes = ctx.shapes_at(options.dims) if options.dims else ctx.shapes
     effort = Effort.within(options.time_limit_s)
@@ -50,6 +51,7 @@ def plan_memory(ctx: Context, options: Inplace) -> Plan:
 
 
 def _prove(ctx: Context, shapes: Shapes, options: Inplace, plan: Plan) -> None:
+    """Check the plan by simulation and, if the options ask for it, by running the model."""
     try:
         check_plan(ctx.model, shapes, options, plan)
         if options.run:
@@ -84,6 +86,7 @@ def _enforce_budget(ctx: Context, plan: Plan, options: Inplace) -> None:
 
 
 def _account(plan: Plan) -> str:
+    """Explain which tensors the arena leaves out, and why."""
     reasons = Counter(tensor.reason for tensor in plan.unplanned).most_common()
     parts = [f"{reason} ({count})" for reason, count in reasons[:3]]
     if len(reasons) > 3:

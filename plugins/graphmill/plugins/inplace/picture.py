@@ -10,7 +10,7 @@ _SINGLE, _SHARED, _PEAK = "#7fa8d6", "#3f9c78", "#c2410c"
 
 
 def arena_svg(plan: Plan) -> str:
-    """Time runs right and offsets up. A rectangle is a buffer, and names its tensors on hover."""
+    """Draw each buffer as a rectangle, with time running right and offsets up."""
     steps, arena = max(len(plan.steps), 1), max(plan.arena_bytes, 1)
     right, bottom = _LEFT + _WIDTH, _TOP + _HEIGHT
     title = f"Arena {_amount(plan.arena_bytes)}, lower bound {_amount(plan.lower_bound_bytes)}"
@@ -61,7 +61,7 @@ def _text(x: float, y: float, text: str, anchor: str) -> str:
 
 
 def _printable(name: str) -> str:
-    """XML cannot hold control characters, even escaped."""
+    """Replace control characters, which XML cannot hold even when they are escaped."""
     return escape("".join(c if c.isprintable() else "\ufffd" for c in name[-80:]))
 
 

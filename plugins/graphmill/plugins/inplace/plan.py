@@ -18,9 +18,9 @@ class Sharing(BaseModel):
     outputs: list[str]
     view_of: str | None
     in_place: dict[str, str]
-    """By output, the input that it overwrites."""
+    """The input that each output overwrites."""
     refused: dict[str, str]
-    """By input, why it is not overwritten."""
+    """The reason why each input is not overwritten."""
 
 
 class Tensor(BaseModel):
@@ -35,7 +35,7 @@ class Tensor(BaseModel):
 
 
 class Block(BaseModel):
-    """A buffer: bytes that a chain of tensors hands on, from step `lower` until before `upper`."""
+    """A buffer that one tensor after another uses, from step `lower` until before `upper`."""
 
     lower: int
     upper: int
@@ -75,7 +75,7 @@ class Plan(BaseModel):
     tensors: list[Tensor]
     buffers: list[Block]
     analysis: list[Sharing] = []
-    """What holds in the file's order and at every size, as the node metadata has it."""
+    """The sharing that is valid in the file's order at every size, as in the node metadata."""
 
     def tensors_by_buffer(self) -> list[list[Tensor]]:
         held: list[list[Tensor]] = [[] for _ in self.buffers]

@@ -1,4 +1,4 @@
-"""From a model and sizes to a plan."""
+"""Make a memory plan for a model at given sizes."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -20,7 +20,7 @@ Value = ir.Value
 
 
 class _Timeline:
-    """The buffers that an analysis needs, with subgraphs' steps laid out inside their node's."""
+    """The buffers and lifetimes of an analysis. A subgraph's steps lie within its node's."""
 
     def __init__(self, data: Dataflow, analysis: Analysis) -> None:
         self.data, self.analysis = data, analysis
@@ -79,7 +79,10 @@ class _Timeline:
 
 
 def make_plan(model: ir.Model, shapes: Shapes, options: Inplace, effort: Effort) -> Plan:
-    """The best of a few plans: a lower peak, or more sharing, can be harder to pack."""
+    """Pack a few candidate plans and return the smallest.
+
+    One is not enough, because a lower peak or more sharing can be harder to pack.
+    """
     timelines = _timelines(model, shapes, options, effort.share(0.1))
     best = next(timelines)
     lowest_peak, packing = best.peak_bytes, best.pack(effort.share(0.6))

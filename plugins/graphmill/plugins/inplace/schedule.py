@@ -1,4 +1,4 @@
-"""An order of steps with a low peak of live bytes: a beam search over sets of finished steps."""
+"""Order steps for a low peak of live bytes, by a beam search over sets of finished steps."""
 
 from __future__ import annotations
 
@@ -15,8 +15,10 @@ MAX_STEPS = 20_000
 
 _WIDTHS = (1, 8, 64, 512)
 _NEGLIGIBLE = 256
-"""The search ignores tensors this many times smaller than the peak, such as shapes: their
-orders multiply without limit, and gain nothing."""
+"""The search ignores tensors this many times smaller than the peak, such as shapes.
+
+They can be ordered in very many ways, none of which lowers the peak.
+"""
 
 _Trail: TypeAlias = "tuple[int, _Trail] | None"
 
@@ -32,7 +34,7 @@ class _State(NamedTuple):
 def low_peak_order(
     data: Dataflow, effort: Effort, flow: Flow, kept: Mapping[ir.Value, str]
 ) -> list[Step]:
-    """The file's order, unless another is found whose peak is lower."""
+    """Return the order with the lowest peak that is found, preferring the file's."""
     if not 1 < len(flow.steps) <= MAX_STEPS or not effort.remains():
         return flow.steps
     exact = _Costs(data, flow, kept, 0)
@@ -51,7 +53,7 @@ def low_peak_order(
 
 
 class _Costs:
-    """A graph as numbers: steps by index, and for each owner its size and its readers."""
+    """A graph in numeric form: its steps by index, and each tensor's size and readers."""
 
     def __init__(
         self, data: Dataflow, flow: Flow, kept: Mapping[ir.Value, str], ignored_bytes: int
@@ -76,9 +78,9 @@ class _Costs:
                 self.followers[earlier].append(index)
         self.written, self.retained = [], []
         self.releases: list[list[tuple[int, int, int]]] = []
-        """By step: the readers and size of what it may free, and which output could take that."""
+        """For each step and tensor that it may free: the readers, the size and who can reuse it."""
         self.floor = total(flow.inputs)
-        """No order has a lower peak."""
+        """A lower bound on the peak of any order."""
         kept_inputs = {value for value in flow.inputs if value in kept}
         always = total(kept_inputs)
         for step in steps:
@@ -96,7 +98,7 @@ class _Costs:
         self.start = _State(self.floor, live, 0, ready, None)
 
     def _growth(self, done: int, index: int) -> tuple[int, int]:
-        """How many more bytes are live during a step, and after it."""
+        """Return how many more bytes are live during a step, and after it."""
         during, after = self.written[index], self.retained[index]
         done |= 1 << index
         taken = {-1}
@@ -116,9 +118,9 @@ class _Costs:
         return peak
 
     def _moves(self, state: _State) -> list[tuple[int, int, int]]:
-        """(peak, live, step) after each next step worth trying.
+        """List the next steps worth trying, each as (peak, live bytes, step).
 
-        A step that raises neither the peak nor the live bytes can only help: nothing else is tried.
+        A step that raises neither the peak nor the live bytes can only help, so it is tried alone.
         """
         moves = []
         for index in state.ready:
@@ -136,7 +138,11 @@ class _Costs:
         return _State(peak, live, done, ready, (index, state.trail))
 
     def beam(self, width: int, ceiling: int, effort: Effort) -> tuple[list[int], bool]:
-        """An order that stays under `ceiling`, if found, and whether a wider beam is pointless."""
+        """Search for an order whose peak is below `ceiling`.
+
+        Returns the order, which is empty if none is found, and whether a wider beam would be
+        pointless.
+        """
         states, dropped = [self.start], False
         for _ in self.needs:
             effort.spend(sum(10 + 1.5 * len(state.ready) for state in states))

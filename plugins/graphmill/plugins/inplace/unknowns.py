@@ -1,4 +1,4 @@
-"""Why a tensor has no size: traced back to where the knowledge was lost."""
+"""Explain why a tensor's size is unknown, by tracing it back to the first such tensor."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ from graphmill.engine import Shapes, op_name, size_at, subgraphs
 
 
 class Unknowns:
-    """Ask in the order of running, so that a tensor can pass its reason on to its readers."""
+    """Gives the reasons. Ask in running order, so that readers can inherit an input's reason."""
 
     def __init__(self, model: ir.Model, shapes: Shapes, dims: Mapping[str, int]) -> None:
         self._shapes = shapes

@@ -15,7 +15,7 @@ FIRST_IR_VERSION = 11
 
 
 def annotate_model(plan: Plan) -> None:
-    """Only nodes that touch a split tensor say anything; the others run whole on every device."""
+    """Annotate the nodes that touch a split tensor. The others run whole on every device."""
     model = plan.program.model
     for old in [it for it in model.device_configurations if it.name == CONFIGURATION]:
         for node in model.graph:

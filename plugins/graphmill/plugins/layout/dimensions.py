@@ -1,4 +1,4 @@
-"""Named dimensions: the cuts that pass through the graph, found by uniting factors."""
+"""Find the dimensions that run through the graph, by joining neighbouring operations' factors."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Spot = tuple[ir.Value, int, Cut]
 
 @dataclass(frozen=True, eq=False)
 class Way:
-    """One cut of one of an operation's factors."""
+    """One way to split an operation: a cut of one of its factors."""
 
     op: Op
     factor: Factor
@@ -63,7 +63,7 @@ class Strategy:
 
 @dataclass(eq=False)
 class Dimension:
-    """Ways of neighbouring operations that hand each other their tiles as they are."""
+    """Splits of neighbouring operations that fit together, so that no transfer is needed."""
 
     name: str
     units: Size
@@ -71,7 +71,7 @@ class Dimension:
     spots: dict[Spot, None] = field(default_factory=dict)
 
     def matches(self, pattern: str) -> list[Spot]:
-        """Where it is the input dimension, or the `TENSOR:AXIS`, that `pattern` names."""
+        """Find where `pattern` names this dimension, as an input dimension or as `TENSOR:AXIS`."""
         if self.units.symbols and is_named(self.name, pattern):
             return list(self.spots)
         names = ((f"{spot[0].name}:{spot[1]}", spot) for spot in self.spots)
@@ -90,7 +90,11 @@ def find_dimensions(program: Program) -> list[Dimension]:
             touching[spot].append(way)
 
     def unites(spot: Spot) -> bool:
-        """Not through a tensor that comes whole anyway, nor a vector that is shared by chance."""
+        """Say whether splits join through this tensor.
+
+        They do not if its producer leaves it whole, or if it is a given vector, such as a bias that
+        two layers happen to share.
+        """
         value = spot[0]
         if program.is_given(value):
             return len(program.sizes(value)) > 1
@@ -118,7 +122,10 @@ def find_dimensions(program: Program) -> list[Dimension]:
 
 
 def _spread_cuts(program: Program) -> list[Way]:
-    """Every factor's own cuts, and those of its neighbours: heads reach the weights this way."""
+    """List every factor's cuts, including those that it inherits from its neighbours.
+
+    This is how the split into attention heads reaches the weights.
+    """
     users: dict[tuple[ir.Value, int], list[tuple[Op, Factor, int]]] = defaultdict(list)
     cuts: dict[Factor, list[Cut]] = defaultdict(list)
     ways: list[Way] = []
@@ -152,7 +159,7 @@ def _spread_cuts(program: Program) -> list[Way]:
 
 
 def pinned_by(pattern: str, dimensions: Sequence[Dimension]) -> list[Dimension]:
-    """Where a tensor's axis can be cut in several ways, a pin means the outermost and widest."""
+    """Find the dimensions that a pin names. Of several cuts of one axis it means the outermost."""
     best: dict[tuple[ir.Value, int], tuple[tuple[int, ...], Dimension]] = {}
     for dimension in dimensions:
         for value, dim, cut in dimension.matches(pattern):

@@ -1,4 +1,4 @@
-"""Running `NAME.sharded/`: one rank's part, and all the ranks together in one process."""
+"""Run `NAME.sharded/`: one rank's part, or all ranks together in one process."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from graphmill.plugins.reshard.planner import plan_transfer
 from graphmill.plugins.reshard.steps import Step
 
 Pieces = dict[int, Array]
-"""By the rank at the other end."""
+"""Arrays by the rank that sends or receives them."""
 Tiles = dict[str, Array]
 Opener = Callable[[Path], Any]
 """Gives an onnxruntime session for a file."""
@@ -26,20 +26,20 @@ Checkpoint = Callable[[str, Array, Callable[[Array], Array]], Array]
 
 @dataclass(frozen=True)
 class Round:
-    """What a rank sends, and whom it must then hear from. All ranks have the same rounds."""
+    """One round of exchange: what a rank sends, and whose pieces it then waits for."""
 
     sends: Pieces
     senders: Sequence[int]
 
 
 class Rank:
-    """One device's part. It says what to send and leaves the sending to its caller."""
+    """One device's part of a model. It says what to send, and its caller does the sending."""
 
     def __init__(self, manifest: Manifest, rank: int, session: Callable[[int | None], Any]) -> None:
         """`session` gives the onnxruntime session of a stage, each time that the stage runs."""
         self.manifest, self.rank, self._session = manifest, rank, session
         self.received_bytes = 0
-        """From other ranks, in the latest run."""
+        """What other ranks sent to it in the latest run."""
         weights = session(None).run(manifest.shared, {}) if manifest.shared else []
         self._shared = dict(zip(manifest.shared, weights, strict=True))
 
@@ -113,7 +113,7 @@ def _route(
 def run_ranks(
     ranks: Sequence[Rank], feeds: Mapping[str, Any], checkpoint: Checkpoint | None = None
 ) -> Tiles:
-    """Take the ranks through their rounds in step."""
+    """Run all ranks in this process, round by round, and return the model's outputs."""
     manifest = ranks[0].manifest
     dims, inputs = manifest.scatter(feeds)
     runs = [rank.run(tiles, dims, checkpoint) for rank, tiles in zip(ranks, inputs, strict=True)]
@@ -131,7 +131,7 @@ def run_ranks(
 
 
 def open_ranks(folder: Path, open_file: Opener = open_session) -> list[Rank]:
-    """Ranks that hold a stage only while it runs, so that many together need little memory."""
+    """Make ranks that load a stage only while it runs, so that together they need little memory."""
     manifest = Manifest.read(folder)
 
     def opener(rank: int) -> Callable[[int | None], Any]:

@@ -17,7 +17,7 @@ from graphmill.plugins.layout.stages import Stage, cut_stages, shared_weights
 def sharded_files(
     plan: Plan, ir_version: int, predicted_s: float | None = None
 ) -> Iterator[tuple[str, str | ir.Model]]:
-    """Each file's name in the folder, and its content."""
+    """Yield the name and the content of each file in the folder."""
     steps = cut_stages(plan)
     stages = [step for step, _ in steps if isinstance(step, Stage)]
     writer = _Writer(plan, ir_version, shared_weights(plan, stages))
@@ -71,6 +71,8 @@ def sharded_files(
 
 
 class _Writer:
+    """Builds the stages' models, and names the tiles that pass between them."""
+
     def __init__(self, plan: Plan, ir_version: int, shared: Sequence[Tile]) -> None:
         self.plan, self.program, self.shared = plan, plan.program, shared
         self.ir_version = max(ir_version, 4)  # before, weights had to be inputs too
@@ -84,7 +86,7 @@ class _Writer:
             self._mark += "@"
 
     def name(self, tile: Tile) -> str:
-        """A whole tensor keeps its name, by which subgraphs know it."""
+        """Name a tile. A whole tensor keeps its own name, because subgraphs refer to it by that."""
         value, placement = tile
         known = self._placements.setdefault(value, [WHOLE])
         if placement not in known:
@@ -174,7 +176,7 @@ class _Writer:
         return tile[1].tile_shape(self.plan.mesh, sizes, self.program.dims, rank)
 
     def _weight(self, tile: Tile, rank: int) -> ir.TensorProtocol:
-        """Cut only when it is saved, so that one share at a time is in memory."""
+        """Return a rank's share of a weight. It is cut when it is saved, which saves memory."""
         tensor, placement = self.program.weight(tile[0]), tile[1]
         assert tensor is not None
 

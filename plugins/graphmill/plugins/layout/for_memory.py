@@ -1,4 +1,4 @@
-"""The layout with the least peak memory: each named dimension has one place in the whole graph."""
+"""Find the layout with the least peak memory. A dimension has one mesh axis in the whole graph."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ def plan_for_memory(
     meshes: Sequence[Mesh],
     effort: Effort,
 ) -> Plan | None:
-    """None if the pins cannot all hold."""
+    """Find the plan with the lowest peak on any of `meshes`. Returns None if the pins clash."""
     # All that is pinned to one axis counts as one dimension, though a tensor between two parts of
     # it may have to move, as a flattened mask does between two parts of the batch.
     named = {
@@ -80,9 +80,10 @@ def plan_for_memory(
 
 
 def _is_splittable(program: Program, dimension: Dimension) -> bool:
-    """Not if an operation has it twice, or needs it whole, as Softmax does its axis.
+    """Say whether a dimension may be split throughout the graph.
 
-    An operation that cannot be split at all forbids nothing: its inputs are gathered.
+    It may not if an operation has it twice or needs it whole, as Softmax does its axis. An
+    operation that cannot be split at all does not count, since its inputs are gathered.
     """
     members = Counter(way.op for way in dimension.ways)
     made = [value for way in dimension.ways for value, _, _ in way.spots if value in way.op.writes]

@@ -1,4 +1,4 @@
-"""The layout that takes the least time within a memory budget: a strategy for each operation.
+"""Find the fastest layout within a memory budget, by choosing a strategy for each operation.
 
 Operation i runs at moment 2i. At 2i + 1 its outputs move to the placements that they are held in.
 """
@@ -54,7 +54,10 @@ def plan_for_time(
 def strategies_by_op(
     program: Program, mesh: Mesh, dimensions: Sequence[Dimension], pins: Mapping[Dimension, str]
 ) -> dict[Op, list[Strategy]]:
-    """Along each axis an operation splits one factor or none; a pin leaves it only the pinned."""
+    """List each operation's strategies.
+
+    Along each mesh axis it splits one factor or none. A pin on that axis leaves only the pinned.
+    """
     free: dict[Op, list[Way]] = defaultdict(list)
     pinned: dict[tuple[Op, str], list[Way]] = defaultdict(list)
     for dimension in dimensions:
@@ -80,7 +83,10 @@ def strategies_by_op(
 
 
 class _Builder:
-    """Nodes: first each operation, then the held placement of each tensor that needs its own."""
+    """States the choice problem.
+
+    It has a node for each operation, and one for the placement of each tensor that several read.
+    """
 
     def __init__(self, costs: Costs, strategies: Mapping[Op, Sequence[Strategy]]) -> None:
         scales = costs.scales
@@ -111,7 +117,7 @@ class _Builder:
             self._add_computed(value, port, read.get(value, []), last[value] + 1)
 
     def _add_given(self, value: ir.Value, readers: list[_Port], end: int) -> None:
-        """It is held in a placement that readers can share, and again for each that does not."""
+        """Count the memory of a weight or input: one shared tile, and one for each other cut."""
         end = self.end if self.program.is_weight(value) else end
         if value.is_graph_output() or not readers:
             held = _Port(self.problem.add_node(1), (WHOLE,))

@@ -1,4 +1,4 @@
-"""The pass: from options to a plan, its annotations and, after `reshard`, its files."""
+"""The `layout` pass: solve for a plan, annotate the model, and emit the files after `reshard`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
@@ -87,7 +87,7 @@ def _meshes(options: LayoutOptions) -> list[Mesh]:
 def _pins(
     dimensions: Sequence[Dimension], options: LayoutOptions, meshes: list[Mesh]
 ) -> dict[Dimension, str]:
-    """Also drops the meshes on which a pinned dimension has too few units."""
+    """Find the mesh axis of each pinned dimension, and drop meshes with too many devices on it."""
     pins: dict[Dimension, str] = {}
     for pattern, axis in options.pin.items():
         if not (found := pinned_by(pattern, dimensions)):

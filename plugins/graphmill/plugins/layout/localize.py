@@ -1,4 +1,4 @@
-"""One rank's version of an operation, in standard operators."""
+"""Rewrite an operation for one rank's tiles, in standard operators."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -24,9 +24,9 @@ class Draft:
     plan: Plan
     rank: int
     prefix: str
-    """No name in the model has it."""
+    """A prefix for new names, which no name in the model contains."""
     extent: Callable[[Cut, str | None], ir.Value]
-    """The input through which a dynamic size comes."""
+    """Makes the stage input through which a dynamic size is passed."""
     nodes: list[ir.Node] = field(default_factory=list)
     constants: list[ir.Value] = field(default_factory=list)
     _numbers: "count[int]" = field(default_factory=count)
@@ -106,7 +106,7 @@ def _scale(
     inputs: Inputs,
     attributes: dict[str, ir.Attr],
 ) -> None:
-    """A count of heads, groups or elements shrinks as its factor does."""
+    """Shrink an attribute or input that counts heads, groups or elements to this rank's share."""
     share, whole = way.cut.share(draft.plan.mesh, axis, draft.rank, {}), way.cut.whole.count
     if isinstance(key, str):
         if old := attributes.get(key):
@@ -132,7 +132,7 @@ def _local_shape(draft: Draft, run: Run, axis: str, target: ir.Value | None) -> 
 
 
 def _whole_shape(draft: Draft, run: Run, shape: ir.Value) -> ir.Value:
-    """Shape of a tile gives the size of the whole tensor."""
+    """Correct the Shape of a tile to that of the whole tensor."""
     ((value, placement),), attributes = run.reads, run.op.node.attributes
     rank = len(draft.plan.program.sizes(value))
     dims = range(rank)[attributes.get_int("start") : attributes.get_int("end")]
@@ -142,7 +142,10 @@ def _whole_shape(draft: Draft, run: Run, shape: ir.Value) -> ir.Value:
 
 
 def _lookup(draft: Draft, run: Run, axis: str, way: Way, inputs: Inputs) -> ir.Value:
-    """Rows of other ranks give zeros. Going through a table keeps Gather's checks on indices."""
+    """Look up rows in a split table, with zeros for the rows of other ranks.
+
+    Indices are mapped through a table of row numbers, which keeps Gather's check on their range.
+    """
     table, indices = inputs
     numbers = np.arange(way.factor.size.count)
     own = Placement((Split(axis, 0, way.cut),)).tile(draft.plan.mesh, numbers, {}, draft.rank)

@@ -1,4 +1,4 @@
-"""`plan.json`: all that a runtime needs beside the stages, and handing tensors in and out."""
+"""`plan.json`, which tells a runtime how the stages fit together, and how to split the inputs."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ FILE_NAME = "plan.json"
 
 
 def stage_file(rank: int, stage: int | None) -> str:
-    """Stage None runs once, and gives the weights that the others share."""
+    """Return a stage's path. Stage None runs once, and gives the weights that others share."""
     return f"rank{rank}/{'shared' if stage is None else f'stage{stage}'}.onnx"
 
 
@@ -31,10 +31,10 @@ class _Record(BaseModel):
 
 class Input(_Record):
     dtype: str | None
-    """As numpy names it, for a numeric tensor."""
+    """numpy's name for the type, if the input is a numeric tensor."""
     shape: list[int | str | None] | None
     optional: bool = False
-    """It has a default among the shared weights."""
+    """Whether it has a default, which is among the shared weights."""
     tiles: dict[str, Placement]
 
 
@@ -59,7 +59,7 @@ class StageStep(_Record):
 
 class MoveStep(_Record):
     collectives: list[str]
-    """At the planned sizes, like `received_bytes`, which is by rank."""
+    """The collectives at the planned sizes. `received_bytes` is at those too, by rank."""
     received_bytes: list[int]
     input: str
     output: str
@@ -80,7 +80,7 @@ class Manifest(_Record):
     gap: float
     dims: dict[str, int]
     weight_bytes: list[int]
-    """By rank."""
+    """The bytes of weights in each rank's files."""
     peak_bytes: int
     traffic_bytes: int
     predicted_s: float | None = None
@@ -132,7 +132,7 @@ class Manifest(_Record):
         return {name for cut in cuts for name in cut.whole.symbols}
 
     def scatter(self, feeds: Mapping[str, Any]) -> tuple[Dims, list[dict[str, Array]]]:
-        """The sizes of the named dimensions, and each rank's tiles of the inputs."""
+        """Check the inputs. Returns the sizes of the named dimensions, and each rank's tiles."""
         if unknown := [name for name in feeds if name not in self.inputs]:
             raise ConfigError(
                 f"there is no input {unknown[0]!r}; there are {', '.join(self.inputs)}"
@@ -154,7 +154,7 @@ class Manifest(_Record):
         ]
 
     def returned_by(self, rank: int) -> list[str]:
-        """The output tiles of which this rank has the first copy."""
+        """List the output tiles that this rank returns. Of several copies, the first is used."""
         place = self.grid.coordinates[rank]
         return [
             port.tile
@@ -163,7 +163,7 @@ class Manifest(_Record):
         ]
 
     def gather(self, results: Sequence[Mapping[str, Array]], dims: Dims) -> dict[str, Array]:
-        """The model's outputs, from what each rank returned."""
+        """Assemble the model's outputs from the tiles that the ranks returned."""
         outputs = {}
         for name, port in self.outputs.items():
             outputs[name] = first = results[0][port.tile]

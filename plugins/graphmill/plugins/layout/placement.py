@@ -1,4 +1,4 @@
-"""Where a tensor's elements lie on the mesh, whatever the sizes of the model's inputs."""
+"""Describe how a tensor is split over the mesh, whatever the sizes of the model's inputs."""
 
 from __future__ import annotations
 
@@ -54,10 +54,10 @@ ONE = Size()
 
 @dataclass(frozen=True, order=True)
 class Cut:
-    """A dimension seen as [blocks, units, grain], of which the units are dealt out.
+    """A dimension seen as [blocks, units, grain], whose units are divided among the devices.
 
-    Twelve heads of 64 in a fused QKV weight are [3, 12, 64]. The units are a number, or one
-    named input dimension.
+    Twelve heads of 64 in a fused QKV weight are [3, 12, 64]. The units are a number, or one named
+    input dimension.
     """
 
     units: Size
@@ -78,7 +78,7 @@ class Cut:
         return Cut(self.units, blocks, grain) if blocks and grain else None
 
     def simplest(self, parts: int) -> Cut:
-        """The one spelling of all cuts that deal out the same elements to `parts` devices."""
+        """Return the canonical form of all cuts that give `parts` devices the same elements."""
         if self.units.symbols or self.units.count % parts:
             return self
         return Cut(Size(parts), self.blocks, self.grain * Size(self.units.count // parts))
@@ -105,7 +105,7 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True, order=True)
 class Placement:
-    """At most one split for each mesh axis and each dimension. By default, whole everywhere."""
+    """How a tensor is split: once at most for each mesh axis and each dimension."""
 
     splits: tuple[Split, ...] = ()
     partial: tuple[str, ...] = ()
@@ -123,10 +123,10 @@ class Placement:
         return views
 
     def layout(self, mesh: Mesh, shape: Sequence[int], dims: Dims) -> Layout:
-        """At these sizes. Of `shape`, the split dimensions are not read, so a tile's will do.
+        """Return the layout at these sizes. `shape` may be a tile's, as split sizes are not read.
 
-        Fewer units than devices stay whole, since onnxruntime cannot run all on empty tiles.
-        That is sound because only dynamic units can be so few, and those are never summed over.
+        A dimension with fewer units than devices stays whole, because some kernels fail on empty
+        tiles. That is sound: only dynamic units can be so few, and those are never summed over.
         """
         views, sizes, splits = self.views(mesh), [], []
         few = {s.axis for s in self.splits if s.cut.units.at(dims) < mesh.sizes[s.axis]}

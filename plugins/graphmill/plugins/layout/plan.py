@@ -1,4 +1,4 @@
-"""A decided layout as the steps that every rank takes, and what they cost."""
+"""A chosen layout, as the steps that every rank takes, with their memory and traffic."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Move:
-    """A transfer. From whole to whole it is rank 0's copy of a random tensor that moves."""
+    """A transfer between placements. From whole to whole, it broadcasts rank 0's random tensor."""
 
     value: ir.Value
     source: Placement
@@ -48,13 +48,13 @@ class Move:
 
 @dataclass(frozen=True)
 class Scales:
-    """Sizes and traffic on one mesh, at the planned sizes."""
+    """Computes tile sizes and traffic on one mesh, at the planned sizes."""
 
     program: Program
     mesh: Mesh
 
     def tile_bytes(self, value: ir.Value, placement: Placement) -> int:
-        """On the fullest rank."""
+        """Return the size of the largest tile."""
         elements = prod(self.program.sizes(value))
         share = placement.largest_share(self.mesh, self.program.dims, elements)
         return self.program.bytes_of(value, share)
@@ -83,7 +83,7 @@ class Scales:
         return [step.kind for step in self.transfer(move).steps]
 
     def received_bytes(self, move: Move) -> list[int]:
-        """By rank."""
+        """Return what each rank receives."""
         if move.source == move.target:
             return [0] + [self.program.bytes_of(move.value)] * (self.mesh.size - 1)
         return [self.program.bytes_of(move.value, n) for n in self.transfer(move).received]
@@ -92,9 +92,9 @@ class Scales:
 @dataclass(frozen=True)
 class Plan(Scales):
     strategies: Mapping[Op, Strategy]
-    """In the order in which they run."""
+    """Each operation's strategy, in the order of running."""
     held: Mapping[ir.Value, Placement]
-    """The placement in which each computed tensor waits for its readers, who so share a move."""
+    """The placement in which each computed tensor is kept, so that its readers share one move."""
     objective: str
     gap: float
 

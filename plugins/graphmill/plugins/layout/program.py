@@ -45,16 +45,16 @@ class Op:
     rule: Factors = WHOLE_ONLY
     factors: list[Factor] = field(default_factory=list)
     work: Dim = 0
-    """Multiply-adds for each element of the output."""
+    """The multiply-adds for each element of the output."""
     random: bool = False
     folded: bool = False
     """It depends on constants alone, so the runtime computes it when it loads the model."""
     transposed: ir.Node | None = None
-    """The Transpose of a weight that this MatMul does without, which saves a copy of it."""
+    """The Transpose of a weight that this MatMul absorbs, which saves a copy of the weight."""
 
     @cached_property
     def operands(self) -> dict[int, ir.Value]:
-        """The inputs and then the outputs, less those left out."""
+        """The inputs and then the outputs, by position, without the omitted ones."""
         values = [*self.inputs, *self.node.outputs]
         return {index: value for index, value in enumerate(values) if value and value.name}
 
@@ -115,7 +115,7 @@ class Program:
         return self.weight(value) is not None
 
     def is_given(self, value: ir.Value) -> bool:
-        """Weights and inputs reach a rank in whatever placement it needs, and never move."""
+        """Say whether it is a weight or an input. Ranks get those as they need them, unmoved."""
         return value.is_graph_input() or self.is_weight(value)
 
     def sizes(self, value: ir.Value) -> tuple[int, ...]:
@@ -204,7 +204,7 @@ class Program:
         return dtype in NUMERIC or (constant(value) is not None and dtype is not ir.DataType.STRING)
 
     def _transposed_weight(self, node: ir.Node) -> ir.Node | None:
-        """In MatMul(x, Transpose(weight)), the Transpose. Tied embeddings come this way."""
+        """Find the Transpose in MatMul(x, Transpose(weight)), as in a tied embedding."""
         if op_name(node) != "MatMul" or self.opset < 14:
             return None
         left, right = node.inputs

@@ -18,12 +18,12 @@ MAX_REPEATED_BYTES = 256
 class Stage:
     runs: Sequence[Run]
     reads: Sequence[Tile]
-    """All that it does not compute, weights included."""
+    """The tiles that it needs and does not compute, including weights."""
     writes: Sequence[Tile]
 
 
 def cut_stages(plan: Plan) -> list[tuple[Stage | Move, list[Tile]]]:
-    """Each step that the outputs need, with the tiles that are needed no more after it."""
+    """Group the steps that the outputs need, and list the tiles that can be freed after each."""
     makers = {tile: s for s in plan.steps if isinstance(s, Run) for tile in s.writes}
     needed = set(plan.results)
     steps: list[tuple[Stage | Move, list[Tile]]] = []

@@ -2,9 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from graphmill.plugins.reshard.sharded import Sharded
-
 from graphmill.engine import hookimpl
+from graphmill.plugins.reshard.sharded import Sharded
 
 __all__ = ["Sharded"]
 

@@ -23,11 +23,11 @@ SUMS_VERSION = 1
 
 
 class Irregular(LayoutError):
-    """The annotation is legal, but no layout on a mesh says the same."""
+    """The annotation is valid ONNX, but no layout on a mesh is equivalent to it."""
 
 
 def to_spec(layout: Layout, value: ir.Value, factors: Factors | None = None) -> ir.ShardingSpec:
-    """The annotation for `value`. Give `factors` when the layout's shape is a finer view."""
+    """Write a layout as the annotation of `value`. Give `factors` if its shape is a finer view."""
     if factors is None:
         declared = layout.shape if value.shape is None else value.shape
         factors = [[dim if isinstance(dim, int) else dim.value] for dim in declared]
@@ -58,9 +58,10 @@ def from_spec(
     dims: Mapping[str, int] | None = None,
     addends: int = 1,
 ) -> Layout:
-    """The layout, with fused dimensions apart. Raises LayoutError for a senseless annotation.
+    """Read an annotation as a layout, with a dimension for each part of a fused one.
 
-    A size of None is unknown: it is not checked, and the result has a stand-in for it.
+    Raises LayoutError if it is invalid. A size of None is unknown: it is not checked, and the
+    result has a placeholder for it.
     """
     parts: dict[int, Sequence[ir.SimpleShardedDim]] = {}
     for dim in spec.sharded_dims:
@@ -88,7 +89,7 @@ def annotate(
     layouts: Mapping[ir.Value, Layout],
     factors: Mapping[ir.Value, Factors] | None = None,
 ) -> None:
-    """Say how the node reads its inputs and leaves its outputs, replacing what it said before."""
+    """Annotate a node with the layouts of its inputs and outputs, replacing any earlier ones."""
     specs = tuple(to_spec(it, value, (factors or {}).get(value)) for value, it in layouts.items())
     others = (old for old in node.device_configurations if old.configuration is not configuration)
     node.device_configurations = (*others, ir.NodeDeviceConfiguration(configuration, specs))
@@ -103,7 +104,7 @@ def annotate(
 
 
 def addends_of(node: ir.Node, configuration: str) -> dict[ir.Value | None, int]:
-    """How many addends each of the node's tensors is held as, where the node says so."""
+    """Read from the node's metadata how many partial sums each of its tensors is held as."""
     counts = _read_sums(node).get(configuration, [])
     return dict(zip((*node.inputs, *node.outputs), counts, strict=False))
 
@@ -121,7 +122,7 @@ def _read_sums(node: ir.Node) -> dict[str, list[int]]:
 
 
 def _holders(spec: ir.ShardingSpec, shards: int, num_devices: int) -> list[list[int]]:
-    """The devices of each shard."""
+    """List the devices that hold each shard."""
     if num_devices > MAX_DEVICES:
         raise LayoutError(f"{num_devices} devices are more than the limit of {MAX_DEVICES}")
     groups = {entry.key: list(entry.value) for entry in spec.index_to_device_group_map}
@@ -152,7 +153,7 @@ def _holders(spec: ir.ShardingSpec, shards: int, num_devices: int) -> list[list[
 def _fit_mesh(
     holders: list[list[int]], counts: list[int], addends: int
 ) -> tuple[Mesh, list[tuple[str, ...]]]:
-    """A mesh, and the axes that make each count, followed by those that make the addends."""
+    """Find a mesh for these holders, with the axes of each count and then those of the addends."""
     if addends < 1 or len(holders[0]) % addends:
         raise LayoutError(f"{len(holders[0])} devices cannot share {addends} addends equally")
     copies = len(holders[0]) // addends
@@ -174,7 +175,11 @@ def _fit_mesh(
 
 
 def _row_major_axes(numbers: list[int], bounds: list[int]) -> list[tuple[int, int]] | None:
-    """Sizes and weights of axes such that each place's weighted coordinates sum to its number."""
+    """Find axes, as sizes and weights, such that each place's weighted coordinates sum to its
+    number.
+
+    Returns None if there are none.
+    """
     axes: list[tuple[int, int]] = []
     spelt = [0]
     while (stride := len(spelt)) < len(numbers):

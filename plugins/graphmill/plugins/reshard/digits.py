@@ -1,7 +1,8 @@
-"""The planner's view of a layout: what each prime digit of a device's number stands for.
+"""The planner's representation of a layout, in terms of the prime digits of a device's number.
 
-A digit of radix p holds copies, or addends, or has a stride s: the device then keeps the flat
-positions whose `position // s % p` equals its digit. Shapes drop out, so reshaping is free.
+Devices that differ in a digit of radix p hold copies, or partial sums, or different elements. In
+the last case the digit has a stride s, and a device keeps the flat positions for which `position //
+s % p` equals its digit. The shape plays no part in this, so a reshape is free.
 """
 
 from __future__ import annotations
@@ -30,21 +31,21 @@ State = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Space:
-    """One transfer in those terms.
+    """One transfer, in terms of digits.
 
-    An unevenly cut dimension counts as a small even one, with one element for each of its
-    finest blocks, and only its leading digits may be cut.
+    An unevenly split dimension is treated as a small even one, with one element for each of its
+    finest blocks. Only its leading digits may be split.
     """
 
     mesh: Mesh
     """One axis for each digit."""
     coarse: Mesh
-    """The same devices as the caller arranged them."""
+    """The same devices, on the mesh that the caller gave."""
     elements: int
     start: State
     goal: State
     uneven: tuple[tuple[int, int, int], ...]
-    """The stride of each such dimension, the stride above it, and its real size."""
+    """For each unevenly split dimension: its stride, the stride above it, and its real size."""
     dimensions: tuple[int, ...]
     """The strides of the caller's dimensions, which steps keep where they can."""
 
@@ -61,18 +62,18 @@ class Space:
         return cuts
 
     def compatible(self, *states: State) -> bool:
-        """Whether one shape can express all these states."""
+        """Say whether one shape can express all these states."""
         for low, high, _ in self.uneven:
             if any(low < top < high for state in states for top in self._run_tops(state)):
                 return False
         return is_chain(self.cuts(*states))
 
     def copies(self, state: State) -> int:
-        """How many devices hold each element, or an addend of it."""
+        """Count the devices that hold each element, or a partial sum of it."""
         return prod(radix for role, radix in zip(state, self.radices, strict=True) if role <= 0)
 
     def layouts(self, before: State, after: State) -> tuple[Layout, Layout]:
-        """Two compatible states as layouts of one shape, cut no finer than they need."""
+        """Convert two compatible states to layouts of one shape, as coarse as it can be."""
         cuts = self.cuts() | self._run_tops(before) | self._run_tops(after)
         needed = self.cuts(before, after)
         for stride in self.dimensions:
@@ -91,12 +92,12 @@ class Space:
         return self._rejoined(layout(before), layout(after))
 
     def _run_tops(self, state: State) -> set[int]:
-        """Where each run of adjacent strides ends, and so where a dimension must begin."""
+        """Find where each run of adjacent strides ends. A dimension must begin there."""
         tops = {s * radix for s, radix in zip(state, self.radices, strict=True) if s > 0}
         return tops - set(state)
 
     def _rejoined(self, source: Layout, target: Layout) -> tuple[Layout, Layout]:
-        """Show an axis by its own name when its digits stay together on both sides."""
+        """Merge the digits of an axis back into it, where they stay together on both sides."""
         whole: dict[str, str] = {}
         for axis in self.coarse.sizes:
             parts = parts_of([axis], self.coarse, self.mesh)
@@ -119,7 +120,7 @@ class Space:
 
 
 def spaces(source: Layout, target: Layout) -> Iterator[Space]:
-    """The transfer for each order of digits that both meshes allow: 6 is 2x3 or 3x2."""
+    """Yield the transfer for each order of digits that both meshes allow: 6 is 2x3 or 3x2."""
     coarse = source.mesh
     if not (source.even and target.even):
         source, target = on_one_shape(source, target)
@@ -144,7 +145,7 @@ def spaces(source: Layout, target: Layout) -> Iterator[Space]:
 
 
 def _strides(shape: Sequence[int]) -> list[int]:
-    """The number of elements, then each dimension's stride."""
+    """Return the number of elements, followed by each dimension's stride."""
     return cuts_of(reversed(shape))[::-1]
 
 

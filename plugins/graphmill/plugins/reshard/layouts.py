@@ -15,7 +15,7 @@ MAX_RANK = 32
 
 
 class LayoutError(ValueError):
-    """A mesh, a layout or a pair of layouts makes no sense."""
+    """A mesh, a layout or a pair of layouts is invalid."""
 
 
 @dataclass(frozen=True)
@@ -71,11 +71,11 @@ class Mesh:
         }
 
     def count(self, axes: Iterable[str]) -> int:
-        """How many parts these axes make together."""
+        """Return the product of these axes' sizes, which is the number of parts that they make."""
         return prod(self.sizes[axis] for axis in axes)
 
     def index(self, device: int, axes: Iterable[str]) -> int:
-        """Which of those parts is this device's."""
+        """Return which of the parts that `axes` make belongs to this device."""
         index, place = 0, self.coordinates[device]
         for axis in axes:
             index = index * self.sizes[axis] + place[axis]
@@ -92,7 +92,7 @@ class Mesh:
 
 @dataclass(frozen=True)
 class Layout:
-    """How a tensor lies on a mesh. Axes that it does not mention hold copies."""
+    """How a tensor is distributed over a mesh. It is replicated along the axes not mentioned."""
 
     mesh: Mesh
     shape: tuple[int, ...]
@@ -162,7 +162,7 @@ class Layout:
 
     @property
     def largest_tile(self) -> int:
-        """The elements of the fullest device."""
+        """The number of elements in the largest tile."""
         return prod(-(-size // count) for size, count in zip(self.shape, self.counts, strict=True))
 
     def tile(self, device: int) -> tuple[slice, ...]:

@@ -1,4 +1,4 @@
-"""What two tiles have in common, whatever their shapes, counted without listing elements."""
+"""Count and index the elements that two tiles share, even if their tensors' shapes differ."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from graphmill.plugins.reshard.layouts import Layout, LayoutError
 
 MAX_RUNS = 2**26
-"""Over all devices. Only shapes with next to no common factors come near it."""
+"""The limit over all devices. Only shapes with almost no common factors come near it."""
 
 
 class Window(NamedTuple):
@@ -45,7 +45,7 @@ def shared_elements(own: Layout, device: int, other: Layout, peer: int) -> int:
 
 
 def shared_index(own: Layout, device: int, other: Layout, peer: int) -> Any:
-    """Those elements, as an index into `device`'s tile. Both sides list them in one order."""
+    """Index the shared elements in `device`'s tile. Sender and receiver get the same order."""
     if own.shape == other.shape:
         return (*_shared_box(own, device, other, peer), ...)
     positions = np.zeros((), np.int64)
@@ -86,7 +86,7 @@ def _windows(layout: Layout, device: int) -> list[Window]:
 def _independent(
     first: Sequence[Window], second: Sequence[Window]
 ) -> Iterator[tuple[int, tuple[Window, ...], tuple[Window, ...]]]:
-    """Groups of windows that read separate digits of a position, each with its period."""
+    """Group the windows that depend on the same digits of a position, each with its period."""
     ordered = sorted({*first, *second})
     group, period = set(), 1
     for index, window in enumerate(ordered):
@@ -102,7 +102,7 @@ def _independent(
 def _count_shared(
     period: int, first: tuple[Window, ...], second: tuple[Window, ...], limit: int
 ) -> int:
-    """Count the second's positions in each contiguous run of the first's."""
+    """Count the positions in both sets of windows, going through the contiguous runs of one."""
     if any(window.start == window.stop for window in first + second):
         return 0
     if _run_count(period, second) < _run_count(period, first):
@@ -127,7 +127,7 @@ def _run_count(period: int, windows: Sequence[Window]) -> int:
 
 
 def _count_in(length: int, windows: Sequence[Window]) -> int:
-    """The positions inside all windows, in a stretch of whole periods."""
+    """Count the positions inside all windows, in a length of whole periods."""
     return length * prod(w.stop - w.start for w in windows) // prod(w.size for w in windows)
 
 

@@ -16,10 +16,10 @@ MAX_DIGIT_ORDERS = 6
 
 @lru_cache(maxsize=16384)
 def plan_transfer(source: Layout, target: Layout, collectives_only: bool = False) -> Plan:
-    """The plan with the least traffic in which no tile outgrows the larger of the two.
+    """Plan the transfer with the least traffic, in which no tile outgrows the larger of the two.
 
-    A pair that is not expandable, or that no collectives connect within that memory, gets a
-    direct exchange unless collectives do as well. `collectives_only` forbids the exchange.
+    It uses a direct exchange if no collectives keep within that memory, or if the layouts have no
+    common refinement and collectives would move more. `collectives_only` forbids the exchange.
     """
     check_fit(source, target)
     if source == target or not source.elements:
@@ -61,7 +61,10 @@ def _price(plan: Plan) -> tuple[int, int]:
 
 
 def _collective_plans(source: Layout, target: Layout, detours: bool) -> Iterator[Plan]:
-    """`detours` admits pairs whose tiles no one shape expresses, which have to move twice."""
+    """Yield the best plan of collectives for each order of digits.
+
+    `detours` also admits layouts that no one shape expresses, whose data has to move twice.
+    """
     usable = (s for s in spaces(source, target) if detours or s.compatible(s.start, s.goal))
     for space in islice(usable, MAX_DIGIT_ORDERS):
         if (moves := cheapest(space)) is not None:

@@ -24,12 +24,12 @@ class Transfer:
     value: ir.Value
     plan: Plan
     readers: list[ir.Node]
-    """The nodes that share its result; none when only a graph's output needs it."""
+    """The nodes that read the moved tensor. Empty if only a graph output needs it."""
 
 
 @dataclass
 class Propagation:
-    """One device configuration of one model, at fixed input sizes."""
+    """Follows one device configuration through a model, at fixed input sizes."""
 
     ctx: Context
     configuration: ir.ModelConfiguration
@@ -37,7 +37,8 @@ class Propagation:
     shapes: Shapes
     collectives_only: bool
     held: dict[ir.Value, Layout] = field(default_factory=dict)
-    """As produced. Inputs and weights are absent: they are loaded as each reader wants them."""
+    """Each tensor's layout as it is produced. Inputs and weights are loaded as readers want them.
+    """
     carried: list[ir.Value] = field(default_factory=list)
     transfers: dict[tuple[ir.Value, Layout], Transfer] = field(default_factory=dict)
     unplanned: dict[ir.Value, str] = field(default_factory=dict)
@@ -144,7 +145,7 @@ class Propagation:
         return plan_transfer(source, target)
 
     def _stated(self, node: ir.Node) -> dict[ir.Value, Layout | None]:
-        """What the node's annotations say; None where that cannot be planned with."""
+        """Read the layouts in a node's annotations. One that cannot be planned with is None."""
         stated: dict[ir.Value, Layout | None] = {}
         for entry in node.device_configurations:
             if entry.configuration and entry.configuration.name == self.configuration.name:

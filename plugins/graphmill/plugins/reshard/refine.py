@@ -1,7 +1,7 @@
-"""Reshape layout transfer: one mesh and one shape that describe both sides.
+"""Find one mesh and one shape that describe two layouts, as MindSpore's reshape transfer does.
 
-A shape is treated as its cuts, the products of its leading sizes. Shapes have a common
-refinement when their cuts, taken together, each divide the next.
+A shape is represented by its cuts, which are the products of its leading sizes. Two shapes have a
+common refinement if, among all their cuts, each divides the next.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ from operator import mul
 from graphmill.plugins.reshard.layouts import Layout, LayoutError, Mesh
 
 Span = tuple[int, int, int]
-"""A mesh axis that cuts a dimension: the tensor's cut before it, the mesh's, and its size."""
+"""A mesh axis that splits a dimension: the tensor's cut before it, the mesh's cut, and its size."""
 
 
 def cuts_of(sizes: Iterable[int]) -> list[int]:
@@ -50,10 +50,10 @@ def check_fit(source: Layout, target: Layout) -> None:
 
 
 def unify(source: Layout, target: Layout) -> tuple[Layout, Layout] | None:
-    """Both layouts on one mesh and one shape, or None when the pair is not expandable.
+    """Express both layouts on one mesh and one shape. Returns None if that is impossible.
 
-    Every device keeps its elements. No dimension of the result has more than one axis, unless
-    there are uneven shards: their dimensions cannot be refined.
+    Every device keeps its elements. No dimension of the result has more than one axis, unless there
+    are uneven shards, whose dimensions cannot be refined.
     """
     check_fit(source, target)
     if source.mesh.devices != target.mesh.devices:
@@ -67,7 +67,7 @@ def unify(source: Layout, target: Layout) -> tuple[Layout, Layout] | None:
 
 
 def refine(layout: Layout, shape: Sequence[int] = (), mesh: Sequence[int] = ()) -> Layout | None:
-    """The same even tiles on a shape and a mesh at least as fine as these, if there are such."""
+    """Express an even layout on a shape and a mesh at least as fine as these, if possible."""
     if shape and prod(shape) != layout.elements:
         raise LayoutError(f"shape {list(shape)} does not have the elements of {layout}")
     if mesh and prod(mesh) != layout.mesh.size:
@@ -77,7 +77,7 @@ def refine(layout: Layout, shape: Sequence[int] = (), mesh: Sequence[int] = ()) 
 
 
 def reshaped(layout: Layout, shape: Sequence[int]) -> Layout | None:
-    """The same tiles on `shape`, or on the coarsest view of it that can express them, if any."""
+    """Express a layout on `shape`, or else on its coarsest view that can hold the same tiles."""
     if layout.shape == tuple(shape):
         return layout
     if not layout.elements:
@@ -110,7 +110,7 @@ def reshaped(layout: Layout, shape: Sequence[int]) -> Layout | None:
 
 
 def on_one_shape(source: Layout, target: Layout) -> tuple[Layout, Layout]:
-    """Both on a view of the target's shape, or as they are where there is none."""
+    """Express both layouts on a view of the target's shape, or return them unchanged."""
     finer = reshaped(source, target.shape)
     second = finer and reshaped(target, finer.shape)
     first = second and reshaped(source, second.shape)
@@ -118,7 +118,7 @@ def on_one_shape(source: Layout, target: Layout) -> tuple[Layout, Layout]:
 
 
 def on_one_mesh(source: Layout, target: Layout) -> tuple[Layout, Layout]:
-    """Both on a common refinement of their meshes, or as they are where there is none."""
+    """Express both layouts on a common refinement of their meshes, or return them unchanged."""
     cuts = {*cuts_of(source.mesh.sizes.values()), *cuts_of(target.mesh.sizes.values())}
     if source.mesh.devices != target.mesh.devices or not is_chain(cuts):
         return source, target
@@ -132,7 +132,7 @@ def on_one_mesh(source: Layout, target: Layout) -> tuple[Layout, Layout]:
 
 
 def refine_mesh(mesh: Mesh, cuts: Iterable[int]) -> Mesh:
-    """`mesh` cut finer. The parts of axis x are x.0, x.1 and so on; axes of size 1 go."""
+    """Split a mesh's axes further. The parts of x are x.0, x.1 and so on; axes of size 1 go."""
     axes, known = [], set(cuts)
     for name, (low, high) in zip(mesh.sizes, pairwise(cuts_of(mesh.sizes.values())), strict=True):
         sizes = sizes_between(cut for cut in known if low <= cut <= high)
@@ -181,7 +181,7 @@ def _refine(
 
 
 def _even_dimensions(layout: Layout) -> Iterator[tuple[int, tuple[str, ...]]]:
-    """The cut before each, and its axes."""
+    """List the evenly split dimensions, each with the cut before it and its axes."""
     dims = zip(cuts_of(layout.shape), layout.shape, layout.splits, layout.counts, strict=False)
     return ((start, axes) for start, size, axes, count in dims if size % count == 0)
 
@@ -197,7 +197,7 @@ def _spans(layout: Layout) -> Iterator[Span]:
 
 
 def _axis_starts(layout: Layout, finer: Mesh) -> dict[int, str]:
-    """Which axis of the finer mesh divides the tensor from each cut on."""
+    """Find, for each cut of the tensor, the axis of the finer mesh that splits it there."""
     axis_at = {}
     for start, axes in _even_dimensions(layout):
         for part in parts_of(axes, layout.mesh, finer):

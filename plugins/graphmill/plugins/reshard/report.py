@@ -1,14 +1,14 @@
-"""The pass from end to end, and the file that it leaves beside the model."""
+"""The `reshard` pass: check the annotations, plan the transfers and write `NAME.reshard.json`."""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
 import onnx_ir as ir
-from graphmill.plugins.reshard.sharded import Sharded
 
 from graphmill.engine import Context
 from graphmill.plugins.reshard.propagate import Propagation, Transfer
+from graphmill.plugins.reshard.sharded import Sharded
 from graphmill.plugins.reshard.validate import label, validate
 
 VERSION = 1

@@ -1,4 +1,4 @@
-"""The cheapest sequence of collectives: a direct construction, then A* to improve on it.
+"""Find the cheapest sequence of collectives: build one directly, then improve on it with A*.
 
 Costs are elements received over all devices, in units of (tensor size / devices).
 """
@@ -18,11 +18,11 @@ Slot = tuple[int, int]
 MAX_MOVES = 20_000
 """The search's work budget; a count, so that plans do not depend on the machine."""
 _ADDITIVE = ("slice", "all-gather", "reduce-scatter")
-"""Digit by digit these cost the same as at once, so they are searched singly, then joined."""
+"""These cost the same digit by digit as all at once, so they are searched singly and merged."""
 
 
 def cheapest(space: Space) -> list[Move] | None:
-    """The moves from start to goal that never hold more than the larger of their tiles."""
+    """Find the cheapest moves from start to goal that never hold more than the larger tile."""
     spares = _spare_slots(space)
     best = _construct(space, spares)
     record = (_total(space, best), len(best)) if best is not None else (float("inf"), 0)
@@ -74,7 +74,7 @@ def _cost(space: Space, kind: Kind, before: State, after: State) -> int:
 
 
 def _odds(space: Space, state: State, wanted: State) -> int:
-    """One in how many of the elements that devices want is already with them."""
+    """Return n, where the devices already hold one in n of the elements that they want."""
     taker = {stride: digit for digit, stride in enumerate(wanted)}
     family = list(range(len(state)))  # digits that must be equal for the tiles to meet
     odds = 1
@@ -88,7 +88,7 @@ def _odds(space: Space, state: State, wanted: State) -> int:
 
 
 def _estimate(space: Space, state: State) -> int:
-    """`Plan.lower_bound` for what remains."""
+    """Return A*'s heuristic: `Plan.lower_bound` for the rest of the transfer."""
     devices, goal = space.mesh.size, space.goal
     wanted = devices * space.copies(goal)
     if space.compatible(state, goal):
@@ -125,7 +125,7 @@ def _moves(
 def _placed(
     space: Space, state: State, digits: Sequence[int], free: Sequence[Slot], spares: Sequence[Slot]
 ) -> Iterator[State]:
-    """Every way to give these digits new strides. One spare stride is as good as another."""
+    """Yield each way to give these digits new strides. Spare strides are interchangeable."""
     if not digits:
         yield state
         return
@@ -150,7 +150,7 @@ def _permuted(space: Space, state: State) -> Iterator[State]:
 
 
 def _construct(space: Space, spares: Sequence[Slot]) -> list[Move] | None:
-    """Shrink the tile, move it once or twice, then grow it. Near the best on any mesh."""
+    """Build a plan without search: shrink the tile, move it once or twice, then grow it."""
     goal, radices = space.goal, space.radices
     state, moves = space.start, list[Move]()
 
@@ -161,7 +161,7 @@ def _construct(space: Space, spares: Sequence[Slot]) -> list[Move] | None:
             state = after
 
     def fill(digits: Iterable[int], slots: Sequence[Slot]) -> dict[int, int]:
-        """Hand out those of `slots` that nobody holds, first to the digits that end on them."""
+        """Give the free `slots` to digits, preferring those that have them in the goal."""
         free = [slot for slot in slots if slot[0] not in state]
         roles = {}
         for digit in sorted(digits, key=lambda d: (goal[d], radices[d]) not in free):
@@ -200,7 +200,7 @@ def _construct(space: Space, spares: Sequence[Slot]) -> list[Move] | None:
 
 
 def _spare_slots(space: Space) -> list[Slot]:
-    """For each digit, if there is room, a stride that neither side uses and both can express."""
+    """Find for each digit a stride that neither side uses and both can express, if any."""
     cuts, taken = space.cuts(space.start, space.goal), {*space.start, *space.goal}
     spares = []
     for radix in space.radices:
@@ -219,7 +219,7 @@ def _spare_slots(space: Space) -> list[Slot]:
 
 
 def _slots(space: Space, state: State) -> list[Slot]:
-    """Outermost first."""
+    """List the slots, outermost first."""
     return sorted((s for s in zip(state, space.radices, strict=True) if s[0] > 0), reverse=True)
 
 

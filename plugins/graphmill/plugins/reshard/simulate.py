@@ -10,7 +10,7 @@ from graphmill.plugins.reshard.layouts import Layout, LayoutError
 from graphmill.plugins.reshard.steps import Plan, Step, Tile, device_count
 
 MAX_HELD = 2**26
-"""Elements over all devices."""
+"""The most elements that a simulation holds, over all devices."""
 MAX_DEVICES = 256
 
 
@@ -63,7 +63,7 @@ def simulate(plan: Plan) -> Replay:
 def _numbered(
     layout: Layout, device: int, holders: list[int], summed: Layout | None = None
 ) -> Tile:
-    """The tile's element numbers, each times the sum of the holders' addends' weights."""
+    """Return the tile's element numbers, times the summed weights of its holders' partial sums."""
     summed = summed or layout
     numbers = np.zeros(1, np.uint64)
     for size, bound in zip(layout.shape, layout.tile(device), strict=True):
@@ -78,7 +78,7 @@ def _numbered(
 def _check_pattern(
     step: Step, tiles: Mapping[int, Tile], sent: Mapping[int, Mapping[int, Tile]]
 ) -> None:
-    """The messages must be those of the collective that the step is named after."""
+    """Check that a step's messages are those of the collective that it is named after."""
     if step.kind == "exchange":
         return
     group_of = {device: group for group in step.source.mesh.groups(step.axes) for device in group}

@@ -69,11 +69,11 @@ class Step:
         return sum(self.received)
 
     def senders(self, device: int) -> Sequence[int]:
-        """Whose pieces make up this device's new tile; it may be one of them."""
+        """List the devices whose pieces make up this device's new tile. It may be one of them."""
         return self._senders.get(device, ())
 
     def send(self, device: int, tile: Tile) -> dict[int, Tile]:
-        """The pieces of this device's tile, by receiver."""
+        """Cut this device's tile into pieces, by receiver."""
         tile = tile.reshape(self.source.tile_shape(device))
         return {
             peer: tile[shared_index(self.source, device, self.target, peer)]
@@ -81,7 +81,7 @@ class Step:
         }
 
     def receive(self, device: int, pieces: Mapping[int, Tile]) -> Tile:
-        """This device's new tile, from the pieces by sender."""
+        """Assemble this device's new tile from the pieces, which are given by sender."""
         peers = self.senders(device)
         if self.kind == "reduce-scatter":
             return np.asarray(reduce(np.add, (pieces[peer] for peer in peers)))
@@ -159,10 +159,10 @@ class Plan:
 
     @cached_property
     def lower_bound(self) -> int:
-        """No plan of any kind makes the devices receive fewer elements.
+        """The fewest elements that any plan makes the devices receive.
 
-        Each device must get what it lacks. Besides, joining g addends takes g - 1 messages for
-        each element, and then the sum must reach its other copies.
+        Each device must get what it lacks. Adding up g partial sums takes g - 1 more messages for
+        each element, and the sum must then reach its other copies.
         """
         source, target = self.source, self.target
         missing = sum(missing_elements(source, target, device) for device in target.mesh.devices)
@@ -202,14 +202,14 @@ def device_count(*layouts: Layout) -> int:
 
 
 def reduce_scatter(source: Layout, axes: tuple[str, ...], dim: int) -> Step:
-    """Sum over `axes`, and let them cut dimension `dim` further."""
+    """Make the step that sums over `axes` and splits dimension `dim` along them."""
     splits = tuple(old + axes if d == dim else old for d, old in enumerate(source.splits))
     partial = tuple(axis for axis in source.partial if axis not in axes)
     return Step("reduce-scatter", axes, source, replace(source, splits=splits, partial=partial))
 
 
 def _permute_senders(source: Layout, target: Layout) -> dict[int, list[int]]:
-    """A true permutation, in which whoever holds its target tile keeps it."""
+    """Pair senders with receivers one to one. A device that holds its target tile keeps it."""
 
     def tile_number(layout: Layout, device: int) -> int:
         return layout.mesh.index(device, layout.split_axes + layout.partial)
@@ -222,7 +222,7 @@ def _permute_senders(source: Layout, target: Layout) -> dict[int, list[int]]:
 
 
 def _exchange_senders(source: Layout, target: Layout) -> dict[int, list[int]]:
-    """Each device draws on the copy of the tensor that it belongs to, which spreads the load."""
+    """Choose each device's senders from its own replica of the tensor, to spread the load."""
     mesh = source.mesh
     copies = {device: group for group in mesh.groups(source.split_axes) for device in group}
     senders = {}

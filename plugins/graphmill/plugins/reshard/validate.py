@@ -1,4 +1,4 @@
-"""Checking a model's multi-device annotations: ONNX's checker and ORT accept nonsense there."""
+"""Check a model's multi-device annotations, which neither ONNX's checker nor onnxruntime does."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +11,7 @@ from graphmill.plugins.reshard.layouts import MAX_DEVICES, MAX_RANK, LayoutError
 
 
 def validate(ctx: Context) -> None:
-    """Raise ModelError at the first annotation that makes no sense at any input size."""
+    """Raise ModelError at the first annotation that is invalid at every input size."""
     declared: dict[str, ir.ModelConfiguration] = {}
     for configuration in ctx.model.device_configurations:
         name, count = configuration.name, configuration.num_devices

@@ -1,1 +1,1 @@
-"""Offsets in one arena for buffers of known lifetimes. Knows nothing of ONNX."""
+"""Place buffers of known lifetimes in one arena. Nothing here depends on ONNX."""

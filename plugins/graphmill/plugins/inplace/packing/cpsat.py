@@ -1,4 +1,4 @@
-"""CP-SAT's turn: it closes or proves the last gap of a small problem."""
+"""Use CP-SAT to improve the placement of a small problem, or to prove it optimal."""
 
 import time
 
@@ -10,7 +10,7 @@ from graphmill.plugins.inplace.packing.problem import Ints, Problem
 MAX_BUFFERS = 500
 
 _US_PER_DETERMINISTIC_SECOND = 1e7
-"""CP-SAT undercounts its work on rectangles."""
+"""This is large because CP-SAT undercounts its work on no-overlap constraints."""
 
 
 def improve(problem: Problem, offsets: Ints, bound: int, effort: Effort) -> tuple[Ints, int]:

@@ -1,4 +1,4 @@
-"""Largest first, each in the lowest gap: exact for equal sizes, where the skyline leaves holes."""
+"""First-fit decreasing. It is optimal for equal sizes, where the skyline heuristic leaves holes."""
 
 import numpy as np
 
@@ -7,7 +7,10 @@ from graphmill.plugins.inplace.packing.problem import Ints, Problem
 
 
 def first_fit(problem: Problem, effort: Effort) -> Ints | None:
-    """None when the effort runs out: the cost grows with the pairs of buffers that meet."""
+    """Put each buffer, largest first, in the lowest gap that fits it.
+
+    Returns None if the effort runs out, since the cost grows with the pairs that are live together.
+    """
     offsets = np.zeros(len(problem), np.int64)
     tops, placed_end = offsets.copy(), offsets.copy()
     first = np.searchsorted(np.maximum.accumulate(problem.end), problem.start, "right")

@@ -7,7 +7,7 @@ from graphmill.plugins.inplace.packing.problem import Buffer
 
 
 def placement_fault(buffers: Sequence[Buffer], offsets: Sequence[int], arena: int) -> str | None:
-    """The first thing wrong with these offsets, if anything is."""
+    """Describe the first thing that is wrong with these offsets, or return None."""
     events = []
     for buffer, offset in zip(buffers, offsets, strict=True):
         if not buffer.size or buffer.lower == buffer.upper:

@@ -28,10 +28,10 @@ class Buffer(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """The buffers that take room, by start, with time and size as coarse as they can be.
+    """A packing problem in compressed form: its nonempty buffers, sorted by their start.
 
-    Time counts sections: the largest sets of buffers that are live together.
-    Sizes and alignments count units of `unit_bytes`.
+    Time is counted in sections, one for each maximal set of buffers that are live together. Sizes
+    and alignments are counted in units of `unit_bytes`.
     """
 
     source: Ints
@@ -62,7 +62,7 @@ class Problem:
         return int(self.end.max(initial=0))
 
     def per_section(self, amounts: Ints) -> Ints:
-        """The sum of `amounts` over the buffers live in each section."""
+        """Sum `amounts` over the buffers that are live in each section."""
         change = np.zeros(self.sections + 1, np.int64)
         np.add.at(change, self.start, amounts)
         np.subtract.at(change, self.end, amounts)

@@ -34,21 +34,21 @@ _BLAME_BONUS = 30  # times its share in recent dead ends
 
 
 class NoFit(Exception):
-    """It is proved that the buffers do not fit."""
+    """The search has proved that the buffers do not fit."""
 
 
 class _Step(NamedTuple):
-    """A choice, and the state before it."""
+    """One placement that the search has chosen, and the state before it."""
 
     buffer: int
     floors: Ints
     waiting: NDArray[np.bool_]
     refuted: tuple[Ints, Ints] | None = None
-    """Once placing has failed: the nogood's remainder, and the buffers lifted too far."""
+    """Set once the placement has failed: the rest of its nogood, and the buffers lifted too far."""
 
 
 class _Nogoods:
-    """The latest nogoods. Each is looked at only when one watched floor has been reached."""
+    """The most recent nogoods. One is checked only when the floor that it watches is reached."""
 
     def __init__(self, buffers: int) -> None:
         self.table = np.zeros((_NOGOODS_KEPT, buffers), np.int64)
@@ -75,7 +75,7 @@ class _Nogoods:
 def search(
     problem: Problem, capacity: int, effort: Effort, seed: int, pins: Ints | None = None
 ) -> Ints | None:
-    """Offsets that fit `capacity`, or None when the effort runs out. Raises NoFit.
+    """Find offsets that fit `capacity`. Returns None if the effort runs out, or raises NoFit.
 
     `pins` holds the offsets that may not change, and -1 for the others.
     """
@@ -94,7 +94,7 @@ def search(
 
 
 def _luby() -> Iterator[int]:
-    """1, 1, 2, 1, 1, 2, 4, ...: restarts that are mostly early, but late without limit."""
+    """Return a term of Luby's sequence 1, 1, 2, 1, 1, 2, 4, ..., which spaces the restarts."""
     for index in itertools.count(1):
         yield from (1 << power for power in range((index & -index).bit_length()))
 
@@ -117,7 +117,7 @@ class _Search:
         self.last_offset = np.full(len(problem), -1)
 
     def descend(self, priority: NDArray[np.float64], dead_ends: int) -> Ints | None:
-        """Search from an empty arena until it is packed, or so many dead ends have been met."""
+        """Search from an empty arena until it is packed, or the limit on dead ends is reached."""
         floors, waiting = self.lowest, np.ones(len(self.size), bool)
         steps: list[_Step] = []
         lifted = floors[:0]
@@ -149,7 +149,10 @@ class _Search:
         return None
 
     def _overflow(self, floors: Ints, waiting: NDArray[np.bool_], lifted: Ints) -> Ints | None:
-        """In each section and for each f: f + the sizes of buffers with floor >= f <= capacity."""
+        """Find a nogood if some section cannot hold its buffers.
+
+        In each section and for each f: f + the sizes of the buffers with floor >= f <= capacity.
+        """
         start, end = self.start[lifted[0]], self.end[lifted].max()
         rows = (waiting & (self.start < end) & (start < self.end)).nonzero()[0]
         rows = rows[np.argsort(-floors[rows], kind="stable")]
@@ -172,7 +175,10 @@ class _Search:
     def _back_up(
         self, steps: list[_Step], nogood: Ints
     ) -> tuple[int, Ints, NDArray[np.bool_], int]:
-        """Undo steps up to a cause of `nogood` with an alternative: its state and its new floor."""
+        """Backjump to the latest step that caused `nogood` and still has an alternative.
+
+        Returns the state before that step, and the buffer's new floor.
+        """
         while steps:
             buffer, floors, waiting, refuted = steps.pop()
             self.effort.spend(3)
@@ -196,7 +202,7 @@ class _Search:
     def _choose(
         self, floors: Ints, waiting: NDArray[np.bool_], priority: NDArray[np.float64]
     ) -> int:
-        """The most promising of the lowest buffers in the most troubled independent part."""
+        """Pick one of the lowest buffers to place next, in the subproblem that has failed most."""
         rows = waiting.nonzero()[0]
         starts, reach = self.start[rows], np.maximum.accumulate(self.end[rows])
         edges = np.concatenate([[0], (starts[1:] >= reach[:-1]).nonzero()[0] + 1, [len(rows)]])

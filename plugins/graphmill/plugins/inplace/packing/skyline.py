@@ -10,11 +10,11 @@ from graphmill.engine import Effort
 from graphmill.plugins.inplace.packing.problem import Ints, Problem
 
 _LONGEST_SCAN = 8192
-"""Candidates compared for one place, which keeps a round linear when most buffers overlap."""
+"""The most candidates compared for one place. It keeps a round linear when buffers overlap."""
 
 
 def greedy_rounds(problem: Problem, target: int, effort: Effort) -> Iterator[Ints]:
-    """Placements without end, each guarding better the sections where the last overshot."""
+    """Yield greedy placements for ever. Each favours the sections where the last overshot."""
     load = problem.per_section(problem.size)
     weight = _squared(_squared(load / load.max())) + 1e-3
     # Roots, unlike powers, round alike on every processor.
@@ -33,7 +33,7 @@ def _squared(values: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 class _Skyline:
-    """The top edge of what is placed, as level stretches of sections."""
+    """The top edge of the placed buffers, as runs of sections of equal height."""
 
     def __init__(self, sections: int) -> None:
         self.by_start: dict[int, tuple[int, int, int]] = {}
@@ -58,7 +58,7 @@ class _Skyline:
                 return self._remove(stretch)
 
     def give_up(self, start: int, end: int) -> None:
-        """Raise a stretch that nothing fits to its lower neighbour."""
+        """Raise a stretch in which no buffer fits to the height of its lower neighbour."""
         neighbours = (self.by_end.get(start), self.by_start.get(end))
         self.add(min(stretch[0] for stretch in neighbours if stretch), start, end)
 

@@ -1,4 +1,4 @@
-"""Greedy placement, then search, then CP-SAT, for as long as each can gain."""
+"""Pack buffers greedily, then improve by search and by CP-SAT while a gap remains."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -42,7 +42,7 @@ def pack(
 
 
 class _Race:
-    """The best placement so far and the best bound, which the solvers bring together."""
+    """Holds the best placement and the best lower bound, and runs the solvers that improve them."""
 
     def __init__(self, problem: Problem, capacity: int | None, effort: Effort, seed: int) -> None:
         self.problem, self.capacity, self.effort, self.seed = problem, capacity, effort, seed
@@ -87,7 +87,9 @@ class _Race:
         return self.height > self.goal and not hopeless and self.effort.remains()
 
     def _bisect(self) -> None:
-        """Aim at the bound, which is usually within reach, and then between it and the best."""
+        """Search at the lower bound, which is usually feasible, and then bisect up to the best
+        height.
+        """
         missed = self.bound
         self._search(missed, 0.35)
         for _ in range(_BISECTIONS):

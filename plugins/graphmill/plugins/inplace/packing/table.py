@@ -21,7 +21,7 @@ _FORMULA = re.compile(r"[=@]|[+-](?![0-9]+$)")
 
 
 def read_buffers(path: Path) -> tuple[list[Buffer], list[str]]:
-    """The buffers in a file, and remarks on what was not used. Raises ConfigError."""
+    """Read a file's buffers, with remarks on the columns not used. Raises ConfigError."""
     with path.open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
     try:
@@ -51,7 +51,7 @@ def _decode(data: bytes) -> str:
 
 
 def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that holds anything, with its line number."""
+    """Yield each row that is not empty, with its line number."""
     first = text.lstrip()[:4096].splitlines()[:1]
     delimiter = max(",;\t|", key="".join(first).count)
     lines = io.StringIO(text, newline="")

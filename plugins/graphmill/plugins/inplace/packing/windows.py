@@ -1,4 +1,4 @@
-"""The search, on a problem too large for it: one stretch of time after another."""
+"""Apply the search to one window of time after another, where the whole problem is too large."""
 
 import random
 from dataclasses import replace
@@ -10,7 +10,7 @@ from graphmill.plugins.inplace.packing import search
 from graphmill.plugins.inplace.packing.problem import Ints, Problem
 
 _REACH = 30
-"""In sections, on each side of a buffer that lies too high. It grows with each failure."""
+"""How many sections a window takes on each side of a buffer. It grows with each failure."""
 _PATIENCE = 8
 
 

@@ -1,1 +1,1 @@
-"""The two integer programs. They know numbers and names, and nothing of ONNX."""
+"""The two integer programs. They work on numbers and names, and do not depend on ONNX."""

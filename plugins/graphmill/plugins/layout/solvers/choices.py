@@ -14,7 +14,7 @@ from graphmill.plugins.layout.solvers.schedule import busy_moments
 
 Table = NDArray[np.int64]
 Nodes = tuple[int, ...]
-"""One node or two. A table over them has an axis for each."""
+"""One node or two. A table of costs or sizes has an axis for each."""
 
 FORBIDDEN = 10**17
 """A cost of this or more rules its entry out."""
@@ -49,7 +49,7 @@ class ChoiceProblem:
 
     @cached_property
     def moments(self) -> list[int]:
-        """Those at which memory could peak. Ask only once all holdings are added."""
+        """The moments at which memory could peak. Read it only after all holdings are added."""
         return busy_moments([(holding.start, holding.end) for holding in self.holdings])
 
     def cost(self, choices: Sequence[int]) -> int:
@@ -67,7 +67,7 @@ class ChoiceProblem:
         return int(self.usage(choices).max(initial=0))
 
     def alike(self, depth: int) -> list[int]:
-        """A class for each node: the same where all looks the same up to `depth` edges away.
+        """Give nodes the same class if their neighbourhoods match up to `depth` edges away.
 
         This finds repeated layers without knowing what a layer is.
         """

@@ -27,7 +27,7 @@ class Tensor:
 @dataclass(frozen=True)
 class MemoryProblem:
     tensors: Mapping[str, Tensor]
-    """One that no operation makes is there from the start."""
+    """A tensor that no operation makes is live from the start."""
     operations: Sequence[Operation]
     sizes: Mapping[str, int]
     """The dimensions that may be split. The tensors' others stay whole."""
@@ -46,7 +46,7 @@ class MemoryProblem:
 
     @cached_property
     def loads(self) -> tuple[Counter[Names], list[Counter[Names]]]:
-        """Live bytes by set of dimensions: always, and besides at each step that could peak."""
+        """Live bytes by set of dimensions: those always live, and the rest at each peak."""
         spans = dict.fromkeys(self.tensors, (0, 0))
         for step, index in enumerate(self.order):
             for name in self.operations[index].inputs:
@@ -205,7 +205,7 @@ class _Program:
 def least_memory(
     problem: MemoryProblem, meshes: Sequence[Mapping[str, int]], effort: Effort
 ) -> MemorySolution | None:
-    """The best assignment on the best of `meshes`, or None if the pins fit none."""
+    """Find the best assignment on the best of `meshes`. Returns None if the pins fit none."""
     solutions = []
     for index, mesh in enumerate(meshes):
         program = _Program(problem, mesh)

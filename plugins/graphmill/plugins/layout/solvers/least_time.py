@@ -1,4 +1,4 @@
-"""Least cost under a memory limit: first with repeated layers tied, then node by node."""
+"""Minimize cost under a memory limit: first with repeated layers tied, then node by node."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from graphmill.plugins.layout.solvers.search import search
 
 TIE_DEPTH = 2
 US_PER_ENTRY = 25
-"""A problem that is larger for its allowance would use it up before the search began."""
+"""The work of setting up one table entry. A problem too large for its budget stays tied."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class OverLimit(Exception):
 
 
 class _Program:
-    """One Boolean per entry of each table, for nodes merged by class."""
+    """The integer program, with one Boolean for each table entry. Nodes of one class are merged."""
 
     def __init__(self, problem: ChoiceProblem, classes: Sequence[int]) -> None:
         self.problem, self.classes, self.model = problem, classes, cp_model.CpModel()
@@ -77,7 +77,7 @@ class _Program:
         return [self.variables[number] for number in numbers.tolist() if number >= 0]
 
     def _sum(self, terms: Iterable[tuple[Nodes, Table]]) -> cp_model.LinearExpr:
-        """Each table's least entry counts as a constant, which leaves most coefficients zero."""
+        """Sum the tables. Each one's least entry becomes a constant, so most weights are 0."""
         variables, weights, constant = [], [], 0
         for key, table in terms:
             numbers = self.numbers[key]
@@ -132,10 +132,10 @@ class _Program:
 def _cheapest(
     program: _Program, limit: int, watched: set[int], best: Solution | None, effort: Effort
 ) -> tuple[Solution | None, float]:
-    """The best solution known, and a lower bound on the cost.
+    """Return the best solution found, and a lower bound on the cost.
 
-    Few moments are ever near the limit, so each gets its constraint only once a solution has
-    overrun it. From then on it is `watched`.
+    Few moments ever come near the memory limit, so a moment's constraint is added only once a
+    solution has exceeded it. Such moments are collected in `watched`.
     """
     program.minimize_cost()
     bound, new = 0.0, set(watched)
@@ -157,7 +157,7 @@ def _cheapest(
 
 
 def _fullest(problem: ChoiceProblem, found: Solution, limit: int) -> set[int]:
-    """The worst overrun in each of a few stretches of the schedule."""
+    """Find the moment that most exceeds the limit, in each of a few parts of the schedule."""
     usage = problem.usage(found.choices)
     stretches = np.array_split(np.arange(len(usage)), min(len(usage), 24))
     worst = (int(stretch[usage[stretch].argmax()]) for stretch in stretches)
@@ -165,7 +165,7 @@ def _fullest(problem: ChoiceProblem, found: Solution, limit: int) -> set[int]:
 
 
 def _smallest(program: _Program, effort: Effort) -> tuple[Solution | None, float]:
-    """The solution with the lowest peak, and a lower bound on the peak."""
+    """Find the solution with the lowest peak, and a lower bound on the peak."""
     most = sum(int(holding.table.max()) for holding in program.problem.holdings)
     peak = program.model.new_int_var(0, most, "")
     program.model.minimize(peak)
@@ -183,7 +183,7 @@ def _smallest(program: _Program, effort: Effort) -> tuple[Solution | None, float
 def least_time(
     problem: ChoiceProblem, limit: int, effort: Effort, fallback: Sequence[int] | None = None
 ) -> Solution:
-    """The cheapest solution found whose peak is within `limit`, or raise OverLimit.
+    """Find the cheapest solution whose peak is within `limit`, or raise OverLimit.
 
     `fallback` is any solution that the caller knows, for when the effort runs out.
     """

@@ -52,7 +52,7 @@ def list_schedule(
 
 
 def busy_moments(spans: Sequence[tuple[int, int]]) -> list[int]:
-    """The last start before each end, of half-open spans. Only there can memory peak."""
+    """Find where memory can peak, given half-open lifetimes: at the last start before each end."""
     events = {event for a, b in spans if a < b for event in ((a, "start"), (b, "end"))}
     pairs = pairwise(sorted(events))  # at one moment, ends come first
     return [moment for (moment, kind), (_, later) in pairs if (kind, later) == ("start", "end")]
