@@ -1,40 +1,41 @@
-"""How many planted faults verification catches, with no inputs given, and blames rightly.
+"""How many planted faults verification catches, with no inputs given and all values renamed.
 
-    python -m tests.benchmarks.planted_faults FOLDER [NAME ...] --faults 15
+    python -m tests.benchmarks.planted_faults FOLDER [NAME ...] --faults 15 [--blame-every 10]
 
 FOLDER holds NAME.onnx, NAME.inputs.npz and NAME.inputs2.npz. Those inputs only decide whether a
-fault counts: it must move an output by over 1e-4 of its largest value, or stop the model running.
+fault that was not caught is harmless: it is missed if it moves an output by over 1e-4 of its
+largest value (1e-2 in float16), or stops the model running, at onnxruntime's default level.
 """
 
 import argparse
+import os
 import tempfile
-import time
 from collections import Counter
-from itertools import count, cycle
+from contextlib import ExitStack
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 
 from graphmill.engine import Settings, load_plugins, open_session
 from graphmill.engine.build import optimize_file
+from graphmill.engine.gates.blame import report_of
+from graphmill.engine.gates.equivalence.check import Verifier
 from graphmill.engine.model.load import load_model
-from graphmill.engine.model.publish import save_model
+from graphmill.engine.model.save import write_model
 from graphmill.engine.passes.chain import run_chain
 from tests.engine.gates.equivalence import planting
 
 REGISTRY = load_plugins({"planting": planting})
 
 
-def outputs(path, samples):
-    session = open_session(path)
-    return (session.run(None, sample) for sample in samples)
-
-
-def changes_an_output(path, samples, expected):
+def changes_an_output(clean, faulty, samples):
+    before = open_session(clean, mode="optimized")
     try:
-        for wants, gots in zip(expected, outputs(path, samples), strict=True):
-            for want, got in zip(wants, gots, strict=True):
-                limit = 1e-4 * float(np.abs(want).max())
+        after = open_session(faulty, mode="optimized")
+        for sample in samples:
+            for want, got in zip(before.run(None, sample), after.run(None, sample), strict=True):
+                limit = (1e-2 if want.dtype == np.float16 else 1e-4) * float(np.abs(want).max())
                 if want.shape != got.shape or not np.abs(want - got.astype("f")).max() <= limit:
                     return True
     except Exception:
@@ -43,41 +44,57 @@ def changes_an_output(path, samples, expected):
 
 
 def frozen_sizes(model, sample):
-    """Those of a real input, or else those of verification's own first sample: the worst case."""
+    """Those of a real input, and those of verification's own first sample: the worst case."""
     pairs = (zip(v.shape, sample[v.name].shape, strict=True) for v in model.graph.inputs)
     real = {dim.value: size for pair in pairs for dim, size in pair if not isinstance(dim, int)}
     own = dict(zip(real, [2, 9], strict=True)) if len(real) == 2 else dict.fromkeys(real, 2)
     return [real, own if len(real) <= 2 else real]
 
 
-def measure(source, faults, first_seed, folder):
+def planted(clean, faulty, samples, first_seed):
+    """Write one faulty model after another, each kind in turn. Yields its options and place."""
+    ids = [array.ravel().tolist() for array in samples[1].values() if array.dtype.kind == "i"]
+    rows = sorted({*range(30), *(row for array in ids for row in array)})
+    sizes, kinds = frozen_sizes(load_model(clean), samples[0]), list(planting.KINDS)
+    for seed in count(first_seed):
+        kinds.append(kind := kinds.pop(0))
+        plant = {"kind": kind, "seed": seed, "dims": sizes[seed % 2], "rows": rows, "renames": True}
+        alone = Settings(chain=("plant",), options={"plant": plant}, strict=True)
+        outcome = run_chain(lambda: load_model(clean), alone, REGISTRY)
+        if outcome.reports[0].rewrites:
+            write_model(outcome.context.model, faulty)
+            yield plant, outcome.reports[0].details["node"]
+        else:
+            kinds.remove(kind)  # the model has no place for it
+
+
+def is_blamed(source, output, plant):
+    chain, options = ("fold", "patterns", "plant"), {"plant": plant}
+    settings = Settings(chain=chain, options=options, strict=True)
+    result = optimize_file(source, output, settings, REGISTRY)
+    return [blame.pass_name for blame in result.blamed] == ["plant"]
+
+
+def measure(source, args, folder, cleanup):
+    """Plant faults until `args.faults` of them have been caught or missed."""
     tally, clean, faulty = Counter(), folder / "clean.onnx", folder / "faulty.onnx"
     result = optimize_file(source, clean, Settings(strict=True), REGISTRY)
     tally["clean verified" if result.verification == "verified" else "FALSE ALARM"] += 1
     samples = [dict(np.load(source.with_suffix(f".{n}.npz"))) for n in ("inputs", "inputs2")]
-    expected = list(outputs(clean, samples))
-    ids = [array.ravel().tolist() for array in samples[1].values() if array.dtype.kind == "i"]
-    rows = sorted({*range(30), *(row for array in ids for row in array)})
-    sizes, kinds = frozen_sizes(load_model(clean), samples[0]), list(planting.KINDS)
-    for seed, kind in zip(count(first_seed), cycle(planting.KINDS)):
-        if tally["planted"] == faults or not kinds:
-            return tally
-        plant = {"plant": {"kind": kind, "seed": seed, "dims": sizes[seed % 2], "rows": rows}}
-        alone = Settings(chain=("plant",), options=plant, strict=True)
-        outcome = kind in kinds and run_chain(lambda: load_model(clean), alone, REGISTRY)
-        if not outcome or not outcome.reports[0].rewrites:
-            kinds = [other for other in kinds if other != kind]
-            continue
-        save_model(outcome.context.model, faulty)
-        matters = changes_an_output(faulty, samples, expected)
-        settings = Settings(chain=("fold", "patterns", "plant"), options=plant, strict=True)
-        result = optimize_file(source, faulty, settings, REGISTRY)
-        blamed = [blame.pass_name for blame in result.blamed] == ["plant"]
-        verdict = "blamed" if blamed else "MISBLAMED" if result.status == "failed" else "passed"
-        verdict = "MISSED" if matters and verdict == "passed" else verdict
-        tally.update(["planted", f"{'changes' if matters else 'keeps'} outputs, {verdict}"])
-        place, why = result.passes[-1].details.get("node"), result.error or result.verification
-        print(f"  {seed} {kind} at {place}: matters={matters} {verdict}: {why:.160}", flush=True)
+    verifier = Verifier(source, Settings(), cleanup)
+    for plant, place in planted(clean, faulty, samples, args.seed):
+        report = report_of(lambda: verifier.check_file(faulty))
+        outcome = "caught"
+        if report.verdict != "failed":
+            outcome = "MISSED" if changes_an_output(clean, faulty, samples) else "harmless"
+        tally[outcome] += 1
+        if outcome == "caught" and tally["caught"] % args.blame_every == 0:
+            tally["blamed" if is_blamed(source, faulty, plant) else "MISBLAMED"] += 1
+        why = report.reason or report.verdict
+        print(f"  {plant['seed']} {plant['kind']} at {place}: {outcome}: {why:.160}", flush=True)
+        if tally["caught"] + tally["MISSED"] == args.faults:
+            break
+    return tally
 
 
 def main():
@@ -85,14 +102,15 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--faults", type=int, default=15, help="for each model")
+    parser.add_argument("--blame-every", type=int, default=10, help="also run blame this often")
     parser.add_argument("--seed", type=int, default=0)
     args, total = parser.parse_args(), Counter()
     sources = [args.folder / f"{n}.onnx" for n in args.names] or sorted(args.folder.glob("*.onnx"))
     for source in sources:
-        start = time.process_time()
-        with tempfile.TemporaryDirectory() as folder:
-            total += (tally := measure(source, args.faults, args.seed, Path(folder)))
-        print(f"{source.stem}: {dict(tally)}, {time.process_time() - start:.0f} CPU s", flush=True)
+        start = sum(os.times()[:4])
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
+            total += (tally := measure(source, args, Path(folder), cleanup))
+        print(f"{source.stem}: {dict(tally)}, {sum(os.times()[:4]) - start:.0f} CPU s", flush=True)
     print(dict(total))
 
 

@@ -127,3 +127,61 @@ def test_custom_operators_are_loaded(tmp_path):
     assert compare(tmp_path, model, libraries=libraries).coverage == 1
     wrong = model.replace("Upper", "Lower")
     assert compare(tmp_path, model, wrong, libraries=libraries).verdict == "failed"
+
+
+def test_a_cache_gets_the_head_size_of_its_attention(tmp_path):
+    model = build(
+        """<ir_version: 10, opset_import: ["" : 18, "com.microsoft" : 1]>
+        g (float[batch, seq, 96] qkv, int64[batch, total] mask,
+           float[batch, 1, past, kv_cache_dim] keys, float[batch, 1, past, kv_cache_dim] values)
+        => (float[batch, seq, 8] y) <int64[1] axis = {1}, int64 one = {1}> {
+            count = ReduceSum <keepdims = 0> (mask, axis)
+            last = Sub(count, one)
+            lengths = Cast <to = 6> (last)
+            shape = Shape(mask)
+            size = Gather(shape, one)
+            longest = Cast <to = 6> (size)
+            mixed, new_keys, new_values = com.microsoft.GroupQueryAttention
+                <num_heads = 2, kv_num_heads = 1> (qkv, , , keys, values, lengths, longest)
+            y = MatMul(mixed, w) }""",
+        {"w": (48, 8)},
+    )
+    assert inputs_for(model)["keys"].shape[-1] == 24
+    assert compare(tmp_path, model).verdict == "verified"
+
+
+def test_each_column_gets_the_categories_of_its_encoder(tmp_path):
+    source = """<ir_version: 10, opset_import: ["" : 18, "ai.onnx.ml" : 3]>
+        g (int64[N, 2] x) => (float[N, 1, 5] y) <int64[1] first = {0}, int64[1] second = {1}> {
+            year = Gather <axis = 1> (x, first)
+            code = ai.onnx.ml.ArrayFeatureExtractor(x, second)
+            a = ai.onnx.ml.OneHotEncoder <cats_int64s = [2019, 2020, 2021], zeros = 0> (year)
+            b = ai.onnx.ml.OneHotEncoder <cats_int64s = [404, 500], zeros = 0> (code)
+            y = Concat <axis = 2> (a, b) }"""
+    assert compare(tmp_path, source).verdict == "verified"
+    assert compare(tmp_path, source, source.replace("(a, b)", "(b, a)")).verdict == "failed"
+
+
+def test_each_branch_gets_the_sizes_that_it_needs(tmp_path):
+    """Like a voice detector: unnamed dimensions, a state, and one network for each sample rate."""
+
+    def branch(name, length):
+        return f"""{name} () => (float[?, 4] {name}_y)
+            <int64[2] {name}_s = {{0, {length // 16}}}> {{
+            {name}_x = Unsqueeze(sound, one)
+            {name}_c = Conv <strides = [16]> ({name}_x, w)
+            {name}_f = Reshape({name}_c, {name}_s)
+            {name}_m = ReduceMax({name}_f, one)
+            {name}_h = Gather(state, zero)
+            {name}_y = Add({name}_m, {name}_h) }}"""
+
+    text = f"""g (float[?, ?] sound, float[2, ?, 4] state, int64 rate) => (float[?, 4] y)
+        <int64 wide = {{16000}}, int64 zero = {{0}}, int64[1] one = {{1}}> {{
+        is_wide = Equal(rate, wide)
+        y = If(is_wide) <then_branch = {branch("a", 512)}, else_branch = {branch("b", 256)}> }}"""
+    source = build(text, {"w": (1, 1, 16)})
+    feeds = inputs_for(source)
+    assert (feeds["sound"].shape, feeds["state"].shape) == ((2, 512), (2, 2, 4))
+    assert compare(tmp_path, source).coverage == 1
+    wrong = build(text.replace("Add(b_m", "Sub(b_m"), {"w": (1, 1, 16)})
+    assert compare(tmp_path, source, wrong).verdict == "failed"
