@@ -87,3 +87,11 @@ def test_a_triton_model_is_not_emptied_while_its_new_version_fails(anywhere):
     site.add("m/2/model")
     site.run(prune=True)
     assert site.files() == {"m/2/model.onnx", "m/config.pbtxt"}
+
+
+def test_a_shell_glob_prunes_the_file_that_it_no_longer_names(local):
+    for names in ("abc", "ab"):
+        sources = [local.add(name, seed=1) for name in names]
+        local.cli("optimize", *sources[1:], "-o", local.output, "--prune", target=sources[0])
+        assert local.files() == {f"{name}.onnx" for name in names}
+        sources[-1].unlink()

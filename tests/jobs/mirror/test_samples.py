@@ -64,6 +64,7 @@ def test_samples_count_by_their_content_and_are_never_published(local, given):
             np.savez(file, x=scale * ROW)
         assert local.run(**everything) == {"m": status}
         np.testing.assert_array_equal(given, [scale * ROW])
+    assert local.run(sources="source/*.onnx", verify=True) == {"m": "cached"}
     assert local.files() == {"m.onnx"}
 
     (data := local.source / "held-out/m/test_data_set_0").mkdir(parents=True)

@@ -128,9 +128,9 @@ def _show_plan(plan: Plan, prune: bool, as_json: bool) -> None:
     orphans = [name for name in leftovers.orphans if name not in leftovers.needed]
     lines += [("remove" if prune else "leave", name, leftovers.orphans[name]) for name in orphans]
     lines += [("leave", name, why) for name, why in leftovers.needed.items()]
-    for action, name, reason in lines:
-        if reason != "unchanged":
-            click.echo(printable(f"{action:8} {name}: {reason}"), err=as_json)
+    for action, name, why in lines:
+        if why != "unchanged":
+            click.echo(printable(f"{action:8} {name}: {why}"), err=as_json)
     for note in plan.notes:
         say(note)
     say(f"Dry run: {len(plan.to_do)} of {len(plan.models)} model(s) would be optimized")

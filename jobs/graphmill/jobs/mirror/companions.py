@@ -19,7 +19,7 @@ _FOR_SERVERS = re.compile(
     | (tokenizer|(video_)?preprocessor|processor|generation|genai|quantize|ort|scheduler
         |sentence_bert|feature_extractor)_config\.json
     | config_sentence_transformers\.json | model-settings\.json | chat_template\.(jinja|json)
-    | (\w+[._-])?(vocab|merges|tokens|lexicon|labels?|classes|synsets?)([._-]\w+)?
+    | (?!train|test|val)(\w+[._-])?(vocab|merges|tokens|lexicon|labels?|classes|synsets?)([._-]\w+)?
         \.(txt|json|csv|names)
     | (spiece|spm|tokenizer|sentencepiece(\.bpe)?|bpe)\.model | \w+\.(spm|tiktoken)""",
     re.VERBOSE | re.IGNORECASE,

@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-import stat
 import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -12,6 +11,9 @@ from graphmill.engine.result import Result
 from graphmill.jobs.state.history import File, Kind, Version
 from graphmill.jobs.state.queue import Queue, Record
 from graphmill.jobs.stores import Readable, Store
+
+PERMISSIONS = 0o777
+"""The bits of a mode that are mirrored. A set-user-ID bit would give our rights away."""
 
 
 def content_digest(files: Iterable[Path]) -> str:
@@ -24,7 +26,7 @@ def content_digest(files: Iterable[Path]) -> str:
 
 def describe(path: Path) -> File:
     status = path.stat()
-    mode = stat.S_IMODE(status.st_mode)
+    mode = status.st_mode & PERMISSIONS
     return File(digest=content_digest([path]), size_bytes=status.st_size, mode=mode)
 
 
@@ -96,7 +98,9 @@ def private_copy(path: Path, scratch: Path) -> Path:
     if path.is_relative_to(scratch):
         return path
     scratch.mkdir(exist_ok=True)
-    return Path(shutil.copy(path, Path(tempfile.mkdtemp(dir=scratch), path.name)))
+    copy = shutil.copyfile(path, Path(tempfile.mkdtemp(dir=scratch), path.name))
+    copy.chmod(path.stat().st_mode & PERMISSIONS)
+    return copy
 
 
 def _blob(file: File) -> str:

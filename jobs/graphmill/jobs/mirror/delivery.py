@@ -12,8 +12,8 @@ from graphmill.jobs.mirror.rollback import undo_interrupted
 from graphmill.jobs.mirror.source import fetch_companion
 from graphmill.jobs.state.claim import Claim
 from graphmill.jobs.state.history import File, Holdings, Origin
-from graphmill.jobs.state.queue import Commit, Queue
-from graphmill.jobs.stores import ModelRegistry, open_output
+from graphmill.jobs.state.queue import Commit, Queue, Record
+from graphmill.jobs.stores import ModelRegistry, open_output, open_source
 from graphmill.jobs.stores.base import IN_REGISTRY
 
 
@@ -137,6 +137,8 @@ def publish_unit(
     changes, commits = [], []
     for name, origin in companions.items():
         record = mirror.queue.get(name)
+        if _is_current(mirror, record, origin):  # another model's worker has published it
+            continue
         bundle, read = fetch_companion(origin, mirror.new_folder())
         last = record.holdings.current
         if only_if_unchanged and not (last and last.fingerprint == bundle.version.fingerprint):
@@ -151,3 +153,11 @@ def publish_unit(
     for change, commit, holdings in zip(changes, commits, held[len(models) :], strict=True):
         change.claim.advance(commit=commit, holdings=holdings)
     return held[: len(models)]
+
+
+def _is_current(mirror: Mirror, record: Record, origin: Origin) -> bool:
+    if not (record.commit and record.holdings.current) or record.holdings.writing:
+        return False
+    written = {name: file.stamp for name, file in record.holdings.files.items()}
+    read = open_source(origin.root).stamps([origin.path])
+    return read == record.commit.read and mirror.store.stamps(written) == written

@@ -116,6 +116,14 @@ class Ownership:
         return file.model_copy(update={"stamp": stamp})
 
 
+def drop_reservations(queue: Queue) -> None:
+    """Forget who reserved which data names, once the files themselves hold those names."""
+    if reserved := queue.store.list("names"):
+        records = queue.records().values()
+        if not any(record.state == "running" or record.holdings.staged for record in records):
+            queue.store.each(queue.store.delete, reserved)
+
+
 def outputs_among(source: Store, models: Collection[str]) -> set[str]:
     """Find the folders of a source that some job has as its output, by the marks on its models."""
     outputs: set[str] = set()

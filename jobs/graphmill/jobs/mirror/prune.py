@@ -11,6 +11,7 @@ from graphmill.engine.files import DRAFT_SUFFIX
 from graphmill.jobs.mirror import triton
 from graphmill.jobs.mirror.places import looks_unreachable
 from graphmill.jobs.mirror.publish import Mirror, companion_record
+from graphmill.jobs.spec.job import UNNAMED
 from graphmill.jobs.state.history import Origin
 from graphmill.jobs.state.queue import Queue, Record
 from graphmill.jobs.stores import Folder, ModelRegistry, open_output, open_source
@@ -83,7 +84,9 @@ def _why_orphan(survey: Survey, record: Record) -> str | None:
         return LEFT_OUT if is_ours or is_old_companion else None
     if exists is None or looks_unreachable(origin.root, origin.path, origin.folders):
         return None
-    return GONE if is_ours or survey.selects(origin) else None
+    # A shell's glob gives a command other sources, and so another identity, once a file is gone.
+    both_unnamed = survey.job.startswith(UNNAMED) and (origin.job or UNNAMED).startswith(UNNAMED)
+    return GONE if is_ours or both_unnamed or survey.selects(origin) else None
 
 
 def still_needed(
@@ -173,7 +176,7 @@ def remove_superseded(
 
     due = [r for r in records if r.state == "finished" and r.holdings.superseded]
     due = [record for record in due if not record.holdings.writing]
-    waits_s = (r.holdings.load_time_s - max(0.0, time.time() - r.updated_at) for r in due)
+    waits_s = ((r.holdings.load_time_s or 0) - max(0.0, time.time() - r.updated_at) for r in due)
     if not wait(max([0.0, *waits_s])):
         queue.store.each(remove, due)
 
@@ -189,7 +192,7 @@ def remove_drafts(output: Folder, listed: Iterable[str], queue: Queue) -> None:
 
 def _files_in_use(records: Iterable[Record]) -> defaultdict[str, set[str]]:
     """The names of the current files, by output. A renamed model can share one with its past."""
-    in_use = defaultdict(set)
+    in_use: defaultdict[str, set[str]] = defaultdict(set)
     for record in records:
         in_use[record.origin.output].update(record.holdings.files)
     return in_use

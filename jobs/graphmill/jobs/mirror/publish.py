@@ -1,5 +1,6 @@
 """Publishing models and their companions as one step, which a crash may interrupt anywhere."""
 
+import math
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -278,10 +279,19 @@ class Mirror:
             elif change.seen:
                 self._put_all(change)
         if waits_s := [self._load_time_s(change) for change in models if change.deferred]:
-            time.sleep(max(waits_s))
+            self._wait_for_readers(max(waits_s))
         for change in models:
             for name in change.deferred:
                 self._put(change, name)
+
+    def _wait_for_readers(self, seconds: float) -> None:
+        """Raises ClaimLost if the run is stopped or the model is taken from us meanwhile."""
+        deadline = time.monotonic() + seconds
+        while (left_s := deadline - time.monotonic()) > 0:
+            time.sleep(min(left_s, _CONFIRM_EVERY_S / 4))
+            for claim in self._claims:
+                claim.check()
+        self._confirmed_at = -math.inf
 
     def _put_all(self, change: Change) -> None:
         for name in change.differing():

@@ -1,5 +1,6 @@
 """Putting an earlier version of models back into the output, from the state alone."""
 
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from posixpath import dirname, join, normpath, relpath
@@ -12,7 +13,7 @@ from graphmill.jobs.mirror.publish import Change, Mirror, Policy, SharedClaim, c
 from graphmill.jobs.mirror.source import SourceChanged, SourceFiles, fetch_companion
 from graphmill.jobs.state.claim import Claim, ClaimLost, claimed
 from graphmill.jobs.state.history import Holdings, Origin, Version
-from graphmill.jobs.state.queue import Record
+from graphmill.jobs.state.queue import CLAIM_S, Record
 
 Destination = int | Literal["source"] | None
 """A version's number, the model's source, or None for the version before the current one."""
@@ -47,6 +48,8 @@ def roll_back(
     """
     bundles, companions = {}, dict[str, tuple[Record, Bundle | None]]()
     for record in chosen:
+        if record.holdings.writing and record.state == "running" and _is_renewed(record):
+            raise OSError(f"{record.name} is being published; try again in {CLAIM_S:g} s")
         if to == "source":
             bundles[record.name], beside = _from_source(mirror, record)
         else:
@@ -66,7 +69,7 @@ def roll_back(
         for record in chosen:
             claim = take(stack, mirror, record)
             history = len(record.holdings.history) + 1
-            own = Policy(history, adopt, record.holdings.load_time_s or None)
+            own = Policy(history, adopt, record.holdings.load_time_s)
             models.append(Change(claim, bundles[record.name], own))
         held = mirror.publish(models, changes)
         _commit_companions(changes, held[len(models) :])
@@ -177,6 +180,10 @@ def _check_neighbours(changes: Sequence[Change], others: Sequence[Record]) -> No
                 f"{name} would change, and {other.name} is served with it too; "
                 f"roll back all of them, with the pattern /{dirname(name)}"
             )
+
+
+def _is_renewed(record: Record) -> bool:
+    return abs(time.time() - record.updated_at) < CLAIM_S
 
 
 def _fingerprint(bundle: Bundle | None) -> str | None:

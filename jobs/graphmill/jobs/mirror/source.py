@@ -1,14 +1,13 @@
 """Reading a model and its external data from a source, as one consistent set of files."""
 
 import os
-import stat
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 from posixpath import basename, dirname, join
 
 from graphmill.engine.model.external import data_files, names_after, relocate
-from graphmill.jobs.mirror.content import Bundle, content_digest, private_copy
+from graphmill.jobs.mirror.content import PERMISSIONS, Bundle, content_digest, private_copy
 from graphmill.jobs.state.history import Origin
 from graphmill.jobs.stores import Folder, open_source
 
@@ -39,7 +38,7 @@ class SourceFiles:
     @property
     def modes(self) -> tuple[int, ...]:
         paths = (self.path, *self.data.values()) if self.is_local and self.digest else ()
-        return tuple(stat.S_IMODE(path.stat().st_mode) for path in paths)
+        return tuple(path.stat().st_mode & PERMISSIONS for path in paths)
 
     def fetch(self, admit: Callable[[int], None] = lambda _: None, model: bool = True) -> None:
         """Get the files. `admit` is told their size before each download, and may raise."""

@@ -1,5 +1,6 @@
 """A job: which models to optimize, how, and where the results go."""
 
+import hashlib
 import os
 import re
 from functools import partial
@@ -23,6 +24,8 @@ from graphmill.jobs.spec.cron import check_expression, check_timezone
 from graphmill.jobs.spec.formats import check_file
 from graphmill.jobs.spec.outlets import Outlets
 
+UNNAMED = "sources:"
+"""Begins the identity of a job that has neither a name nor a file."""
 OnFailure = Literal["keep", "copy", "omit"]
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
@@ -55,6 +58,7 @@ def _paths_as_text(value: Any) -> Any:
 
 
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
+Pause = Annotated[float, BeforeValidator(_seconds), Field(ge=0, allow_inf_nan=False)]
 Size = Annotated[units.Size, AfterValidator(_at_least_1_mb)]
 Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed)]
 
@@ -113,7 +117,7 @@ class Terms(Settings):
     """Keep the last result, copy the source, or omit the model from the output."""
     history: int = Field(default=3, ge=0, le=100)
     """How many earlier versions of the model to keep in the state."""
-    load_time: Seconds | None = None
+    load_time: Pause | None = None
     """How long a reader may take to load the model; by default an estimate from its size."""
     samples: str | None = None
     """A folder or bucket that holds samples under the models' names."""
@@ -241,7 +245,8 @@ def identity_of(job: Job) -> str:
     if job.name or job._file:
         # Each `ray job submit` unpacks the job file into a new folder.
         return job.name or re.sub(r".*/working_dir_files/[^/]*/", "", job._file or "")
-    return " ".join(name for source in job.sources for name in (source.path, *source.include))
+    names = [name for source in job.sources for name in (source.path, *source.include)]
+    return UNNAMED + hashlib.sha256(repr(names).encode()).hexdigest()[:16]
 
 
 def files_of(job: Job) -> list[str]:

@@ -76,7 +76,7 @@ class Holdings(Stored):
     """The digests that a publication is about to write, so that a crash leaves no strangers."""
     superseded: dict[str, File] = Field(default_factory=dict)
     """Files of replaced versions that are yet to be removed."""
-    load_time_s: float = 0.0
+    load_time_s: float | None = None
     """How long a reader may take to load the model, and so may still need the superseded files."""
 
     def replace(self, **changes: Any) -> Self:

@@ -227,8 +227,7 @@ class Attempt:
         return self._finish(result, holdings, bundle.version.fingerprint)
 
     def _stamps(self) -> dict[str, Any]:
-        samples = self._task.samples
-        return {"read": self._source.read, "samples_stamp": samples.stamp if samples else ""}
+        return {"read": self._source.read, "samples_stamp": self._task.samples_stamp}
 
     def _finish(self, result: Result, holdings: Holdings, fingerprint: str = "") -> dict[str, Any]:
         if result.status != "done":

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
-from itertools import takewhile
+from itertools import count, takewhile
 from pathlib import Path
 from posixpath import basename, dirname, join, splitext
 
@@ -32,7 +32,7 @@ class Listing:
     """
 
     def __init__(self, root: str, recursive: bool, ours: Sequence[str]) -> None:
-        self.root, self.store = root, open_source(root)
+        self.root, self.is_recursive, self.store = root, recursive, open_source(root)
         self.unreadable: dict[str, OSError] = {}
         self.folders: set[Identity] = set()
         """The local folders that were listed."""
@@ -61,6 +61,15 @@ class Listing:
     @cached_property
     def samples(self) -> SampleIndex:
         return SampleIndex(self.root, self.entries)
+
+    @cached_property
+    def common_samples(self) -> dict[str, Entry]:
+        """The files at the top that are samples for any model there."""
+        entries = {name: self.entries[name] for name in self.starting_with("samples.npz")}
+        entries |= self.store.list("samples")
+        for found in takewhile(bool, (self.store.list(f"test_data_set_{n}") for n in count())):
+            entries |= found
+        return entries
 
     def entry(self, name: str) -> Entry | None:
         return self.entries.get(name) or self.store.stat(name)
@@ -130,6 +139,21 @@ class Found:
 
     def output_name(self, path: str) -> str:
         return join(self.source.into, path)
+
+    @cached_property
+    def samples(self) -> SampleIndex:
+        """The samples beside the models, whose folders a listing of one level has not entered."""
+        if self.listing.is_recursive:
+            return self.listing.samples
+        entries = {
+            name: self.listing.entries[name]
+            for model in self.models
+            for name in self.listing.starting_with(f"{splitext(model)[0]}.")
+        }
+        store, folders = self.listing.store, [f"{splitext(m)[0]}.samples" for m in self.models]
+        for found in store.each(store.list, folders):
+            entries |= found
+        return SampleIndex(self.root, entries | self.listing.common_samples)
 
     @cached_property
     def output_names(self) -> set[str]:

@@ -76,6 +76,10 @@ class Task:
         return self.origin.source
 
     @property
+    def samples_stamp(self) -> str:
+        return self.samples.stamp if self.samples else ""
+
+    @property
     def policy(self) -> Policy:
         return Policy(self.recipe.terms.history, self.adopt, self.recipe.terms.load_time)
 

@@ -6,6 +6,7 @@ from posixpath import dirname
 
 from graphmill.jobs.mirror import prune
 from graphmill.jobs.mirror.content import Archive
+from graphmill.jobs.mirror.ownership import drop_reservations
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.state.history import Origin
 from graphmill.jobs.stores import Folder, ModelRegistry, open_output
@@ -36,6 +37,7 @@ class Leftovers:
                 plan.queue, plan.records, leaving, self._output, scratch, stop.wait
             )
         Archive(plan.queue).collect(staying)
+        drop_reservations(plan.queue)
         for location, stamps in plan.output_stamps.items():
             if isinstance(store := open_output(location), Folder):
                 prune.remove_drafts(store, stamps, plan.queue)

@@ -1,0 +1,268 @@
+"""What a job asks for: its models and companions, each with its place in an output."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from posixpath import splitext
+
+from graphmill.engine.errors import ConfigError
+from graphmill.engine.result import Cause, Result
+from graphmill.jobs.mirror import places
+from graphmill.jobs.mirror.companions import Companion
+from graphmill.jobs.spec.job import Job, files_of, identity_of
+from graphmill.jobs.spec.plugin_files import local_copies
+from graphmill.jobs.state.history import Origin
+from graphmill.jobs.state.queue import Queue, Record, output_of, state_location
+from graphmill.jobs.state.stored import digest_of
+from graphmill.jobs.stores import Folder, ModelRegistry, normalize, open_output, use_plugin_files
+from graphmill.jobs.tasks.discover import Found, Listing, split_location
+from graphmill.jobs.tasks.recipes import Recipes
+from graphmill.jobs.tasks.samples import SampleIndex, Samples
+from graphmill.jobs.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where one variant's results go. A job without variants has one, whose name is empty."""
+
+    variant: str
+    location: str
+    prefix: str
+    """Begins the names of its records, which tells them from those of the job's other outputs."""
+    suffix: str
+
+    @cached_property
+    def is_registry(self) -> bool:
+        return isinstance(open_output(self.location), ModelRegistry)
+
+    def target(self, name: str, model: str) -> str:
+        """The name in the output of a model, or of a file that is named after it."""
+        stem = splitext(model)[0]
+        return stem + self.suffix + name.removeprefix(stem)
+
+
+@dataclass
+class CompanionFile:
+    origin: Origin
+    about: Companion
+    owners: list[str]
+    """The names of its models' records."""
+
+
+class Inventory:
+    """The listings of a job's sources, outputs and state. Making one writes nothing."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._identity = job, identity_of(job)
+        use_plugin_files(local_copies(job.plugins))
+        self.output = open_output(normalize(job.output))
+        self.state = state_location(job.output, job.state)
+        self._destinations = _destinations_of(job)
+        outputs = [*dict.fromkeys(destination.location for destination in self._destinations)]
+        self._roots = roots = {split_location(source.path)[0] for source in job.sources}
+        places.check_places(outputs, self.state, roots)
+        self.queue = Queue(self.state)
+        self.recipes = Recipes(job)
+        self.notes = [*self.recipes.plugin_faults]
+        listings: dict[tuple[str, bool], Listing] = {}
+        self._found = [Found(source, (*outputs, self.state), listings) for source in job.sources]
+        self._listings = {root: listings[root, deep] for root, deep in sorted(listings)}
+        # Records come before the output, so that what another run commits meanwhile looks whole.
+        self.records = self.queue.records()
+        self.output_stamps = {location: _stamps_in(location) for location in outputs}
+
+        self.models: dict[str, Task] = {}
+        self.companions: dict[str, CompanionFile] = {}
+        self.left_behind: list[str] = []
+        """The locations of the files beside the models that are not companions."""
+        self.refused: dict[str, Result] = {}
+        """What fails before it reaches the queue, by name."""
+        self._sample_roots: dict[str, SampleIndex] = {}
+        for found in self._found:
+            self._add_source(found)
+        data = self.data_of(self.models)
+        self.left_behind = [location for location in self.left_behind if location not in data]
+        self.companions = {n: f for n, f in self.companions.items() if f.origin.source not in data}
+        self._check_targets(roots)
+        self.notes += [
+            f"no model matches the override {m}" for m in self.recipes.unused_overrides()
+        ]
+
+    def record(self, task: Task) -> Record:
+        return self.records.get(task.name) or Record(name=task.name)
+
+    def location_of(self, origin: Origin) -> str:
+        return output_of(origin, self.state)
+
+    def data_of(self, models: Iterable[str]) -> set[str]:
+        """The locations of these models' files, as far as workers have found them."""
+        return {
+            f"{self.models[name].origin.root.rstrip('/')}/{path}"
+            for name in models
+            if (commit := self.record(self.models[name]).commit)
+            for path in commit.read
+        }
+
+    def _add_source(self, found: Found) -> None:
+        for path in filter(lambda path: not _is_text(path), found.models):
+            name = found.listing.store.locate(path).encode(errors="backslashreplace").decode()
+            self._refuse(name, name, Cause.BAD_MODEL, "its name is not UTF-8; rename it")
+        for folder, error in found.unreadable.items():
+            self._refuse_unreadable(found, folder, error)
+        companions, left = found.companions([*map(normalize, files_of(self._job))])
+        self.left_behind += map(found.listing.store.locate, left)
+        models = [*filter(_is_text, found.models)]
+        for destination in self._destinations:
+            tasks = {
+                path: task for path in models if (task := self._task(found, path, destination))
+            }
+            beside: dict[str, dict[str, Origin]] = {path: {} for path in tasks}
+            for companion in filter(lambda companion: _is_text(companion.path), companions):
+                if owners := [tasks[path] for path in companion.owners if path in tasks]:
+                    origin = self._add_companion(found, companion, owners, destination)
+                    for task in owners if destination.is_registry or not companion.is_loose else ():
+                        beside[task.origin.path][destination.prefix + origin.target] = origin
+            for path, task in tasks.items():
+                self._add_model(self._with_companions(task, beside[path], destination))
+
+    def _add_companion(
+        self, found: Found, companion: Companion, owners: list[Task], destination: Destination
+    ) -> Origin:
+        name = found.output_name(companion.path)
+        if companion.is_namesake:
+            name = destination.target(name, found.output_name(companion.owners[0]))
+        origin = self._origin(found, companion.path, destination, name)
+        if not destination.is_registry:
+            file = CompanionFile(origin, companion, [])
+            file = self.companions.setdefault(destination.prefix + name, file)
+            file.owners += [task.name for task in owners]
+        return origin
+
+    def _with_companions(
+        self, task: Task, beside: Mapping[str, Origin], destination: Destination
+    ) -> Task:
+        if (
+            destination.is_registry
+        ):  # each version holds its own copies, so a change makes a new one
+            stamps = [self._listings[o.root].entries[o.path].stamp for o in beside.values()]
+            recipe = replace(task.recipe, digest=digest_of(task.recipe.digest, stamps))
+            return replace(task, recipe=recipe, companions=beside)
+        # A companion that is gone from the source is served with the model until it is pruned.
+        earlier = self.records[task.name].origin.companions if task.name in self.records else ()
+        names = {name for name in earlier if destination.prefix + name in self.records}
+        names.update(origin.target for origin in beside.values())
+        if not names:
+            return task
+        origin = task.origin.model_copy(update={"companions": tuple(sorted(names))})
+        return replace(task, origin=origin)
+
+    def _add_model(self, task: Task) -> None:
+        if (other := self.models.setdefault(task.name, task)).source != task.source:
+            raise ConfigError(
+                f"{other.source} and {task.source} would both become {task.name}; "
+                "give their sources different `into` folders"
+            )
+
+    def _task(self, found: Found, path: str, destination: Destination) -> Task | None:
+        plain, entries = found.output_name(path), found.listing.entries
+        origin = self._origin(found, path, destination, destination.target(plain, plain))
+        name = destination.prefix + origin.target
+        if (other := self._other_output(name, origin)) is not None:
+            error = f"the state holds a model of this name for {other}; give each job its own state"
+            self._refuse(name, origin.source, Cause.CONFIG, error)
+            return None
+        # A guess at its external data, until a worker has read the model.
+        namesakes = found.listing.starting_with(splitext(path)[0] + ".")
+        size_bytes = entries[path].size_bytes + sum(
+            entries[n].size_bytes for n in namesakes if "data" in n[len(path) - 5 :] and n != path
+        )
+        recipe = self.recipes.for_model(plain, destination.variant)
+        samples = (
+            None if recipe.terms.verify.inputs else self._samples(found, path, recipe.terms.samples)
+        )
+        return Task(name, origin, size_bytes, recipe, destination.location, self.state, samples)
+
+    def _origin(self, found: Found, path: str, destination: Destination, target: str) -> Origin:
+        return Origin(
+            job=self._identity,
+            root=found.root,
+            path=path,
+            folders=places.folder_inodes(found.root, path),
+            output=""
+            if self.state == f"{destination.location}.graphmill"
+            else destination.location,
+            target=target,
+            variant=destination.variant,
+        )
+
+    def _samples(self, found: Found, path: str, root: str | None) -> Samples | None:
+        if root and root not in self._sample_roots:
+            listing = Listing(normalize(root), True, ())
+            if not listing.entries:
+                raise ConfigError(f"samples: {root} is missing or empty")
+            self._sample_roots[root] = listing.samples
+        name, models = found.output_name(path), found.output_names
+        named = self._sample_roots[root].by_name(name, models) if root else None
+        return named or found.samples.beside(path)
+
+    def _other_output(self, name: str, origin: Origin) -> str | None:
+        """The output of another job that keeps a model of this name in our state, if any."""
+        record = self.records.get(name)
+        if (
+            not record
+            or record.origin.output == origin.output
+            or record.origin.job in ("", origin.job)
+        ):
+            return None
+        other = self.location_of(record.origin)
+        is_apart = places.name_within(other, self.location_of(origin)) != ""
+        return other if is_apart and open_output(other).stat(record.origin.target) else None
+
+    def _refuse_unreadable(self, found: Found, folder: str, error: OSError) -> None:
+        """Fail the models that the folder is known to hold, or else the folder itself."""
+        location = found.listing.store.locate(folder)
+        known = {
+            name: record.source
+            for name, record in self.records.items()
+            if f"{record.source}/".startswith(f"{location}/") and not record.companion
+        }
+        for name, source in (known or {found.output_name(folder): location}).items():
+            self._refuse(name, source, Cause.IO, f"cannot read {location}: {error.strerror}")
+
+    def _refuse(self, name: str, source: str, cause: Cause, error: str) -> None:
+        self.refused[name] = Result(source=source, status="failed", cause=cause, error=error)
+
+    def _check_targets(self, roots: set[str]) -> None:
+        origins = [task.origin for task in self.models.values()]
+        origins += [file.origin for file in self.companions.values()]
+        folders = set().union(*(listing.folders for listing in self._listings.values()))
+        for output in self.output_stamps:
+            names = [origin.target for origin in origins if self.location_of(origin) == output]
+            places.check_targets(output, names, roots, folders)
+
+
+def _destinations_of(job: Job) -> list[Destination]:
+    main = normalize(job.output)
+    prefixes, destinations = {main: ""}, []
+    for name, variant in job.variants.items():
+        location = normalize(variant.output or main)
+        destinations.append(
+            Destination(name, location, prefixes.setdefault(location, f"{name}:"), variant.suffix)
+        )
+    if len({(destination.location, destination.suffix) for destination in destinations}) < len(
+        destinations
+    ):
+        raise ConfigError("variants that share an output each need their own `suffix`")
+    return destinations or [Destination("", main, "", "")]
+
+
+def _stamps_in(location: str) -> dict[str, str]:
+    store = open_output(location)
+    # A folder in the output that we cannot read is someone else's.
+    entries = store.list(on_error=lambda *_: None) if isinstance(store, Folder) else store.list()
+    return {name: entry.stamp for name, entry in entries.items()}
+
+
+def _is_text(name: str) -> bool:
+    """Other names can be neither recorded nor put in a bucket."""
+    return name.isascii() or not any("\ud800" <= c <= "\udfff" for c in name)
