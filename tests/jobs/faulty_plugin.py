@@ -22,6 +22,17 @@ LEFTOVERS = {
 left_behind = []
 
 
+def crash_on_empty_inputs():
+    """Stand in for a kernel of onnxruntime that does."""
+    from graphmill.engine.gates.equivalence import files
+
+    def run(session, feeds, *rest, real=files.run_session):
+        return real(session, feeds, *rest) if feeds["x"].size else ctypes.string_at(0)
+
+    files.run_session = run
+    os.environ["FRAGILE"] = "so that this child is not used again"
+
+
 def faulty(ctx):
     """Misbehave on request."""
     about = ctx.model.metadata_props
@@ -44,6 +55,8 @@ def faulty(ctx):
         raise RuntimeError("spoilt by an earlier model")
     elif fault.startswith("leave "):
         left_behind.append(LEFTOVERS[fault.removeprefix("leave ")]())
+    elif fault == "fragile":
+        crash_on_empty_inputs()
     elif fault == "emit":
         ctx.emit(".plan/rank0.txt", about["name"])
     elif fault == "bulky":

@@ -79,6 +79,13 @@ def test_a_fault_that_an_earlier_model_caused_is_not_counted(fleet, what):
     assert [spoilt] == children(fleet, "first") != [new]
 
 
+def test_a_crash_on_a_test_input_does_not_fail_a_model_in_a_used_child(fleet):
+    add_in_order(fleet, first="", second="fragile")
+    second = results(fleet)["second"]
+    assert (second.verification, second.attempts) == ("verified", 1)
+    assert len(children(fleet, "second")) == 2
+
+
 def test_an_idle_child_that_has_died_is_replaced(fleet):
     fleet.add("first")
     results(fleet)

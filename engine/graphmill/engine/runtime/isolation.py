@@ -7,7 +7,9 @@ import faulthandler
 import gc
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
@@ -15,6 +17,17 @@ from typing import Any
 from graphmill.engine.runtime.faults import RunError
 
 CAN_FORK = hasattr(os, "fork")
+_is_wanted = ContextVar("isolation", default=True)
+
+
+@contextmanager
+def without_isolation() -> Iterator[None]:
+    """Save the cost of forking. For a caller that repeats the work, with it, after a crash."""
+    token = _is_wanted.set(False)
+    try:
+        yield
+    finally:
+        _is_wanted.reset(token)
 
 
 class Isolated:
@@ -34,7 +47,7 @@ class Isolated:
             self._wait(*self._child)
 
     def __call__(self, *arguments: Any) -> Any:
-        if not CAN_FORK:
+        if not (CAN_FORK and _is_wanted.get()):
             return self._function(*arguments)
         self._child = pid, connection = self._child or self._fork()
         try:

@@ -13,6 +13,7 @@ from graphmill.engine.model.graphs import count_operators
 from graphmill.engine.model.load import load_model
 from graphmill.engine.passes.registry import Registry
 from graphmill.engine.result import Cause, Result
+from graphmill.engine.runtime.isolation import without_isolation
 from graphmill.engine.runtime.sessions import runtime_message
 from graphmill.engine.runtime.target import Target
 from graphmill.engine.settings import Settings
@@ -96,7 +97,7 @@ def went_wrong(call: str, reply: Any) -> bool:
 
 def warm_up(registry: Registry) -> None:
     """Optimize a tiny model, so that children inherit what the libraries build on first use."""
-    with suppress(OSError, ConfigError), scratch_folder() as folder:
+    with suppress(OSError, ConfigError), scratch_folder() as folder, without_isolation():
         onnx.save(onnx.parser.parse_model(_WARM_UP), folder / "in.onnx")
         settings = Settings().model_dump(mode="json")
         paths = {"source": folder / "in.onnx", "output": folder / "out.onnx"}

@@ -13,8 +13,9 @@ import os
 import signal
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib import import_module
+from itertools import count
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import recv_handle
@@ -23,6 +24,7 @@ from pathlib import Path
 import psutil
 
 from graphmill.engine.passes.registry import Registry, load_plugins
+from graphmill.engine.runtime.isolation import without_isolation
 from graphmill.jobs.process import connect_to_parent, kill_tree
 from graphmill.jobs.tasks.calls import CALLS, warm_up, went_wrong
 from graphmill.jobs.tasks.children import Answer, private_bytes
@@ -96,13 +98,15 @@ def _serve(calls: Connection, registry: Registry, not_its_own: Iterable[Connecti
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     process, modules = psutil.Process(), set(sys.modules)
     fresh_state, fresh_bytes = _process_state(process), private_bytes(process)
-    while True:
+    for served in count():
         try:
             request, log = calls.recv()
         except (EOFError, ConnectionError):
             os._exit(0)
         _log_to(log)
-        reply = CALLS[request["call"]](request, registry)
+        # The worker repeats a call that crashes a used child, so verification needs no fork here.
+        with without_isolation() if served else nullcontext():
+            reply = CALLS[request["call"]](request, registry)
         gc.collect()
         grew = private_bytes(process) - fresh_bytes > _MOST_GROWTH_BYTES
         is_clean = not grew and _process_state(process) == fresh_state
