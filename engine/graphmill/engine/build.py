@@ -9,6 +9,7 @@ import pickle
 import shutil
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -33,6 +34,7 @@ from graphmill.engine.settings import Settings, stage_names
 MAX_TRIES = 6
 """Candidates that one phase may offer to the gates."""
 
+_SAMPLES_TO_VERIFY = 4
 _CONFIDENCE = ("failed", "unverified", "approximate", "verified")
 _CAUSES = {
     WrongResultError: Cause.VERIFICATION,
@@ -86,6 +88,14 @@ def _cause(error: Exception) -> Cause:
     return next((c for kind, c in _CAUSES.items() if isinstance(error, kind)), Cause.INTERNAL)
 
 
+def _with_few_samples(subchain: Subchain, files: Sequence[Path]) -> Subchain:
+    """Verification follows every inner value, so it takes only a few of a data set's sizes."""
+    places = (n * (len(files) - 1) // (_SAMPLES_TO_VERIFY - 1) for n in range(_SAMPLES_TO_VERIFY))
+    inputs = tuple(str(files[place]) for place in dict.fromkeys(places))
+    verify = subchain.settings.verify.model_copy(update={"inputs": inputs})
+    return replace(subchain, settings=subchain.settings.model_copy(update={"verify": verify}))
+
+
 @dataclass
 class _Build:
     """Fills in `result` as it goes, so that a failure keeps what was learnt before it."""
@@ -101,32 +111,17 @@ class _Build:
     """The source, with any interface edits that the user asked for."""
 
     def run(self, requires_samples: bool) -> None:
-        # The accuracy gate must not mistake a generated sample for the user's own.
-        is_exact = all(sub.phase != "lossy" for sub in split_chain(self.settings, self.registry))
-        self.reference, self.settings = write_edited_source(
-            self.source, self.settings, self.folder, generates_samples=is_exact
-        )
-        first, *later = split_chain(self.settings, self.registry)
-        if not is_exact and (shortage := self._shortage_of_samples()):
-            if requires_samples:
-                raise ConfigError(f"{self.source}: {shortage}")
-            self.result.needs_samples = shortage
-            later = [subchain for subchain in later if subchain.phase != "lossy"]
+        first, *later = self._plan(requires_samples)
         exact = self._make_exact(first)
         lineage = [exact]  # the candidates that the result descends from
-        trial = Trial(
-            self.reference,
-            exact.path,
-            self.reference,
-            exact.path,
-            "exact",
-            self.settings,
-            self.registry,
-        )
+        source = self.reference
+        trial = Trial(source, exact.path, source, exact.path, "exact", self.settings, self.registry)
         is_accepted = self._accepts(trial)
         for subchain in (subchain for subchain in later if subchain.phase != "plan"):
-            baseline = lineage[-1].path if is_accepted else self.reference
-            if candidate := self._improve(lineage[-1], subchain, replace(trial, baseline=baseline)):
+            parent = lineage[-1]
+            baseline = parent.path if is_accepted else source
+            trial = replace(trial, baseline=baseline, has_lossy_parent=parent.phase == "lossy")
+            if candidate := self._improve(parent, subchain, trial):
                 lineage.append(candidate)
                 is_accepted = True
         if not is_accepted:  # only the edits that the user asked for are left
@@ -138,10 +133,25 @@ class _Build:
             lineage.append(self._make(lineage[-1].path, subchain))
         self._publish(lineage)
 
-    def _shortage_of_samples(self) -> str | None:
+    def _plan(self, requires_samples: bool) -> list[Subchain]:
+        """Write the reference, and return the phases to run, given the samples that there are."""
+        # The accuracy gate must not mistake a generated sample for the user's own.
+        is_exact = all(sub.phase != "lossy" for sub in split_chain(self.settings, self.registry))
+        self.reference, self.settings = write_edited_source(
+            self.source, self.settings, self.folder, generates_samples=is_exact
+        )
+        subchains = split_chain(self.settings, self.registry)
+        if is_exact:
+            return subchains
         from graphmill.engine.runtime.dataset import real_samples
 
-        return real_samples(load_model(self.reference), self.settings).shortage
+        dataset = real_samples(load_model(self.reference), self.settings)
+        if dataset.shortage and requires_samples:
+            raise ConfigError(f"{self.source}: {dataset.shortage}")
+        if dataset.shortage:
+            self.result.needs_samples = dataset.shortage
+            return [subchain for subchain in subchains if subchain.phase != "lossy"]
+        return [s if s.phase == "lossy" else _with_few_samples(s, dataset.files) for s in subchains]
 
     def _make_exact(self, subchain: Subchain) -> Candidate:
         if self.shared is None:

@@ -169,17 +169,18 @@ def hits(outputs, samples):
     return np.mean([abs(found["y"][0, 0] - sample["label"][0]) < 1e-3 for found, sample in pairs])
 
 
-def build(folder, by, count=64, **settings):
+def build(folder, by, count=64, chain=("shift",), **settings):
     @hookimpl
     def register_passes(registry):
         registry.transform("shift", shift, once=True, phase="lossy")
+        registry.transform("touch", lambda ctx: ctx.count("touch"), once=True, phase="lower")
         registry.gate("hits", labelled_gate(hits), phases=["lossy"])
 
     onnx.save(parse_model(SOURCE), folder / "in.onnx")
     x = np.random.default_rng(0).normal(size=(count, 4))
     np.savez(folder / "samples.npz", x=x, label=x[:, 0] + 1)
     verify = Verification(inputs=(str(folder / "samples.npz"),))
-    settings = Settings(chain=("shift",), options={"shift": {"by": by}}, verify=verify, **settings)
+    settings = Settings(chain=chain, options={"shift": {"by": by}}, verify=verify, **settings)
     registry = load_plugins({"trial": SimpleNamespace(register_passes=register_passes)})
     result = optimize_file(folder / "in.onnx", folder / "out.onnx", settings, registry)
     assert result.status == "done", result.error
@@ -194,6 +195,16 @@ def test_the_gate_accepts_within_the_budget_and_refuses_beyond_it(tmp_path):
     refused = build(tmp_path, 0.1)
     assert (refused.published, refused.verification) == ("exact", "verified")
     assert build(tmp_path, 0.1, max_loss=0.2).published == "lossy"
+
+
+def test_a_lossy_model_is_judged_again_after_it_is_lowered(tmp_path):
+    result = build(tmp_path, 0.01, chain=("shift", "touch"))
+    assert (result.published, result.verification) == ("lower", "approximate")
+    assert [(j.phase, j.gate) for j in result.gates] == [
+        ("lossy", "accuracy"),
+        ("lower", "accuracy"),
+    ]
+    assert result.verification_reason.count("held-out") == 1
 
 
 def test_a_labelled_metric_can_refuse_what_the_built_in_measures_accept(tmp_path):

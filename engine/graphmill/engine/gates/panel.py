@@ -44,7 +44,7 @@ def _built_in_gates(trial: Trial) -> Iterator[Gate]:
     def gate(name: str, judge: Callable[[Trial], Judgement]) -> Gate:
         return Gate(name, "graphmill", "", lambda trial, _: judge(trial), Options, (trial.phase,))
 
-    if trial.phase == "lossy":
+    if trial.phase == "lossy" or trial.has_lossy_parent:
         from graphmill.engine.gates.accuracy.gate import judge_accuracy
 
         yield gate("accuracy", judge_accuracy)

@@ -24,6 +24,8 @@ class Trial:
     phase: Phase
     settings: Settings
     registry: "Registry"
+    has_lossy_parent: bool = False
+    """Whether the candidate was made from a lossy one."""
     memo: dict[str, Any] = field(default_factory=dict)
     """Lasts for all of one model's candidates. Key it by your gate's name."""
 

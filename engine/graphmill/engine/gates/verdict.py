@@ -10,17 +10,13 @@ def explain_verdict(result: Result) -> str | None:
     """
     last = {(judgement.phase, judgement.gate): judgement for judgement in result.gates}
     lossy = [judgement for judgement in result.gates if judgement.phase == "lossy"]
-    is_lossy = bool(lossy) and lossy[-1].passed
     parts = [result.verification_reason, result.needs_samples]
-    if is_lossy:
-        parts += [j.reason for j in last.values() if j.phase == "lossy" and j.gate == "accuracy"]
-    elif lossy:
+    if lossy and not lossy[-1].passed:
         parts.append(f"the {lossy[-1].gate} gate refused the lossy candidate: {lossy[-1].reason}")
     if result.published == "source":
         refusals = (j for j in last.values() if j.phase == "exact" and not j.passed)
         parts += [f"the {j.gate} gate refused the exact candidate: {j.reason}" for j in refusals]
     else:
-        chosen = (j for j in last.values() if j.phase == result.published and j.passed)
-        parts += [judgement.reason for judgement in chosen if judgement.gate != "accuracy"]
+        parts += [j.reason for j in last.values() if j.phase == result.published and j.passed]
     parts += [r.details.get("summary") for r in result.passes if not (lossy and r.is_discarded)]
     return "; ".join(str(part) for part in parts if part) or None

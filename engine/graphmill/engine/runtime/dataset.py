@@ -72,6 +72,8 @@ class Dataset:
     """For the accuracy gate alone."""
     typical: Feeds | None
     """One file's inputs, of a typical size, to time the model on."""
+    files: Sequence[Path]
+    """Those that fit the model, from the smallest to the largest."""
     shortage: str | None
     """Why the samples cannot show accuracy, and what to bring."""
 
@@ -111,7 +113,9 @@ def real_samples(model: ir.Model, settings: Settings) -> Dataset:
     typical = read(_Place([*sizes][typical_index([*sizes.values()])], None)) if sizes else None
     calibration, tuning, held_out = (Samples(part, read) for part in parts)
     shortage = _shortage(len(shuffled), misfits, network)
-    return Dataset(calibration, tuning, held_out, typical, shortage)
+    return Dataset(
+        calibration, tuning, held_out, typical, sorted(sizes, key=sizes.__getitem__), shortage
+    )
 
 
 def _has_batch_axis(value: ir.Value) -> bool:

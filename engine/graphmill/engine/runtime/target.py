@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from graphmill.engine.runtime.memory import release_memory
 from graphmill.engine.runtime.sessions import Mode, open_session
 from graphmill.engine.settings import Settings, TargetName
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
     from onnxruntime import InferenceSession
 
+_LARGE_BYTES = 32 << 20
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 _DOMAINS = {"standard": _STANDARD_DOMAINS, "onnxruntime": (*_STANDARD_DOMAINS, "com.microsoft")}
 
@@ -38,6 +40,8 @@ class Target:
         return domain in _DOMAINS[self.name]
 
     def open(self, model: Path | bytes | ir.Model, mode: Mode = "literal") -> InferenceSession:
+        if isinstance(model, Path) and model.stat().st_size > _LARGE_BYTES:
+            release_memory()
         if isinstance(model, Path | bytes):
             return open_session(model, self.threads, self.libraries, mode)
         from graphmill.engine.model.save import write_model

@@ -1,4 +1,4 @@
-"""Judge a lossy candidate against the exact result, on samples that took no part in making it."""
+"""Judge a lossy candidate against the source, on samples that took no part in making it."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -66,7 +66,7 @@ def _judge(
     if dataset.shortage:
         return Judgement(passed=False, reason=dataset.shortage)
     if "accuracy" not in trial.memo:
-        run = runner(trial.target.open(trial.exact, "optimized"))
+        run = runner(trial.target.open(trial.source, "optimized"))
         trial.memo["accuracy"] = Answers(model, run, dataset.held_out, _BUDGET_S)
         del run  # so that one model at a time is in memory
     answers = trial.memo["accuracy"]
