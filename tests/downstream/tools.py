@@ -157,6 +157,8 @@ ALLOWED = {
     "error": lambda before: max(2 * before, 1e-3),
     "quantization_error": lambda before: 1.5 * before + 0.01,
     "weight_bytes": lambda before: 1.01 * before,
+    # The optimizer fuses an Add of a computed position table, but not of one that has been folded.
+    "minus_skip_norm": lambda before: before + 1,
 }
 USELESS_ERROR = 0.5
 """A tool whose answers for the source are this far off has failed on the source."""

@@ -48,6 +48,7 @@ def test_a_crash_ends_in_one_line_and_keeps_the_old_output(command, tmp_path):
     line = "m.onnx: failed (crash): onnxruntime or a plugin crashed (SIGABRT)\n"
     assert (done.returncode, done.stderr) == (1, line)
     assert (tmp_path / "out/m.onnx").read_text() == "the earlier result"
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["m.onnx"]
 
 
 @pytest.mark.slow

@@ -61,7 +61,8 @@ def test_a_faulty_plugin_is_told_of_and_the_others_work(tmp_path):
     listed = json.loads(graphmill("plugins", "--json", *flags, status=1).stdout)
     assert listed["plugins"][-1]["name"] == "good" and "plugin bad" in listed["faults"][0]
     files = (tmp_path / "model.onnx", "-o", tmp_path / "out.onnx")
-    told = graphmill("optimize", *files, "--chain=say", *flags).stderr
+    command = [sys.executable, "-m", "graphmill", "optimize", *files, "--chain=say", *flags]
+    told = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "plugin bad" in told and "say: hello" in told
 
 
