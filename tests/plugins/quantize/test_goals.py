@@ -90,7 +90,7 @@ def test_a_model_that_cannot_be_quantized_within_budget_is_left_in_float(tmp_pat
 
 
 def test_the_accuracy_gate_refuses_that_model_if_the_pass_is_mistaken(tmp_path, monkeypatch):
-    monkeypatch.setattr("graphmill.engine.Answers.estimate_loss", lambda *_: 1e-6)
+    monkeypatch.setattr("graphmill.engine.Answers.estimate_losses", lambda *_: [1e-6])
     result, published = build(tmp_path, cancelling(), normal(32, 256), goal="latency")
     refusals = [judgement for judgement in result.gates if judgement.phase == "lossy"]
     assert refusals and all(j.gate == "accuracy" and not j.passed for j in refusals)

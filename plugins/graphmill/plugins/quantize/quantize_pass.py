@@ -57,7 +57,7 @@ def run(ctx: Context, keep: Sequence[str], batch_independent: bool, repeat: str 
 def _steady_answers(bench: Workbench, dataset: Dataset, max_loss: float) -> Answers | None:
     """The float model's answers on the tuning samples, unless it does not repeat them itself."""
     answers = Answers(bench.model, run := bench.open(), dataset.tuning, _TUNING_S)
-    return answers if answers.estimate_loss(run, 2) <= max_loss else None
+    return answers if max(answers.estimate_losses(run, 2)) <= max_loss else None
 
 
 def _repeat(ctx: Context, found: Found, bench: Workbench, allowed: Allowed, path: str) -> None:

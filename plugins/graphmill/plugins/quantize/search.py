@@ -74,7 +74,7 @@ class Search:
             if all(offer.form == FLOAT for offer in choice):
                 break
             run = self.bench.open([offer.form for offer in choice])
-            loss = self.answers.estimate_loss(run)
+            loss = max(self.answers.estimate_losses(run))
             del run
             self.steps.append(Step(allowance, choice, loss))
             if _CLOSE_ENOUGH * aim <= loss <= aim:

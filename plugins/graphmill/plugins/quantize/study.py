@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine import Answers, walk
+from graphmill.engine import Answers, Array, walk
 from graphmill.plugins.quantize.chains import upstream_convs
 from graphmill.plugins.quantize.conv import Conv
 from graphmill.plugins.quantize.kernel_times import Times, time_layers
@@ -172,7 +172,7 @@ def _probe(bench: Workbench, answers: Answers, options: Sequence[tuple[int, Form
     for number, (_, form) in enumerate(options):
         by_form[form == STORED].append(number)
     together = math.ceil(len(options) * samples / runs)
-    losses = [0.0] * len(options)
+    losses = {}
     for numbers in by_form.values():
         for group in (numbers[i : i + together] for i in range(0, len(numbers), together)):
             state = {name: np.array(number in group) for number, name in enumerate(switches)}
@@ -180,10 +180,20 @@ def _probe(bench: Workbench, answers: Answers, options: Sequence[tuple[int, Form
             def run_group(feeds: Mapping[str, Any], state: Mapping[str, Any] = state) -> Any:
                 return run({**feeds, **state})
 
-            loss = min(max(answers.estimate_loss(run_group, samples), _LEAST_LOSS), 1.0)
-            for number in group:
-                losses[number] = loss / len(group)
-    return losses
+            found = np.clip(answers.estimate_losses(run_group, samples), _LEAST_LOSS, 1.0)
+            losses |= dict.fromkeys(group, found / len(group))
+    return _blend(np.array([losses[number] for number in range(len(options))]))
+
+
+def _blend(losses: Array) -> list[float]:
+    """One loss for each row, from a column for each measure.
+
+    The worst measure decides, but on a few samples it may have missed what the others saw. So the
+    others are scaled up to its usual size, and all have a say.
+    """
+    worst = losses.max(1, keepdims=True)
+    scaled = losses * np.median(worst / losses, axis=0)
+    return [float(loss) for loss in np.minimum((worst[:, 0] + scaled.mean(1)) / 2, 1.0)]
 
 
 def _float_weights(bench: Workbench) -> dict[tuple[int, ...], int]:

@@ -105,8 +105,8 @@ class Answers:
             )
         return sorted(findings, key=lambda finding: -finding.loss)
 
-    def estimate_loss(self, run: Run, count: int | None = None) -> float:
-        """Another model's mean loss on the first `count` samples, to steer by. Small losses add up.
+    def estimate_losses(self, run: Run, count: int | None = None) -> list[float]:
+        """Another model's mean loss on the first `count` samples, by each measure that adds up.
 
         One sample near a decision can outweigh all the others, and says little about how common
         such samples are, so the worst sample counts for less.
@@ -115,7 +115,7 @@ class Answers:
         measures = [measure for measure in self.measures if measure.is_smooth] or self.measures
         ranked = np.sort([self._errors(run, index, measures) for index in indices], axis=0)
         errors = np.average(ranked, axis=0, weights=[1.0] * (len(ranked) - 1) + [_WORST_WEIGHT])
-        return float(max(m.weight * error for m, error in zip(measures, errors, strict=True)))
+        return [float(m.weight * error) for m, error in zip(measures, errors, strict=True)]
 
     def _errors(self, run: Run, index: int, measures: Sequence[Measure]) -> Array:
         steps = with_token_steps(self._model, self._samples[index], run)
