@@ -28,6 +28,7 @@ _MODEL = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.argument("result", type=_MODEL)
 @click.option("--inputs", multiple=True, metavar="FILE.npz", help="Compare on these inputs too.")
 @click.option("--dim", "dims", multiple=True, metavar="NAME=SIZE", help="Compare at this size.")
+@click.option("--equal-dims", multiple=True, metavar="NAME", help="Give these axes one size.")
 @click.option("--tolerance", type=float, help="The relative error to allow in floats.")
 @click.option("--custom-ops", "libraries", multiple=True, metavar="LIB.so", help="Operators.")
 @click.option("--require-verified", "required", is_flag=True, help="Exit 1 when unverified.")
@@ -39,6 +40,7 @@ def command(
     source: Path,
     result: Path,
     dims: tuple[str, ...],
+    equal_dims: tuple[str, ...],
     math: str | None,
     threads: int | None,
     as_json: bool,
@@ -50,10 +52,12 @@ def command(
     sizes = dict(text.partition("=")[::2] for texts in dims for text in texts.split(","))
     edits = take_interface(verify)
     values = {"dims": sizes, "math": math, "threads": threads, "verify": given(verify)}
+    values["equal_dims"] = [name for names in equal_dims for name in names.split(",")]
     settings = parse_options(Settings, given(values) | edits, "settings")
     report = in_child(partial(_verify, source, result, settings))
     if as_json:
         fields = dataclasses.asdict(report)
+        del fields["is_local"]
         click.echo(json.dumps({"version": 1, "verification": fields.pop("verdict"), **fields}))
     else:
         covered = f", {report.coverage:.0%} of the nodes run" if report.coverage else ""

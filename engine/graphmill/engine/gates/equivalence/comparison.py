@@ -90,7 +90,7 @@ class Comparison:
             wrong = self._compare_to_the_end(sample, wrong)
             self._uncut(earlier | {name: wrong[name] for name in wrong if name not in outputs})
         if failed := [name for name in wrong if name in outputs]:
-            behind = self.program.network.needed(failed[:1], self.segments.cuts)
+            behind = self.program.network.needed(failed[:1])
             made = [name for step in behind for name in step.makes]
             raise next(wrong[name] for name in (*made, *failed) if name in wrong)
 

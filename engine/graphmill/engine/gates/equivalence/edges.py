@@ -73,9 +73,9 @@ class EdgeCases:
         if origin := self._base.origin:
             quotas += [
                 (list(self._past_limits(origin)), 4),
-                (list(self._split_names(origin)), 3),
+                (list(self._split_names(origin)), 2),
                 (list(self._odd_sizes(origin)), 1),
-                (list(self._empty(origin)), 3),
+                (list(self._empty(origin)), 2),
             ]
         return [Family(edges, 64 if self.is_small else quota) for edges, quota in quotas]
 

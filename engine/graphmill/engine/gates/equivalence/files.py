@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,13 +23,15 @@ from graphmill.engine.runtime.isolation import Isolated
 from graphmill.engine.runtime.network import Network
 from graphmill.engine.runtime.sessions import Mode, open_session
 from graphmill.engine.runtime.tolerance import Distance, loses_numbers
-from graphmill.engine.runtime.values import Feeds, run_session, runtime_errors
+from graphmill.engine.runtime.values import Feeds, run_session, runtime_errors, subset
 from graphmill.engine.settings import Settings
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
 _EDGE_LIMIT_S = 10.0
+_EDGE_TOLERANCE = 1e-3
+"""For the edge cases of a large model: their faults are gross, and measuring noise is costly."""
 _MAX_REPACKED_BYTES = 4 << 20
 _QUANTIZERS = {"QuantizeLinear", "DequantizeLinear"}
 Run = Callable[..., Mapping[str, Any]]
@@ -100,10 +102,16 @@ class FileComparison:
     models: SavedModels
     notes: list[str] = field(default_factory=list)
     _is_noisy: bool = False
+    _latest: _Case | None = None
 
     def check(self) -> None:
         """Compare at onnxruntime's default level, and if that is cheap or fails, as written too."""
-        is_compared = self._check_at("optimized", with_edges=True)
+        try:
+            is_compared = self._check_at("optimized", with_edges=True, is_quick=self._is_plain)
+        except Mismatch:
+            if not self._is_plain or not self._latest or self._latest.edge:
+                raise
+            is_compared = self._check_at("optimized", with_edges=True)
         if self.edges.is_small or not is_compared:
             is_compared |= self._check_at("literal", with_edges=not is_compared)
         # Without the file, or without its random operators' seeds, the graph is run in windows.
@@ -115,22 +123,43 @@ class FileComparison:
     def _network(self) -> Network:
         return self.comparison.reference.program.network
 
-    def _check_at(self, mode: Mode, with_edges: bool) -> bool:
-        """Compare the files at one level. Returns whether the source ran there at all."""
+    @property
+    def _is_plain(self) -> bool:
+        """Whether the source is costly to run, and its file should give what its windows gave.
+
+        onnxruntime merges quantizers and drops casts to 16 bits, both of which change values.
+        """
+        network = self._network
+        is_half = any(
+            t.dtype.bitwidth == 16
+            for t in network.constants.values()
+            if t.dtype.is_floating_point()
+        )
+        return not (self.edges.is_small or is_half or _QUANTIZERS & network.operators)
+
+    def _check_at(self, mode: Mode, with_edges: bool, is_quick: bool = False) -> bool:
+        """Compare the files at one level, and return whether the source ran there at all.
+
+        A quick check takes the source's outputs on the ordinary samples from its windows.
+        """
         try:
             run = self.models.open(self.source, mode)
         except RunError:
             return False
-        cases = [*self._ordinary_cases(run), *(self._edge_cases(run) if with_edges else ())]
+        cases = list(self._ordinary_cases(None if is_quick else run))
+        cases += self._edge_cases(run) if with_edges else ()
         run = _open_result(self.result, mode, self.models)
         for case in cases:
             self._check_case(case, run, mode)
         return any(case.sample for case in cases)
 
-    def _ordinary_cases(self, run: Run) -> Iterator[_Case]:
+    def _ordinary_cases(self, run: Run | None) -> Iterator[_Case]:
         for sample in self.comparison.reference.samples:
             try:
-                yield _Case(sample.feeds, run(dict(sample.feeds)), sample, sample.edge)
+                outputs = (
+                    run(dict(sample.feeds)) if run else subset(sample.values, self._network.outputs)
+                )
+                yield _Case(sample.feeds, outputs, sample, sample.edge)
             except RunError:  # stale declared shapes can stop a file whose nodes all run
                 continue
 
@@ -148,7 +177,7 @@ class FileComparison:
                 yield case
 
     def _check_case(self, case: _Case, run: Run, mode: Mode) -> None:
-        self.comparison.reference.latest = case.sample
+        self._latest, self.comparison.reference.latest = case, case.sample
         try:
             got = run(dict(case.feeds))
         except RunError as error:
@@ -175,6 +204,8 @@ class FileComparison:
 
     def _distances(self, want: Feeds, got: Feeds, sample: Sample | None) -> dict[str, Distance]:
         tolerance = tolerance_for(sample, self.comparison.tolerance)
+        if not sample and not self.edges.is_small:
+            tolerance = replace(tolerance, relative=max(tolerance.relative or 0, _EDGE_TOLERANCE))
         distances = {name: tolerance.distance(want[name], got[name]) for name in got}
         return {name: distance for name, distance in distances.items() if distance.text}
 

@@ -45,9 +45,15 @@ def classify(
         distance = distances[name]
         return distance.error > MARGIN * error or distance.mean_error > MARGIN * mean_error
 
+    def is_hopeless(name: str) -> bool:
+        """More trials help where a rare element crosses a step, not where most are far off."""
+        is_broad = distances[name].share > 0.5 and getattr(sample.values[name], "size", 0) > 64
+        return is_broad and distances[name].mean_error > 25 * MARGIN * noise[name][1]
+
     is_cheap = bool(distances) and _is_cheap(source, sample, given, distances)
     for trial in range(_CHEAP_TRIALS if is_cheap else _TRIALS):
-        if not (left := list(filter(is_unexplained, distances))):
+        left = [n for n in distances if is_unexplained(n) and not (trial and is_hopeless(n))]
+        if not left:
             break
         alter = partial(perturb, rng=np.random.default_rng(trial))
         # Windows of one step perturb the inner values too, as each operator's rounding does.

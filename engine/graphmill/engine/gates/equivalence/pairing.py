@@ -65,7 +65,9 @@ class _Pairing:
     def backward(self) -> None:
         """Pair the inputs of steps that make paired outputs in the same way."""
         for step in reversed(self.result.steps):
-            if all(name in self.pairs or name not in self.result.maker for name in step.reads):
+            unpaired = [n for n in step.reads if n in self.result.maker and n not in self.pairs]
+            # Scales move freely between the two operands of a product.
+            if not unpaired or (step.operator == "MatMul" and len(unpaired) > 1):
                 continue
             old = partner(self.source, step, self.pairs)
             if old and self._key(self.source, old) == self._key(self.result, step):
