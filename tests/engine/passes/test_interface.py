@@ -72,6 +72,13 @@ def test_an_input_that_no_kept_output_needs_is_removed_with_its_weights():
     assert (done.result.nodes_before, done.result.nodes_after) == (5, 2)
 
 
+def test_a_function_goes_with_its_last_call():
+    text = """<ir_version: 10, opset_import: ["": 18, "mine": 1]>
+    g (float[N] x) => (float[N] y) { r = Relu(x) y = mine.Twice(r) }
+    <domain: "mine", opset_import: ["": 18]> Twice (v) => (u) { u = Add(v, v) }"""
+    assert not edited(text, outputs=("r",)).model.functions
+
+
 def test_zip_map_can_be_dropped():
     done = edited(ZIP_MAP, outputs=("label", "scores"))
     assert operators(done) == ["LinearClassifier"]

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from graphmill.engine.errors import ModelError, unknown_name
 from graphmill.engine.model.graphs import reads, subgraphs, walk
+from graphmill.engine.rewrite.calls import called_functions
 from graphmill.engine.settings import Settings
 from graphmill.engine.shapes.dims import Dim
 from graphmill.engine.shapes.inference import Shapes
@@ -27,7 +28,10 @@ def edit_interface(model: ir.Model, settings: Settings) -> list[str]:
     outputs = [_find(name, values, "value") for name in settings.outputs] or list(graph.outputs)
     inputs = [_find(name, values, "value") for name in cuts]
     _declare(model, [*inputs, *outputs])
+    called = called_functions(model)
     dropped = _cut(graph, inputs, outputs)
+    for function in called - called_functions(model):
+        del model.functions[function]
     fix_input_shapes(graph, {name: shapes[name] for name in shapes if name in cuts})
     for value in graph.inputs:
         if value.name in cuts and value.shape is None and isinstance(value.type, ir.TensorType):
