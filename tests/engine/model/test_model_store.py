@@ -13,6 +13,7 @@ from graphmill.engine import ConfigError, Settings, load_plugins, open_session
 from graphmill.engine.build import optimize_file
 from graphmill.engine.model import validate
 from graphmill.engine.testing import parse_model
+from tests.benchmarks.graph_width import doubling
 from tests.engine.model.test_round_trip import WEIGHT, nested, sparse, weighted, zip_map
 
 REGISTRY = load_plugins()
@@ -237,6 +238,19 @@ def test_an_opset_from_the_future_is_kept_and_unverified(tmp_path):
     result = optimize(tmp_path / "m.onnx", tmp_path)
     assert (result.status, result.verification, result.nodes_after) == ("done", "unverified", 2)
     assert "Opset 99" in result.verification_reason
+
+
+@pytest.mark.parametrize(
+    ("last", "cause"), [("Neg", "expand to more than 1,000,000"), ("own.F0", "calls itself")]
+)
+def test_functions_that_expand_past_the_limit_are_refused(last, cause, tmp_path):
+    onnx.save(doubling(24, last), source := tmp_path / "m.onnx")
+    assert_refused(source, tmp_path, cause)
+
+
+def test_functions_that_expand_within_the_limit_are_accepted(tmp_path):
+    onnx.save(doubling(4), source := tmp_path / "m.onnx")
+    assert_verified(source, tmp_path)
 
 
 def test_limits(tmp_path, monkeypatch):

@@ -1,8 +1,10 @@
-"""Refusing, with the cause, what is not a model or is one that we would damage."""
+"""Refusing files that are not models, or that we would damage, with the reason."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import cache
+from graphlib import CycleError, TopologicalSorter
 
 from google.protobuf import descriptor_pb2, message_factory
 from google.protobuf.message import DecodeError, Message
@@ -14,6 +16,7 @@ from graphmill.engine.model.protos import Body
 MAX_NODES = 1_000_000
 MAX_NESTING = 24
 """Subgraphs within subgraphs. Protobuf itself gives up at about 32."""
+_Operator = tuple[str, str, str]
 
 _IMPOSTORS = [
     (rb"\Z", "the file is empty"),
@@ -48,6 +51,8 @@ def check_model(model: ModelProto, bodies: Sequence[tuple[Body, int]]) -> None:
         raise ModelError("it names no opset: the file is truncated, or older than ONNX 1.0")
     if (nodes := sum(len(body.node) for body, _ in bodies)) > MAX_NODES:
         raise ModelError(f"{nodes:,} nodes exceed the limit of {MAX_NODES:,}")
+    if model.functions and _expanded_nodes(model) > MAX_NODES:
+        raise ModelError(f"its local functions expand to more than {MAX_NODES:,} nodes")
     if max(depth for _, depth in bodies) > MAX_NESTING:
         raise ModelError(f"subgraphs are nested more deeply than the limit of {MAX_NESTING}")
     if model.training_info:
@@ -64,6 +69,32 @@ def check_model(model: ModelProto, bodies: Sequence[tuple[Body, int]]) -> None:
         raise ModelError("the model is invalid: a name or a description is not UTF-8") from None
     for body in (model.graph, *model.functions):
         _check_names(body, [])  # type: ignore[arg-type]
+
+
+def _expanded_nodes(model: ModelProto) -> int:
+    """The nodes of the main graph once every call is inlined, as a runtime does on loading."""
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    operators = {key: Counter(_operators(function)) for key, function in functions.items()}
+    calls = {key: [op for op in used if op in functions] for key, used in operators.items()}
+    sizes: dict[_Operator, int] = {}
+
+    def size(used: Counter[_Operator]) -> int:
+        return min(sum(sizes.get(key, 1) * times for key, times in used.items()), MAX_NODES + 1)
+
+    try:
+        for key in TopologicalSorter(calls).static_order():
+            sizes[key] = max(size(operators[key]), 1)
+    except CycleError as error:
+        raise ModelError(f"its local function {error.args[1][0][1]!r} calls itself") from None
+    return size(Counter(_operators(model.graph)))
+
+
+def _operators(body: Body) -> Iterator[_Operator]:
+    for node in body.node:
+        yield node.domain, node.op_type, node.overload
+        for attribute in node.attribute:
+            for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                yield from _operators(graph)
 
 
 @cache
