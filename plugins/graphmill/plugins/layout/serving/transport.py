@@ -32,7 +32,11 @@ class Mailbox:
         self._guard.start()
         self._inbox = self._context.socket(zmq.PULL)
         self._inbox.plain_server = True
-        self._inbox.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
+        try:
+            self._inbox.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
+        except zmq.ZMQError as error:
+            self.__exit__()
+            raise OSError(f"cannot listen for ranks at {host}: {error}") from None
         self.address = self._inbox.getsockopt_string(zmq.LAST_ENDPOINT)
         self._outboxes: dict[str, zmq.Socket[bytes]] = {}
 
