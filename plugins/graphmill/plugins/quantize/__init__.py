@@ -1,7 +1,8 @@
 """The `quantize` pass: the fastest or smallest mix of layer forms within the accuracy budget.
 
-`find` lists the layers; `dense`, `conv` and `table` say what forms each kind can take; `study`
-measures them; `solver` chooses; and `edit` puts the choice into the graph.
+`find` lists the layers; `dense`, `conv` and `table` say what forms each kind can take; `workbench`
+calibrates them; `study` measures them; `solver` chooses; `search` confirms the choice on the whole
+model; and `edit` puts it into the graph. `quantize_pass` runs these in turn.
 """
 
 from graphmill.engine import Context, Options, Registry, hookimpl

@@ -9,8 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from graphmill.engine import Array
-from graphmill.plugins.quantize import rounding
-from graphmill.plugins.quantize.emitter import MICROSOFT, Emitter
+from graphmill.plugins.quantize import dense_kernels, rounding
+from graphmill.plugins.quantize.dense_inputs import Inputs
+from graphmill.plugins.quantize.emitter import Emitter
 from graphmill.plugins.quantize.layers import (
     FIRST_INT8_OPSET,
     STATIC,
@@ -21,12 +22,12 @@ from graphmill.plugins.quantize.layers import (
     Site,
     Tensors,
 )
-from graphmill.plugins.quantize.rounding import HEADROOM, SAFE_LIMIT, TINY
+from graphmill.plugins.quantize.rounding import SAFE_LIMIT, TINY
 from graphmill.plugins.quantize.statistics import Statistics
 
 _F32 = ir.DataType.FLOAT
 _OUTLIERS = 16
-_COLUMNS_TO_TEST = 96
+_COLUMNS_TO_TEST, _COLUMNS_FOR_PEAKS = 96, 1024
 _WEIGHTS_TO_TIME = 6 << 20
 
 
@@ -116,8 +117,9 @@ class Dense(Layer):
         return out.op("Mul", x, out.constant(factors, "factors"))
 
     def local_errors(self, forms: Sequence[Form], seen: Statistics) -> dict[Form, float]:
+        """Rows larger than the median count by their relative error, so that few cannot rule."""
         matrix = np.hstack([p.matrix() for p in self._narrowed(_COLUMNS_TO_TEST).products])
-        inputs, rows = _Inputs(self, seen), seen.test_rows()
+        inputs, rows = self._inputs(seen), seen.test_rows()
         expected = rows @ matrix
         powers = np.square(expected).sum(1)
         powers = np.maximum(powers, max(np.median(powers), TINY))
@@ -139,7 +141,7 @@ class Dense(Layer):
         return errors
 
     def encode(self, form: Form, seen: Statistics, is_rough: bool = False) -> dict[str, Array]:
-        inputs, block, limit = _Inputs(self, seen), self._block(form), _limit(form)
+        inputs, block, limit = self._inputs(seen), self._block(form), _limit(form)
         divisor, arrays = inputs.divisor(form), {}
         if form.is_centred:
             arrays["centre"] = inputs.mean
@@ -172,7 +174,7 @@ class Dense(Layer):
                 rows = slice(start, start + block)
                 bias -= np.einsum("i,ij->j", mean[rows], integers[rows]) * step
             if form.kernel == "blocks":
-                integers, steps = _pack_blocks(integers, form), steps.T
+                integers, steps = dense_kernels.pack_blocks(integers, form), steps.T
             arrays[f"weights{index}"] = integers
             arrays[f"steps{index}"] = steps if form.kernel == "blocks" else steps[0]
             if is_biased:
@@ -186,7 +188,7 @@ class Dense(Layer):
         if form.smoothing:
             x = out.op("Mul", x, out.constant(tensors["factors"], "factors"))
         is_integer = form.kernel in ("static", "rows", "batch")
-        quantized = _quantize_input(out, x, form, tensors) if is_integer else None
+        quantized = dense_kernels.quantize_input(out, x, form, tensors) if is_integer else None
         results = []
         if form.outliers:
             outliers = out.op("Gather", x, out.constant(tensors["outliers"], "outliers"), axis=-1)
@@ -195,16 +197,22 @@ class Dense(Layer):
             role = f"bias{index}"
             bias = out.constant(tensors[role], "bias") if role in tensors else None
             if quantized:
-                y = _integer_product(out, quantized, weights, steps, bias)
+                y = dense_kernels.integer_product(out, quantized, weights, steps, bias)
             elif form.kernel == "blocks":
-                y = _block_product(out, x, form, self.width, weights, steps, bias)
+                y = dense_kernels.block_product(out, x, form, self.width, weights, steps, bias)
             else:
-                y = _biased(out, out.op("MatMul", x, out.expanded(weights, steps)), bias)
+                y = dense_kernels.biased(
+                    out, out.op("MatMul", x, out.expanded(weights, steps)), bias
+                )
             if form.outliers:
                 floats = out.constant(tensors[f"floats{index}"], "floats")
                 y = out.op("Add", y, out.op("MatMul", outliers, floats))
             results.append(out.cast(y, _F32, self.dtype))
         return results
+
+    def _inputs(self, seen: Statistics) -> Inputs:
+        products = self._narrowed(_COLUMNS_FOR_PEAKS).products
+        return Inputs(seen, np.max([np.abs(p.matrix()).max(1) for p in products], axis=0))
 
     def _block(self, form: Form) -> int:
         return form.block or self.width
@@ -217,142 +225,3 @@ class Dense(Layer):
 def _limit(form: Form) -> int:
     """onnxruntime's block kernels widen their products, so those may use the whole range."""
     return 2 ** (form.bits - 1) - 1 if form.kernel in ("blocks", "stored") else SAFE_LIMIT
-
-
-class _Inputs:
-    """What the forms do to a layer's input before they multiply it."""
-
-    def __init__(self, layer: Dense, seen: Statistics) -> None:
-        self.rows, self._range = seen.typical_rows(), seen.inputs
-        self.mean: Array = self.rows.mean(0)
-        narrow = layer._narrowed(1024)
-        self._weight_peaks = np.max([np.abs(p.matrix()).max(1) for p in narrow.products], axis=0)
-        self._variance = self.rows.var(0)
-        self._divisors: dict[tuple[str | None, bool], Array] = {}
-
-    def outliers(self, form: Form) -> Array:
-        """The channels that the form multiplies in float."""
-        low, high = self.prepare(self._range.low, form), self.prepare(self._range.high, form)
-        return np.sort(np.argsort(-np.maximum(high, -low), kind="stable")[: form.outliers])
-
-    def divisor(self, form: Form) -> Array:
-        if (key := (form.smoothing, form.is_centred)) not in self._divisors:
-            self._divisors[key] = self._smooth(form) if form.smoothing else np.ones_like(self.mean)
-        return self._divisors[key]
-
-    def _smooth(self, form: Form) -> Array:
-        """Share the size of each outlier channel between the input and the weights."""
-        centre = self.mean * form.is_centred
-        if form.smoothing == "peak":
-            sizes = np.maximum(self._range.high - centre, centre - self._range.low)
-        else:
-            sizes = np.sqrt(self._variance + np.square(self.mean - centre))
-        # A channel that was quiet in the samples may not stay so.
-        sizes, peaks = (
-            np.maximum(v, np.mean(v) * 1e-3 + TINY) for v in (sizes, self._weight_peaks)
-        )
-        sizes, peaks = (
-            np.maximum(sizes, np.median(sizes) / 2),
-            np.maximum(peaks, np.median(peaks) / 4),
-        )
-        return np.asarray(np.sqrt(sizes / peaks), np.float32)
-
-    def prepare(self, values: Array, form: Form) -> Array:
-        return np.asarray((values - self.mean * form.is_centred) / self.divisor(form), np.float32)
-
-    def uint8_range(self, form: Form) -> tuple[np.float32, np.uint8]:
-        outliers = self.outliers(form)
-        low, high = self.prepare(self._range.low, form), self.prepare(self._range.high, form)
-        low[outliers], high[outliers] = 0, 0
-        return rounding.uint8_range(HEADROOM * float(low.min()), HEADROOM * float(high.max()))
-
-    def rounded(self, rows: Array, form: Form) -> Array:
-        """The rows as the form's kernel sees them."""
-        rows = self.prepare(rows, form)
-        if form.kernel == "static":
-            return rounding.through_uint8(rows, *self.uint8_range(form))
-        if form.kernel == "batch":
-            return rounding.through_uint8(rows, *rounding.uint8_range(rows.min(), rows.max()))
-        if form.kernel == "stored":
-            return rows
-        block = form.block or rows.shape[1]
-        padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % block))).reshape(len(rows), -1, block)
-        steps = np.abs(padded).max(-1, keepdims=True) / 127 + np.float32(TINY)
-        rounded = (np.rint(padded / steps) * steps).reshape(len(rows), -1)
-        return np.asarray(rounded[:, : rows.shape[1]])
-
-
-def _pack_blocks(integers: Array, form: Form) -> Array:
-    """MatMulNBits' layout: `[outputs, blocks, bytes]`, unsigned, with the low half byte first."""
-    padded = np.pad(integers.T, ((0, 0), (0, -len(integers) % form.block)))
-    unsigned = padded.view(np.uint8) + np.uint8(2 ** (form.bits - 1))
-    blocks = unsigned.reshape(len(padded), -1, form.block)
-    return np.asarray(blocks if form.bits == 8 else blocks[..., ::2] | blocks[..., 1::2] << 4)
-
-
-@dataclass(frozen=True)
-class _Quantized:
-    values: ir.Value
-    scale: ir.Value
-    zero: ir.Value
-    row_peaks: ir.Value | None = None
-
-
-def _quantize_input(out: Emitter, x: ir.Value, form: Form, tensors: Tensors) -> _Quantized:
-    if form.kernel == "batch":
-        return _Quantized(*out.node("DynamicQuantizeLinear", 3, x).outputs)
-    peaks = None
-    if form.kernel == "rows":
-        sizes = out.op("Abs", x)
-        if out.opset >= 18:
-            peaks = out.op("ReduceMax", sizes, out.constant(np.array([-1], np.int64), "axes"))
-        else:
-            peaks = out.op("ReduceMax", sizes, axes=[-1])
-        peaks = out.op("Add", peaks, out.constant(np.float32(TINY), "tiny"))
-        x = out.op("Div", x, peaks)
-        scale, zero = (
-            out.constant(np.float32(1 / 127), "scale"),
-            out.constant(np.uint8(128), "zero"),
-        )
-    else:
-        scale, zero = out.constant(tensors["scale"], "scale"), out.constant(tensors["zero"], "zero")
-    return _Quantized(out.op("QuantizeLinear", x, scale, zero), scale, zero, peaks)
-
-
-def _integer_product(
-    out: Emitter,
-    x: _Quantized,
-    weights: ir.TensorProtocol,
-    steps: ir.TensorProtocol,
-    bias: ir.Value | None,
-) -> ir.Value:
-    w, w_steps = out.constant(weights, "weights"), out.constant(steps, "steps")
-    if out.may_fuse:
-        operands = (x.values, w, x.scale, w_steps, x.zero)
-        if not x.row_peaks:
-            return out.op(f"{MICROSOFT}.MatMulIntegerToFloat", *operands, None, bias)
-        y = out.op(f"{MICROSOFT}.MatMulIntegerToFloat", *operands)
-    else:
-        sums = out.op("Cast", out.op("MatMulInteger", x.values, w, x.zero), to=int(_F32))
-        y = out.op("Mul", sums, out.op("Mul", x.scale, w_steps))
-    return _biased(out, out.op("Mul", y, x.row_peaks) if x.row_peaks else y, bias)
-
-
-def _biased(out: Emitter, y: ir.Value, bias: ir.Value | None) -> ir.Value:
-    return out.op("Add", y, bias) if bias else y
-
-
-def _block_product(
-    out: Emitter,
-    x: ir.Value,
-    form: Form,
-    width: int,
-    weights: ir.TensorProtocol,
-    steps: ir.TensorProtocol,
-    bias: ir.Value | None,
-) -> ir.Value:
-    w, w_steps = out.constant(weights, "weights"), out.constant(steps, "steps")
-    sizes = {"K": width, "N": weights.shape[0], "bits": form.bits, "block_size": form.block}
-    # Level 4 rounds the input to int8 too, block by block. Without it the kernel is very slow.
-    operator = f"{MICROSOFT}.MatMulNBits"
-    return out.op(operator, x, w, w_steps, None, None, bias, accuracy_level=4, **sizes)

@@ -184,8 +184,9 @@ class Overlap(Measure):
             for (boxes, scores, labels), other in ((old, new), (new, old)):
                 costs = np.square(1 - _intersection_over_union(boxes, other[0]))
                 costs += np.square(scores[:, None] - other[1]) + (labels[:, None] != other[2])
-                lost += scores @ np.minimum(_BOX_WEIGHT * costs.min(1, initial=1.0), 1)
-                total += scores.sum()
+                weights = np.square(scores)  # many doubtful boxes must not outweigh a sure one
+                lost += weights @ np.minimum(_BOX_WEIGHT * costs.min(1, initial=1.0), 1)
+                total += weights.sum()
         return lost / max(total, 1.0) if math.isfinite(lost) else math.inf
 
     def value(self, error: float) -> float:
