@@ -19,7 +19,7 @@ from graphmill.engine.model.operators import (
     attribute_key,
     is_pure,
 )
-from graphmill.engine.model.tensors import chunks
+from graphmill.engine.model.tensors import chunks, tensor_bytes
 from graphmill.engine.one_model import Optimized, optimize
 from graphmill.engine.passes.context import Context, Retries
 from graphmill.engine.passes.discovery import hookimpl
@@ -149,6 +149,7 @@ __all__ = [
     "static",
     "subgraphs",
     "submodel",
+    "tensor_bytes",
     "time_rounds",
     "variables",
     "walk",

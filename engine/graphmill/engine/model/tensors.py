@@ -98,6 +98,13 @@ class StoredTensor(TensorBase):
             return file.read(self.nbytes)
 
 
+def tensor_bytes(dtype: ir.DataType | None, count: int) -> int | None:
+    """The bytes of `count` packed elements. None for strings, and for an unknown type."""
+    if dtype in (None, ir.DataType.UNDEFINED, ir.DataType.STRING):
+        return None
+    return -(-count * dtype.bitwidth // 8)
+
+
 def chunks(tensor: ir.TensorProtocol) -> Iterator[bytes]:
     """The tensor's raw data in pieces of `CHUNK_BYTES`, holding as little as it can."""
     if isinstance(tensor, ir.LazyTensor):

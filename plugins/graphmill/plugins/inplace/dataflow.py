@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from graphmill.engine import Dim, Shapes, is_pure, op_name, subgraphs
+from graphmill.engine import Dim, Shapes, is_pure, op_name, subgraphs, tensor_bytes
 from graphmill.plugins.inplace.kernels import (
     SHAPE_READERS,
     SINGLE_USE_OPERATORS,
@@ -104,7 +104,7 @@ class Dataflow:
         self.owner[value] = value
         count, bits = self._count(value), self._bits(value)
         if isinstance(count, int) and bits:
-            self.size_bytes[value] = -(-count * bits // 8)
+            self.size_bytes[value] = tensor_bytes(self.shapes.dtype(value), count) or 0
 
     def _count(self, value: Value) -> Dim | None:
         shape = self.shapes.shape(value)

@@ -21,6 +21,7 @@ from graphmill.engine import (
     reads,
     size_at,
     subgraphs,
+    tensor_bytes,
 )
 from graphmill.plugins.layout.contrib_rules import CONTRIB_FACTORS
 from graphmill.plugins.layout.equations import Factor, Factors, Rule, bind, factors
@@ -136,9 +137,8 @@ class Program:
         self._sizes.clear()
 
     def bytes_of(self, value: ir.Value, elements: int | None = None) -> int:
-        dtype = self.shapes.dtype(value)
-        bits = dtype.bitwidth if dtype and dtype is not ir.DataType.STRING else 0
-        return (prod(self.sizes(value)) if elements is None else elements) * bits // 8
+        count = prod(self.sizes(value)) if elements is None else elements
+        return tensor_bytes(self.shapes.dtype(value), count) or 0
 
     @property
     def weight_bytes(self) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphmill.engine import Context
+from graphmill.engine import Context, tensor_bytes
 from graphmill.plugins.reshard.propagate import Propagation, Transfer
 from graphmill.plugins.reshard.sharded import Sharded
 from graphmill.plugins.reshard.validate import label, validate
@@ -83,10 +83,9 @@ def _input_dims(ctx: Context, given: Mapping[str, int], default: int) -> dict[st
 
 def _describe(found: Propagation, transfer: Transfer) -> dict[str, Any]:
     dtype = found.shapes.dtype(transfer.value)
-    bits = dtype.bitwidth if dtype and dtype is not ir.DataType.STRING else 0
     return {
         "tensor": transfer.value.name,
         "readers": [node.name or label(node) for node in transfer.readers],
         **transfer.plan.to_json(),
-        "received_bytes": -(-transfer.plan.received_elements * bits // 8),
+        "received_bytes": tensor_bytes(dtype, transfer.plan.received_elements) or 0,
     }
