@@ -21,6 +21,7 @@ from graphmill.jobs.service.driver import run_job
 from graphmill.jobs.service.monitoring import monitoring
 from graphmill.jobs.spec.job import Job, Source
 from graphmill.jobs.spec.outlets import Outlets
+from graphmill.jobs.state.queue import Record
 from graphmill.jobs.stores import normalize
 from graphmill.jobs.tasks.plan import Plan, Scope
 from graphmill.jobs.tasks.tidy import Leftovers
@@ -106,17 +107,7 @@ def stop_on_signals() -> Iterator[tuple[threading.Event, list[int]]]:
 def _show_plan(plan: Plan, prune: bool, as_json: bool) -> None:
     rows = [(task, "optimize", plan.why(task)) for task in plan.to_do]
     rows += [(task, "wait", "beyond the limit") for task in plan.put_off]
-    for task in plan.settled:
-        record = plan.record(task)
-        failed = record.commit is not None and record.commit.result.status == "failed"
-        reason = (
-            "known failure"
-            if failed
-            else "waits for its neighbours"
-            if record.holdings.staged
-            else "unchanged"
-        )
-        rows.append((task, "skip", "pinned" if record.holdings.pinned else reason))
+    rows += [(task, "skip", _why_skipped(plan.record(task))) for task in plan.settled]
     lines = [(action, task.name, why) for task, action, why in rows]
     lines += [("fail", name, result.error) for name, result in plan.refused.items()]
     chosen = {task.name for task in (*plan.to_do, *plan.settled)}
@@ -140,3 +131,11 @@ def _show_plan(plan: Plan, prune: bool, as_json: bool) -> None:
             for task, action, reason in rows
         ]
         print_json(models, orphans=orphans)
+
+
+def _why_skipped(record: Record) -> str:
+    if record.holdings.pinned:
+        return "pinned"
+    if record.commit and record.commit.result.status == "failed":
+        return "known failure"
+    return "waits for its neighbours" if record.holdings.staged else "unchanged"

@@ -10,6 +10,7 @@ from typing import Any
 
 from graphmill.engine.passes.chain import plan_chain
 from graphmill.engine.passes.registry import Registry
+from graphmill.engine.runtime.target import Target
 from graphmill.jobs.mirror.content import content_digest
 from graphmill.jobs.spec.job import Terms
 from graphmill.jobs.state.stored import digest_of
@@ -31,14 +32,14 @@ def cache_key(terms: Terms, registry: Registry, attached: list[str]) -> str:
     is_lossy = any(step.phase == "lossy" for step in passes.values())
     is_timed = settings.goal != "exact"
     unused = {"chain", "options", "skip", "target"}
-    unused |= set() if is_lossy or is_timed else {"max_loss"}
+    unused |= set() if is_lossy or is_timed or settings.gates else {"max_loss"}
     unused |= set() if settings.goal == "latency" else {"threads"}
     plain = settings.model_dump(mode="json", exclude=unused)
     plain["verify"] |= {"inputs": None, "libraries": None}
     plain |= {
         "chain": chain,
         "gates": [(name, settings.options.get(name)) for name in settings.gates],
-        "target": settings.target or ("onnxruntime" if is_timed else "standard"),
+        "target": Target.of(settings).name,
         "skip": sorted({*settings.skip} & {r.name for p in passes.values() for r in p.rules}),
         "timed on": (terms.resources, terms.labels) if is_timed else None,
     }
@@ -50,11 +51,7 @@ def cache_key(terms: Terms, registry: Registry, attached: list[str]) -> str:
     }
     if not any(step.phase == "plan" for step in passes.values()):  # only plans need the solver
         del versions["ortools"]
-    built_in = sorted(name for name in plugins if registry.plugins[name].is_built_in)
-    code = [
-        _code_digest(f"graphmill.{part}")
-        for part in ("engine", *map("plugins.{}".format, built_in))
-    ]
+    code = [_code_digest("graphmill.engine"), _code_digest("graphmill.plugins")]
     options = [values for _, steps in (*chain, (1, plain["gates"])) for _, values in steps]
     return digest_of(plain, versions, code, attached, [*_named_files(options)])
 

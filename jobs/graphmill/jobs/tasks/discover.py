@@ -198,7 +198,9 @@ def split_location(path: str) -> tuple[str, str]:
     for at, part in enumerate(parts):
         if WILDCARD.search(part) and not (local and Path("/".join(parts[: at + 1])).exists()):
             return "/".join(parts[:at]) or "/", "/".join(parts[at:])
-    fixed_parts = 4 if location.startswith("hf://") else 3
+    # A bucket or a hub repository may itself have a name that ends in .onnx.
+    hub = re.match(r"hf://((models|datasets|spaces)/)?", location)
+    fixed_parts = 3 + bool(hub) + bool(hub and hub[1])
     if Path(location).is_file() if local else _is_model(location) and len(parts) > fixed_parts:
         return dirname(location), parts[-1]
     return location, ""
