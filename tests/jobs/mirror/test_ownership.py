@@ -67,9 +67,12 @@ def test_our_outputs_are_still_ours_after_the_state_is_lost(anywhere):
         assert site.run() == {"m": "done"}
         if not site.store.mark("m.onnx"):
             pytest.skip("needs a file system with extended attributes")
-        site.lose_state()
+        if seed == 1:
+            site.lose_state()
     assert (site.seed("m"), site.text("labels.txt")) == (2, "2")
     assert site.files() == {"m.onnx", "weights", "labels.txt"}
+    site.cli("rollback")
+    assert (site.seed("m"), site.text("labels.txt")) == (1, "1")
 
 
 def test_without_marks_equal_bytes_are_ours(local, monkeypatch):

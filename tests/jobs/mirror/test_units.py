@@ -90,6 +90,20 @@ def test_companions_arrive_with_their_model_and_need_no_worker_alone(local, loca
     )
 
 
+def test_a_model_that_is_replaced_during_a_run_waits_for_its_new_companions(local):
+    class Deployer(Observer):
+        def planned(self, models, to_do):
+            local.add("m", seed=2)
+            local.write("labels.txt", "two")
+
+    local.add("m", seed=1)
+    local.write("labels.txt", "one")
+    local.run()
+    (model,) = run(load_job(local.job()), force=True, observers=[Deployer()]).models
+    assert (model.cause, local.seed("m"), local.text("labels.txt")) == ("source_changed", 1, "one")
+    assert (local.run(), local.text("labels.txt")) == ({"m": "done"}, "two")
+
+
 def test_a_full_disk_leaves_the_old_unit(local, monkeypatch):
     local.add("m", seed=1, fault="emit", data="m.onnx_data")
     local.write("labels.txt", "one")

@@ -177,10 +177,6 @@ class Mirror:
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
-    def companions_of(self, record: Record) -> list[Record]:
-        names = (companion_record(record, name) for name in record.origin.companions)
-        return [*self.queue.store.each(self.queue.get, names)]
-
     def _find_room(self, changes: Sequence[Change], leaving: Sequence[Record]) -> list[str]:
         """Return our files that must go because a file becomes a folder, or a folder a file."""
         new = [name for change in changes for name in change.files]
@@ -242,11 +238,11 @@ class Mirror:
         names = [*(current.files if current else (name for name in change.files if name in seen))]
         if not change.policy.history or graph not in names or not seen.keys() >= {*names}:
             return None
-        companions = {
-            name: found.file
-            for other in self.companions_of(record)
-            for name, found in self.ownership.inspect(other).items()
-        }
+        companions = {}
+        for name in record.origin.companions:
+            other = self.queue.get(companion_record(record, name))
+            if found := self.ownership.inspect(other, [name]).get(name):
+                companions[name] = found.file
         files = {name: seen[name].file for name in names}
         if current and all(seen[name].ours for name in names):
             return current.model_copy(update={"files": files, "companions": companions})

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from posixpath import basename, dirname, join
 
@@ -103,3 +103,10 @@ def fetch_companion(origin: Origin, scratch: Path) -> tuple[Bundle, dict[str, st
     source = SourceFiles(origin, scratch)
     source.fetch(model=False)
     return Bundle.of(source.copies(origin.target), "source", source.digest), source.read
+
+
+def check_companions(root: str, stamps: Mapping[str, str]) -> None:
+    """Raise SourceChanged if a companion has changed since the run planned its unit."""
+    now = open_source(root).stamps(stamps)
+    if changed := [name for name, stamp in stamps.items() if now.get(name) != stamp]:
+        raise SourceChanged(f"{root.rstrip('/')}/{changed[0]} changed after the run began")

@@ -14,7 +14,7 @@ from graphmill.engine.result import Cause, Cost, Result
 from graphmill.jobs.mirror.content import Bundle
 from graphmill.jobs.mirror.delivery import open_delivery
 from graphmill.jobs.mirror.ownership import Foreign
-from graphmill.jobs.mirror.source import SourceChanged, SourceFiles
+from graphmill.jobs.mirror.source import SourceChanged, SourceFiles, check_companions
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.state.claim import Claim
 from graphmill.jobs.state.history import Holdings
@@ -115,6 +115,8 @@ class Attempt:
             if before == (self._source.digest, self._samples_digest, self._source.modes):
                 self._source.check()  # it was only touched, or uploaded again
                 return {"commit": last.model_copy(update=self._stamps()), "holdings": holdings}
+        if self._claim.record.setback:  # perhaps for this reason, which would only recur
+            check_companions(self._task.origin.root, self._task.companion_stamps)
         folder = self._space.new_folder()
         result = self._optimize(folder, inputs)
         self._source.check()
@@ -210,6 +212,7 @@ class Attempt:
 
     def _deliver(self, result: Result, paths: dict[str, Path]) -> dict[str, Any]:
         task, is_done = self._task, result.status == "done"
+        check_companions(task.origin.root, task.companion_stamps)
         paths = self._delivery.settle_names(paths, self._source.has_file)
         if is_done:
             folder = dirname(task.origin.target)

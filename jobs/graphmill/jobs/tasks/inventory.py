@@ -94,6 +94,10 @@ class Inventory:
     def location_of(self, origin: Origin) -> str:
         return output_of(origin, self.state)
 
+    def stamp_of(self, origin: Origin) -> str:
+        """The stamp with which a model or companion was listed."""
+        return self._listings[origin.root].entries[origin.path].stamp
+
     def data_of(self, models: Iterable[str]) -> set[str]:
         """The locations of these models' files, as far as workers have found them."""
         return {
@@ -141,10 +145,8 @@ class Inventory:
     def _with_companions(
         self, task: Task, beside: Mapping[str, Origin], destination: Destination
     ) -> Task:
-        if (
-            destination.is_registry
-        ):  # each version holds its own copies, so a change makes a new one
-            stamps = [self._listings[o.root].entries[o.path].stamp for o in beside.values()]
+        stamps = {origin.path: self.stamp_of(origin) for origin in beside.values()}
+        if destination.is_registry:  # each version has its own copies, so a change makes a new one
             recipe = replace(task.recipe, digest=digest_of(task.recipe.digest, stamps))
             return replace(task, recipe=recipe, companions=beside)
         # A companion that is gone from the source is served with the model until it is pruned.
@@ -154,7 +156,7 @@ class Inventory:
         if not names:
             return task
         origin = task.origin.model_copy(update={"companions": tuple(sorted(names))})
-        return replace(task, origin=origin)
+        return replace(task, origin=origin, companion_stamps=stamps)
 
     def _add_model(self, task: Task) -> None:
         if (other := self.models.setdefault(task.name, task)).source != task.source:

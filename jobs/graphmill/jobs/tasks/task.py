@@ -64,6 +64,8 @@ class Task:
     adopt: bool = False
     companions: Mapping[str, Origin] = field(default_factory=dict)
     """The changed companions to publish with the model, by the names of their records."""
+    companion_stamps: Mapping[str, str] = field(default_factory=dict)
+    """Those of all its companions when the run was planned, by name in the source."""
     is_staged: bool = False
     """Leave the result in the state, for the driver to publish with the model's neighbours."""
     displaces: tuple[str, ...] = ()

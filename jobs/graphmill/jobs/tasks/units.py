@@ -16,7 +16,7 @@ from graphmill.jobs.mirror.delivery import publish_unit
 from graphmill.jobs.mirror.ownership import Foreign
 from graphmill.jobs.mirror.publish import Change, Mirror
 from graphmill.jobs.mirror.rollback import take
-from graphmill.jobs.mirror.source import SourceChanged
+from graphmill.jobs.mirror.source import SourceChanged, check_companions
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.state.claim import ClaimLost
 from graphmill.jobs.state.queue import Failure, Record
@@ -238,6 +238,8 @@ class Units:
             plan.models[models[0]].output if models else plan.location_of(origins[companions[0]])
         )
         try:
+            for origin in origins.values():
+                check_companions(origin.root, {origin.path: plan.stamp_of(origin)})
             with ExitStack() as stack:
                 mirror = Mirror(output, plan.queue, stack.enter_context(scratch_folder()))
                 changes = [self._change(stack, mirror, plan.models[name]) for name in models]
