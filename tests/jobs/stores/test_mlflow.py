@@ -130,6 +130,7 @@ def test_a_registered_model_comes_back_as_a_version_that_mlflow_runs(
 
     run(fleet.job_file(sources="mlflow://ranker", chain="fold"))
     from_folder = mlflow.pyfunc.load_model(fleet.output / "ranker").predict({"x": X})["y0"]
+    assert (fleet.output / "ranker/python_env.yaml").exists()  # `mlflow models serve` needs it
     np.testing.assert_allclose(from_folder, predicted("/3"), atol=1e-6)
 
 

@@ -140,7 +140,8 @@ def _figures(result: Result) -> dict[str, str]:
         if timing := cost.timing:
             figures["cpu_seconds_before"] = f"{timing.before_s:.4g}"
             figures["cpu_seconds_after"] = f"{timing.after_s:.4g}"
-            figures["speedup"] = f"{timing.speedup:.2f}"
+            for key in ("speedup", "speedup_low", "speedup_high"):
+                figures[key] = f"{getattr(timing, key):.2f}"
     return {f"graphmill.{key}": str(value) for key, value in figures.items() if value is not None}
 
 
