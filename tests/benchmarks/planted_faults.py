@@ -5,6 +5,7 @@
 FOLDER holds NAME.onnx, NAME.inputs.npz and NAME.inputs2.npz. Those inputs only decide whether a
 fault that was not caught is harmless: it is missed if it moves an output by over 1e-4 of its
 largest value (1e-2 in float16), or stops the model running, at onnxruntime's default level.
+The first is also tried with each axis of each input at 1, where the clean model accepts that.
 """
 
 import argparse
@@ -29,12 +30,24 @@ from tests.engine.gates.equivalence import planting
 REGISTRY = load_plugins({"planting": planting})
 
 
+def accepted(session, samples):
+    """The samples, and those in which one axis of one input broadcasts, with their outputs."""
+    first = samples[0]
+    axes = [(name, axis) for name in first for axis in range(first[name].ndim) if len(first) > 1]
+    broadcast = [first | {name: first[name].take([0], axis)} for name, axis in axes]
+    for sample in (*samples, *broadcast):
+        try:
+            yield sample, session.run(None, sample)
+        except Exception:
+            continue
+
+
 def changes_an_output(clean, faulty, samples):
     before = open_session(clean, mode="optimized")
     try:
         after = open_session(faulty, mode="optimized")
-        for sample in samples:
-            for want, got in zip(before.run(None, sample), after.run(None, sample), strict=True):
+        for sample, expected in accepted(before, samples):
+            for want, got in zip(expected, after.run(None, sample), strict=True):
                 limit = (1e-2 if want.dtype == np.float16 else 1e-4) * float(np.abs(want).max())
                 if want.shape != got.shape or not np.abs(want - got.astype("f")).max() <= limit:
                     return True

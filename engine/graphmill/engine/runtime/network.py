@@ -104,6 +104,7 @@ class Network:
 
     @property
     def weight_bytes(self) -> int:
+        """The size of the numeric constants and the subgraphs."""
         numeric = (t for t in self.constants.values() if t.dtype is not ir.DataType.STRING)
         nested = (body for step in self.steps for body in step.bodies)
         return sum(tensor.nbytes for tensor in numeric) + sum(body.ByteSize() for body in nested)

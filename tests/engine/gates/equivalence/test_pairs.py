@@ -74,6 +74,26 @@ WRONG = {
         "share = Div(sum, k)",
         "share = MatMul(x, v)",
     ),
+    "a scale folded ahead of a comparison": (
+        """g (int64[N, 3] x) => (bool[N, 1] y)
+        <float[3, 1] w = {1, 2, 3}, float k = {10}, float c = {0.9}, float[3, 1] v = {0.1, 0.2, 0.3}> {
+            f = Cast <to = 1> (x)  sum = MatMul(f, w)  share = Div(sum, k)  y = Greater(share, c) }""",
+        "share = Div(sum, k)",
+        "share = MatMul(f, v)",
+    ),
+    "a scale folded ahead of ArgMax": (
+        """g (float[N, 3] x) => (int64[N, 1] y)
+        <float[3, 2] w = {1, 3, 2, 1, 3, 2}, float k = {10}, float[3, 2] v = {0.1, 0.3, 0.2, 0.1, 0.3, 0.2}> {
+            sum = MatMul(x, w)  share = Div(sum, k)  y = ArgMax <axis = 1> (share) }""",
+        "share = Div(sum, k)",
+        "share = MatMul(x, v)",
+    ),
+    "a NaN that spreads through a mask": (
+        """g (float[2, 4] x) => (float[2, 4] y) <bool[4] keep = {1, 1, 0, 0}, float[4] f = {1, 1, 0, 0}, float z = {0}> {
+            y = Where(keep, x, z) }""",
+        "Where(keep, x, z)",
+        "Mul(x, f)",
+    ),
     "attention on an empty batch": (ATTENTION, "MatMul(p, v)", "Attention <scale = 1.0> (q, k, v)"),
     "the lowest float as a half": (
         """g (float16[4] x) => (float[4] y) <float lowest = {-3.4e38}, float16 inf = {64512}> {
@@ -152,6 +172,10 @@ RIGHT = {
         "g (float[N] x) => (bool[N] y) <float k = {2}, float c = {1000}> { t = Mul(x, k)  y = Greater(t, c) }",
         "g (float[N] x) => (bool[N] y) <float c = {500}> { t = Identity(x)  y = Greater(t, c) }",
     ),
+    "a comparison that differs only on NaN": (
+        "g (float[N] x) => (bool[N] y) <float c = {1}> { t = LessOrEqual(x, c)  y = Not(t) }",
+        "g (float[N] x) => (bool[N] y) <float c = {1}> { y = Greater(x, c) }",
+    ),
     "a name reused for another type": (
         ROWS + "{ t = Relu(x)  y = Neg(t) }",
         ROWS + "{ t = Shape(x)  r = Relu(x)  s = Reshape(r, t)  y = Neg(s) }",
@@ -184,7 +208,13 @@ def test_a_wrong_result_fails_under_any_names(name, tmp_path):
     wrong = build(source.replace(old, new))
     assert compare(tmp_path, source, wrong).verdict == "failed"
     assert compare(tmp_path, source, renamed(wrong)).verdict == "failed"
-    assert compare(tmp_path, source, renamed(build(source))).verdict == "verified"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WRONG)
+def test_renaming_alone_is_no_fault(name, tmp_path):
+    source = build(WRONG[name][0])
+    assert compare(tmp_path, source, renamed(source)).verdict == "verified"
 
 
 @pytest.mark.parametrize("name", RIGHT)

@@ -22,6 +22,7 @@ from graphmill.engine.gates.equivalence.reference import Origin
 from graphmill.engine.gates.equivalence.search import SampleSearch
 from graphmill.engine.runtime.generate import generate
 from graphmill.engine.runtime.network import Network, Step
+from graphmill.engine.runtime.ranges import EXTREME_RANGES, RANGES, WHOLE_RANGES, Range
 from graphmill.engine.runtime.roles import COMPARISONS
 from graphmill.engine.runtime.sizes import SCALES, Sizing, is_mask
 from graphmill.engine.runtime.values import Array, Feeds, is_float
@@ -30,7 +31,10 @@ from graphmill.engine.settings import Settings
 SMALL_WEIGHT_BYTES, SMALL_INPUT_BYTES = 4 << 20, 1 << 18
 """A model within both is cheap to run, and gets many more edge cases."""
 _MAX_INPUT_BYTES = 64 << 20
+_SPLIT_BUDGET_BYTES = 640 << 20
+"""The weights that may be read in all, for the runs with unequal sizes under one name."""
 _MAX_GROUPS = 6
+_MANY_ROWS, _MANY_ROWS_BYTES = 128, 1 << 14
 _THRESHOLDS = {"Clip", "Max", "Min", *COMPARISONS}
 
 
@@ -70,32 +74,44 @@ class EdgeCases:
         """Every family, with a smaller quota of each for a model that is costly to run."""
         values = max(1, min(3, SMALL_INPUT_BYTES // (_size(self._base.feeds) + 1)))
         quotas = [(self.values(), values), (list(self._degenerate_values()), values // 2)]
+        splits = max(2, min(12, _SPLIT_BUDGET_BYTES // (self._source.weight_bytes + 1)))
         if origin := self._base.origin:
             quotas += [
                 (list(self._past_limits(origin)), 4),
-                (list(self._split_names(origin)), 2),
+                (list(self._split_names(origin)), splits),
                 (list(self._odd_sizes(origin)), 1),
                 (list(self._empty(origin)), 2),
             ]
         return [Family(edges, 64 if self.is_small else quota) for edges, quota in quotas]
 
     def values(self) -> list[Edge]:
-        """The base sample's shapes, with other ranges of values."""
+        """The base sample with other ranges of values. A small model also gets many more rows."""
+        if not self._free_inputs(is_float) and not (
+            self.is_small and self._free_inputs(_is_integer)
+        ):
+            return []
         constants = _constants(self._changed_steps(), self._source)
-        styles: dict[str, Callable[[Array, np.random.Generator], Array]] = {
-            "values near the graph's constants": partial(_near, constants),
-            "whole numbers": partial(_whole, constants),
-            "very small values": lambda x, rng: x * (1e-3 if x.itemsize > 2 else 0.05),
-            "large values": lambda x, rng: x * (30 if x.itemsize > 2 else 8),
-            "ties": lambda x, rng: rng.integers(0, 2, x.shape),
-        }
-        edges = [
-            Edge(label, partial(self._redrawn, style, constants, seed))
-            for seed in range(6 if self.is_small else 1)
-            for label, style in list(styles.items())[: 2 if seed > 1 else None]
+        styles = [*RANGES, *(EXTREME_RANGES if self._settings.math == "safe" else ())]
+        if not self.is_small:
+            draws = [(self._base.feeds, style) for style in RANGES]
+        else:
+            bases = [self._base.feeds, *self._with_many_rows()]
+            draws = [(feeds, style) for style in styles for feeds in bases]
+            varied = [RANGES[0], *(style for style in RANGES if style[1] in WHOLE_RANGES)]
+            draws += [(bases[-1], style) for style in varied * (3 if len(bases) > 1 else 12)]
+        return [
+            Edge(label, partial(self._redrawn, feeds, style, constants, seed))
+            for seed, (feeds, (label, style)) in enumerate(draws)
         ]
-        is_used = self._free_inputs(is_float) or (self.is_small and self._free_inputs(_is_integer))
-        return edges if is_used else []
+
+    def _with_many_rows(self) -> Iterator[Feeds]:
+        """A sample with a larger batch, if the source has run at two sizes of it."""
+        origins = [sample.origin for sample in self._generated if sample.origin]
+        batch = self._search.sizer.batch
+        if any(len({o.sizing.sizes.get(s) for o in origins}) > 1 for s in batch):
+            rows = min(_MANY_ROWS, 2 * _MANY_ROWS_BYTES // (_size(self._base.feeds) + 1))
+            sizing = origins[0].sizing.resized(dict.fromkeys(batch, rows))
+            yield from (edge.make() for edge in self._sized("", origins[0], sizing) if rows > 4)
 
     def _changed_steps(self) -> Iterator[tuple[Network, Step]]:
         kept = self._comparison.segments.kept
@@ -112,17 +128,15 @@ class EdgeCases:
             and not (is_mask(name) or role.decides_sizes or role.categories)
         ]
 
-    def _redrawn(
-        self, style: Callable[[Array, np.random.Generator], Array], constants: Array, seed: int
-    ) -> Feeds:
-        feeds, rng = dict(self._base.feeds), np.random.default_rng(seed)
+    def _redrawn(self, base: Feeds, style: Range, constants: Array, seed: int) -> Feeds:
+        feeds, rng = dict(base), np.random.default_rng(seed)
         with np.errstate(all="ignore"):
             for name in self._free_inputs(is_float):
-                feeds[name] = np.asarray(style(feeds[name], rng)).astype(feeds[name].dtype)
-            # An index out of range would make the source refuse the floats too.
-            for name in self._free_inputs(_is_integer) if seed % 2 else ():
-                drawn = _whole(constants, feeds[name], rng)
-                rows = self._search.roles[name].rows
+                drawn = style(_moderate(constants, feeds[name]), feeds[name], rng)
+                feeds[name] = np.asarray(drawn).astype(feeds[name].dtype)
+            # Only some draws change the integers, which the source is more likely to refuse.
+            for name in self._free_inputs(_is_integer) if style in WHOLE_RANGES else ():
+                drawn, rows = style(constants, feeds[name], rng), self._search.roles[name].rows
                 feeds[name] = np.asarray(drawn % rows if rows else drawn).astype(feeds[name].dtype)
         return feeds
 
@@ -229,21 +243,6 @@ def _constants(changed: Iterator[tuple[Network, Step]], source: Network) -> Arra
 def _moderate(constants: Array, like: Array) -> Array:
     """Those constants whose squares fit the type."""
     return constants[np.abs(constants) <= 100] if like.itemsize <= 2 else constants
-
-
-def _near(constants: Array, like: Array, rng: np.random.Generator) -> Array:
-    """Values on both sides of the constants, among ordinary ones."""
-    factors = rng.choice([0.97, 1.03, 1.3, 2.3, -1.03], like.shape) * rng.uniform(0.99, 1.01)
-    near = rng.choice(_moderate(constants, like), like.shape) * factors
-    return np.where(rng.random(like.shape) < 0.7, near, like)
-
-
-def _whole(constants: Array, like: Array, rng: np.random.Generator) -> Array:
-    """Counts whose sums hit the constants and their multiples exactly."""
-    multiples = rng.choice(np.rint(_moderate(constants, like)), like.shape)
-    multiples = multiples * rng.choice([0, 0, 1, 1, 1, 2, 3, 5, 7], like.shape)
-    counts: Array = multiples + rng.choice([0] * 8 + [-1, 1], like.shape)
-    return counts
 
 
 def _independent(sizing: Sizing) -> list[str]:

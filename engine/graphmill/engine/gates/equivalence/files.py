@@ -13,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from graphmill.engine.gates.equivalence.comparison import Comparison, mismatch, tolerance_for
 from graphmill.engine.gates.equivalence.edges import EdgeCases
 from graphmill.engine.gates.equivalence.interface import check_declared
@@ -23,7 +25,7 @@ from graphmill.engine.runtime.isolation import Isolated
 from graphmill.engine.runtime.network import Network
 from graphmill.engine.runtime.sessions import Mode, open_session
 from graphmill.engine.runtime.tolerance import Distance, loses_numbers
-from graphmill.engine.runtime.values import Feeds, run_session, runtime_errors, subset
+from graphmill.engine.runtime.values import Feeds, is_float, run_session, runtime_errors, subset
 from graphmill.engine.settings import Settings
 
 if TYPE_CHECKING:
@@ -188,6 +190,11 @@ class FileComparison:
         if self._network.is_random or result.is_random:
             return
         distances = self._distances(case.outputs, got, case.sample)
+        if case.edge and any(map(_has_nan, case.feeds.values())):
+            # Kernels disagree on how a NaN compares. What counts is whether it spreads further.
+            distances = {
+                n: d for n, d in distances.items() if loses_numbers(case.outputs[n], got[n])
+            }
         if distances and not (mode == "optimized" and self._is_as_written(case, got)):
             self._judge(case, got, distances)
 
@@ -272,6 +279,10 @@ def _open_result(path: Path, mode: Mode, models: SavedModels) -> Run:
         return models.open(path, mode)
     except RunError as error:
         raise Mismatch(path.name, f"onnxruntime does not load the result: {error}") from None
+
+
+def _has_nan(value: Any) -> bool:
+    return is_float(value) and bool(np.isnan(value).any())
 
 
 def _is_empty(value: Any) -> bool:

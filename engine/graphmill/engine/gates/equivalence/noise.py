@@ -11,6 +11,7 @@ import numpy as np
 from graphmill.engine.gates.equivalence.reference import Sample
 from graphmill.engine.runtime.faults import RunError
 from graphmill.engine.runtime.program import Program
+from graphmill.engine.runtime.roles import COMPARISONS
 from graphmill.engine.runtime.tolerance import Distance, Tolerance
 from graphmill.engine.runtime.values import Feeds, is_float
 
@@ -18,6 +19,7 @@ MARGIN = 4
 """A difference counts as noise if perturbing moves the source a quarter as far."""
 MAX_ERROR, MAX_MEAN_ERROR = 0.5, 0.05
 """A difference beyond either, though it is within the noise, could hide any fault."""
+_STEP_FUNCTIONS = {"ArgMax", "ArgMin", "Ceil", "Floor", "Round", "Sign", "TopK", *COMPARISONS}
 _TRIALS, _CHEAP_TRIALS = 3, 12
 _CHEAP_STEPS, _CHEAP_BYTES = 64, 4 << 20
 
@@ -51,14 +53,15 @@ def classify(
         return is_broad and distances[name].mean_error > 25 * MARGIN * noise[name][1]
 
     is_cheap = bool(distances) and _is_cheap(source, sample, given, distances)
+    # Windows of one step perturb the inner values too, as each operator's rounding does.
+    by_step = is_cheap and not _is_exact_before_step(source, sample, given, distances)
     for trial in range(_CHEAP_TRIALS if is_cheap else _TRIALS):
         left = [n for n in distances if is_unexplained(n) and not (trial and is_hopeless(n))]
         if not left:
             break
         alter = partial(perturb, rng=np.random.default_rng(trial))
-        # Windows of one step perturb the inner values too, as each operator's rounding does.
         with suppress(RunError):
-            for name, value in source.run(given, left, alter, 1 if is_cheap and trial else None):
+            for name, value in source.run(given, left, alter, 1 if trial and by_step else None):
                 moved = tolerance.distance(sample.values[name], value)
                 noise[name] = (
                     max(noise[name][0], moved.error),
@@ -88,6 +91,17 @@ def perturb(value: Any, rng: np.random.Generator) -> Any:
         exact = value.astype(wide, copy=False)
         perturbed = np.asarray(factors * exact).astype(value.dtype)
         return np.where(np.isinf(perturbed) | (exact == np.rint(exact)), value, perturbed)
+
+
+def _is_exact_before_step(
+    source: Program, sample: Sample, given: Feeds, names: Mapping[str, Any]
+) -> bool:
+    """Whether a step function reads what is computed from whole numbers. Rounding then matters."""
+    steps = source.network.needed(names, given)
+    if not sample.edge or not any(step.operator in _STEP_FUNCTIONS for step in steps):
+        return False
+    floats = (value.astype(float) for value in sample.feeds.values() if is_float(value))
+    return all(np.array_equal(value, np.rint(value)) for value in floats)
 
 
 def _is_cheap(source: Program, sample: Sample, given: Feeds, names: Mapping[str, Any]) -> bool:
