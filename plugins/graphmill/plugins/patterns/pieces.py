@@ -1,7 +1,7 @@
 """Slice, Split, Concat and Pad: taking tensors apart and putting them together."""
 
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import onnx_ir as ir
 
@@ -130,17 +130,25 @@ def slices_to_split(b: Builder, x: Value) -> Replacement:
     return dict(zip(tiles, outputs, strict=True))
 
 
+def _spans(b: Builder, joined: Value) -> dict[Piece | None, int]:
+    """The part of a Concat's output that each input fills, with that input's index."""
+    site = b.site(joined)
+    if any(fact is None or fact.shape is None for fact in site.facts):
+        return {}
+    axis = site.axis()
+    starts: list[Dim] = [0, *accumulate(site.shape(i)[axis] for i in range(len(site.facts)))]
+    return {Piece(joined, axis, *span): index for index, span in enumerate(pairwise(starts))}
+
+
 @rule("piece-of-concat", op("Slice", "Split")(inner @ op.Concat(...), ...))
 def piece_of_concat(b: Builder, inner: Value) -> Replacement:
     """Cutting a Concat where it was joined gives its inputs back."""
-    site = b.site(inner)
-    spans: dict[Piece | None, Value] = {}
-    start: Dim = 0
-    for value in operands(site.node):
-        stop = start + b.shape(value)[site.axis()]
-        spans[Piece(inner, site.axis(), start, stop)] = value
-        start = stop
-    found = [spans.get(piece(b, out)) for out in b.node.outputs]
+    known: dict[Value, dict[Piece | None, int]] = b.memo.setdefault("piece-of-concat", {})
+    if inner not in known:  # once for each Concat, however many Slices read it
+        known[inner] = _spans(b, inner)
+    concat = inner.producer()
+    indices = [known[inner].get(piece(b, out)) for out in b.node.outputs]
+    found = [None if concat is None or i is None else operand(concat, i) for i in indices]
     pairs = zip(found, b.node.outputs, strict=True)
     return [new if new and b.shape(new) == b.shape(old) else None for new, old in pairs]
 
@@ -162,7 +170,7 @@ def _joins_alike(b: Builder, node: ir.Node | None) -> bool:
     """Whether `node` is a Concat on the root's axis."""
     if node is None or not made_by(node.outputs[0], "Concat"):
         return False
-    axes = [b.site(concat).attr("axis") for concat in (node, b.node)]
+    axes = [concat.attributes.get_int("axis", 1) for concat in (node, b.node)]
     rank = len(b.fact(b.result).shape or ())
     return bool(axes[0] == axes[1] or (rank and (axes[0] - axes[1]) % rank == 0))
 
@@ -175,13 +183,14 @@ def merge_concats(b: Builder) -> Value | None:
         return inputs[0]
     if b.is_private(b.result) and _joins_alike(b, b.result.consumers()[0]):
         return None  # the outermost takes the whole tree at once
+    site = b.site()
     merged, pending, dropped = [], inputs[::-1], False
     while pending:
         value = pending.pop()
         shape = b.fact(value).shape
         if b.is_private(value) and _joins_alike(b, value.producer()):
             pending += operands(b.site(value).node)[::-1]
-        elif shape is None or shape[b.site().axis(rank=len(shape))] != 0:
+        elif shape is None or shape[site.axis(rank=len(shape))] != 0:
             merged.append(value)
         else:
             dropped = dropped or len(shape) > 1

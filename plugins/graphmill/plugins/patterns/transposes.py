@@ -88,11 +88,14 @@ def _output_perm(b: Builder, node: ir.Node, perm: Ints) -> Ints:
 
 
 def _can_join(b: Builder, node: ir.Node | None, perm: Ints) -> bool:
-    if node is None or not b.is_ahead(node):
+    # A wide Concat is asked once by each of its inputs.
+    refused: set[tuple[object, ...]] = b.memo.setdefault("sink-transpose-refused", set())
+    if node is None or not b.is_ahead(node) or (node, *perm) in refused:
         return False
     try:
         _settings(b, node, perm)
     except Unknown:
+        refused.add((node, *perm))
         return False
     return True
 
