@@ -28,6 +28,8 @@ SIZES = [{"N": 5, "M": 3}, {"N": 1, "M": 4}, {"N": 2, "M": 1}, {"N": 0, "M": 2},
 NO_EMPTY_TENSORS = {"fuse-attention"}
 """Rules that make an operator whose kernel refuses them, which the rules' page states."""
 BATCH = 100
+MODES = ("literal", "optimized")
+"""Results are run with onnxruntime's own optimizations off and on."""
 SPECIALS = [np.nan, np.inf, -np.inf, -0.0]
 TOLERANCE = {2: 2e-2, 4: 2e-4, 8: 1e-5}
 
@@ -104,31 +106,34 @@ class Fuzzer:
 
     def problem(self, sketch, model, seed):
         rng, data, self.last_fired = np.random.default_rng(seed), model.SerializeToString(), {}
-        if not (cases := list(runs(model, data, sketch, rng))):
+        settings = settings_for(sketch, model, seed).model_copy(update={"verify": self.verify})
+        if not (cases := list(runs(model, data, sketch, rng, settings))):
             self.tally["invalid"] += 1
             return None
         self.tally["graphs"] += 1
-        self.source.write_bytes(data)
-        opset = 23 if seed % 16 == 0 and not model.functions else None
-        settings = Settings(strict=True, math=sketch.math, opset=opset, verify=self.verify)
+        save(model, self.source, external=seed % 4 == 1)
         result = optimize_file(self.source, self.result, settings, self.registry)
         self.last_fired = {rule: n for done in result.passes for rule, n in done.rewrites.items()}
-        context = f"--opset {opset}, after {', '.join(self.last_fired)}"
+        context = (
+            f"{settings.model_dump(exclude_defaults=True)}, after {', '.join(self.last_fired)}"
+        )
         if result.status != "done":
             return f"{context}: {result.error}"
         self.tally[result.verification] += self.verify.enabled
         sizes = {}
         try:
-            onnx.checker.check_model(data := self.result.read_bytes())
-            session = open_session(data)
-            for source, feeds, expected in cases:
+            onnx.checker.check_model(self.result)
+            sessions = {
+                mode: open_session(self.result, mode=mode) for mode in {c[0] for c in cases}
+            }
+            for mode, source, feeds, expected in cases:
                 sizes = {name: array.shape for name, array in feeds.items()}
                 if NO_EMPTY_TENSORS.intersection(self.last_fired) and 0 in sum(sizes.values(), ()):
                     continue
                 self.tally["runs"] += 1
-                got = session.run(None, feeds)
+                got = sessions[mode].run(None, feeds)
                 if found := self.difference(source, feeds, expected, got, sketch, rng):
-                    return f"{context}: {found} at {sizes}"
+                    return f"{context}: {found} at {sizes}, {mode}"
         except Exception as error:
             return f"{context}: {str(error)[-300:]} at {sizes}"
         return None
@@ -145,21 +150,78 @@ class Fuzzer:
         return None
 
 
-def runs(model, data, sketch, rng):
-    """The source's outputs at each of the sizes at which it runs."""
+def settings_for(sketch, model, seed):
+    rng = np.random.default_rng([seed, 1])
+    wants_attention = not model.functions and rng.random() < (0.6 if sketch.opset == 23 else 0.06)
+    return Settings(
+        strict=True,
+        math=sketch.math,
+        opset=23 if wants_attention else None,
+        target="onnxruntime" if rng.random() < 0.4 else None,
+        equal_dims=["*"] if sketch.names_are_true and rng.random() < 0.5 else [],
+        dims={"N": SIZES[0]["N"]} if rng.random() < 0.1 else {},
+    )
+
+
+def save(model, path, external):
+    """With `external`, one float weight goes to a file of its own, and so will the result's."""
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    path.with_suffix(".bin").unlink(missing_ok=True)
+    weights = (t for t in model.graph.initializer if t.data_type == t.FLOAT and len(t.dims) > 1)
+    if external and (tensor := next(weights, None)) and tensor.raw_data:
+        onnx.external_data_helper.set_external_data(tensor, path.with_suffix(".bin").name)
+    onnx.save(model, path)
+
+
+def keeps_promises(model, feeds, settings):
+    """Whether the inputs have the sizes that `dims` and `equal_dims` say."""
+    sizes = dict(settings.dims)
+    for value in model.graph.input:
+        for dim, size in zip(
+            value.type.tensor_type.shape.dim, feeds[value.name].shape, strict=True
+        ):
+            is_tied = dim.dim_param in sizes or (dim.dim_param and settings.equal_dims)
+            if is_tied and sizes.setdefault(dim.dim_param, size) != size:
+                return False
+    return True
+
+
+def runs(model, data, sketch, rng, settings):
+    """The source's outputs at each of the sizes at which it runs, in each mode.
+
+    Where onnxruntime's optimizations change the source's own answers, only the literal run counts.
+    """
     try:
         onnx.checker.check_model(data, full_check=True)
-        session = open_session(data)
+        sessions = {mode: open_session(data, mode=mode) for mode in MODES}
     except Exception:
         return
-    for index in range(len(SIZES) if sketch.takes_empty else 3):
-        feeds = feeds_for(model, sketch, index, rng)
-        try:
-            expected = session.run(None, feeds)
-        except Exception:
-            continue
-        if sketch.math == "safe" or all(np.isfinite(output).all() for output in expected):
-            yield session, feeds, expected
+    tolerance = TOLERANCE[sketch.float_bytes]
+    samples = [
+        feeds_for(model, sketch, i, rng) for i in range(len(SIZES) if sketch.takes_empty else 3)
+    ]
+    for feeds in [*samples, with_some_ones(model, samples[0], rng)]:
+        literal = None
+        for mode, session in sessions.items() if keeps_promises(model, feeds, settings) else ():
+            try:
+                expected = session.run(None, feeds)
+            except Exception:
+                break
+            literal = literal or expected
+            pairs = zip(literal, expected, strict=True)
+            is_stable = all(error_of(want, got, tolerance) <= 1 for want, got in pairs)
+            if is_stable and (sketch.math == "safe" or all(np.isfinite(x).all() for x in expected)):
+                yield mode, session, feeds, expected
+
+
+def with_some_ones(model, feeds, rng):
+    """The inputs with some dynamic axes cut to 1, though their namesakes are not."""
+    cut = {}
+    for value in model.graph.input:
+        dims = value.type.tensor_type.shape.dim
+        index = (slice(None if d.HasField("dim_value") or rng.random() < 0.7 else 1) for d in dims)
+        cut[value.name] = np.array(feeds[value.name][tuple(index)], order="C")
+    return cut
 
 
 def shrunk(model):
@@ -199,7 +261,8 @@ def try_seeds(seeds, verify):
 
 def run_source(seed):
     sketch, model = generate(seed)
-    return len(list(runs(model, model.SerializeToString(), sketch, np.random.default_rng(seed))))
+    rng, settings = np.random.default_rng(seed), settings_for(sketch, model, seed)
+    return len(list(runs(model, model.SerializeToString(), sketch, rng, settings)))
 
 
 def in_child(function, *arguments):

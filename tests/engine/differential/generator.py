@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from onnx import helper
 
-from tests.engine.differential import arithmetic, fusions, moves
+from tests.engine.differential import arithmetic, fusions, hazards, moves
 from tests.engine.differential.sketch import BOOL, I64, Sketch, Value
 
 MAX_RANK = 6
@@ -75,7 +75,7 @@ def call(g):
     return g.op(name, x, domain="own", exact=False)
 
 
-PLAIN = moves.MOTIFS | arithmetic.MOTIFS | fusions.MOTIFS
+PLAIN = moves.MOTIFS | arithmetic.MOTIFS | fusions.MOTIFS | hazards.MOTIFS
 NESTING = {branch: 3, loop: 2, call: 1}
 
 

@@ -66,6 +66,8 @@ class Sketch(random.Random):
         self.float_bytes = 8
         self.takes_empty = True
         self.takes_nan = self.math == "safe"
+        self.names_are_true = True
+        """Whether input dimensions of one name are equal."""
 
     def chance(self, probability):
         return self.random() < probability
@@ -244,11 +246,28 @@ class Sketch(random.Random):
             if dim.dim_param and self.chance(0.04):  # then it may be 1 where its namesakes are not
                 dim.ClearField("dim_param")
                 self.takes_empty = False  # it and its namesakes would be two dimensions at 0
+        self.misdeclare(graph)
         opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("own", 1)]
         model = onnx.ModelProto(ir_version=10, opset_import=opsets[: 1 + bool(self.functions)])
         model.graph.CopyFrom(graph)
         model.functions.extend(self.functions)
         return model
+
+    def misdeclare(self, graph):
+        """Now and then declare shapes as exporters do: one name for two sizes, or stale numbers."""
+        if self.chance(0.2):
+            self.names_are_true = False
+            for dim in (dim for value in graph.input for dim in value.type.tensor_type.shape.dim):
+                if dim.dim_param:
+                    dim.dim_param = "N"
+        if self.chance(0.2):
+            traced = self.choice([{"N": 5, "M": 3}, {"N": "N", "M": "N"}, {"N": -1, "M": -1}])
+            outputs = {value.name: value for value in graph.output}
+            made = {name for node in graph.node for name in node.output}
+            for value in (v for v in self.values if v.name in made and self.chance(0.7)):
+                dims = [dim if isinstance(dim, int) else traced.get(dim) for dim in value.shape]
+                stale = helper.make_tensor_value_info(value.name, element_type(value.dtype), dims)
+                (outputs.get(value.name) or graph.value_info.add()).CopyFrom(stale)
 
     def rounded(self, value):
         """`value`, from operators that differ among themselves in what they make of NaN."""
