@@ -152,8 +152,19 @@ class Cluster:
     def start_ray(self, *workers):
         """Start the head and these workers, or both workers, unless they run."""
         for stage in ([self.head], workers or self.workers):
-            for node in [self._start_node(host) for host in stage if not host.processes()]:
-                _wait_until_started(node)
+            nodes = {host: self._start_node(host) for host in stage if not host.processes()}
+            for host, node in nodes.items():
+                self._wait_until_started(host, node)
+
+    def _wait_until_started(self, host, node, *flags, env=None):
+        """Ray gives its agents 15 s to start, which a busy machine may overrun, so try thrice."""
+        for tries_left in (2, 1, 0):
+            wait_for(lambda node=node: "--block" in node.out.read_text() or node.poll())
+            if node.poll() is None:
+                return
+            host.kill_all()
+            assert tries_left, node.err.read_text()
+            node = self._start_node(host, *flags, env=env)
 
     def _start_node(self, host, *flags, env=None):
         if host is self.head:
@@ -200,7 +211,8 @@ class Cluster:
         if version == 2:
             env |= {"RAY_CLOUD_INSTANCE_ID": _FAKE_HEAD}
         flags = (f"--autoscaling-config={file}", "--include-dashboard=false")
-        _wait_until_started(self._start_node(self.head, *flags, env=env))
+        node = self._start_node(self.head, *flags, env=env)
+        self._wait_until_started(self.head, node, *flags, env=env)
 
     def host_of(self, pid):
         return next(host for host in self.hosts if pid in [p.pid for p in host.processes()])
@@ -233,11 +245,6 @@ class Cluster:
         for host in self.hosts:
             host.close()
         Path(self._temp).rmdir()
-
-
-def _wait_until_started(node):
-    wait_for(lambda: "--block" in node.out.read_text() or node.poll())
-    assert node.poll() is None, node.err.read_text()
 
 
 _FAKE_HEAD = "f" * 51 + "00000"  # the id that Ray's fake provider expects of the head
