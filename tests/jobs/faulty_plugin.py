@@ -55,6 +55,12 @@ def faulty(ctx):
         raise RuntimeError("spoilt by an earlier model")
     elif fault.startswith("leave "):
         left_behind.append(LEFTOVERS[fault.removeprefix("leave ")]())
+    elif fault == "forked":
+        hoard = b"x" * (200 << 20)
+        if not (pid := os.fork()):
+            time.sleep(0.5)
+            os._exit(0)
+        os.waitpid(pid, 0)
     elif fault == "fragile":
         crash_on_empty_inputs()
     elif fault == "emit":

@@ -45,6 +45,11 @@ def test_models_that_crash_hang_or_hoard_fail_alone(fleet):
     wait_for(lambda: not any(map(is_alive, ended)))
 
 
+def test_memory_that_a_fork_shares_counts_once(fleet):
+    fleet.add("m", fault="forked")
+    assert results(fleet, limits={"memory": "400MB"})["m"].status == "done"
+
+
 def test_small_models_share_a_child_and_get_the_bytes_that_a_new_one_gives(fleet, monkeypatch):
     add_in_order(fleet, a="", b="", c="")
     chain = ["faulty", "fold", "patterns"]

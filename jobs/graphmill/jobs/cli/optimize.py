@@ -47,7 +47,7 @@ def command(sources: tuple[str, ...], output: str, **flags: Any) -> None:
     is_folder = output.endswith(("/", os.sep)) or Path(output).is_dir()
     target = Path(output, source.name) if is_folder else Path(output)
     refuse_package_cache(str(target.absolute()))
-    for name in ("address", "on_failure", "prune", "state"):
+    for name in ("address", "executor", "on_failure", "prune", "state"):
         if flags[name]:
             say(f"--{name.replace('_', '-')} has no effect on one file")
     if flags["dry_run"]:

@@ -59,7 +59,7 @@ class Child:
         with suppress(EOFError, ConnectionError):
             if self.pid is None and self.status.poll():
                 self.pid = self.status.recv()
-            if self.pid:
+            if self.pid and not self.status.poll():  # once it has exited, its id may be another's
                 kill_tree(self.pid)
         self.close()
 

@@ -119,7 +119,7 @@ class _Call:
             time.sleep(_CHECK_S)
             running = f"still running after {limits.time:g} s{_where(_tail(self._log))}"
             raise Setback(Cause.TIMEOUT, f"{running}; raise limits.time")
-        if limits.memory and _resident_bytes(child.pid) > limits.memory:
+        if limits.memory and _uses_more(child.pid, limits.memory):
             limit = size_text(limits.memory)
             raise Setback(
                 Cause.MEMORY, f"used more than its {limit} of memory; raise limits.memory"
@@ -136,14 +136,25 @@ def _check_start(elapsed_s: float) -> None:
         raise Setback(Cause.WORKER_LOST, f"the engine did not start in {_START_S:g} s")
 
 
-def _resident_bytes(pid: int) -> int:
-    """The private memory of a process and its descendants."""
-    total = 0
+def _uses_more(pid: int, limit_bytes: int) -> bool:
+    """Whether a process and its descendants hold more than this, not counting mapped files."""
     with suppress(psutil.NoSuchProcess):
         child = psutil.Process(pid)
-        for process in (child, *child.children(recursive=True)):
-            total += private_bytes(process)
-    return total
+        family = [child, *child.children(recursive=True)]
+        if sum(map(private_bytes, family)) <= limit_bytes:
+            return False
+        # That sum counts twice what a fork shares with its parent. The exact one is slower.
+        return len(family) == 1 or sum(map(_proportional_bytes, family)) > limit_bytes
+    return False
+
+
+def _proportional_bytes(process: psutil.Process) -> int:
+    """Anonymous memory, with each page divided among the processes that share it."""
+    rollup = Path(f"/proc/{process.pid}/smaps_rollup")
+    with suppress(OSError):  # a process that has ended, or a kernel without this file
+        if found := re.search(r"Pss_Anon: +(\d+) kB", rollup.read_text()):
+            return int(found[1]) << 10
+    return private_bytes(process)
 
 
 def _ending(status: int) -> str:

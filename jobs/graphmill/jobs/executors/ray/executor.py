@@ -87,7 +87,9 @@ class RayExecutor:
         return [(name, _outcome(self._refs.pop(name))) for name in ended]
 
     def cancel(self, name: str) -> None:
-        ray.cancel(self._refs.pop(name), force=True)
+        ref = self._refs.pop(name)
+        with suppress(Exception):  # without its cluster, Ray Client raises a bare Exception
+            ray.cancel(ref, force=True)
 
     def _options(self, needs: Needs, at_once: bool) -> dict[str, Any]:
         resources, labels = dict(needs.resources), dict(needs.labels)
