@@ -1,7 +1,6 @@
 import random
 from collections import Counter
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
@@ -30,7 +29,7 @@ def hold_against_runtime(proto):
     for n, m in SIZES:
         sizes, met = {"N": n, "M": m}, {}
         try:
-            arrays = session.run(None, random_feed(proto, np.random.default_rng(n), sizes))
+            arrays = session.run(None, random_feed(proto, n, sizes))
         except Exception:
             continue
         tally[n, m] += 1

@@ -9,7 +9,7 @@ from typing import Any
 from graphmill.engine.runtime.network import Network, Step
 
 # Operators whose output holds the numbers of their first input, perhaps moved.
-_MOVES = {
+MOVES = {
     *("Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape"),
     *("Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
     "ai.onnx.ml.ArrayFeatureExtractor",
@@ -142,7 +142,7 @@ class _Uses:
 
 def _read_values(graph: _Uses, name: str, role: Role) -> None:
     network = graph.network
-    for step, position, columns in graph.of(name, {*_MOVES, "Where"}):
+    for step, position, columns in graph.of(name, {*MOVES, "Where"}):
         if step.operator in _LOOKUPS and position == 1:
             if table := _weight_shape(network, step.reads[0]):
                 rows = table[step.attribute("axis", 0) % len(table)]
@@ -160,7 +160,7 @@ def _read_values(graph: _Uses, name: str, role: Role) -> None:
 
 
 def _read_sizes(graph: _Uses, name: str, role: Role) -> None:
-    convolved = graph.of(name, _MOVES | _KEEPS_SHAPE)
+    convolved = graph.of(name, MOVES | _KEEPS_SHAPE)
     role.is_signal = any(step.operator in _CONVOLUTIONS for step, *_ in convolved)
     for step, position, _ in graph.of(name, _KEEPS_SHAPE):
         if position == 0:

@@ -1,10 +1,10 @@
 """Assertions for rules and passes, on models written as ONNX text."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx.parser
 import onnx.printer
@@ -13,11 +13,18 @@ import onnx_ir as ir
 from graphmill.engine.model.constants import constant
 from graphmill.engine.model.graphs import op_name, subgraphs
 from graphmill.engine.model.operators import COMMUTATIVE, attribute_key, signature
+from graphmill.engine.model.protos import Outline
 from graphmill.engine.model.save import to_proto
 from graphmill.engine.passes.chain import run_chain
 from graphmill.engine.passes.explain import explain_rule
 from graphmill.engine.passes.registry import Registry, load_plugins
+from graphmill.engine.runtime.declared import fixed_sizes
+from graphmill.engine.runtime.generate import Style, generate
+from graphmill.engine.runtime.network import Network
+from graphmill.engine.runtime.roles import find_roles
 from graphmill.engine.runtime.sessions import open_session
+from graphmill.engine.runtime.sizes import tensor_type
+from graphmill.engine.runtime.tolerance import difference
 from graphmill.engine.settings import Settings
 
 DEFAULT_OPSET = 18
@@ -119,7 +126,7 @@ def assert_same_outputs(
 ) -> None:
     """Both models compute the same, wherever `source` runs; it must run somewhere.
 
-    Floats may differ by `tolerance` times an output's largest value, and otherwise by rounding.
+    Values are compared as verification compares them, and `tolerance` is its setting.
     """
     old, new = (open_session(model.SerializeToString()) for model in (source, result))
     refusals = []
@@ -130,49 +137,26 @@ def assert_same_outputs(
             refusals.append(error)
             continue
         for want, got in zip(expected, new.run(None, feed), strict=True):
-            _assert_close(want, got, tolerance)
+            found = difference(want, got, tolerance)
+            assert not found, f"an output {found}"
     assert len(refusals) < len(cases), f"the source never ran, so pass feeds: {refusals[0]}"
 
 
-def _assert_close(want: Any, got: Any, tolerance: float | None) -> None:
-    if isinstance(want, list):
-        for want_item, got_item in zip(want, got, strict=True):
-            _assert_close(want_item, got_item, tolerance)
-    elif want.dtype.kind == "f":
-        rounding = 1e-2 if want.dtype == np.float16 else 1e-4
-        allowed = (tolerance or 0) * np.abs(want[np.isfinite(want)]).max(initial=0)
-        np.testing.assert_allclose(got, want, rounding, max(rounding / 10, allowed), strict=True)
-    else:
-        np.testing.assert_array_equal(got, want, strict=True)
-
-
-def random_feed(
-    model: onnx.ModelProto, rng: np.random.Generator, sizes: Mapping[str, int]
-) -> dict[str, Any]:
-    """Inputs with these sizes of named dimensions; others are 2."""
-    weights = {tensor.name for tensor in model.graph.initializer}
-    feed = {}
-    for value in (value for value in model.graph.input if value.name not in weights):
-        tensor = value.type.tensor_type
-        shape = [
-            dim.dim_value
-            if dim.HasField("dim_value") and dim.dim_value >= 0
-            else sizes.get(dim.dim_param, 2)
-            for dim in tensor.shape.dim
-        ]
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-        data = rng.uniform(0 if dtype.kind == "u" else -3, 3, shape)
-        feed[value.name] = np.asarray(data > 0 if dtype.kind == "b" else data, dtype)
-    return feed
+def random_feed(model: onnx.ModelProto, seed: int, sizes: Mapping[str, int]) -> dict[str, Any]:
+    """Inputs as verification generates them, with these sizes of named dimensions; others are 2."""
+    network = Network(Outline(copy.deepcopy(model), ir.serde.deserialize_tensor))
+    roles = find_roles(network)
+    declared = {name: fixed_sizes(tensor_type(network.inputs[name]), sizes) for name in roles}
+    shapes = {name: tuple(2 if n is None else n for n in declared[name] or ()) for name in roles}
+    return generate(network, roles, shapes, Style.WIDE, seed)
 
 
 def _random_feeds(model: onnx.ModelProto) -> Iterator[Feeds]:
     """Twice each: every dynamic dimension at 1, all at different sizes, and all at 4."""
-    rng = np.random.default_rng(0)
     dims = (dim for value in model.graph.input for dim in value.type.tensor_type.shape.dim)
     names = dict.fromkeys(dim.dim_param for dim in dims if dim.dim_param)
-    for first, step in [(1, 0), (2, 1), (4, 0)] * 2:
-        yield random_feed(model, rng, {name: first + step * i for i, name in enumerate(names)})
+    for seed, (first, step) in enumerate([(1, 0), (2, 1), (4, 0)] * 2):
+        yield random_feed(model, seed, {name: first + step * i for i, name in enumerate(names)})
 
 
 def _with_chain(

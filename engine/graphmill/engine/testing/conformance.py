@@ -71,7 +71,7 @@ def _check(
         assert counts[op_type] >= least, f"{op_type} was removed"
     dtypes = {value.name: value.type.tensor_type.elem_type for value in source.graph.input}
     for case in spec.get("cases", [{}]):
-        feed = random_feed(source, np.random.default_rng(0), case.get("dims", {}))
+        feed = random_feed(source, 0, case.get("dims", {}))
         for key, values in case.get("inputs", {}).items():
             feed[key] = np.array(values, onnx.helper.tensor_dtype_to_np_dtype(dtypes[key]))
         assert_same_outputs(source, result, [feed], tolerance)

@@ -185,3 +185,37 @@ def test_each_branch_gets_the_sizes_that_it_needs(tmp_path):
     assert compare(tmp_path, source).coverage == 1
     wrong = build(text.replace("Add(b_m", "Sub(b_m"), {"w": (1, 1, 16)})
     assert compare(tmp_path, source, wrong).verdict == "failed"
+
+
+@pytest.mark.parametrize(
+    ("operator", "beams", "shape"),
+    [
+        ("GreedySearch", [], "B, L"),
+        ("Sampling", [], "B, L"),
+        ("BeamSearch", ["beams", "returned", "length_penalty", "repetition_penalty"], "B, R, L"),
+    ],
+)
+def test_text_generation_gets_valid_settings(operator, beams, shape, tmp_path):
+    settings = ["max_length", "min_length", *beams]
+    declared = [f"{'float' if 'penalty' in name else 'int32'}[1] {name}" for name in settings]
+    text = f"""<ir_version: 10, opset_import: ["" : 18, "com.microsoft" : 1]>
+        g (int32[B, S] ids, {", ".join(declared)})
+        => (int32[{shape}] y) {{
+        y = com.microsoft.{operator} <eos_token_id = 0, pad_token_id = 0, model_type = 0,
+            decoder = d (int32[b, s] input_ids, int32[b, s] position_ids,
+                         int32[b, t] attention_mask, float[2, b, 1, p, 4] past_0)
+            => (float[b, s, 20] logits, float[2, b, 1, t, 4] present_0) {{
+                scores = Gather(table, input_ids)
+                logits = Relu(scores)
+                present_0 = Identity(past_0) }}> (ids, {", ".join(settings)}) }}"""
+
+    def model(text):
+        table = np.random.default_rng(0).uniform(1, 2, (20, 20)).astype(np.float32)
+        table[:, 0] = 0  # onnxruntime leaves the tokens after an early end unwritten
+        proto, weight = build(text), [onnx.numpy_helper.from_array(table, "table")]
+        proto.graph.node[0].attribute[-1].g.initializer.extend(weight)
+        return proto
+
+    report = compare(tmp_path, model(text))
+    assert report.verdict == "verified", report.reason
+    assert compare(tmp_path, model(text), model(text.replace("Relu", "Sin"))).verdict == "failed"

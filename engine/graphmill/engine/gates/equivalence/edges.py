@@ -6,7 +6,7 @@ changed. The source may refuse any of them, and then it does not count.
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,7 +23,7 @@ from graphmill.engine.gates.equivalence.search import SampleSearch
 from graphmill.engine.runtime.generate import generate
 from graphmill.engine.runtime.network import Network, Step
 from graphmill.engine.runtime.ranges import EXTREME_RANGES, RANGES, WHOLE_RANGES, Range
-from graphmill.engine.runtime.roles import COMPARISONS
+from graphmill.engine.runtime.roles import COMPARISONS, MOVES
 from graphmill.engine.runtime.sizes import SCALES, Sizing, is_mask
 from graphmill.engine.runtime.values import Array, Feeds, is_float
 from graphmill.engine.settings import Settings
@@ -90,9 +90,9 @@ class EdgeCases:
             self.is_small and self._free_inputs(_is_integer)
         ):
             return []
-        constants = _constants(self._changed_steps(), self._source)
+        constants = _constants((each[1:] for each in self._changed_steps()), self._source)
         styles = [*RANGES, *(EXTREME_RANGES if self._settings.math == "safe" else ())]
-        if not self.is_small:
+        if not self.is_small or self._only_moves_changed():
             draws = [(self._base.feeds, style) for style in RANGES]
         else:
             bases = [self._base.feeds, *self._with_many_rows()]
@@ -104,6 +104,14 @@ class EdgeCases:
             for seed, (feeds, (label, style)) in enumerate(draws)
         ]
 
+    def _only_moves_changed(self) -> bool:
+        """Whether the graphs differ only in how they move data, so that few values will do."""
+        balance = Counter[Any]()
+        for side, network, step in self._changed_steps():
+            if step.operator not in MOVES - {"Cast", "CastLike", "Pad"}:
+                balance[step.recipe, repr(list(map(network.numbers, step.reads)))] += side
+        return not any(balance.values())
+
     def _with_many_rows(self) -> Iterator[Feeds]:
         """A sample with a larger batch, if the source has run at two sizes of it."""
         origins = [sample.origin for sample in self._generated if sample.origin]
@@ -113,11 +121,15 @@ class EdgeCases:
             sizing = origins[0].sizing.resized(dict.fromkeys(batch, rows))
             yield from (edge.make() for edge in self._sized("", origins[0], sizing) if rows > 4)
 
-    def _changed_steps(self) -> Iterator[tuple[Network, Step]]:
+    def _changed_steps(self) -> Iterator[tuple[int, Network, Step]]:
+        """The steps that only the source has, marked -1, and those of the result, marked 1."""
         kept = self._comparison.segments.kept
-        for network, same in ((self._source, set(kept.values())), (self._result, kept)):
+        for side, network, same in (
+            (-1, self._source, set(kept.values())),
+            (1, self._result, kept),
+        ):
             flat = network.flattened()
-            yield from ((flat, step) for step in flat.steps if step not in same)
+            yield from ((side, flat, step) for step in flat.steps if step not in same)
 
     def _free_inputs(self, is_kind: Callable[[Any], bool]) -> list[str]:
         """The inputs of one kind whose values can be changed freely."""
@@ -157,10 +169,13 @@ class EdgeCases:
 
     def _empty(self, origin: Origin) -> Iterator[Edge]:
         """Each dimension at 0. The others may then have sizes that they cannot have otherwise."""
+        if not self._keeps_degenerate:
+            return
+        sizings = [origin.sizing]
         distinct = next(self._search.sizer.proposals(SCALES[0], origin.sizing.symbols))
-        for sizing in (
-            (origin.sizing, distinct)[: 1 + self.is_small] if self._keeps_degenerate else ()
-        ):
+        if self.is_small and distinct != origin.sizing:
+            sizings.append(distinct)
+        for sizing in sizings:
             for symbol in _independent(sizing):
                 yield from self._sized(f"{symbol} at 0", origin, sizing.resized({symbol: 0}))
 

@@ -187,7 +187,9 @@ class FileComparison:
             raise mismatch("the result", first, f"does not run: {error}", case.edge) from None
         result = self.comparison.program.network
         check_declared(self._network, result, got)
-        if self._network.is_random or result.is_random:
+        if self._network.is_random or result.is_random:  # the files draw different numbers
+            if not case.sample and self.edges.is_small:
+                self._compare_segments(case)
             return
         distances = self._distances(case.outputs, got, case.sample)
         if case.edge and any(map(_has_nan, case.feeds.values())):
