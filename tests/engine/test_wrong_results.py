@@ -124,3 +124,22 @@ def test_an_unknown_operators_subgraphs_keep_their_interface():
     (six,) = after["decoder"].initializer  # and not of the graph around it
     assert np.array_equal(onnx.numpy_helper.to_array(six), 6)
     assert list(after["encoder"].node[0].input) == ["input_ids", "kept"]
+
+
+GREEDY = """<ir_version: 10, opset_import: ["" : 17, "com.microsoft" : 1]>
+g (int32[B,S] input_ids, int32[1] max_length) => (int32[B,L] sequences) {
+    sequences = com.microsoft.GreedySearch<eos_token_id = 0, pad_token_id = 0, decoder = d (
+        int32[B,S] input_ids, int32[B,S] position_ids, int32[B,T] attention_mask,
+        float[2,B,1,P,3] past_0
+    ) => (float[B,S,3] logits, float[2,B,1,T,3] present_0)
+    <float[3,3] table = {0,1,0, 0,0,1, 0,2,1}, float two = {2}, int64[2] axes = {0,2}> {
+        rows = Gather(table, input_ids) scaled = Mul(rows, two) logits = Identity(scaled)
+        one = Unsqueeze(scaled, axes) both = Concat<axis=0>(one, one)
+        present_0 = Concat<axis=3>(past_0, both)
+    }>(input_ids, max_length)
+}"""
+
+
+def test_a_search_over_a_decoder_still_runs():
+    _, fired = assert_serves_alike(parse_model(GREEDY), [[[1, 2], [2, 1]], [6]])
+    assert "fold-scale" in fired

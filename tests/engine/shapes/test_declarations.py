@@ -64,3 +64,10 @@ def test_an_output_that_nothing_reads_keeps_what_cannot_be_disproved():
     source = model_of("(float[N] x) => (int64[rank,3] y)", "y = NonZero(x)")
     result, _ = assert_serves_alike(source, [[1, 2, 3]])
     assert declared(result.graph.output[0]) == ["rank", 3]
+
+
+def test_a_loops_stale_state_shape_does_not_outlive_raising_the_opset():
+    text = """g (float[N,T,4] x) => (float[N,T,4] y) <int64 trips = {2}, bool go = {1}> {
+        y = Loop(trips, go, x) <body = b (int64 i, bool c, float[1,10,4] s)
+            => (bool d, float[?,?,4] t) { d = Identity(c) t = Softmax<axis=1>(s) }> }"""
+    assert_serves_alike(parse_model(text, 11), [(2, 3, 4)], opset=17)

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 import pytest
 
-from graphmill.engine import Settings, Shapes
+from graphmill.engine import Settings, Shapes, optimize
 from graphmill.engine.testing import parse_model
 from tests.engine.served import assert_serves_alike, model_of
 
@@ -83,3 +83,9 @@ def test_a_cache_that_is_reshaped_to_the_batch_may_have_another_when_empty():
     body = """n = Shape<end=1>(x) p = Shape<start=1>(cache) t = Concat<axis=0>(n, p)
         r = Reshape<allowzero=1>(cache, t) y = Concat<axis=1>(r, x) z = Shape(cache)"""
     assert_serves_alike(model_of(head, body), [(1, 0), (3, 2)])
+
+
+def test_a_promise_about_a_name_that_no_input_has_gives_a_warning():
+    settings = Settings(equal_dims=("*", "n=bacth"), verify={"enabled": False})
+    (warning,) = optimize(model_of(PAIR, TRIMMED), settings).result.passes[0].warnings
+    assert "bacth" in warning and "batch" in warning

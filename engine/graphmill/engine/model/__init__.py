@@ -1,1 +1,1 @@
-"""A model as data: its files, graphs, tensors and operators. Weights stay on disk."""
+"""Loading, saving and walking a model. Large weights stay on disk."""

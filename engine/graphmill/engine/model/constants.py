@@ -1,4 +1,4 @@
-"""Which values are constants, and constants computed from others."""
+"""Finding the tensor behind a constant value, and deriving new constants lazily."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -51,7 +51,7 @@ def derived(
     dtype: ir.DataType,
     shape: tuple[int, ...],
 ) -> ir.TensorProtocol:
-    """The tensor that `compute` makes of the sources' arrays."""
+    """Return `compute(*arrays)` as a tensor. A large one is computed only when it is read."""
 
     def tensor(order: Literal["C", "K"] = "K") -> ir.TensorProtocol:
         with np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""Loading a model, or saying in one line why a file is not one."""
+"""Loading a model. A file that is not one raises an error of one line."""
 
 import math
 import struct
@@ -16,7 +16,7 @@ from graphmill.engine.errors import ModelError
 from graphmill.engine.model import wire
 from graphmill.engine.model.external import relative_name
 from graphmill.engine.model.protos import Body, Outline, hide, proto_bodies, proto_tensors
-from graphmill.engine.model.tensors import DataFile, StoredTensor, replace_tensors
+from graphmill.engine.model.tensors import DataFile, StoredTensor, replace_tensors, tensor_bytes
 from graphmill.engine.model.validate import check_model, impostor
 
 MAX_FILE_BYTES = 2**31 - 1
@@ -28,7 +28,7 @@ _SPAN = struct.Struct("<QQB")
 
 @dataclass
 class Origin:
-    """What the source file had, so that saving adds nothing to it. Kept in `model.meta`."""
+    """The source's files, node names and value_info. Saving consults it in `model.meta`."""
 
     files: list[DataFile] = field(default_factory=list)
     """The model's file, then its external data."""
@@ -62,7 +62,7 @@ def load_model(path: Path) -> ir.Model:
 
 
 def read_outline(path: Path) -> Outline:
-    """The file as it is, checked as `load_model` checks it, but with no graph built from it."""
+    """Parse and check the file as `load_model` does, but return protobuf and not a graph."""
     with _naming(path):
         source = _Source(Path(path).absolute())
 
@@ -137,7 +137,7 @@ def _find(path: Path) -> DataFile:
 
 
 def _parse(file: DataFile) -> tuple[onnx.ModelProto, bool]:
-    """The model, and whether placeholders stand for its large tensors."""
+    """Parse the file. Also returns whether its large tensors were replaced by placeholders."""
     try:
         with file.open() as stream:
             if kind := impostor(stream.read(512)):
@@ -161,7 +161,7 @@ def _parse(file: DataFile) -> tuple[onnx.ModelProto, bool]:
 
 
 def _check_tensors(body: Body, spliced: bool) -> None:
-    """Each tensor's data must fill its shape: passes read it long after loading."""
+    """Check that each tensor's data fits its shape now, since passes read it much later."""
     for tensor in proto_tensors(body):
         if tensor.data_type not in _KNOWN_TYPES:
             raise ModelError(f"tensor {tensor.name!r} has the unknown type {tensor.data_type}")
@@ -175,17 +175,17 @@ def _check_tensors(body: Body, spliced: bool) -> None:
         elif tensor.HasField("raw_data"):
             span = payload_span(tensor) if spliced else None
             have = span[1] if span else len(tensor.raw_data)
-            need = -(-count * dtype.bitwidth // 8)
+            need = tensor_bytes(dtype, count) or 0
         else:
             have = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(dtype)))
-            need = -(-count * dtype.bitwidth // 8) if dtype.bitwidth in (2, 4) else count
+            need = (tensor_bytes(dtype, count) or 0) if dtype.bitwidth in (2, 4) else count
             need *= 2 if dtype.name.startswith("COMPLEX") else 1
         if have != need:
             raise ModelError(f"the data of tensor {tensor.name!r} does not fit its shape")
 
 
 def _locate(model: Path, location: str) -> DataFile:
-    """Links may lead to where the model's own link leads, or into a Hugging Face cache's blobs."""
+    """Find an external data file. It may link only within the model's folder or Hub cache."""
     name, folders = relative_name(location), (model.parent.resolve(), model.resolve().parent)
     snapshots = [folder for folder in folders[0].parents if folder.name == "snapshots"]
     blobs = [owner / "blobs" for folder in snapshots for owner in folder.parents[:2]]

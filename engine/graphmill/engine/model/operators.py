@@ -1,4 +1,4 @@
-"""What the ONNX standard says of operators: schemas, attribute defaults and families."""
+"""Operator schemas, attribute defaults and families of operators, from the ONNX standard."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,7 @@
-"""Carrying through onnx-ir what it would drop or refuse: sparse tensors, maps, binary strings.
+"""Preserving what onnx-ir would drop or refuse: sparse tensors, maps and binary strings.
 
-Each is hidden, serialized, in a form that onnx-ir keeps and that passes take for something
-unknown. Saving reveals it again.
+Loading serializes each into a form that onnx-ir keeps and that passes treat as opaque.
+Saving restores the original.
 """
 
 from collections.abc import Callable, Iterator

@@ -115,7 +115,7 @@ def _stays_in_proto(tensor: ir.TensorProtocol) -> bool:
 
 
 def _drop_additions(body: Body, origin: Origin) -> None:
-    """onnx-ir names every node and describes every value, which can outweigh a small model."""
+    """Remove the node names and value_info that onnx-ir adds, which can double a small file."""
     for node in body.node:
         if node.name not in origin.node_names and _GENERATED_NAME.fullmatch(node.name):
             node.ClearField("name")

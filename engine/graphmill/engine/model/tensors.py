@@ -1,4 +1,4 @@
-"""Tensors that stay in their file, and where a model keeps its tensors."""
+"""Tensors that are read from their file on demand, and helpers over a model's tensors."""
 
 import mmap
 import os
@@ -75,7 +75,7 @@ class StoredTensor(TensorBase):
         return np.empty(0).__dlpack_device__()
 
     def numpy(self) -> npt.NDArray[Any]:
-        """A read-only view, which may be unaligned. Its pages go when the view does."""
+        """A read-only view, which may be unaligned. Its memory is released with the view."""
         dims = self.shape.numpy()
         if self.dtype.bitwidth < 8:
             packed = onnx.TensorProto(data_type=self.dtype, dims=dims, raw_data=self.tobytes())

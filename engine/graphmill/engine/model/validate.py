@@ -37,7 +37,7 @@ _IMPOSTORS = [
 
 
 def impostor(head: bytes) -> str | None:
-    """What a file that begins with `head` is, if it is known not to be a model."""
+    """Name the format of a file that begins with `head`, if it is a known one other than ONNX."""
     if head.startswith(b"\x08"):  # the IR version, with which every writer begins
         return None
     return next((kind for pattern, kind in _IMPOSTORS if re.match(pattern, head)), None)

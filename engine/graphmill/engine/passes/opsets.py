@@ -21,7 +21,7 @@ REVIEWED_OPSET = 25
 
 
 class _Upgrade:
-    """One node on its way from `site.opset` to `opset`."""
+    """Edits one node to bring it from `site.opset` to `opset`."""
 
     def __init__(self, site: Site, opset: int, ledger: Ledger) -> None:
         self.site, self.node, self.opset, self._ledger = site, site.node, opset, ledger
@@ -51,7 +51,7 @@ class _Upgrade:
 
 
 def _softmax(u: _Upgrade) -> None:
-    """It used to work on all axes from `axis` on."""
+    """Before opset 13, Softmax and its kin normalized over all axes from `axis` on."""
     node, axis, shape = u.node, u.site.attr("axis"), u.site.fact().shape
     u.set("axis", -1)
     if axis == -1 or (shape is not None and axis == len(shape) - 1):
@@ -151,7 +151,7 @@ _CHANGES: dict[str, list[tuple[int, Callable[[_Upgrade], None]]]] = {
     "Upsample": [(10, _upsample)],
     **{op: [(13, _softmax)] for op in ("Hardmax", "LogSoftmax", "Softmax")},
 }
-"""By operator: the opset at which more changed than attributes becoming inputs."""
+"""For each operator, the opsets that changed its meaning, and the edit that makes up for it."""
 
 
 class OpsetBlocked(ModelError):
@@ -166,7 +166,7 @@ class OpsetBlocked(ModelError):
 def _kernels() -> dict[str, list[range]]:
     """The versions at which onnxruntime implements each standard operator."""
     found: dict[str, list[range]] = {}
-    for kernel in import_runtime().capi._pybind_state.get_all_opkernel_def():
+    for kernel in import_runtime().capi.onnxruntime_pybind11_state.get_all_opkernel_def():
         if not kernel.domain and kernel.provider == "CPUExecutionProvider":
             first, last = kernel.version_range
             # An open range covers only the version of the operator that it was written for.
@@ -194,7 +194,7 @@ def _loads(opset: int) -> bool:
 
 
 def _move_attributes(u: _Upgrade, old: Signature, new: Signature) -> None:
-    """Attributes that the new version lacks became inputs, or must have been at their default."""
+    """Turn attributes that the new version lacks into inputs, or drop those at their default."""
     for name in [name for name in u.node.attributes if name not in new.defaults]:
         attr = u.node.attributes.pop(name)
         formal = "K" if name == "k" else name

@@ -30,7 +30,8 @@ def prepare(load: Callable[[], ir.Model], settings: Settings) -> tuple[ir.Model,
         graph = model.graph
         if model.ir_version < _FIRST_OVERRIDABLE_IR:
             graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
-        passed_over = _fix_dims(model, settings.dims) if settings.dims else []
+        passed_over = _unknown_names(model, settings.equal_dims)
+        passed_over += _fix_dims(model, settings.dims) if settings.dims else []
         passed_over += edit_interface(model, settings)
         if settings.input_shapes:
             model.meta[RESIZED] = True
@@ -64,14 +65,25 @@ def list_weights_as_inputs(model: ir.Model) -> None:
                 model.graph.inputs.append(value)
 
 
+def _dimension_names(model: ir.Model) -> set[str]:
+    declared = (dim for value in model.graph.inputs for dim in value.shape or ())
+    return {dim.value for dim in declared if not isinstance(dim, int) and dim.value}
+
+
+def _unknown_names(model: ir.Model, equal_dims: tuple[str, ...]) -> list[str]:
+    """A warning for each name in `equal_dims` that no dynamic input dimension has."""
+    names = _dimension_names(model)
+    wanted = dict.fromkeys(name.strip() for entry in equal_dims for name in entry.split("="))
+    return [str(unknown_name("dimension", n, names)) for n in wanted if n not in (*names, "*")]
+
+
 def _fix_dims(model: ir.Model, sizes: dict[str, int]) -> list[str]:
     """Fix the named input dimensions. Returns a warning for each name that no input has.
 
     Other axes of the same name are left to `finish`: an upscaler's output is often called
     `height` too. A missing name is no error, because the models of a fleet differ.
     """
-    declared = (dim for value in model.graph.inputs for dim in value.shape or ())
-    names = {dim.value for dim in declared if not isinstance(dim, int) and dim.value}
+    names = _dimension_names(model)
     fixed = {name: sizes[name] for name in names & sizes.keys()}
     for value in model.graph.inputs:
         if value.shape is not None and any(dim in fixed for dim in map(str, value.shape)):

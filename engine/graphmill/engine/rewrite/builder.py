@@ -1,4 +1,4 @@
-"""What a rule works with: facts about the graph, and a way to make nodes."""
+"""The builder, through which a rule reads facts about the graph and makes nodes."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Host(Protocol):
 
 
 class Builder:
-    """Questions raise Unknown where the answer is not proved, and the rule then declines.
+    """Reads facts and makes nodes. A fact that is not proved raises Unknown, which declines.
 
     `b.Transpose(x, perm=[1, 0])` makes a node. Nothing changes until the rule returns.
     """
@@ -108,13 +108,13 @@ class Builder:
         return list(elements)
 
     def tensor(self, value: Value) -> ir.TensorProtocol:
-        """A constant, still unread."""
+        """A constant's tensor, without reading its data."""
         if (tensor := self.fact(value).tensor) is None:
             raise Unknown
         return tensor
 
     def array(self, value: Value) -> Array:
-        """A constant's contents. Look at its size first."""
+        """Read a constant's data. It may be large, so check its size first."""
         return self.tensor(value).numpy()
 
     def fill(self, value: Value) -> Any:

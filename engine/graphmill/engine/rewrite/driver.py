@@ -53,7 +53,6 @@ def rewrite(ctx: Host, rules: Sequence[Rule], options: Options) -> None:
         del model.functions[key]
     for function in model.functions.values():
         rewrite_body(function.graph)
-    ctx.shapes._drop_stale_declarations()
 
 
 class _RuleIndex:
@@ -195,7 +194,7 @@ def _by_value(replacement: Replacing, roots: list[ir.Node]) -> dict[ir.Value, ir
 
 
 def _is_progress(old: ir.Value, new: ir.Value, root: ir.Node) -> bool:
-    """An output that only copies, or is a constant, needs its node for the sake of its name."""
+    """Whether replacing `old` gains anything. An output's Identity or Constant may have to stay."""
     if new is old or is_unread(old):
         return False
     if not old.is_graph_output():
@@ -208,7 +207,7 @@ def _is_progress(old: ir.Value, new: ir.Value, root: ir.Node) -> bool:
 
 
 def _can_stand_as_output(b: Builder, new: ir.Value, old: ir.Value) -> bool:
-    """Whether the opset has the Constant or the Identity that `new` may need for that."""
+    """Whether `new` can become the output `old`, which may take a Constant or an Identity."""
     dtype = b.fact(new).dtype
     if is_new_constant(new):
         return has_constant_node(b.opset, new) or b.is_model_output(old)
@@ -227,7 +226,7 @@ def _would_be_shadowed(old: ir.Value, new: ir.Value, shadowed: set[str]) -> bool
 
 
 def _is_annotated(replaced: Mapping[ir.Value, ir.Value]) -> bool:
-    """Device annotations describe particular nodes and values, and would be lost with them."""
+    """Whether a nearby node has device annotations, which the edit would lose."""
     makers = [node for old in replaced if (node := old.producer())]
     near = [*makers, *(n for node in makers for n in node.predecessors())]
     near += [node for old in replaced for node in old.consumers()]

@@ -1,4 +1,4 @@
-"""Every edit of the rewriter: putting nodes in, redirecting readers, taking dead nodes out."""
+"""The rewriter's edits to a graph: inserting nodes, redirecting readers, removing dead nodes."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -140,7 +140,7 @@ def effect(made: Sequence[ir.Node], replaced: Mapping[Value, Value]) -> Effect:
 
 
 def discard(node: ir.Node, shapes: Shapes) -> None:
-    """Unhook a node, which is in no graph, from the values that it reads."""
+    """Detach a node that is in no graph from the values that it reads."""
     for inner in (node, *(n for graph in subgraphs(node) for n in walk(graph))):
         detach_inputs(inner)
         shapes.forget(inner)
@@ -289,7 +289,7 @@ def _constant_node(value: Value) -> ir.Node:
 
 
 def _inherit(new: Value, old: Value) -> None:
-    """A replacement goes by the names and annotations of what it replaces."""
+    """Give `new` and its node the names and annotations of `old` and its node."""
     if old.producer() is None:
         return
     new.name, new.doc_string = old.name, old.doc_string

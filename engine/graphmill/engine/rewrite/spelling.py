@@ -1,4 +1,4 @@
-"""Refusing a pattern that is misspelt, which would otherwise never match and never say so."""
+"""Rejecting misspelt operator and attribute names, which would otherwise silently never match."""
 
 from collections.abc import Collection, Iterator
 

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from graphmill.engine.model.constants import derived
 from graphmill.engine.model.graphs import subgraphs, walk
 from graphmill.engine.model.operators import refers_to_caller
+from graphmill.engine.model.tensors import tensor_bytes
 from graphmill.engine.runtime.sessions import open_session
 from graphmill.engine.runtime.submodel import submodel
 from graphmill.engine.shapes.moves import MOVES, check_indices
@@ -87,9 +88,9 @@ def _check_bounded(
 ) -> None:
     """Decline what could exhaust memory, never end, or kill the process."""
     node = site.node
-    read = sum(tensor.size * _width(tensor.dtype) for tensor in constants.values())
+    read = sum(_held_bytes(tensor.dtype, tensor.size) for tensor in constants.values())
     written = sum(
-        math.prod(dim if isinstance(dim, int) else 1 for dim in fact.shape) * _width(fact.dtype)
+        _held_bytes(fact.dtype, math.prod(dim if isinstance(dim, int) else 1 for dim in fact.shape))
         for fact in outputs
         if fact.shape is not None
     )
@@ -127,8 +128,9 @@ def _is_static(fact: Fact) -> bool:
     return fact.shape is not None and all(isinstance(dim, int) for dim in fact.shape)
 
 
-def _width(dtype: ir.DataType | None) -> float:
-    return 8 if dtype is None or dtype is _T.STRING else dtype.itemsize
+def _held_bytes(dtype: ir.DataType | None, count: int) -> int:
+    """Strings and unknown types count as a pointer for each element."""
+    return tensor_bytes(dtype, count) or 8 * count
 
 
 def _in_onnxruntime(

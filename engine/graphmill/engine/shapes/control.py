@@ -1,4 +1,4 @@
-"""Facts through If, Loop and Scan."""
+"""Inferring types and shapes through If, Loop and Scan."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,7 +12,7 @@ InferBody = Callable[[ir.Graph, Sequence[Fact]], list[Fact]]
 
 
 def join(a: Fact, b: Fact) -> Fact:
-    """What holds of a value that is one or the other."""
+    """The fact that is true of a value whether it is described by `a` or by `b`."""
     dtype = a.dtype if a.dtype == b.dtype else None
     if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
         return Fact(dtype)
@@ -29,10 +29,10 @@ def _if(site: Site, infer: InferBody, patient: bool) -> list[Fact]:
 def _carried(
     initial: list[Fact], step: Callable[[list[Fact]], list[Fact]], patient: bool
 ) -> tuple[list[Fact], list[Fact]]:
-    """Facts of carried values after any number of trips, and all of the body's outputs.
+    """Infer the carried values after any number of iterations, and the body's outputs.
 
-    Supposes that each size stays as it starts, and frees those that do not until the rest holds.
-    Without patience (deep in other loops, where tries multiply) nothing is supposed.
+    Assumes that each size stays constant, and drops the assumptions that fail until none does.
+    Unless `patient`, nothing is assumed: deep inside other loops, the retries would multiply.
     """
     supposed = [Fact(fact.dtype, fact.shape if patient else None) for fact in initial]
     freed: set[tuple[int, int]] = set()

@@ -19,7 +19,7 @@ _UNKNOWN = ir.SymbolicDim(None)
 
 
 def declare_proved_shapes(model: ir.Model, shapes: Shapes, refine_outputs: bool = False) -> None:
-    """Replace each declared shape, except those of inputs, by what `shapes` proves of it.
+    """Replace each declared shape, except the model's inputs', by what `shapes` proves of it.
 
     Callers rely on the outputs' declarations, so an output that no node reads loses only what is
     shown to be wrong. Its dynamic dimensions become numbers only with `refine_outputs`.
@@ -44,6 +44,11 @@ class _Declarer:
     def declare(self, graph: ir.Graph, keeps_outputs: bool, is_interface: bool = False) -> None:
         for node in graph:
             for inner in subgraphs(node):
+                # A Loop makes its first two inputs in the ranks that the body declares.
+                first = {"Loop": 2, "Scan": 0}.get(op_name(node), len(inner.inputs))
+                for value in inner.inputs[first:]:
+                    if value.shape is not None and isinstance(value.type, ir.TensorType):
+                        value.shape = self._shape(value, value.shape, is_output=False)
                 # Loop and Scan allocate their stacked outputs by the body's declarations.
                 self.declare(inner, op_name(node) != "If", has_unknown_subgraphs(node))
             for value in node.outputs:

@@ -1,6 +1,6 @@
 """Dimensions as polynomials over symbols. `==` means "proved equal".
 
-Nothing here orders symbols by anything but identity, so no order may reach a model.
+Symbols are ordered by memory address, so their order must never affect a saved model.
 """
 
 from __future__ import annotations
@@ -171,7 +171,7 @@ def origins(dim: Dim, conditions: bool = True) -> set[Symbol] | None:
 
 
 def are_independent(a: Dim, b: Dim) -> bool:
-    """Whether no input dimension, nor two of one name, has a say in both."""
+    """Whether `a` and `b` depend on no common input dimension, nor on two of one name."""
     first, second = origins(a, conditions=False), origins(b, conditions=False)
     if first == set() or second == set():
         return True

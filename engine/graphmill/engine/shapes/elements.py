@@ -119,7 +119,7 @@ def _computed(site: Site, shape: list[int], dtype: ir.DataType) -> list[Dim | No
 
 
 def _fitted(element: Dim | None, dtype: ir.DataType) -> Dim:
-    """The element, unless it is not known or may have wrapped around."""
+    """Return the element, or a fresh unknown if it is not known or may have overflowed."""
     low, high = RANGES[dtype]
     if element is not None:
         if isinstance(element, int):
@@ -131,7 +131,7 @@ def _fitted(element: Dim | None, dtype: ir.DataType) -> Dim:
 
 
 def opaque_elements(shape: list[int], dtype: ir.DataType) -> tuple[Dim, ...] | None:
-    """Symbols for a few unknown integers, so that sizes made from them are seen to agree."""
+    """Fresh symbols for a few unknown integers, so that two uses of one compare equal."""
     count = int(np.prod(shape))
     return tuple(_fitted(None, dtype) for _ in range(count)) if count <= 8 else None
 

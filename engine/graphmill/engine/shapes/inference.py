@@ -1,4 +1,4 @@
-"""Facts for every value of a model. Sound before complete: what is not proved is unknown.
+"""Inferring the type, shape and small contents of every value. What is not proved is unknown.
 
 Only the declared inputs are trusted. Declared shapes inside the graph are often stale.
 """
@@ -30,7 +30,7 @@ from graphmill.engine.shapes.standard import StandardInference
 from graphmill.engine.shapes.substitution import Substitution
 
 PLACEHOLDER_NAMES = {None, "", "?", "-1", "*", "None"}
-"""Names that exporters give to any dynamic dimension, and that so make none equal."""
+"""Names that exporters give to any dynamic dimension. They count as no name at all."""
 _PATIENT_DEPTH = 3
 _MALFORMED = (Unknown, IndexError, ValueError, TypeError, ZeroDivisionError)
 """What a shape rule raises on a node that lacks a fact, or that could not run."""
@@ -137,16 +137,6 @@ class Shapes:
             if fact != self._facts.get(value):  # else keep its identity, which spares the readers
                 self._facts[value] = fact
         return site
-
-    def _drop_stale_declarations(self) -> None:
-        """Remove inner values' declared shapes that are proved wrong, which checkers refuse."""
-        for value, fact in self._facts.items():
-            if value.shape is None or fact.shape is None or value.producer() is None:
-                continue
-            pairs = zip(value.shape, fact.shape, strict=False)
-            clash = any(isinstance(a, int) and isinstance(b, int) and 0 <= a != b for a, b in pairs)
-            if (clash or len(value.shape) != len(fact.shape)) and not value.is_graph_output():
-                value.shape = None
 
     def forget(self, node: ir.Node) -> None:
         """Release what is held for a node that left the graph."""

@@ -1,4 +1,4 @@
-"""Operators that only move elements, in numpy: for constants and symbolic elements alike."""
+"""Numpy versions of the data movement operators, for constants and symbolic elements."""
 
 from collections.abc import Callable
 
@@ -28,7 +28,7 @@ def _slice(site: Site, read: Read, shape: list[int]) -> Array:
 
 
 def check_indices(indices: Array, size: int) -> None:
-    """Indices beyond an axis of this size are the runtime's to report."""
+    """Raise Unknown if an index is out of range, so that the runtime reports it."""
     if indices.size and not (-size <= indices.min() and indices.max() < size):
         raise Unknown
 

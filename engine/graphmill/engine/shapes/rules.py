@@ -60,7 +60,7 @@ def replaced(shape: Shape, axis: int, dim: Dim) -> Shape:
 
 
 def _target(site: Site, index: int) -> list[Dim]:
-    """The entries of a shape input, of which perhaps only the number is known."""
+    """The entries of a shape input, or fresh unknowns if only their count is known."""
     if site.fact(index).elements is not None:
         return site.elements(index)
     (rank,) = static(site.shape(index))

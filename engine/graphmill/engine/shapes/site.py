@@ -1,4 +1,4 @@
-"""What is known of a value, and a node seen through what is known of its inputs."""
+"""`Fact` is what is proved of a value. `Site` is a node with the facts of its inputs."""
 
 from __future__ import annotations
 
@@ -114,7 +114,7 @@ class Site:
 
 
 def static(dims: Sequence[Dim]) -> list[int]:
-    """The same dimensions, proved to be numbers."""
+    """Return the dimensions as integers. Raises Unknown if one is symbolic."""
     numbers = [dim for dim in dims if isinstance(dim, int)]
     if len(numbers) != len(dims):
         raise Unknown
@@ -122,7 +122,7 @@ def static(dims: Sequence[Dim]) -> list[int]:
 
 
 def normalize(axes: Sequence[int], rank: int) -> list[int]:
-    """Axes counted from the front. Invalid or repeated ones are the runtime's to report."""
+    """Make negative axes positive. Raises Unknown for invalid or repeated ones."""
     if any(axis is None or not -rank <= axis < rank for axis in axes):
         raise Unknown
     normal = [axis % rank for axis in axes]

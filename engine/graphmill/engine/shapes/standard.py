@@ -21,7 +21,7 @@ _REFUSALS = (
 
 
 class StandardInference:
-    """Remembers its answers, since layers repeat and each question crosses into C++ as bytes."""
+    """Calls ONNX's inference and caches it, since layers repeat and each call serializes."""
 
     def __init__(self) -> None:
         self._answers: dict[Any, list[_Output]] = {}
@@ -50,7 +50,7 @@ def _filled(dims: list[Dim | None]) -> tuple[Dim, ...]:
 
 
 def _data(fact: Fact) -> np.ndarray | None:
-    """Contents that could decide a shape."""
+    """The value's contents, if they are known and small enough to determine a shape."""
     tensor = fact.tensor
     if tensor is not None and tensor.size <= MAX_ELEMENTS and tensor.dtype is ir.DataType.FLOAT:
         return tensor.numpy()

@@ -38,7 +38,7 @@ def filled(b: Builder, number: Any, *sources: Value) -> Value:
 
 
 def absorbed(b: Builder, x: Value, c: Value) -> Value:
-    """The result is `c`, whatever `x` holds."""
+    """`c` in the shape of the result, for an operation whose result does not depend on `x`."""
     shape = b.fact(b.result).shape
     if shape is not None and shape != b.fact(c).shape and all(isinstance(d, int) for d in shape):
         return filled(b, b.fill(c))
@@ -46,14 +46,14 @@ def absorbed(b: Builder, x: Value, c: Value) -> Value:
 
 
 def sign_is_right(b: Builder, zero: Value, exact_if_negative: bool) -> bool:
-    """x + -0, x - 0 and -0 - x are exact. With the other zero, a zero result changes sign."""
+    """Whether dropping this zero is safe. Only x + -0, x - 0 and -0 - x keep a zero's sign."""
     if not is_float(b) or np.signbit(float(b.fill(zero))) == exact_if_negative:
         return True
     return b.allows("finite") or zero_sign_is_free(b, b.result)
 
 
 def zero_absorbs(b: Builder) -> bool:
-    """0 * NaN and 0 * infinity are NaN."""
+    """Whether 0 * x may be taken for 0. For floats it may not, since 0 * infinity is NaN."""
     return not is_float(b) or b.allows("finite")
 
 

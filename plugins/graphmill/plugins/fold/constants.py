@@ -1,4 +1,4 @@
-"""Computing now what would come out the same on every run."""
+"""Constant folding, and inlining of functions and of branches with a known condition."""
 
 import math
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""Weights and computations that the graph has twice."""
+"""Merging duplicate initializers and common subexpressions."""
 
 import hashlib
 from typing import Any
@@ -23,7 +23,7 @@ _GLIMPSE = 64
 
 
 def _glimpse(tensor: ir.TensorProtocol) -> Any:
-    """Enough of the contents to tell nearly all tensors apart, while the rest stays on disk."""
+    """A tensor's first and last elements, which tell most tensors apart without reading them."""
     flat = tensor.numpy().reshape(-1)
     if tensor.dtype is ir.DataType.STRING:
         return tuple(flat)
@@ -81,7 +81,7 @@ def merge_weights(b: Builder) -> Replacement:
 
 
 def _earlier(b: Builder, table: str, key: Any) -> ir.Node | None:
-    """A node met under this key whose outputs the root can read. Otherwise the root is noted."""
+    """Return an earlier node with this key that is in scope, or else record the root under it."""
     met: dict[Any, ir.Node] = b.memo.setdefault(table, {})
     if (first := met.get(key)) is not None and b.is_available(first.outputs[0]):
         return first
@@ -107,7 +107,7 @@ def merge_repeats(b: Builder) -> Replacement:
 
 @rule("merge-shapes", op()(...))
 def merge_shapes(b: Builder) -> Value | None:
-    """Shape arithmetic that comes to the same sizes by another way."""
+    """Reuse an earlier shape computation that is proved to give the same sizes."""
     fact = b.fact(b.result)
     if fact.elements is None or fact.tensor is not None:
         return None

@@ -11,7 +11,7 @@ _BLIND = {
     "IsInf", "IsNaN", "Less", "LessOrEqual", "Log", "LogSoftmax", "NonZero", "Shape", "Sigmoid",
     "Size", "Softmax", "Softplus",
 }  # fmt: skip
-"""Their results are the same for either zero."""
+"""Operators whose results are the same for +0 and -0."""
 _CARRYING = REDUCTIONS | {
     "Add", "Atan", "Attention", "AveragePool", "BatchNormalization", "Ceil", "Clip", "Concat",
     "Conv", "ConvTranspose", "CumSum", "DepthToSpace", "Dropout", "DynamicQuantizeLinear",
@@ -23,11 +23,11 @@ _CARRYING = REDUCTIONS | {
     "Round", "ScatterElements", "ScatterND", "Sin", "Slice", "SpaceToDepth", "Split", "Sqrt",
     "Squeeze", "Sub", "Sum", "Tanh", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where",
 }  # fmt: skip
-"""Their results differ at most in the sign of a zero."""
+"""Operators whose results for +0 and -0 differ at most in the sign of a zero."""
 
 
 def _carried_to(b: Builder, node: ir.Node, index: int) -> tuple[Value, ...] | None:
-    """The values that may inherit the difference through this use; None if it can grow."""
+    """The values that inherit a zero's sign through this use; None if it changes more."""
     name = op_name(node)
     if name in _BLIND:
         return ()

@@ -41,7 +41,7 @@ def _holds(wide: ir.DataType, narrow: ir.DataType) -> bool:
 
 @rule("merge-casts", op.Cast(inner @ op.Cast(x, ...), ...))
 def merge_casts(b: Builder, x: Value, inner: Value) -> Value | None:
-    """A Cast that loses nothing need not come before another."""
+    """Remove a lossless Cast that is followed by another Cast."""
     source, middle, final = b.dtype(x), b.dtype(inner), b.dtype(b.result)
     require(_holds(middle, source))
     if final is source:
@@ -64,7 +64,7 @@ def _unstretched(b: Builder, value: Value) -> Value | None:
 
 @rule("implicit-broadcast", op(*sorted(BROADCASTING - {"PRelu"}))(...))
 def implicit_broadcast(b: Builder) -> Value | None:
-    """An operand need not be expanded to a shape that the other operands bring anyway."""
+    """Remove an operand's Expand if broadcasting against the others gives the same shape."""
     inputs = operands(b.node)
     require(b.opset >= 8)  # Sum, Max and their kin did not broadcast before
     require(not is_attention_mask(b, b.node))
@@ -78,7 +78,7 @@ def implicit_broadcast(b: Builder) -> Value | None:
 
 @rule("merge-expands", op.Expand(op.Expand(x, first), second))
 def merge_expands(b: Builder, x: Value, first: Value, second: Value) -> Value | None:
-    """Two Expands are one."""
+    """Merge two Expands into one."""
     if b.shape(direct := b.Expand(x, second)) == b.shape(b.result):
         return direct
     return b.Expand(x, b.sizes(broadcast_shapes(b.elements(first), b.elements(second))))
@@ -96,7 +96,7 @@ def _clip_bounds(b: Builder, value: Value) -> tuple[float, float]:
 
 @rule("merge-clips", op("Clip", "Relu")(inner @ op("Clip", "Relu")(x, ...), ...))
 def merge_clips(b: Builder, x: Value, inner: Value) -> Value | None:
-    """Two clamps are one."""
+    """Merge two Clips or Relus into one Clip."""
     (low, high), (floor, ceiling) = _clip_bounds(b, inner), _clip_bounds(b, b.result)
     require(low <= high and floor <= ceiling and b.is_private(inner))
     ends = [min(max(end, floor), ceiling) for end in (low, high)]

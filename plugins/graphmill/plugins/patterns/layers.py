@@ -103,7 +103,7 @@ def _embedding(b: Builder, node: ir.Node) -> Layer:
 
 
 def _biased_product(b: Builder, node: ir.Node) -> Layer:
-    """MatMul has no bias of its own, so an Add follows it."""
+    """Describe a MatMul followed by an Add of a constant as one layer."""
     total, bias = sorted(operands(node), key=lambda value: b.fact(value).tensor is not None)
     require(made_by(total, "MatMul") and b.shape(total) == b.shape(node.outputs[0]))
     inner = layer(b, total)
@@ -131,7 +131,7 @@ LAYERS = tuple(_KINDS)
 
 
 def layer(b: Builder, value: Value) -> Layer:
-    """The layer that gives `value`, to one reader only."""
+    """Describe the layer that produces `value`. Declines if `value` has other readers."""
     node = made_by(value, *LAYERS)
     require(node and len(node.outputs) == 1 and b.is_private(value) and b.dtype(value) in _FLOATS)
     assert node is not None

@@ -83,7 +83,7 @@ def _slice(b: Builder, x: Value, ranges: dict[int, tuple[Dim, Dim, int]]) -> Val
 
 @rule("merge-slices", op.Slice(inner @ op.Slice(x, ...), ...))
 def merge_slices(b: Builder, x: Value, inner: Value) -> Value | None:
-    """Two Slices are one: on different axes always, on the same axis where sizes are known."""
+    """Merge two Slices. On the same axis, this needs the sizes to be known."""
     ranges = b.site(inner).slices()
     for axis, written in b.site().slices().items():
         if axis in ranges:
@@ -98,7 +98,7 @@ def merge_slices(b: Builder, x: Value, inner: Value) -> Value | None:
 
 
 def _tiling(b: Builder, x: Value, axis: int) -> dict[Value, int]:
-    """Slices still ahead that cover this axis of `x` in order, with their sizes; or none."""
+    """The unvisited Slices that together cover this axis of `x`, with their sizes, if any do."""
     starts = {}
     for node in x.consumers():
         part = piece(b, node.outputs[0]) if node.op_type == "Slice" and b.is_ahead(node) else None
@@ -142,7 +142,7 @@ def _spans(b: Builder, joined: Value) -> dict[Piece | None, int]:
 
 @rule("piece-of-concat", op("Slice", "Split")(inner @ op.Concat(...), ...))
 def piece_of_concat(b: Builder, inner: Value) -> Replacement:
-    """Cutting a Concat where it was joined gives its inputs back."""
+    """Replace a Slice or Split that cuts a Concat at its seams by the Concat's inputs."""
     known: dict[Value, dict[Piece | None, int]] = b.memo.setdefault("piece-of-concat", {})
     if inner not in known:  # once for each Concat, however many Slices read it
         known[inner] = _spans(b, inner)
@@ -177,7 +177,7 @@ def _joins_alike(b: Builder, node: ir.Node | None) -> bool:
 
 @rule("merge-concats", op.Concat(...))
 def merge_concats(b: Builder) -> Value | None:
-    """A Concat takes over the inputs of those on the same axis, and drops empty inputs."""
+    """Flatten nested Concats on one axis, and drop their empty inputs."""
     inputs = operands(b.node)
     if len(inputs) == 1:
         return inputs[0]

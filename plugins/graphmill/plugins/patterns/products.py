@@ -28,7 +28,7 @@ MAX_HOPS = 6
 
 @rule("unflatten-product", op(*VIEWS)(inner @ op("Gemm", "MatMul")(flat, weight, ...), ...))
 def unflatten_product(b: Builder, inner: Value, flat: Value, weight: Value) -> Value | None:
-    """Flattening to a matrix, a product and reshaping back: MatMul does that by itself."""
+    """Replace Reshape, Gemm, Reshape by a MatMul, which takes inputs of any rank."""
     site, x, shape = b.site(inner), viewed(b, flat), b.shape(b.result)
     require(b.is_private(inner) and len(b.shape(flat)) == len(b.shape(weight)) == 2)
     require(shape[-1:] == b.shape(inner)[-1:])
@@ -58,7 +58,7 @@ def matmul_to_gemm(b: Builder, inner: Value, x: Value, weight: Value, bias: Valu
 
 @rule("transpose-into-gemm", op.Gemm(...))
 def transpose_into_gemm(b: Builder) -> Value | None:
-    """Gemm transposes its operands by itself."""
+    """Merge a Transpose of an operand into Gemm's `transA` or `transB`."""
     for index, flag in enumerate(("transA", "transB")):
         if (node := made_by(b.node.inputs[index], "Transpose")) and b.site(node).perm() == [1, 0]:
             inputs = list(b.node.inputs)
@@ -69,7 +69,7 @@ def transpose_into_gemm(b: Builder) -> Value | None:
 
 @rule("batched-transpose", op.Reshape(op.Transpose(flat @ op.Reshape(x, ...), perm=[0, 2, 1]), ...))
 def batched_transpose(b: Builder, x: Value, flat: Value) -> Value | None:
-    """Merging the leading axes, swapping the last two and parting the leading axes again."""
+    """Replace a swap of the last two axes that is wrapped in Reshapes by one Transpose."""
     require(len(b.shape(x)) > 2)
     *front, rows, columns = b.shape(x)
     swapped = (*front, columns, rows)
@@ -82,7 +82,7 @@ def batched_transpose(b: Builder, x: Value, flat: Value) -> Value | None:
 
 
 def _regrouped(b: Builder, value: Value, lead: Shape, hops: int = MAX_HOPS) -> Value:
-    """A stack of matrices, computed all along with `lead` in place of its one leading axis."""
+    """Recompute a stack of matrices with the axes `lead` in place of its one leading axis."""
     shape = b.shape(value)
     require(hops and len(shape) == 3 and shape[0] == product(lead))
     if origin := viewed(b, value):

@@ -1,4 +1,4 @@
-"""Shape arithmetic, written anew from the sizes that it is known to come to."""
+"""Rebuilding shape arithmetic in fewer nodes, from the sizes that it is proved to give."""
 
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -14,7 +14,7 @@ from graphmill.plugins.patterns.portable import ends_position_table
 
 @dataclass
 class _Sources:
-    """Where each dynamic size can be had, among the values met so far."""
+    """For each dynamic size, the values visited so far that hold it."""
 
     lists: dict[tuple[Dim, ...], Value] = field(default_factory=dict)
     scalars: dict[Dim, Value] = field(default_factory=dict)
@@ -41,7 +41,7 @@ def _at_hand(b: Builder, value: Value | None) -> Value:
 
 
 def _picked(b: Builder, known: _Sources, sizes: list[Dim], shape: list[int]) -> Value:
-    """The sizes by one node, from one list that has them all."""
+    """Gather the sizes with one node, from a list that holds them all."""
     dynamic = next(size for size in sizes if not isinstance(size, int))
     source = _at_hand(b, known.within.get(dynamic))
     have = b.elements(source)
@@ -74,7 +74,7 @@ def _rebuilt(b: Builder, known: _Sources, sizes: list[Dim], shape: list[int]) ->
 
 @rule("rebuild-sizes", op()(...))
 def rebuild_sizes(b: Builder) -> Value | None:
-    """Sizes are gathered from where they are at hand, if that takes fewer nodes."""
+    """Rebuild a list of sizes from earlier values that hold them, if that takes fewer nodes."""
     fact = b.fact(b.result)
     sizes = fact.elements
     if not sizes or fact.dtype is not ir.DataType.INT64 or all(isinstance(s, int) for s in sizes):

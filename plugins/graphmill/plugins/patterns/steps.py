@@ -17,6 +17,7 @@ _STEPS = {
 """Step functions with float results. Any operator that turns floats into other types is one too."""
 _BLIND = {"IsInf", "IsNaN", "Shape", "Size"}
 _PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+_FLOATS = (ir.DataType.FLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 _GRID = 256
 _SAMPLE = 256
 
@@ -24,7 +25,7 @@ _SAMPLE = 256
 def is_round(numbers: Array) -> Array:
     """Which numbers are multiples of 1/256, so that sums of their products are usually exact."""
     with np.errstate(all="ignore"):
-        return np.asarray(np.asarray(numbers, np.float32) * _GRID % 1 == 0)
+        return np.asarray(numbers.astype(np.promote_types(numbers.dtype, "f4")) * _GRID % 1 == 0)
 
 
 def has_round_channel(weights: Array, others: tuple[int, ...]) -> bool:
@@ -36,7 +37,7 @@ def _has_trained_weights(b: Builder, node: ir.Node) -> bool:
     """After a product with such weights nothing is exact, so later steps do not count."""
     weight = node.inputs[1] if op_name(node) in _PRODUCTS else None
     tensor = b.fact(weight).tensor if weight else None
-    if tensor is None or tensor.dtype.bitwidth < 16 or not tensor.size:
+    if tensor is None or tensor.dtype not in _FLOATS or not tensor.size:
         return False
     return bool(is_round(tensor.numpy().flat[:_SAMPLE]).mean() < 0.25)
 

@@ -31,7 +31,7 @@ _ANY_LAYOUT = UNARY | BROADCASTING | REDUCTIONS | {"Clip", "Concat", "Pad", "Sli
 
 @rule("merge-transposes", op.Transpose(op.Transpose(x, perm=inner), perm=outer))
 def merge_transposes(b: Builder, x: Value, inner: Ints, outer: Ints) -> Value:
-    """Two transposes are one, or none."""
+    """Merge two Transposes into one, or remove both if they cancel."""
     require(len(inner) == len(outer))
     perm = [inner[axis] for axis in outer]
     return x if perm == sorted(perm) else b.Transpose(x, perm=perm)
@@ -56,7 +56,7 @@ def _has_no_layout(b: Builder, value: Value) -> bool:
 
 
 def _settings(b: Builder, node: ir.Node, perm: Ints) -> dict[str, object]:
-    """What `node` must be told to work before the Transpose instead of after it."""
+    """The attributes and inputs that `node` needs to run before the Transpose, not after it."""
     site, rank = b.site(node), len(perm)
     require(op_name(node) in _ANY_LAYOUT and made_by(node.outputs[0], node.op_type))
     require(all(b.fact(value).dtype is not ir.DataType.STRING for value in _laid_out(node)))
@@ -137,7 +137,7 @@ def _transposes_saved(b: Builder, region: dict[ir.Node, None], perm: Ints) -> in
 
 
 def _before_transpose(b: Builder, value: Value, perm: Ints) -> Value:
-    """What, transposed by `perm`, is `value`."""
+    """Return the value that gives `value` when it is transposed by `perm`."""
     if _perm_of(b, value) == perm:
         return operand(b.site(value).node)
     if not _has_no_layout(b, value):

@@ -34,7 +34,7 @@ def viewed(b: Builder, value: Value) -> Value | None:
 
 
 def _inserted_ones(short: Sequence[Dim], long: Sequence[Dim]) -> list[int] | None:
-    """The axes of size 1 that make `long` of `short`, if that is all that tells them apart."""
+    """The axes at which inserting 1s turns `short` into `long`; None if that cannot."""
     axes, rest = [], list(short)
     for axis, dim in enumerate(long):
         if rest and rest[0] == dim:
@@ -96,7 +96,7 @@ def same_shape(b: Builder, x: Value) -> Value | None:
 
 @rule("merge-views", op(*VIEWS, "Transpose")(x, ...))
 def merge_views(b: Builder, x: Value) -> Value | None:
-    """Two reshapings are one, or none."""
+    """Merge two reshaping nodes into one, or remove both if they cancel."""
     if (origin := viewed(b, x)) is None or viewed(b, b.result) is None:
         return None
     # The transformer optimizer knows an attention mask by its two Unsqueezes.
@@ -116,7 +116,7 @@ def merge_views(b: Builder, x: Value) -> Value | None:
 
 @rule("reduce-and-reshape", op(*VIEWS)(reduced @ op(*sorted(REDUCTIONS))(x, ...), ...))
 def reduce_and_reshape(b: Builder, reduced: Value) -> Value | None:
-    """A reduction keeps or drops its axes by itself."""
+    """Replace a reshaping after a reduction by the reduction's `keepdims`."""
     node, keeps = b.site(reduced).node, b.site(reduced).attr("keepdims")
     other = b.copy(node, *node.inputs, keepdims=int(not keeps))
     return other if b.is_private(reduced) and b.shape(other) == b.shape(b.result) else None
@@ -124,7 +124,7 @@ def reduce_and_reshape(b: Builder, reduced: Value) -> Value | None:
 
 @rule("constant-reshape", op.Reshape(x, target, ...))
 def constant_reshape(b: Builder, x: Value, target: Value) -> Value | None:
-    """A computed target that 0 and -1 can express needs no computing."""
+    """Replace a computed target shape by a constant that uses 0 and -1."""
     if b.fact(target).tensor is not None:
         return None
     entries = constant_target(b.fact(x).shape, b.shape(b.result), _free_axis(b))

@@ -105,7 +105,7 @@ def _absorbing(b: Builder, value: Value, factor: float, hops: int = MAX_HOPS) ->
 
 @rule("fold-distant-scale", op("Mul", "Div")(...))
 def fold_distant_scale(b: Builder) -> Value | None:
-    """One factor goes back through reshapes, transposes and products into weights."""
+    """Move a scalar factor back through reshapes, transposes and products into weights."""
     found = scaling(b, b.result)
     if found is None or is_attention_scale(b, b.result, found[0]):
         return None
@@ -114,7 +114,7 @@ def fold_distant_scale(b: Builder) -> Value | None:
 
 @rule("gather-scales", op.MatMul(left, right @ op("Mul", "Div")(...)))
 def gather_scales(b: Builder, left: Value, right: Value) -> Value | None:
-    """The factor on a product's second operand joins that of the first, or its weights."""
+    """Merge the scale of a MatMul's second operand into the first's scale or weights."""
     if (found := scaling(b, right)) is None or not b.is_private(left, right):
         return None
     plain, factor = found
@@ -154,7 +154,7 @@ def zero_bias(b: Builder, x: Value, c: Value) -> Value:
     "fold-pad", op("Conv", "AveragePool")(padded @ op.Pad(x, ..., pads=pads, mode="constant"), ...)
 )
 def fold_pad(b: Builder, x: Value, padded: Value, pads: Ints) -> Value:
-    """Zeros around the spatial axes are the padding of a Conv, or of an average that counts it."""
+    """Merge a Pad of zeros on the spatial axes into the `pads` of a Conv or AveragePool."""
     site, pad, rank = b.site(), b.site(padded), len(pads) // 2
     fill = optional_operand(pad.node, 2)
     require(not pad.attr("value") and (fill is None or b.fill(fill) == 0) and not pad.has(3))

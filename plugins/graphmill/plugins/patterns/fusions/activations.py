@@ -16,7 +16,7 @@ from graphmill.plugins.patterns.steps import reaches_step
 
 _TANH = math.sqrt(2 / math.pi)
 Gate = Callable[[Builder, Value, Value], tuple[float, Callable[[], Value]]]
-"""Given a factor and `x`: by how much the factor exceeds an activation's gate, and its maker."""
+"""Takes a factor and `x`. Returns the factor's ratio to the gate, and a maker of the fusion."""
 
 
 def _gated(b: Builder, gate: Gate) -> Value | None:

@@ -1,4 +1,4 @@
-"""Reading arithmetic for what it computes, however it is grouped."""
+"""Reading arithmetic as products and polynomials, so that grouping does not matter."""
 
 from dataclasses import dataclass, field
 
@@ -130,6 +130,6 @@ def core(b: Builder, value: Value, *ops: str) -> Value:
 
 
 def is_close(b: Builder, found: Array | float, wanted: list[float] | float) -> bool:
-    """Equal but for how the root's type, or a few decimal digits, round the constants."""
+    """Whether the numbers agree to five digits, or to three if the root is float16."""
     tolerance = 2e-3 if b.dtype(b.result) is ir.DataType.FLOAT16 else 2e-5
     return np.shape(found) == np.shape(wanted) and bool(np.allclose(found, wanted, tolerance, 0))

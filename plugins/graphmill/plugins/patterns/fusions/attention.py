@@ -35,7 +35,7 @@ _ABSORBING = -1e30  # added to any score that a float32 model meets, this stays 
 
 @dataclass
 class Scores:
-    """The way from Q Kᵀ to the Softmax's input."""
+    """The scale, cap and masks that are applied between Q Kᵀ and the Softmax."""
 
     product: ir.Node
     scale: float = 1.0
@@ -66,7 +66,7 @@ def same_length(b: Builder, q: Shape, first: Dim, second: Dim) -> bool:
 
 
 def _uncast(value: Value) -> Value:
-    """Half-precision models take the Softmax in float32, which is the kernel's own business."""
+    """Look through a Cast between floats, which half-precision models put around a Softmax."""
     node = made_by(value, "Cast")
     is_float = node and node.attributes.get_int("to") in FUSED_TYPES
     return operand(node) if node and is_float else value

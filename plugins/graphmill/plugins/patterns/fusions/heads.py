@@ -1,4 +1,4 @@
-"""What an Attention node can take over: repeated heads, the cache, splitting into heads."""
+"""Merging into an Attention node the repeating of heads, the cache, and the split into heads."""
 
 import onnx_ir as ir
 
@@ -27,7 +27,7 @@ _PLACELESS = ("scale", "softcap", "softmax_precision")
 
 
 def unrepeated(b: Builder, value: Value, q: Shape) -> Value:
-    """The tensor of fewer heads, each of which `value` has several times in a row."""
+    """Return the tensor whose heads `value` repeats, as in grouped-query attention."""
     node = made_by(viewed(b, value), "Expand", "Tile")
     if node is None or not len(b.shape(value)) == len(q) == 4:
         raise Unknown
@@ -42,7 +42,7 @@ def unrepeated(b: Builder, value: Value, q: Shape) -> Value:
 
 @rule("group-heads", op.Attention(q, k, v, ...))
 def group_heads(b: Builder, q: Value, k: Value, v: Value) -> Value | None:
-    """Attention shares key and value heads by itself."""
+    """Remove the repeating of key and value heads, which Attention does itself."""
     require(len(b.node.inputs) <= 4 and len(b.node.outputs) == 1)
     k, v = unrepeated(b, k, b.shape(q)), unrepeated(b, v, b.shape(q))
     return (
@@ -62,7 +62,7 @@ def _fitted(b: Builder, past: Value, new: Value) -> Value:
 
 @rule("attention-cache", op.Attention(q, k @ op.Concat(...), v @ op.Concat(...), ...))
 def attention_cache(b: Builder, q: Value, k: Value, v: Value) -> Replacement:
-    """Attention appends to the cache by itself."""
+    """Replace the Concats that extend the cache by Attention's past and present operands."""
     require(len(b.node.inputs) <= 4 and len(b.node.outputs) == 1 and k is not v)
     # With a past, whatever goes by position shifts: the causal mask, windows.
     site = b.site()
@@ -104,7 +104,7 @@ def _heads_joined(b: Builder, value: Value) -> Value:
     | op.Reshape(heads @ op.Attention(q, k, v, ...), ...),
 )
 def join_heads(b: Builder, heads: Value, q: Value, k: Value, v: Value) -> Replacement:
-    """Attention splits its inputs into heads and joins its output by itself."""
+    """Remove the Reshapes and Transposes around Attention, by giving it 3-D inputs."""
     node: ir.Node = b.site(heads).node
     require(len(b.shape(heads)) == 4 and len(node.outputs) <= 3)
     require(b.node.inputs[0] is not heads or 1 in b.shape(heads)[1:3])

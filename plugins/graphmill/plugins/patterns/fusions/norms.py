@@ -84,7 +84,7 @@ def _spread(b: Builder, value: Value) -> tuple[Value, bool, list[int], float]:
 
 
 def _is_convolved(b: Builder, x: Value, hops: int = MAX_HOPS) -> bool:
-    """Whether a convolution gave `x` its spatial sizes, since onnxruntime makes no empty one."""
+    """Whether `x` has the spatial sizes of a convolution's output, which are never 0."""
     if made_by(x, "Conv", "ConvTranspose"):
         return True
     node = made_by(x, *UNARY, *BROADCASTING, "Concat") if hops else None
