@@ -150,6 +150,12 @@ WRONG = {
         "1e-12",
         "1e-8",
     ),
+    "another epsilon where the variance hides it": (
+        ROWS + """<float[4] g = {1, 1, 1, 1}, float[4] b = {-9, -3, 3, 9}> {
+            t = Tanh(x)  u = Add(t, b)  y = LayerNormalization <epsilon = 1e-12> (u, g) }""",
+        "1e-12",
+        "1e-5",
+    ),
     "ties in ArgMax": (
         "g (float[N, 4] x) => (int64[N, 1] y) { y = ArgMax <axis = 1, select_last_index = 1> (x) }",
         "index = 1",

@@ -66,7 +66,10 @@ class Comparison:
         for sample in samples:
             self.check_sample(sample)
         self._check_exposure(samples, more)
-        if edited := self._segmenter.edited_weight(self.pairs, self.segments, self.tolerance):
+        edited = self._segmenter.edited_weight(self.pairs, self.segments, self.tolerance)
+        if not edited and self.tolerance.relative is None:  # a wider one allows approximations
+            edited = self._segmenter.edited_number(self.pairs, self.segments)
+        if edited:
             raise edited
 
     def check_sample(self, sample: Sample) -> None:

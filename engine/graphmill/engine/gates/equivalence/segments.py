@@ -7,6 +7,7 @@ if it is the same, node for node and weight for weight, as the source's.
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -20,6 +21,9 @@ from graphmill.engine.runtime.tolerance import Tolerance
 
 _STRAY_SHARE = 0.1
 """A weight that differs in at most this share of its elements was not simply rescaled."""
+_ARITHMETIC = {"Add", "Div", "Mul", "Pow", "Sub"}
+_EPSILON = 1e-5  # the default of every standard normalization
+_NUMBER_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,30 @@ class Segmenter:
                 distance = tolerance.distance(before.numpy(), after.numpy())
                 if distance.text and distance.share <= max_share:
                     return Mismatch(new, f"weight {new!r} {distance.text}")
+        return None
+
+    def edited_number(self, pairs: Pairs, segments: Segments) -> Mismatch | None:
+        """Find a step that does the same to the same values, but with another small number.
+
+        Another epsilon, say, may stay within the tolerance on every sample and still be a fault.
+        """
+        for step in (step for step in self.result.steps if step not in segments.kept):
+            old = partner(self.source, step, pairs)
+            if not old or (old.operator, len(old.reads)) != (step.operator, len(step.reads)):
+                continue
+            if not any(name in segments.cuts for name in step.makes):
+                continue
+            differing = self._differing_reads(old, step, segments.alike)
+            found: list[tuple[list[Any], ...]] = []
+            if len(differing) == 1 and step.operator in _ARITHMETIC:
+                found = [(self.source.numbers(a), self.result.numbers(b)) for a, b in differing]
+            elif not differing and not step.node.domain:
+                found = [tuple([s.attribute("epsilon", _EPSILON)] for s in (old, step))]
+            for before, after in (pair for pair in found if len(pair[0]) == len(pair[1])):
+                for a, b in zip(before, after, strict=True):
+                    if isinstance(a, float) and abs(a - b) > _NUMBER_TOLERANCE * abs(a):
+                        made = next(name for name in step.makes if name in segments.cuts)
+                        return Mismatch(made, f"value {made!r} is made with {b:.6g}, not {a:.6g}")
         return None
 
     def _suspect_weights(
