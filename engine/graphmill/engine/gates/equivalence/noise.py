@@ -56,7 +56,9 @@ def classify(
     # Windows of one step perturb the inner values too, as each operator's rounding does.
     by_step = is_cheap and not _is_exact_before_step(source, sample, given, distances)
     for trial in range(_CHEAP_TRIALS if is_cheap else _TRIALS):
-        left = [n for n in distances if is_unexplained(n) and not (trial and is_hopeless(n))]
+        left = [
+            n for n in distances if is_unexplained(n) and not (trial > by_step and is_hopeless(n))
+        ]
         if not left:
             break
         alter = partial(perturb, rng=np.random.default_rng(trial))
