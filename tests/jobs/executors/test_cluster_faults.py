@@ -141,14 +141,14 @@ def test_a_killed_worker_and_a_replaced_source(cluster, fleet):
     fleet.assert_published(*GOOD, "victim", "moving")
 
 
-def test_two_drivers_share_the_work(cluster, fleet):
+def test_two_drivers_share_the_work(hosts, fleet):
     more = [f"m{n}" for n in range(20)]
     for name in more:
         fleet.add(name)
     fleet.add("first", gated=True, layers=2)
-    one = cluster.drive(fleet.job_file(), "--workers=1")
+    one = hosts.drive(fleet.job_file(executor="local"), "--workers=1")
     fleet.child_of("first")
-    two = cluster.drive(fleet.folder / "job.yaml")
+    two = hosts.drive(fleet.folder / "job.yaml")
     fleet.child_of("m0")
     fleet.open_gates()
 

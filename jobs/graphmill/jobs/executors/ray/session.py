@@ -94,8 +94,9 @@ def _join(address: str, wait_s: float, note: Callable[[str], None], stop: thread
             return _connect(address)
         except Exception as error:  # Ray's errors share no base
             reason = " ".join(redact(str(error)).split())
-            is_passing = isinstance(error, OSError) and address != "auto"
-            if not is_passing or "UNAUTHENTICATED" in reason or time.monotonic() >= deadline:
+            is_refused = "authenticat" in reason.lower()  # Ray Client's error has no type for it
+            is_passing = isinstance(error, OSError) and not is_refused and address != "auto"
+            if not is_passing or time.monotonic() >= deadline:
                 raise ConnectionError(f"cannot join the Ray at {address}: {reason}") from error
         if not has_told:
             note(f"waiting up to {limit} for the Ray at {address}: {reason}")

@@ -12,9 +12,11 @@ from graphmill.jobs.executors.ray.remote_calls import Plugins, describe_node
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.tasks.recipes import Recipes
 from graphmill.jobs.tasks.versions import differences
+from graphmill.jobs.wording import duration_text
 
 NODE_LABEL = "ray.io/node-id"
 _ANSWER_S = 120.0
+_QUIET_S = 15.0
 
 
 def unfit_nodes(
@@ -30,7 +32,7 @@ def unfit_nodes(
         if node["Alive"] and node["Resources"].get("CPU")
     }
     unfit = {}
-    for node, answer in _ask(nodes, plugins, stop).items():
+    for node, answer in _ask(nodes, plugins, note, stop).items():
         report, matters = _compare(answer, recipes)
         if report:
             note(f"node {nodes[node]} {'gets no work' if matters else 'differs'}: {report}")
@@ -44,12 +46,20 @@ def unfit_nodes(
     return [*unfit]
 
 
-def _ask(nodes: Iterable[str], plugins: Plugins | None, stop: threading.Event) -> dict[str, Any]:
+def _ask(
+    nodes: Iterable[str],
+    plugins: Plugins | None,
+    note: Callable[[str], None],
+    stop: threading.Event,
+) -> dict[str, Any]:
     """Each node's description or error. Nodes that die or stay silent are left out."""
     task = ray.remote(num_cpus=0, max_retries=0)(describe_node)
     asked = {task.options(label_selector={NODE_LABEL: n}).remote(plugins): n for n in nodes}
-    answers, deadline = {}, time.monotonic() + _ANSWER_S
-    while asked and time.monotonic() < deadline and not stop.is_set():
+    answers, started, has_told = {}, time.monotonic(), False
+    while asked and (waited_s := time.monotonic() - started) < _ANSWER_S and not stop.is_set():
+        if waited_s > _QUIET_S and not has_told:
+            note(f"waiting up to {duration_text(_ANSWER_S)} for {len(asked)} node(s) to answer")
+            has_told = True
         for ref in ray.wait([*asked], timeout=0.2)[0]:
             node = asked.pop(ref)
             try:
