@@ -7,7 +7,6 @@ if it is the same, node for node and weight for weight, as the source's.
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -23,6 +22,7 @@ _STRAY_SHARE = 0.1
 """A weight that differs in at most this share of its elements was not simply rescaled."""
 _ARITHMETIC = {"Add", "Div", "Mul", "Pow", "Sub"}
 _EPSILON = 1e-5  # the default of every standard normalization
+_MAX_EPSILON = 0.01
 _NUMBER_TOLERANCE = 0.01
 
 
@@ -90,23 +90,32 @@ class Segmenter:
         Another epsilon, say, may stay within the tolerance on every sample and still be a fault.
         """
         for step in (step for step in self.result.steps if step not in segments.kept):
-            old = partner(self.source, step, pairs)
-            if not old or (old.operator, len(old.reads)) != (step.operator, len(step.reads)):
-                continue
-            if not any(name in segments.cuts for name in step.makes):
-                continue
-            differing = self._differing_reads(old, step, segments.alike)
-            found: list[tuple[list[Any], ...]] = []
-            if len(differing) == 1 and step.operator in _ARITHMETIC:
-                found = [(self.source.numbers(a), self.result.numbers(b)) for a, b in differing]
-            elif not differing and not step.node.domain:
-                found = [tuple([s.attribute("epsilon", _EPSILON)] for s in (old, step))]
-            for before, after in (pair for pair in found if len(pair[0]) == len(pair[1])):
-                for a, b in zip(before, after, strict=True):
-                    if isinstance(a, float) and abs(a - b) > _NUMBER_TOLERANCE * abs(a):
-                        made = next(name for name in step.makes if name in segments.cuts)
-                        return Mismatch(made, f"value {made!r} is made with {b:.6g}, not {a:.6g}")
+            # A value that proved to be another may have other constants, but no other epsilon.
+            is_cut = any(name in segments.cuts for name in step.makes)
+            for old, new in self._paired_numbers(step, pairs, segments):
+                is_epsilon = max(abs(old), abs(new)) <= _MAX_EPSILON
+                if (is_cut or is_epsilon) and abs(old - new) > _NUMBER_TOLERANCE * abs(old):
+                    made = step.makes[0]
+                    return Mismatch(made, f"value {made!r} is made with {new:.6g}, not {old:.6g}")
         return None
+
+    def _paired_numbers(
+        self, step: Step, pairs: Pairs, segments: Segments
+    ) -> list[tuple[float, float]]:
+        """The source's and the result's small floats, where nothing else differs in a step."""
+        old = partner(self.source, step, pairs)
+        if not old or (old.operator, len(old.reads)) != (step.operator, len(step.reads)):
+            return []
+        if step.node.domain or step.makes[0] not in self.result.varying:
+            return []
+        if not (differing := self._differing_reads(old, step, segments.alike)):
+            return [(old.attribute("epsilon", _EPSILON), step.attribute("epsilon", _EPSILON))]
+        before, after = self.source.numbers(differing[0][0]), self.result.numbers(differing[0][1])
+        # A factor that makes another value has only been moved.
+        kinds = _ARITHMETIC if step.makes[0] in segments.cuts else {"Add"}
+        if len(differing) > 1 or step.operator not in kinds or len(before) != len(after):
+            return []
+        return [(a, b) for a, b in zip(before, after, strict=True) if isinstance(a, float)]
 
     def _suspect_weights(
         self, pairs: Pairs, segments: Segments
