@@ -56,7 +56,7 @@ def running(command, port, folder, env):
             return client.connect_ex(("127.0.0.1", port)) == 0
 
     try:
-        wait_for(answers)
+        wait_for(answers, timeout_s=420)
         yield port
     finally:
         with suppress(psutil.NoSuchProcess):
