@@ -66,17 +66,17 @@ def test_versions_are_chosen_by_name_alias_number_or_tag_and_never_ours(
 ):
     for seed in (1, 2, 3):
         log(mlflow, name, seed)
-    client.set_registered_model_alias(name, "live", 1)
-    client.set_model_version_tag(name, 2, "serving", "cpu")
+    client.set_registered_model_alias(name, "live", "1")
+    client.set_model_version_tag(name, "2", "serving", "cpu")
     register_copy(f"mlflow://{name}@live", "mlflow-output://x", tmp_path)
-    client.set_model_version_tag(name, 4, "serving", "cpu")
+    client.set_model_version_tag(name, "4", "serving", "cpu")
     expected = {"": 3, "@live": 1, "@2": 2, "@serving=cpu": 2, "@4": None, "@none": None}
     assert {end: version_in(f"mlflow://{name}{end}") for end in expected} == expected
     assert (version_in("mlflow://@live"), version_in("mlflow://@serving=cpu")) == (1, 2)
     assert version_in("mlflow://nobody@live") is None
     assert client.get_registered_model(name).aliases.keys() == {"live"}
 
-    client.set_registered_model_alias(name, "live", 4)
+    client.set_registered_model_alias(name, "live", "4")
     assert version_in(f"mlflow://{name}@live") == 1
     entry = open_source("mlflow://@live").list()[f"{name}/model.onnx"]
     assert open_source(f"mlflow://@live/{name}").stat("model.onnx") == entry
@@ -97,7 +97,7 @@ def test_a_registered_model_comes_back_as_a_version_that_mlflow_runs(
         mlflow.types.Schema([mlflow.types.TensorSpec(X.dtype, (-1, WIDTH), "x")])
     )
     log(mlflow, "ranker", 1, signature=signature)
-    client.set_registered_model_alias("ranker", "champion", 1)
+    client.set_registered_model_alias("ranker", "champion", "1")
     state = fleet.folder / "state"
     job = fleet.job_file(
         sources="mlflow://@champion",
@@ -112,19 +112,19 @@ def test_a_registered_model_comes_back_as_a_version_that_mlflow_runs(
     assert len(mlflow.onnx.load_model("models:/ranker/2").graph.node) == 3
     assert mlflow.models.get_model_info("models:/ranker/2").signature == signature
     wanted = {"source_version": "1", "verdict": "verified", "nodes_before": "4", "nodes_after": "3"}
-    tags = client.get_model_version("ranker", 2).tags
+    tags = client.get_model_version("ranker", "2").tags
     assert {key: tags[f"graphmill.{key}"] for key in wanted} == wanted
     assert client.get_registered_model("ranker").aliases == {"champion": "1", "optimized": "2"}
     assert (fleet.folder / "report.html").exists()
 
     assert outcome() == ("cached", 2)
-    client.set_registered_model_alias("ranker", "champion", 2)
+    client.set_registered_model_alias("ranker", "champion", "2")
     assert outcome() == ("cached", 2)
     shutil.rmtree(state)
     assert outcome() == ("done", 2)
 
     log(mlflow, "ranker", 2)
-    client.set_registered_model_alias("ranker", "champion", 3)
+    client.set_registered_model_alias("ranker", "champion", "3")
     assert outcome() == ("done", 4)
     np.testing.assert_allclose(predicted("@optimized"), predicted("/3"), atol=1e-6)
 
