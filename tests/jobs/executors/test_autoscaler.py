@@ -42,4 +42,4 @@ def test_a_model_gets_a_larger_node_and_one_that_fits_none_blocks_nothing(cluste
     assert all("autoscaler does not provide" in models[f"vast{n}"]["error"] for n in (1, 2, 3))
     log = driver.err.read_text()
     assert "waiting up to 30m (max_wait) for a node with 1 CPU and about 1.2 GiB" in log
-    assert log.index("large.onnx: 4 ->") < log.index("failed (too_large)")
+    assert "[1/5] small.onnx" in log  # though the vast ones came first
