@@ -59,6 +59,14 @@ AWKWARD = {
             i = NonZero(r)
             y = Cast<to=1>(i)
         }""",
+    "a reshape's target is 0 only at run time": """
+        g (float[batch,4] x, float[4,2] W) => (float[] y)
+        <int64[1] rest = {-1}, int64[1] two = {2}> {
+            h = MatMul(x, W)
+            rows = Shape<end=1>(x)
+            target = Concat<axis=0>(rest, rows, two)
+            y = Reshape(h, target)
+        }""",
     "names look like ours": """
         g (float[batch,4] x, float[4,4] W) => (float[batch,4] "h@1") {
             h = MatMul(x, W)

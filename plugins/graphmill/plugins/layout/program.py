@@ -13,6 +13,7 @@ import onnx_ir as ir
 from graphmill.engine import (
     Context,
     Dim,
+    Shape,
     Site,
     Unknown,
     constant,
@@ -192,7 +193,8 @@ class Program:
             return op
         op.rule = chosen
         if not op.random and all(map(self._can_split, op.operands.values())):
-            op.factors = [factor for factor in found if _is_sound(op, site, factor)]
+            result = self.shapes.shape(node.outputs[0]) or ()
+            op.factors = [factor for factor in found if _is_sound(op, site, factor, result)]
         summed = [factor.size.count for factor in found if factor.summed]
         op.work = chosen.work if chosen.work is not None else prod(summed) if summed else 0
         return op
@@ -227,7 +229,7 @@ class Program:
         return any(self._is_random(inner) for graph in graphs for inner in graph)
 
 
-def _is_sound(op: Op, site: Site, factor: Factor) -> bool:
+def _is_sound(op: Op, site: Site, factor: Factor, result: Shape) -> bool:
     """Whether a rank can run the node on its share of `factor`."""
     first: dict[ir.Value, object] = {}
     for operand, value in op.operands.items():
@@ -240,6 +242,8 @@ def _is_sound(op: Op, site: Site, factor: Factor) -> bool:
     if op.rule.equation is None and op.rule.shape_input is not None:
         before, after = factor.places[0].dim, factor.places[len(op.inputs)].dim
         target = site.fact(op.rule.shape_input).elements
-        # A 0 there would copy the rank's share into a dimension that is meant to be whole.
-        return before == after or (target is not None and target[before : before + 1] != (0,))
+        if before == after or (target is not None and before >= len(target)):
+            return True
+        # A 0 there, even at run time only, would copy the rank's share into a whole dimension.
+        return target is not None and target[before] in (-1, result[before])
     return True
