@@ -10,10 +10,11 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from graphmill.engine import machine, walk
+from graphmill.engine import Settings, Target, machine, real_samples, walk
 from graphmill.plugins.quantize import rounding
 from graphmill.plugins.quantize.find import find_layers
 from graphmill.plugins.quantize.layers import FLOAT, SHARED, STATIC, STORED, Allowed, Form
+from graphmill.plugins.quantize.workbench import Workbench
 from tests.plugins.quantize import models
 from tests.plugins.quantize.models import normal, relative_error, run, with_forms, workbench
 
@@ -153,6 +154,17 @@ def test_outlier_channels_can_be_multiplied_in_float(tmp_path):
     assert max(split) < plain / 5
     predicted = bench.layers[0].local_errors(forms, bench.seen[0])
     assert 0.5 < predicted[forms[1]] ** 0.5 / split[0] < 2
+
+
+def test_what_calibration_keeps_does_not_grow_with_the_samples(tmp_path):
+    loaded = ir.from_proto(models.mlp())
+
+    def rows_kept(count):
+        verify = models.save_samples(tmp_path / str(count), normal(1, 200, 64), count)
+        bench = Workbench(loaded, Target(), real_samples(loaded, Settings(verify=verify)), ())
+        return len(bench.seen[0].typical_rows())
+
+    assert rows_kept(32) == pytest.approx(rows_kept(128), rel=0.05)
 
 
 def test_error_feedback_beats_plain_rounding_on_correlated_inputs():

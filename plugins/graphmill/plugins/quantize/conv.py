@@ -69,7 +69,8 @@ class Conv(Layer):
         x = np.pad(x, [(0, 0), (0, 0), *((margin, margin) for margin in margins)])
         windows = np.moveaxis(sliding_window_view(x, spans, range(2, x.ndim)), 1, x.ndim - 1)  # type: ignore[call-overload]
         grid = windows.shape[: x.ndim - 1]
-        picked = windows[np.unravel_index(seen.pick(math.prod(grid)), grid)]
+        width = x.shape[1] * math.prod(kernel)
+        picked = windows[np.unravel_index(seen.pick(math.prod(grid), width), grid)]
         picked = picked[(..., *(slice(None, None, step) for step in dilations))]
         seen.add_rows(picked.reshape(len(picked), -1))
 

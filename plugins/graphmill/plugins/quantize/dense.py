@@ -101,7 +101,7 @@ class Dense(Layer):
 
     def observe(self, seen: Statistics, arrays: Sequence[Array]) -> None:
         rows = arrays[0].reshape(-1, self.width)
-        seen.add_rows(rows[seen.pick(len(rows))])
+        seen.add_rows(rows[seen.pick(*rows.shape)])
         if not seen.is_testing:
             seen.inputs.add(rows, -1)
 

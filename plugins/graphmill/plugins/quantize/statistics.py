@@ -1,5 +1,6 @@
 """What calibration has seen of one layer. Its memory does not grow with the number of samples."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from graphmill.engine import Array
 
 ROWS_TO_FIT, ROWS_TO_TEST = 2048, 192
 _OUTLIER_ROW = 4.0
+_WIDEST_ROW = 8192
 
 
 @dataclass
@@ -49,9 +51,10 @@ class Statistics:
         has_rows = self._file(False).exists() and self._file(True).exists()
         return has_rows and bool(np.isfinite(self.inputs.peak).all())
 
-    def pick(self, count: int) -> Array:
-        """Which of a sample's `count` rows to keep."""
-        return np.sort(self._rng.permutation(count)[: self.rows_per_sample])
+    def pick(self, count: int, width: int) -> Array:
+        """Which of a sample's `count` rows to keep. Of very wide rows, fewer are kept."""
+        wanted = math.ceil(self.rows_per_sample * min(_WIDEST_ROW / width, 1))
+        return np.sort(self._rng.permutation(count)[:wanted])
 
     def add_rows(self, rows: Array) -> None:
         self._width = rows.shape[1]
