@@ -116,14 +116,17 @@ class _Build:
         lineage = [exact]  # the candidates that the result descends from
         source = self.reference
         trial = Trial(source, exact.path, source, exact.path, "exact", self.settings, self.registry)
-        is_accepted = self._accepts(trial)
-        for subchain in (subchain for subchain in later if subchain.phase != "plan"):
-            parent = lineage[-1]
-            baseline = parent.path if is_accepted else source
-            trial = replace(trial, baseline=baseline, has_lossy_parent=parent.phase == "lossy")
-            if candidate := self._improve(parent, subchain, trial):
-                lineage.append(candidate)
-                is_accepted = True
+        subchains = {subchain.phase: subchain for subchain in later}
+        if "lossy" in subchains:
+            lineage += self._improve(exact, subchains["lossy"], replace(trial, baseline=exact.path))
+        # Timing two float models takes the most memory of all, so it waits until it is needed.
+        is_lossy = len(lineage) > 1
+        is_accepted = is_lossy or self._accepts(trial)
+        if "lower" in subchains:
+            baseline = lineage[-1].path if is_accepted else source
+            trial = replace(trial, baseline=baseline, has_lossy_parent=is_lossy)
+            lineage += self._improve(lineage[-1], subchains["lower"], trial)
+            is_accepted |= lineage[-1] is not exact
         if not is_accepted:  # only the edits that the user asked for are left
             no_passes = first.settings.model_copy(update={"chain": ()})
             lineage = [self._make(self.source, replace(first, settings=no_passes))]
@@ -172,7 +175,7 @@ class _Build:
             draft.write_bytes(pickle.dumps(candidate))
         return candidate
 
-    def _improve(self, parent: Candidate, subchain: Subchain, trial: Trial) -> Candidate | None:
+    def _improve(self, parent: Candidate, subchain: Subchain, trial: Trial) -> list[Candidate]:
         """The first candidate of this phase that the gates accept, if there is one."""
         retries, passes_before = Retries(), len(self.result.passes)
         for _ in range(MAX_TRIES):
@@ -191,12 +194,12 @@ class _Build:
             if not candidate.is_edited:
                 break
             if self._accepts(replace(trial, candidate=candidate.path, phase=subchain.phase)):
-                return candidate
+                return [candidate]
             shutil.rmtree(candidate.path.parent)
             if not retries.is_offered:
                 break
             retries.refusals.append(self.result.gates[-1])
-        return None
+        return []
 
     def _make(
         self,

@@ -23,7 +23,7 @@ _MOST_GROWTH = 1.01  # of a candidate that is only there to be faster
 
 
 def judge_latency(trial: Trial) -> Judgement:
-    """Accept a candidate that is measurably faster than what would be published without it.
+    """Accept a candidate that is measurably faster than its baseline and than the source.
 
     For the goal `size`, a smaller candidate need only be no slower than the source.
     """
@@ -35,30 +35,35 @@ def judge_latency(trial: Trial) -> Judgement:
     inputs = workloads(sample, run)
     must_gain = trial.settings.goal != "size" or trial.phase == "lower"
     rival = trial.baseline if must_gain else trial.source
-    over_rival = _compare(trial, rival, run, inputs)
-    passed = not any(speedup.is_slower for speedup in over_rival.values())
-    finding = "not slower" if passed else "slower"
-    if passed and must_gain:
-        passed = any(speedup.is_faster for speedup in over_rival.values())
-        finding = "faster" if passed else "not measurably faster"
+    speedups = _compare(trial, rival, run, inputs)
+    passed, finding = _weigh(speedups, must_gain)
     evidence = {
         **machine(),
         "threads": trial.target.threads,
         "inputs": "real" if typical else "generated",
-        "over_baseline": _as_json(over_rival),
+        "over_baseline": _as_json(speedups),
     }
-    if rival != trial.source and not passed:
-        reason = f"{finding} than the candidate before it: {_describe(over_rival)}"
-        return Judgement(passed=False, reason=reason, evidence=evidence)
-    over_source = (
-        over_rival if rival == trial.source else _compare(trial, trial.source, run, inputs)
-    )
+    if rival != trial.source:
+        if not passed:
+            reason = f"{finding} than the candidate before it: {_describe(speedups)}"
+            return Judgement(passed=False, reason=reason, evidence=evidence)
+        speedups = _compare(trial, trial.source, run, inputs)
+        passed, finding = _weigh(speedups, trial.settings.goal != "size")
     return Judgement(
         passed=passed,
-        reason=f"{finding}: {_describe(over_source)} the source's speed, "
+        reason=f"{finding}: {_describe(speedups)} the source's speed, "
         f"on {evidence['cpu']} with onnxruntime {evidence['onnxruntime']}",
-        evidence=evidence | {"over_source": _as_json(over_source)},
+        evidence=evidence | {"over_source": _as_json(speedups)},
     )
+
+
+def _weigh(speedups: Mapping[str, Speedup], must_gain: bool) -> tuple[bool, str]:
+    """Whether these timings pass, and the finding in words."""
+    if any(speedup.is_slower for speedup in speedups.values()):
+        return False, "slower"
+    if any(speedup.is_faster for speedup in speedups.values()):
+        return True, "faster"
+    return not must_gain, "not measurably faster" if must_gain else "not slower"
 
 
 def judge_size(trial: Trial) -> Judgement:

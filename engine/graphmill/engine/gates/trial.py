@@ -19,7 +19,7 @@ class Trial:
     exact: Path
     """The exact phase's result: the source's answers, with any edits that the user asked for."""
     baseline: Path
-    """What is published if this candidate is refused."""
+    """The model that this candidate should improve on: the one before it, or the source."""
     candidate: Path
     phase: Phase
     settings: Settings

@@ -13,8 +13,12 @@ from statistics import median
 
 Action = Callable[[], object]
 
-SESSION_NOISE = 0.02
-"""Two sessions of one model can differ by this share for good, as their memory lies differently."""
+SESSION_NOISE, LARGE_SESSION_NOISE = 0.02, 0.05
+"""Two sessions of one model can differ by this share for good, as their memory lies differently.
+
+They differ more where the weights outgrow the CPU's caches, as those of a slow run may.
+"""
+_LARGE_RUN_S = 0.005
 FEWEST_ROUNDS = 8
 """With fewer, not even a win in every round would be significant."""
 _MOST_ROUNDS = 200
@@ -87,12 +91,13 @@ def speedup(before: Sequence[float], after: Sequence[float]) -> Speedup:
     ratios = sorted(old / new for old, new in zip(before, after, strict=True))
     outside = _rounds_outside_bound(len(ratios))
     low, high = (ratios[outside], ratios[-1 - outside]) if outside >= 0 else (0.0, math.inf)
+    noise = LARGE_SESSION_NOISE if median(after) > _LARGE_RUN_S else SESSION_NOISE
     return Speedup(
         before_s=median(before),
         after_s=median(after),
         ratio=median(ratios),
-        low=low / (1 + SESSION_NOISE),
-        high=high * (1 + SESSION_NOISE),
+        low=low / (1 + noise),
+        high=high * (1 + noise),
         rounds=len(ratios),
     )
 

@@ -28,7 +28,8 @@ from graphmill.engine.gates.accuracy.measures import (
 from graphmill.engine.model.constants import constant
 from graphmill.engine.model.graphs import subgraphs
 
-_CLASS_WEIGHT, _TOKEN_WEIGHT = 1.0, 2.0
+_DIVERGENCE_WEIGHT = 2.0
+_FEW_CLASSES_WEIGHT = 1.0  # they have fewer near ties, so the same divergence flips fewer answers
 _NOISE_WEIGHT = 10.0
 _LOGIT_NOISE_WEIGHT = 2.0
 _LOGIT_COSINE_WEIGHT = 0.25
@@ -97,12 +98,9 @@ def _logit_measures(name: str, view: View, arrays: Sequence[Array]) -> list[Meas
     temperature = 1.0
     while temperature < 100 and _confidence(view, arrays, temperature) > _SOFT_CONFIDENCE:
         temperature *= 1.2
-    measures = [
-        Divergence(
-            name, _TOKEN_WEIGHT if arrays[0].ndim == 3 else _CLASS_WEIGHT, view, temperature
-        ),
-        TopAgreement(name, 1.0, view),
-    ]
+    is_few = arrays[0].ndim < 3 and arrays[0].shape[-1] < _WIDE
+    weight = _FEW_CLASSES_WEIGHT if is_few else _DIVERGENCE_WEIGHT
+    measures = [Divergence(name, weight, view, temperature), TopAgreement(name, 1.0, view)]
     # The numbers themselves are held too, in case they are not read through a softmax.
     widths = {view.rows(array).shape[-1] for array in arrays}
     if len(widths) > 1:
