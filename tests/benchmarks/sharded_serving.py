@@ -52,7 +52,7 @@ def limit_memory(limit_bytes):
 
 def memory_mb(_=None):
     """This process's peak and present resident memory."""
-    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return tuple(round(int(status[key].split()[0]) * 1024 / MB) for key in ("VmHWM", "VmRSS"))
 
 
