@@ -3,7 +3,7 @@
 import onnx_ir as ir
 import pytest
 
-from graphmill.engine import Settings, Shapes, optimize
+from graphmill.engine import Settings, Shapes, optimize, size_at
 from graphmill.engine.testing import parse_model
 from tests.engine.served import assert_serves_alike, model_of
 
@@ -89,3 +89,17 @@ def test_a_promise_about_a_name_that_no_input_has_gives_a_warning():
     settings = Settings(equal_dims=("*", "n=bacth"), verify={"enabled": False})
     (warning,) = optimize(model_of(PAIR, TRIMMED), settings).result.passes[0].warnings
     assert "bacth" in warning and "batch" in warning
+
+
+def test_the_sizes_after_many_cached_layers_are_still_quick_to_evaluate_and_print():
+    layers = range(25)
+    caches = ", ".join(f"float[b,p,2] k{i}" for i in layers)
+    body = " ".join(
+        f"""c{i} = Concat<axis=1>(k{i}, x{i}) m{i} = ReduceMax<axes=[1]>(c{i})
+        x{i + 1} = Add(x{i}, m{i})"""
+        for i in layers
+    )
+    text = f"g (float[b,s,2] x0, {caches}) => (float[b,s,2] x25) {{ {body} }}"
+    model = ir.serde.deserialize_model(parse_model(text, 17))
+    batch = Shapes(model).shape(model.graph.outputs[0])[0]
+    assert size_at(batch, {"b": 3, "s": 2, "p": 1}) == 3 and len(str(batch)) < 1000

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
@@ -16,6 +17,7 @@ MAX_TERMS = 32
 MAX_DEGREE = 8
 MAX_DEPTH = 64
 """How deeply symbols are followed into their arguments, which takes recursion."""
+_SHOWN_DEPTH = 6
 Bounds = tuple[float, float]
 
 
@@ -35,6 +37,8 @@ class Symbol:
         return self.kind[1:] if self.kind.startswith("$") else None
 
     def __repr__(self) -> str:
+        if self.depth > _SHOWN_DEPTH:  # arguments repeat, so the text would double at each level
+            return f"{self.kind}(...)"
         args = map(str, self.args) if isinstance(self.args, tuple) else sorted(map(str, self.args))
         return f"{self.kind}({', '.join(args)})" if self.args else self.kind.removeprefix("$")
 
@@ -322,7 +326,7 @@ def if_positive(count: Dim, size: Dim, otherwise: Dim) -> Dim:
         return size
     if count == 0:
         return otherwise
-    is_too_deep = any(symbol.depth > MAX_DEPTH for symbol in symbols(otherwise))
+    is_too_deep = any(s.depth > MAX_DEPTH for dim in (count, size, otherwise) for s in symbols(dim))
     return unknown() if is_too_deep else _symbol("if", (count, size, otherwise), (0, math.inf))
 
 
@@ -358,17 +362,21 @@ def factorize(dim: Dim) -> tuple[int, list[Dim]]:
 def size_at(dim: Dim, sizes: Mapping[str, int]) -> int | None:
     """The value of `dim` when the named dimensions have these sizes, if that decides it."""
 
+    @cache  # a decoder's layers nest their symbols, each using the last one several times
     def value(symbol: Symbol) -> int | None:
         if symbol.kind not in _FUNCTIONS:
             return sizes.get(symbol.name) if symbol.name else None
-        args = [size for arg in symbol.args if (size := size_at(arg, sizes)) is not None]
+        args = [size for arg in symbol.args if (size := total(arg)) is not None]
         return _FUNCTIONS[symbol.kind](args) if len(args) == len(symbol.args) else None
 
-    total = 0
-    for monomial, factor in terms(dim).items():
-        for symbol in monomial:
-            if (size := value(symbol)) is None:
-                return None
-            factor *= size
-        total += factor
-    return total
+    def total(dim: Dim) -> int | None:
+        result = 0
+        for monomial, factor in terms(dim).items():
+            for symbol in monomial:
+                if (size := value(symbol)) is None:
+                    return None
+                factor *= size
+            result += factor
+        return result
+
+    return total(dim)

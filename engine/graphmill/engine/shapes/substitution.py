@@ -63,8 +63,12 @@ def assuming_filled(shape: Iterable[Dim]) -> Substitution:
     Its results can be compared with each other, but not with other dimensions.
     """
     positive: dict[Symbol, Dim] = {}
-    for dim in shape:
+    pending = list(shape)
+    while pending:
+        dim = pending.pop()
         for symbol in symbols(dim) if len(terms(dim)) == 1 else ():
-            if symbol.bounds[0] == 0:
+            if symbol.kind in ("broadcast", "min"):  # each is 0 if any of its arguments is
+                pending += symbol.args
+            elif symbol.bounds[0] == 0 and symbol.kind != "if":
                 positive.setdefault(symbol, dims.unknown(least=1))
     return Substitution(positive.get)

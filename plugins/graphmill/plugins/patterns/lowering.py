@@ -36,15 +36,14 @@ def _shared(b: Builder, key: Hashable, make: Callable[[], Value]) -> Value:
     return made[key]
 
 
-def _heads_into_rows(b: Builder, x: Value, times: int, undo: bool = False) -> Value:
+def _heads_into_rows(b: Builder, x: Value, times: int) -> Value:
     """Reshape `[batch, heads * times, rows, size]` to `[batch, heads, times * rows, size]`.
 
     The sizes are computed, because -1 in a Reshape fails on an empty batch.
     """
     by_heads, by_rows = b.constant([1, times, 1, 1]), b.constant([1, 1, times, 1])
-    more, fewer = (by_heads, by_rows) if undo else (by_rows, by_heads)
-    key = b.shape(x), times, undo
-    return b.Reshape(x, _shared(b, key, lambda: b.Div(b.Mul(b.Shape(x), more), fewer)))
+    key = b.shape(x), times
+    return b.Reshape(x, _shared(b, key, lambda: b.Div(b.Mul(b.Shape(x), by_rows), by_heads)))
 
 
 @rule("heads-into-rows", op.MatMul(x, y))
@@ -57,7 +56,10 @@ def heads_into_rows(b: Builder, x: Value, y: Value) -> Value:
     heads, groups = static([b.shape(x)[1], b.shape(shared)[1]])
     right = b.Transpose(shared, perm=_SWAP_LAST) if transpose else shared
     product = b.MatMul(_heads_into_rows(b, x, heads // groups), right)
-    return _heads_into_rows(b, product, heads // groups, undo=True)
+    # With the sizes of `x`, later layers keep one batch size and can share their tables.
+    sizes = [*b.shape(x)[:3], b.shape(product)[3]]
+    target = _shared(b, b.shape(b.result), lambda: b.sizes(sizes, x, product))
+    return b.Reshape(product, target, allowzero=1 if b.has("Reshape", "allowzero") else None)
 
 
 def _may_fuse(b: Builder) -> bool:
