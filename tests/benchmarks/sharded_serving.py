@@ -51,9 +51,9 @@ def limit_memory(limit_bytes):
 
 
 def memory_mb(_=None):
-    """This process's peak and present resident memory."""
+    """This process's peak resident memory, with shared pages, and its present private memory."""
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return tuple(round(int(status[key].split()[0]) * 1024 / MB) for key in ("VmHWM", "VmRSS"))
+    return tuple(round(int(status[key].split()[0]) * 1024 / MB) for key in ("VmHWM", "RssAnon"))
 
 
 class Ranks:
@@ -116,7 +116,7 @@ def serve(whole, feeds, ranks):
         pairs = zip(got.values(), want, strict=True)
         print(f"largest error {max(abs(a - b).max() / abs(b).max() for a, b in pairs):.0e}")
         print(time_plan(sharded, folder, feeds, threads=1))
-        print("ranks, peak and final MB:", *(ranks.call(rank, memory_mb) for rank in (0, 1)))
+        print("ranks, peak and private MB:", *(ranks.call(rank, memory_mb) for rank in (0, 1)))
     print("one session, likewise:", in_new_process(one_session, whole, feeds, None), flush=True)
 
 
