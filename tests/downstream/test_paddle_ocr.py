@@ -9,16 +9,16 @@ from tests.downstream.ocr import ocr_model
 pytestmark = pytest.mark.slow
 
 
-# onnxsim 0.8.1 leaves 179 and 227 nodes. It gets there by folding a part of each GELU into a
-# convolution, which makes onnxruntime slower, so those nodes are not held against us.
+# The limits are Graphmill's own counts. onnxsim 0.8.1 also leaves 179 nodes of `cls`, but only 227
+# of `det`: 13 fewer than Graphmill. It folds a factor of each of 13 GELUs into a convolution, which
+# makes onnxruntime slower (see docs/benchmarks.md).
 @pytest.mark.parametrize(
-    ("kind", "shape", "most_nodes"), [("cls", (1, 3, 48, 192), 179), ("det", (1, 3, 96, 96), 227)]
+    ("kind", "shape", "most_nodes"), [("cls", (1, 3, 48, 192), 179), ("det", (1, 3, 96, 96), 240)]
 )
 def test_a_fixed_input_makes_the_whole_model_static(kind, shape, most_nodes):
     done = optimize(ocr_model(kind), Settings(input_shapes={"x": shape}))
     assert done.result.verification == "verified"
-    gelus = done.result.operators_after.get("Erf", 0)
-    assert done.result.nodes_after - gelus <= most_nodes
+    assert done.result.nodes_after <= most_nodes
     graph = onnx.shape_inference.infer_shapes(done.model, strict_mode=True).graph
     values = [*graph.input, *graph.value_info, *graph.output]
     assert all(dim.dim_value > 0 for v in values for dim in v.type.tensor_type.shape.dim)
