@@ -60,6 +60,10 @@ def test_pruning_leaves_other_jobs_and_unreachable_sources(local):
     local.run(**ours, prune=True)
     assert local.files() == before - {"emptied/m.onnx"}
     assert "apart.onnx" in Queue(local.state.location).records()
+    job = local.job(**ours)
+    job.write_text(job.read_text() + "prune: true")
+    local.cli("run", "*", "--adopt")
+    assert local.files() == before - {"emptied/m.onnx"}
     local.run("far.onnx", **ours, prune=True, adopt=True)
     assert local.files() == before - {"emptied/m.onnx", "far.onnx"}
 

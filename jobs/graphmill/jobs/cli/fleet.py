@@ -63,7 +63,7 @@ def run_and_exit(
     plugins = (*job.plugins, *flags.pop("plugins"))
     job = job.model_copy(update={**given(flags), "metrics": metrics, "plugins": plugins})
     if dry_run:
-        _show_plan(Plan(job, Scope(patterns, **scope)), prune or job.prune, as_json)
+        _show_plan(Plan(job, Scope(patterns, prune=prune, **scope)), prune or job.prune, as_json)
         raise SystemExit(0)
     with (
         stop_on_signals() as (stop, signals),

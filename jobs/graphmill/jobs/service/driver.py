@@ -46,7 +46,7 @@ def run_job(
     started only if there is work. A model's failure is in the result; a wrong job raises
     ConfigError, and a store or cluster that is out of reach raises OSError.
     """
-    scope = Scope(patterns, limit, force, adopt)
+    scope = Scope(patterns, limit, force, adopt, prune)
     return _Driver(job, scope, observers, stop or threading.Event()).run(prune or job.prune)
 
 

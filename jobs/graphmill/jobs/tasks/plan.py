@@ -23,6 +23,8 @@ class Scope:
     limit: int | None = None
     force: bool = False
     adopt: bool = False
+    prune: bool = False
+    """Whether this run was asked to prune, whatever the job file says."""
 
 
 class Plan(Inventory):
@@ -115,7 +117,9 @@ class Plan(Inventory):
     def _survey(self, roots: set[str]) -> Survey:
         wanted = {name: task.origin for name, task in self.models.items()}
         wanted |= {name: file.origin for name, file in self.companions.items()}
-        listings, takes_over = self._listings.values(), self.scope.adopt and self.scope.patterns
+        listings, scope = self._listings.values(), self.scope
+        # `--adopt PATTERN` alone replaces a hand-made fix, also in a job that always prunes.
+        takes_over = scope.adopt and scope.prune and scope.patterns
         return Survey(
             job=self._identity,
             outputs={*self.output_stamps, *(origin.output for origin in wanted.values())},
