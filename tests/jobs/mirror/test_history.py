@@ -90,3 +90,14 @@ def test_a_pin_stops_a_worker_that_has_the_model(local):
     local.add("m", seed=2, gated=True)
     threading.Thread(target=pin_and_let_it_finish).start()
     assert (local.run(), local.seed("m")) == ({"m": "cached"}, 1)
+
+
+def test_rollback_passes_over_a_version_that_was_rolled_back(local):
+    local.add("m", seed=1)
+    local.run()
+    for bad in (2, 3):
+        local.add("m", seed=bad)
+        local.run()
+        local.cli("rollback")
+        assert local.seed("m") == 1
+        local.cli("unpin")

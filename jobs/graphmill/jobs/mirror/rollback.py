@@ -20,7 +20,10 @@ Destination = int | Literal["source"] | None
 
 
 def earlier_versions(record: Record) -> list[Version]:
-    """Those before the current one. An interrupted publication has put that one among them."""
+    """Those before the current one, the last served first.
+
+    An interrupted publication has put the current one among them.
+    """
     current = record.holdings.current
     return [old for old in record.holdings.history if not current or old.number <= current.number]
 
@@ -29,7 +32,7 @@ def choose_version(record: Record, number: int | None) -> Version:
     holdings = record.holdings
     if number is None:
         if earlier := earlier_versions(record):
-            return max(earlier, key=lambda version: version.number)
+            return earlier[0]  # a higher number may be one that was rolled back
         raise ConfigError(
             f"{record.name} has no earlier version; `--to source` restores its source"
         )
