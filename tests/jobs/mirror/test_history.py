@@ -2,6 +2,7 @@ import threading
 
 from graphmill.jobs.service.history import History
 from graphmill.jobs.state.runs import last_runs
+from tests.jobs.mirror.site import seed_of
 
 
 def versions(site, *patterns):
@@ -101,3 +102,29 @@ def test_rollback_passes_over_a_version_that_was_rolled_back(local):
         local.cli("rollback")
         assert local.seed("m") == 1
         local.cli("unpin")
+
+
+def test_a_pinned_model_keeps_its_companions_when_its_source_is_renamed(local):
+    local.add("old")
+    local.write("tokenizer.json", "one")
+    local.run()
+    local.cli("pin")
+    (local.source / "old.onnx").rename(local.source / "new.onnx")
+    local.write("tokenizer.json", "two")
+    assert (local.run(prune=True), local.text("tokenizer.json")) == ({"new": "held_back"}, "one")
+    local.cli("unpin")
+    local.run(prune=True)
+    assert (local.files(), local.text("tokenizer.json")) == ({"new.onnx", "tokenizer.json"}, "two")
+
+
+def test_a_pin_outlasts_the_name_of_its_variant(local):
+    web = {"output": "web"}
+    local.add("m", seed=1)
+    local.run(variants={"old": web})
+    local.cli("pin")
+    local.add("m", seed=2)
+    assert local.run(variants={"new": web}, prune=True) == {"new:m": "config"}
+    assert seed_of(local.fleet.folder / "web/m.onnx") == 1
+    local.cli("unpin", "old:m.onnx")
+    assert local.run(variants={"new": web}, prune=True) == {"new:m": "done"}
+    assert seed_of(local.fleet.folder / "web/m.onnx") == 2

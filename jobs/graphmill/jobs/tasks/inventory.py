@@ -69,6 +69,12 @@ class Inventory:
         self._listings = {root: listings[root, deep] for root, deep in sorted(listings)}
         # Records come before the output, so that what another run commits meanwhile looks whole.
         self.records = self.queue.records()
+        self.pinned = {
+            (record.origin.output, record.origin.target): record
+            for record in self.records.values()
+            if record.holdings.pinned
+        }
+        """By their output and their name there."""
         self.output_stamps = {location: _stamps_in(location) for location in outputs}
 
         self.models: dict[str, Task] = {}
@@ -171,6 +177,11 @@ class Inventory:
         name = destination.prefix + origin.target
         if (other := self._other_output(name, origin)) is not None:
             error = f"the state holds a model of this name for {other}; give each job its own state"
+            self._refuse(name, origin.source, Cause.CONFIG, error)
+            return None
+        # A record's name changes with its variant's, and the pin stays with the old name.
+        if (pinned := self.pinned.get((origin.output, origin.target))) and pinned.name != name:
+            error = f"it is pinned under its earlier name; unpin {pinned.name} to update it"
             self._refuse(name, origin.source, Cause.CONFIG, error)
             return None
         # A guess at its external data, until a worker has read the model.

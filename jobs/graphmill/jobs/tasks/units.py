@@ -47,7 +47,11 @@ class Units:
         self._plan, self._report, self._note = plan, report, note
         self.failures: dict[str, Failure] = {}
         """The companions that could not be published and that no model's outcome accounts for."""
-        self._pinned = [item for item in plan.records.items() if item[1].holdings.pinned]
+        self._pinned: dict[tuple[str, str], list[str]] = {}
+        """The pinned models, by the output and the name of each of their companions."""
+        for record in plan.pinned.values():
+            for name in record.origin.companions:
+                self._pinned.setdefault((record.origin.output, name), []).append(record.name)
         self._displaced = self._find_displaced()
         changed = [name for name in plan.companions if self._is_due(name)]
         plan.queue.store.each(self._refresh, [name for name in changed if name in plan.records])
@@ -140,7 +144,10 @@ class Units:
         put_off = {task.name for task in plan.put_off}
         for unit in sorted(self._open, key=lambda unit: min(unit.models)):
             may_be_data = any(plan.companions[n].about.may_be_data for n in unit.companions)
-            if len(unit.models) > 1 and (may_be_data or any(map(self._is_out, unit.models))):
+            is_shared = len(unit.models) > 1 and (
+                may_be_data or any(map(self._is_out, unit.models))
+            )
+            if is_shared or self._pinned_with(unit.companions):
                 unit.is_staged = True
                 if not unit.models & to_do and unit.models & put_off:
                     continue
@@ -223,13 +230,14 @@ class Units:
                 return f"{task.name}, which has no result for its new source"
             if version and 0 <= newest[version[0]] < version[1]:
                 return f"the older versions of {task.name}, which has no result"
-        for name, record in self._pinned:
-            prefix = name.removesuffix(record.origin.target)
-            if not {prefix + other for other in record.origin.companions}.isdisjoint(companions):
-                return f"{name}, which is pinned"
-        return next(
-            (f"{t.name}, which is pinned" for t in tasks if plan.record(t).holdings.pinned), None
-        )
+        pinned = self._pinned_with(companions)
+        pinned += [task.name for task in tasks if plan.record(task).holdings.pinned]
+        return f"{pinned[0]}, which is pinned" if pinned else None
+
+    def _pinned_with(self, companions: Iterable[str]) -> list[str]:
+        """The pinned models that are served with these, even if the job no longer has them."""
+        origins = (self._plan.companions[name].origin for name in companions)
+        return [name for o in origins for name in self._pinned.get((o.output, o.target), ())]
 
     def _publish(self, models: list[str], companions: list[str]) -> Failure | None:
         plan = self._plan
