@@ -28,8 +28,10 @@ _PARTS = re.compile(r"tokenizer(_\d)?|scheduler|feature_extractor|\d_(Pooling|No
 _LICENSE = re.compile(r"(LICEN[CS]E|NOTICE)(\.(txt|md))?", re.IGNORECASE)
 _NAMESAKE_SUFFIXES = (".json", ".txt", ".yaml", ".yml")
 _SECRET = re.compile(
-    r"secret|credential|password|passwd|service.?account|(^|[._-])(keys?|token)(\.\w+)?$|^id_"
-    r"|\.(env|pem|p12|pfx|jks)$",
+    r"secret|credential|password|passwd|service.?account|(^|[._-])(keys?|token)(\.\w+)?$"
+    r"|(^|[._-])(api|o?auth|access|refresh|bearer|private|hf|github|gitlab)[._-]?"
+    r"(key|token)s?(\b|_)"
+    r"|^id_(rsa|dsa|ecdsa|ed25519)|\.env\.|\.(env|pem|p12|pfx|jks)$",
     re.IGNORECASE,
 )
 _USUAL_DATA = re.compile(r"\.onnx([._]data(_\d+)?|\.[0-9a-f]{16}\.data)$")

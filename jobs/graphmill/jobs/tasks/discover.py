@@ -17,6 +17,7 @@ from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.spec.job import Source
 from graphmill.jobs.spec.patterns import WILDCARD, Patterns
 from graphmill.jobs.stores import Entry, Folder, Store, normalize, open_source
+from graphmill.jobs.stores.base import folders_above
 from graphmill.jobs.tasks.samples import SampleIndex, is_sample
 
 _HIDDEN = re.compile(r"(^|/)\.|\.graphmill/")
@@ -172,10 +173,11 @@ class Found:
             for model in self.models:
                 names.update(self.listing.starting_with(f"{splitext(model)[0]}."))
         hidden = Patterns(f"/{name}" for p in private if (name := name_within(self.root, p)))
+        folders = {folder for model in models for folder in folders_above(model)}
         candidates = [
             name
             for name in names
-            if not (_is_model(name) or is_sample(name, models) or hidden.match(name))
+            if not (_is_model(name) or is_sample(name, models, folders) or hidden.match(name))
             and not self._exclude.match(name)
         ]
         more = Patterns(() if self.source.companions is True else self.source.companions)

@@ -103,11 +103,15 @@ class SampleIndex:
         return self._made[names]
 
 
-def is_sample(name: str, models: Container[str]) -> bool:
-    """Whether a file of a source is in a place for samples, and so must never be published."""
-    return bool(_PRIVATE.search(name)) or (
-        name.endswith(".npz") and f"{name.removesuffix('.npz')}.onnx" in models
-    )
+def is_sample(name: str, models: Container[str], model_folders: Container[str]) -> bool:
+    """Whether a file of a source is in a place for samples, and so must never be published.
+
+    A folder named `samples` may hold models too, and those need their companions.
+    """
+    if name.lower().endswith(".npz"):
+        return bool(_PRIVATE.search(name)) or f"{splitext(name)[0]}.onnx" in models
+    scope = next((folder for folder in folders_above(name) if folder in model_folders), "")
+    return bool(_PRIVATE.search(name.removeprefix(scope)))
 
 
 def _convert_warm_up(config_name: str, files: Mapping[str, Path], scratch: Path) -> list[str]:
