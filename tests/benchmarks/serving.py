@@ -106,7 +106,7 @@ def measure(task, results):
     import numpy as np
 
     from graphmill.engine import open_session
-    from graphmill.engine.runtime.timing import compare_speed
+    from graphmill.engine.runtime.timing import time_rounds
 
     kind, tests = json.loads((task / "task.json").read_text())["score"], sorted(task.glob("test/*"))
     source = open_session(task / "model.onnx", mode="serving")
@@ -120,10 +120,10 @@ def measure(task, results):
         except Exception:  # a broken result is a finding
             rows[tool] = {"fit": False}
             continue
-        runs = (partial(model.run, None, timing) for model in (source, session))
+        before, after = time_rounds([partial(m.run, None, timing) for m in (source, session)])
         agreement = float(np.mean(answers == expected))
         rows[tool] = {
-            "speed": compare_speed(*runs).ratio,
+            "speed": min(before) / min(after),
             "bytes": size_bytes(path) / size_bytes(task / "model.onnx"),
             "score": float(score / base),
             "agreement": agreement,
