@@ -120,7 +120,7 @@ class Fuzzer:
         if result.status != "done":
             return f"{context}: {result.error}"
         self.tally[result.verification] += self.verify.enabled
-        sizes = {}
+        sizes, feeds = {}, {}
         try:
             onnx.checker.check_model(self.result)
             sessions = {
@@ -135,6 +135,9 @@ class Fuzzer:
                 if found := self.difference(source, feeds, expected, got, sketch, rng):
                     return f"{context}: {found} at {sizes}, {mode}"
         except Exception as error:
+            if "re-use buffer" in str(error) and not keeps_names_or_avoids_ones(model, feeds):
+                self.tally["namesakes that broadcast, in one buffer"] += 1  # see docs/patterns.md
+                return None
             return f"{context}: {str(error)[-300:]} at {sizes}"
         return None
 
@@ -184,6 +187,17 @@ def keeps_promises(model, feeds, settings):
             if is_tied and sizes.setdefault(dim.dim_param, size) != size:
                 return False
     return True
+
+
+def keeps_names_or_avoids_ones(model, feeds):
+    """False where namesakes differ and one of them is 0 or 1, so that they may broadcast."""
+    sizes = {}
+    for value in model.graph.input:
+        for dim, size in zip(
+            value.type.tensor_type.shape.dim, feeds[value.name].shape, strict=True
+        ):
+            sizes.setdefault(dim.dim_param, set()).add(size)
+    return not any(name and len(seen) > 1 and min(seen) < 2 for name, seen in sizes.items())
 
 
 def runs(model, data, sketch, rng, settings):

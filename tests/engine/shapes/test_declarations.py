@@ -1,10 +1,12 @@
 """A result declares only the shapes that are proved."""
 
+import numpy as np
 import pytest
 from onnx.helper import make_tensor_value_info
 
+from graphmill.engine import Settings, optimize
 from graphmill.engine.testing import parse_model
-from tests.engine.served import assert_serves_alike, declared, model_of
+from tests.engine.served import assert_serves_alike, declared, feed, model_of, served
 
 UPSCALE = 'big = Resize<mode="nearest">(x, , float[4]{1,1,2,2}) y = Relu(big)'
 
@@ -71,3 +73,29 @@ def test_a_loops_stale_state_shape_does_not_outlive_raising_the_opset():
         y = Loop(trips, go, x) <body = b (int64 i, bool c, float[1,10,4] s)
             => (bool d, float[?,?,4] t) { d = Identity(c) t = Softmax<axis=1>(s) }> }"""
     assert_serves_alike(parse_model(text, 11), [(2, 3, 4)], opset=17)
+
+
+def test_unrelated_dimensions_of_one_name_do_not_come_to_share_a_buffer(tmp_path):
+    towers = " ".join(
+        f"""{x}n = Shape<end=1>({x}) {x}m = Abs({x}n) {x}t = Concat<axis=0>({x}m, [2,2])
+        {x}r = Reshape({x}, {x}t) {x}s = Softmax({x}r) {x}u = Softmax<axis=1>({x}s)
+        {x}y = ReduceMax<axes=[0]>({x}u)"""
+        for x in ("text", "image")
+    )
+    head = "(float[batch,4] text, float[batch,4] image) => (float[1,2,2] y)"
+    source = model_of(head, f"{towers} y = Add(texty, imagey)")
+    result = optimize(source, Settings(verify={"enabled": False})).model
+    assert "Shape" not in {node.op_type for node in result.graph.node}
+    for run in ([(2, 4), (5, 4)], [(5, 4), (2, 4)]):
+        feeds = feed(source, run)
+        np.testing.assert_allclose(served(result).run(None, feeds), served(source).run(None, feeds))
+
+
+def test_the_outputs_of_a_decoder_keep_their_dimensions_names():
+    head = """(float[b,new] x, float[b,past] k, float[b,past] v, float[total] mask)
+        => (float[b,total] ka, float[b,total] va, float[b,1] y)"""
+    body = """ka = Concat<axis=1>(k, x) va = Concat<axis=1>(v, x)
+        m = ReduceMax<axes=[1]>(ka) n = ReduceMax<axes=[1]>(va) y = Add(m, n)"""
+    source = model_of(head, body)
+    result, _ = assert_serves_alike(source, [(2, 1), (2, 3), (2, 3), (4,)])
+    assert result.graph.output == source.graph.output

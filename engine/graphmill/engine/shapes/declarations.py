@@ -10,9 +10,10 @@ from collections import Counter
 import onnx_ir as ir
 
 from graphmill.engine.model.graphs import bodies, has_unknown_subgraphs, op_name, subgraphs
-from graphmill.engine.shapes.dims import Dim, origins
+from graphmill.engine.model.load import ORIGIN, Origin
+from graphmill.engine.shapes.dims import Dim, Symbol, named, origins, symbols, unknown
 from graphmill.engine.shapes.inference import Shapes
-from graphmill.engine.shapes.substitution import by_name
+from graphmill.engine.shapes.substitution import Substitution, by_name
 
 Declared = int | ir.SymbolicDim
 _UNKNOWN = ir.SymbolicDim(None)
@@ -21,8 +22,9 @@ _UNKNOWN = ir.SymbolicDim(None)
 def declare_proved_shapes(model: ir.Model, shapes: Shapes, refine_outputs: bool = False) -> None:
     """Replace each declared shape, except the model's inputs', by what `shapes` proves of it.
 
-    Callers rely on the outputs' declarations, so an output that no node reads loses only what is
-    shown to be wrong. Its dynamic dimensions become numbers only with `refine_outputs`.
+    Callers rely on the outputs' declarations, so an output loses only what is shown to be wrong,
+    and unproved numbers if a node reads it. Its dynamic dimensions become numbers only with
+    `refine_outputs`.
     """
     declarer = _Declarer(model, shapes, refine_outputs)
     for body in bodies(model):
@@ -32,13 +34,18 @@ def declare_proved_shapes(model: ir.Model, shapes: Shapes, refine_outputs: bool 
 class _Declarer:
     def __init__(self, model: ir.Model, shapes: Shapes, refine_outputs: bool) -> None:
         self._shapes, self._refine_outputs = shapes, refine_outputs
-        self._by_name = by_name()
+        self._apart = _unrelated_namesakes(model.graph, shapes)
+        self._by_name = Substitution(
+            lambda s: self._apart.get(s) or (named(s.name) if s.name else None)
+        )
+        self._described: set[str] = model.meta.get(ORIGIN, Origin()).described
         self._names: dict[Dim, str] = {}
         for value in model.graph.inputs:
             for declared, dim in zip(value.shape or (), shapes.shape(value) or (), strict=False):
-                if name := _name_of(declared):
+                if (name := _name_of(declared)) and not self._apart.keys() & symbols(dim):
                     self._names.setdefault(self._by_name(dim), name)
-        self._taken = set(self._names.values())
+        self._input_names = frozenset(self._names.values())
+        self._taken = set(self._input_names)
         self._clashes: Counter[str] = Counter()
 
     def declare(self, graph: ir.Graph, keeps_outputs: bool, is_interface: bool = False) -> None:
@@ -51,11 +58,25 @@ class _Declarer:
                         value.shape = self._shape(value, value.shape, is_output=False)
                 # Loop and Scan allocate their stacked outputs by the body's declarations.
                 self.declare(inner, op_name(node) != "If", has_unknown_subgraphs(node))
+            reads_input = self._apart and any(v and v.is_graph_input() for v in node.inputs)
             for value in node.outputs:
+                if reads_input and value.shape is None:
+                    self._set_apart(value)
                 if value.shape is None or (is_interface and value.is_graph_output()):
                     continue
                 is_kept = keeps_outputs and value.is_graph_output()
                 value.shape = self._shape(value, value.shape, is_kept)
+
+    def _set_apart(self, value: ir.Value) -> None:
+        """Declare `value` if it would inherit a name that also stands for an unrelated size.
+
+        onnxruntime would give two such values one buffer, and fail when their sizes differ.
+        """
+        proved, dtype = self._shapes.shape(value) or (), self._shapes.dtype(value)
+        names = [next((s.name for s in symbols(d) if s in self._apart), None) for d in proved]
+        if any(names) and dtype and value.name:
+            value.type, value.shape = ir.TensorType(dtype), ir.Shape(names)
+            self._described.add(value.name)
 
     def _shape(self, value: ir.Value, declared: ir.Shape, is_output: bool) -> ir.Shape | None:
         proved = self._shapes.shape(value)
@@ -76,11 +97,18 @@ class _Declarer:
         if isinstance(proved, int):
             if isinstance(declared, int) or self._refine_outputs:
                 return proved
-            return _UNKNOWN if is_read and _name_of(declared) in self._taken else declared
+            return _UNKNOWN if is_read and _name_of(declared) in self._input_names else declared
         varies = proved is not None and origins(proved) is not None
-        if is_read or (varies and isinstance(declared, int)):
-            return self._inner_dim(declared, proved)
-        return declared
+        if isinstance(declared, int):
+            return self._inner_dim(declared, proved) if is_read or varies else declared
+        # Tools parse names such as `past + 1`. One goes only if it is false, as `height` is for
+        # twice the height.
+        name = declared.value
+        if not is_read or name is None or proved is None:
+            return declared
+        is_derived = any(symbol.name == name for symbol in origins(proved) or ())
+        is_false = is_derived and by_name()(proved) != named(name)
+        return self._inner_dim(declared, proved) if is_false else declared
 
     def _inner_dim(self, declared: Declared, proved: Dim | None) -> Declared:
         """The proved number, or a name that stands for this size and for no other."""
@@ -99,3 +127,27 @@ class _Declarer:
 
 def _name_of(declared: Declared) -> str | None:
     return None if isinstance(declared, int) else declared.value
+
+
+def _unrelated_namesakes(graph: ir.Graph, shapes: Shapes) -> dict[Symbol, Dim]:
+    """Find the input dimensions that never meet the first one of their name in any size.
+
+    Each maps to a stand-in, which it shares with the namesakes that it does meet.
+    """
+    axes = (s for value in graph.inputs for dim in shapes.shape(value) or () for s in symbols(dim))
+    groups = {symbol: {symbol} for symbol in axes if symbol.name}
+    if len({symbol.name for symbol in groups}) == len(groups):
+        return {}
+    dims = {dim for node in graph for value in node.outputs for dim in shapes.shape(value) or ()}
+    for dim in dims:
+        firsts: dict[str | None, Symbol] = {}
+        for symbol in (origins(dim) or set()) & groups.keys():
+            if symbol not in (group := groups[firsts.setdefault(symbol.name, symbol)]):
+                group |= groups[symbol]
+                groups.update(dict.fromkeys(group, group))
+    apart: dict[Symbol, Dim] = {}
+    owners: dict[str | None, Symbol] = {}
+    for symbol, group in groups.items():
+        if owners.setdefault(symbol.name, symbol) not in group and symbol not in apart:
+            apart.update(dict.fromkeys(group, unknown()))
+    return apart
