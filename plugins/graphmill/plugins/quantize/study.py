@@ -172,7 +172,7 @@ def _probe(bench: Workbench, answers: Answers, options: Sequence[tuple[int, Form
     for number, (_, form) in enumerate(options):
         by_form[form == STORED].append(number)
     together = math.ceil(len(options) * samples / runs)
-    losses = {}
+    losses: dict[int, Array] = {}
     for numbers in by_form.values():
         for group in (numbers[i : i + together] for i in range(0, len(numbers), together)):
             state = {name: np.array(number in group) for number, name in enumerate(switches)}
