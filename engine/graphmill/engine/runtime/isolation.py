@@ -69,7 +69,7 @@ class Isolated:
         try:
             ours.close()
             gc.disable()  # freeing an inherited session would wait for threads that are not here
-            faulthandler.disable()
+            _crash_quietly()
             while True:
                 arguments = theirs.recv()
                 try:
@@ -83,3 +83,12 @@ class Isolated:
         self._child = None
         connection.close()
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _crash_quietly() -> None:
+    """A crash here is expected, so it leaves no core file and no message on the user's terminal."""
+    import resource  # Windows lacks it
+
+    faulthandler.disable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

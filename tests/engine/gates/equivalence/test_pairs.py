@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from graphmill.engine.gates.equivalence import files
+from graphmill.engine.runtime import isolation
 from tests.engine.gates.equivalence.models import build, compare, renamed
 
 ROWS = "g (float[N, 4] x) => (float[?, 4] y)"
@@ -309,3 +310,23 @@ def test_a_crash_on_an_edge_case_ends_only_that_run(crashing, verdict, tmp_path,
     monkeypatch.setattr(files, "open_session", open_file)
     monkeypatch.setattr(files, "run_session", run)
     assert compare(tmp_path, ROWS + "{ y = Neg(x) }").verdict == verdict
+
+
+def test_a_kernel_that_aborts_on_an_empty_input_prints_nothing(tmp_path, capfd):
+    source = """g (float[S, B, 1] x) => (float[S, 1, B, 1] y) <float[1, 3, 1] w = {1, -1, 2}> {
+        y = GRU <hidden_size = 1> (x, w, w) }"""
+    assert compare(tmp_path, source).verdict == "verified"
+    assert not capfd.readouterr().err
+
+
+def test_no_empty_input_is_tried_where_a_crash_would_end_the_process(tmp_path, monkeypatch):
+    sizes, real_run = [], files.run_session
+
+    def run(session, feeds, *rest):
+        sizes.append(feeds["x"].size)
+        return real_run(session, feeds, *rest)
+
+    monkeypatch.setattr(isolation, "CAN_FORK", False)
+    monkeypatch.setattr(files, "run_session", run)
+    assert compare(tmp_path, ROWS + "{ y = Neg(x) }").verdict == "verified"
+    assert min(sizes) > 0

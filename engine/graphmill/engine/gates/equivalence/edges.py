@@ -20,6 +20,7 @@ from graphmill.engine.gates.equivalence.comparison import Comparison
 from graphmill.engine.gates.equivalence.limits import Limit, unreached_limits
 from graphmill.engine.gates.equivalence.reference import Origin
 from graphmill.engine.gates.equivalence.search import SampleSearch
+from graphmill.engine.runtime import isolation
 from graphmill.engine.runtime.generate import generate
 from graphmill.engine.runtime.network import Network, Step
 from graphmill.engine.runtime.ranges import EXTREME_RANGES, RANGES, WHOLE_RANGES, Range
@@ -169,7 +170,8 @@ class EdgeCases:
 
     def _empty(self, origin: Origin) -> Iterator[Edge]:
         """Each dimension at 0. The others may then have sizes that they cannot have otherwise."""
-        if not self._keeps_degenerate:
+        # LSTM and GRU abort on an empty input, which without a fork would end this process.
+        if not (self._keeps_degenerate and isolation.CAN_FORK):
             return
         sizings = [origin.sizing]
         distinct = next(self._search.sizer.proposals(SCALES[0], origin.sizing.symbols))
