@@ -47,6 +47,13 @@ def test_a_malformed_flag_is_refused(flags):
     assert graphmill("optimize", "m.onnx", "-o", "o.onnx", *flags).exit_code == 2
 
 
+@pytest.mark.parametrize("flags", ["--outputs a b", "--input-shape in:0:3,2 w:2"])
+def test_a_list_with_spaces_is_told_to_repeat_the_flag(flags):
+    done = graphmill("optimize", "m.onnx", "-o", "o.onnx", *flags.split())
+    assert done.exit_code == 2
+    assert "repeat that flag" in done.stderr
+
+
 def test_job_keys_may_be_lists_or_text(tmp_path):
     (tmp_path / "job.yaml").write_text("""
 sources: m.onnx

@@ -1,10 +1,17 @@
 """The flags that edit a model's inputs and outputs."""
 
+from __future__ import annotations
+
+import glob
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+
+if TYPE_CHECKING:
+    from graphmill.engine.settings import Settings
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _SIZES = re.compile(r"((-1|\d+)(,(-1|\d+))*)?", re.ASCII)
@@ -47,6 +54,18 @@ def take_interface(flags: dict[str, Any]) -> dict[str, Any]:
     }
     checked = parse_options(Settings, values, "settings")
     return {name: getattr(checked, name) for name in values}
+
+
+def refuse_spaced_lists(more_sources: Iterable[str], settings: Settings) -> None:
+    """onnxsim and onnxslim take `--outputs a b`. Here `b` would be read as another source."""
+    if not (settings.input_shapes or settings.outputs or settings.cut_inputs):
+        return
+    for source in more_sources:
+        if "://" not in source and glob.escape(source) == source and not Path(source).exists():
+            raise click.UsageError(
+                f"{source}: not found. If it belongs to --input-shape, --outputs or --cut-inputs, "
+                "repeat that flag before it."
+            )
 
 
 def _shapes(texts: Iterable[str]) -> dict[str, list[int]]:

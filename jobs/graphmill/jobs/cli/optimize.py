@@ -13,7 +13,7 @@ import click
 from graphmill.engine.files import STAGING_PREFIX, remove_abandoned
 from graphmill.jobs.cli.child import Crashed, in_child
 from graphmill.jobs.cli.flags import run_flags, settings_flags, take_outlets, take_settings
-from graphmill.jobs.cli.interface_flags import interface_flags, take_interface
+from graphmill.jobs.cli.interface_flags import interface_flags, refuse_spaced_lists, take_interface
 from graphmill.jobs.cli.plugins import registry_with
 from graphmill.jobs.platforms import require_linux
 from graphmill.jobs.redaction import redact
@@ -38,6 +38,7 @@ def command(sources: tuple[str, ...], output: str, **flags: Any) -> None:
     address is optimized into the folder OUTPUT, and only what has changed is done again.
     """
     settings = take_settings(flags).model_copy(update=take_interface(flags))
+    refuse_spaced_lists(sources[1:], settings)
     source = Path(sources[0])
     if len(sources) > 1 or "://" in sources[0] + output or not source.is_file():
         require_linux(f"{redact(sources[0])} is not one local file, and optimizing many")
