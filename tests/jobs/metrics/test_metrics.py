@@ -186,6 +186,22 @@ def test_a_run_that_breaks_off_still_says_when_the_last_one_finished(fleet, tmp_
     assert (values["run_error"], values["last_run_timestamp_seconds"]) == (1, 1.8e9)
 
 
+def test_a_run_of_some_models_describes_the_whole_fleet(fleet, tmp_path, local_executor):
+    def published_and_failed(*words):
+        CliRunner().invoke(main, ["run", str(job), *words], catch_exceptions=False)
+        values = parse((tmp_path / "run.prom").read_text())
+        return values["fleet_models unverified"], values["fleet_models failed"]
+
+    job = fleet.job_file(verify=False, metrics={"file": "run.prom"})
+    other = fleet.add("a")
+    fleet.write("b.onnx", "truncated")
+    assert published_and_failed() == (1, 1)
+    fleet.add("b")
+    assert published_and_failed("b.onnx") == (2, 0)
+    other.unlink()
+    assert published_and_failed("a.onnx", "--prune") == (1, 0)
+
+
 def test_metrics_are_served_while_the_run_lasts():
     families, recorder = recorded()
     with serving("0", families.registry) as url:

@@ -32,9 +32,13 @@ def exporting(outlets: Outlets, fleet: str, state: str | None = None) -> Iterato
     """Yield the observer that records a run. A failure to export is only a warning."""
     families = Families()
     recorder = Recorder(families, fleet)
-    if state:  # so that a run that breaks off does not erase when the last one finished
-        with suppress(OSError, ConfigError):
-            recorder.show_last(next(iter(last_runs(state, 1)), None))
+
+    def show_stored_run() -> None:
+        if state:
+            with suppress(OSError, ConfigError):
+                recorder.show_last(next(iter(last_runs(state, 1)), None))
+
+    show_stored_run()  # so that a run that breaks off does not erase when the last one finished
     with ExitStack() as stack:
         if outlets.listen:
             try:
@@ -47,6 +51,8 @@ def exporting(outlets: Outlets, fleet: str, state: str | None = None) -> Iterato
             recorder.broke_off()
             raise
         finally:
+            if recorder.was_partial:
+                show_stored_run()
             if outlets.file:
                 _attempt(partial(_write, outlets.file, families.registry), outlets.file)
             if outlets.pushgateway:

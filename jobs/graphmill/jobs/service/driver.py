@@ -91,7 +91,8 @@ class _Driver:
         if not stopped:
             try:
                 if run.partial and last_runs(plan.state, 1):
-                    amend_last_run(plan.state, run.models)
+                    copied = {name for name in plan.companions if not plan.why_copy(name)}
+                    amend_last_run(plan.state, run.models, copied.union(orphans if prune else ()))
                 else:
                     save_run(plan.state, run)
             except OSError as error:  # the commits stand, and the caller still gets the results

@@ -3,7 +3,7 @@
 import gzip
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -108,17 +108,22 @@ def outcome_of_record(record: Record, run: str = "") -> ModelResult:
     return ModelResult.model_validate({**dict(result), **about})
 
 
-def amend_last_run(state: str, models: Sequence[ModelResult]) -> None:
-    """Put these outcomes into the last run, so that the fleet's report is current and whole."""
+def amend_last_run(state: str, models: Sequence[ModelResult], drop: Set[str] = frozenset()) -> None:
+    """Put these outcomes into the last run, so that the fleet's report is current and whole.
+
+    `drop` names the files about which the report has nothing more to say.
+    """
     store = open_store(state)
-    if not models or not (files := _files(store)) or not (runs := last_runs(state, 1)):
+    if not (models or drop) or not (files := _files(store)) or not (runs := last_runs(state, 1)):
         return
-    by_name = {model.name: model for model in runs[0].models}
+    by_name = {model.name: model for model in runs[0].models if model.name not in drop}
     for model in models:
         known = by_name.get(model.name, model)
         rate = model.requests_per_day or known.requests_per_day
         by_name[model.name] = model.model_copy(update={"requests_per_day": rate})
-    run = runs[0].model_copy(update={"models": [by_name[name] for name in sorted(by_name)]})
+    models = [by_name[name] for name in sorted(by_name)]
+    orphans = [name for name in runs[0].orphans if name not in drop]
+    run = runs[0].model_copy(update={"models": models, "orphans": orphans})
     with scratch_folder() as scratch:
         (scratch / "run").write_bytes(
             gzip.compress(run.model_dump_json().encode(), compresslevel=1)

@@ -17,7 +17,7 @@ from graphmill.jobs.service.schedule.scheduler import keep_schedules
 from graphmill.jobs.spec.jobfile import load_job
 from graphmill.jobs.state import claim
 from graphmill.jobs.state.queue import Queue
-from graphmill.jobs.state.runs import save_run
+from graphmill.jobs.state.runs import amend_last_run, save_run
 from tests.jobs.fleet import wait_for
 from tests.jobs.results import done, failed, run_of
 
@@ -150,6 +150,8 @@ def test_the_last_run_is_shown_whoever_made_it(tmp_path, runs, schedule):
     wait_for(lambda: 'fleet_new_failures{fleet="job"} 1' in scheduler.get("/metrics"))
     save_run(state, run_of(done("a"), at=1.9e9))
     wait_for(lambda: 'fleet_new_failures{fleet="job"} 0' in scheduler.get("/metrics"))
+    amend_last_run(state, [failed("b")])
+    wait_for(lambda: 'fleet_new_failures{fleet="job"} 1' in scheduler.get("/metrics"))
     assert not runs
 
 

@@ -20,7 +20,7 @@ from graphmill.jobs.spec.jobfile import load_job
 from graphmill.jobs.state.claim import Claim, ClaimLost, claimed
 from graphmill.jobs.state.queue import Failure, Record, state_location
 from graphmill.jobs.state.runs import last_runs
-from graphmill.jobs.stores import open_store
+from graphmill.jobs.stores import Entry, open_store
 
 _POLL_S = 5.0
 _STUCK_S = 600.0
@@ -43,7 +43,7 @@ class Watch:
         self._stamp: object = None
         self._turns: Turns | None = None
         self._recorder: Recorder | None = None
-        self._runs_seen: object = None
+        self._runs_seen: dict[str, Entry] | None = None
         self._error: str | None = None
         self._running = False
         self._alive_at = time.monotonic()
@@ -162,8 +162,9 @@ class Watch:
     def _show_last_run(self, job: Job, recorder: Recorder) -> None:
         """Export the last run's metrics, even if another scheduler or an operator made it."""
         state = state_location(job.output, job.state)
-        if (files := set(open_store(state).list("runs"))) != self._runs_seen:
+        # A pin, a rollback or a run of some models amends the last run's file under its name.
+        if (files := open_store(state).list("runs")) != self._runs_seen:
             recorder.show_last(next(iter(last_runs(state, 1)), None))
-            if self._runs_seen is not None:
+            if self._runs_seen is not None and files.keys() != self._runs_seen.keys():
                 self._families.run_error.labels(self._name).set(0)
             self._runs_seen = files
