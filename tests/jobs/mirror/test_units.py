@@ -47,6 +47,8 @@ def test_models_that_share_a_changed_companion_wait_for_each_other(anywhere):
     for _ in range(2):
         assert site.run() == {"onnx/encoder": "held_back", "onnx/decoder": "bad_model"}
         assert site.contents() == before
+    (waiting,) = site.cli("status", "encoder.onnx", "--json")
+    assert (waiting["status"], waiting["cause"], waiting["output"]) == ("failed", "held_back", None)
     site.add("onnx/decoder", seed=2, data="decoder.onnx_data")
     assert site.run("decoder.onnx") == {"onnx/encoder": "cached", "onnx/decoder": "done"}
     assert ([*map(site.seed, names)], site.text("tokenizer.json")) == ([2, 2], "two")

@@ -20,23 +20,21 @@ if TYPE_CHECKING:
 @json_flag
 def command(target: str, patterns: tuple[str, ...], state: str | None, as_json: bool) -> None:
     """Count the models by status, and list those that run or have failed, or all that match."""
-    from graphmill.jobs.state.control import find_state, select, status_of
+    from graphmill.jobs.state.control import find_state, select
     from graphmill.jobs.state.queue import Queue
 
     records = select(Queue(find_state(target, state)), patterns)
-    models = [(r, status_of(r)) for r in records if not r.companion or status_of(r) == "failed"]
+    results = ((record, _result_of(record)) for record in records)
+    models = [
+        (r, result) for r, result in results if not r.companion or result["status"] == "failed"
+    ]
     if as_json:
-        print_json(_as_json(record, status) for record, status in models)
+        print_json(result for _, result in models)
         return
-    for record, status in models:
-        if (
-            patterns
-            or status in ("running", "failed")
-            or record.holdings.pinned
-            or record.holdings.staged
-        ):
+    for record, result in models:
+        if patterns or result["status"] in ("running", "failed") or record.holdings.pinned:
             click.echo(printable(f"{record.name}: {_describe(record)}"))
-    counts = Counter(status for _, status in models)
+    counts = Counter(result["status"] for _, result in models)
     click.echo(", ".join(f"{count} {status}" for status, count in sorted(counts.items())))
 
 
@@ -55,14 +53,21 @@ def _describe(record: Record) -> str:
     return f"running on {record.host}, attempt {record.attempts}{silence}"
 
 
-def _as_json(record: Record, status: str) -> dict[str, Any]:
+def _result_of(record: Record) -> dict[str, Any]:
+    """A pinned model has the result that is served, and one that is held back has failed."""
     from graphmill.engine.result import Result
+    from graphmill.jobs.state.control import status_of
+    from graphmill.jobs.state.runs import outcome_of_record
 
-    finished = record.commit if record.state == "finished" else None
-    result = finished.result if finished else Result(source=record.source, status="cancelled")
+    result, status = Result(source=record.source, status="cancelled"), status_of(record)
+    if record.holdings.pinned or (record.state == "finished" and record.commit):
+        result = outcome_of_record(record)
+        status = "done" if result.status == "cached" else result.status
     about = record.model_dump(include={"name", "attempts", "host", "queued_at", "updated_at"})
     return {
-        **result.model_dump(mode="json"),
+        **result.model_dump(
+            mode="json", include={*Result.model_fields, *Result.model_computed_fields}
+        ),
         **about,
         "status": status,
         "pinned": record.holdings.pinned,

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
-from graphmill.engine.result import Result
+from graphmill.engine.result import Cause, Result
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.state.queue import Record
 from graphmill.jobs.state.stored import Stored, refuse_newer
@@ -105,6 +105,9 @@ def outcome_of_record(record: Record, run: str = "") -> ModelResult:
             about["attempts"] = record.attempts
         elif result.status != "failed":
             about["status"] = "cached"
+        if record.holdings.staged and result.status != "failed":
+            error = "its result is ready, and waits for the models that share its companions"
+            about |= {"status": "failed", "cause": Cause.HELD_BACK, "error": error, "output": None}
     return ModelResult.model_validate({**dict(result), **about})
 
 
