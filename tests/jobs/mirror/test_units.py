@@ -180,3 +180,22 @@ def test_credentials_are_told_from_what_a_server_needs(local):
     local.add("samples/t/1/model")
     local.run()
     assert local.files() == {"m.onnx", "samples/t/1/model.onnx", *needed}
+
+
+def test_a_unit_stays_whole_after_the_state_is_lost(local):
+    local.add("encoder", seed=1)
+    local.add("decoder", seed=1)
+    local.write("tokenizer.json", "one")
+    local.run()
+    before = local.contents()
+    local.lose_state()
+    local.add("encoder", seed=2)
+    local.write("decoder.onnx", "truncated")
+    local.write("tokenizer.json", "two")
+    assert local.run() == {"encoder": "held_back", "decoder": "bad_model"}
+    assert local.contents() == before
+    local.write("tokenizer.json", "one")
+    assert (local.run(), local.seed("encoder")) == (
+        {"encoder": "cached", "decoder": "bad_model"},
+        2,
+    )

@@ -16,7 +16,7 @@ from graphmill.jobs.mirror.delivery import publish_unit
 from graphmill.jobs.mirror.ownership import Foreign
 from graphmill.jobs.mirror.publish import Change, Mirror
 from graphmill.jobs.mirror.rollback import take
-from graphmill.jobs.mirror.source import SourceChanged, check_companions
+from graphmill.jobs.mirror.source import SourceChanged, check_companions, fetch_companion
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.state.claim import ClaimLost
 from graphmill.jobs.state.queue import Failure, Record
@@ -110,6 +110,11 @@ class Units:
     def _is_out(self, model: str) -> bool:
         return self._plan.record(self._plan.models[model]).holdings.current is not None
 
+    def _was_listed(self, model: str) -> bool:
+        """Whether the output has the model, if only from before the state was lost."""
+        task = self._plan.models[model]
+        return self._is_out(model) or task.origin.target in self._plan.output_stamps[task.output]
+
     def _refresh(self, name: str) -> None:
         """Settle a companion that was only touched, or that is missing from the output."""
         plan, origin = self._plan, self._plan.companions[name].origin
@@ -145,7 +150,7 @@ class Units:
         for unit in sorted(self._open, key=lambda unit: min(unit.models)):
             may_be_data = any(plan.companions[n].about.may_be_data for n in unit.companions)
             is_shared = len(unit.models) > 1 and (
-                may_be_data or any(map(self._is_out, unit.models))
+                may_be_data or any(map(self._was_listed, unit.models))
             )
             if is_shared or self._pinned_with(unit.companions):
                 unit.is_staged = True
@@ -228,11 +233,33 @@ class Units:
             version = triton.version_of(task.name)
             if plan.is_stale(task) and not plan.record(task).holdings.pinned:
                 return f"{task.name}, which has no result for its new source"
+            if not self._is_out(task.name) and self._would_change_under(task, companions):
+                return f"{task.name}, which is in the output and has no result"
             if version and 0 <= newest[version[0]] < version[1]:
                 return f"the older versions of {task.name}, which has no result"
         pinned = self._pinned_with(companions)
         pinned += [task.name for task in tasks if plan.record(task).holdings.pinned]
         return f"{pinned[0]}, which is pinned" if pinned else None
+
+    def _would_change_under(self, task: Task, companions: list[str]) -> bool:
+        """Whether these differ from the files beside a model that no record accounts for."""
+        plan, own = self._plan, {*self._companions_of(task)}
+        if not self._was_listed(task.name):
+            return False
+        try:
+            with scratch_folder() as scratch:
+                mirror = Mirror(task.output, plan.queue, scratch)
+                if not mirror.store.stat(task.origin.target):
+                    return False
+                for name in own.intersection(companions):
+                    new = fetch_companion(plan.companions[name].origin, mirror.new_folder())[0]
+                    files = new.version.files
+                    seen = mirror.ownership.inspect(Record(name=name), files)
+                    if any(old.file.digest != files[n].digest for n, old in seen.items()):
+                        return True
+        except (OSError, SourceChanged):
+            return True
+        return False
 
     def _pinned_with(self, companions: Iterable[str]) -> list[str]:
         """The pinned models that are served with these, even if the job no longer has them."""
