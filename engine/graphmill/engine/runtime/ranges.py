@@ -20,8 +20,8 @@ def _near(constants: Array, like: Array, rng: np.random.Generator) -> Array:
 def _multiples(constants: Array, like: Array, rng: np.random.Generator) -> Array:
     """The rounded constants, their multiples, and their neighbours."""
     factors = rng.choice([0, 0, 1, 1, 1, 2, 3, 5, 7], like.shape)
-    multiples: Array = rng.choice(np.rint(constants), like.shape) * factors
-    return multiples + rng.choice([0] * 8 + [-1, 1], like.shape)
+    multiples = rng.choice(np.rint(constants), like.shape) * factors
+    return np.asarray(multiples + rng.choice([0] * 8 + [-1, 1], like.shape))
 
 
 def _counts(constants: Array, like: Array, rng: np.random.Generator) -> Array:

@@ -52,8 +52,8 @@ def command(
     sizes = dict(text.partition("=")[::2] for texts in dims for text in texts.split(","))
     edits = take_interface(verify)
     values = {"dims": sizes, "math": math, "threads": threads, "verify": given(verify)}
-    values["equal_dims"] = [name for names in equal_dims for name in names.split(",")]
-    settings = parse_options(Settings, given(values) | edits, "settings")
+    equal = {"equal_dims": [name for names in equal_dims for name in names.split(",")]}
+    settings = parse_options(Settings, given({**values, **equal}) | edits, "settings")
     report = in_child(partial(_verify, source, result, settings))
     if as_json:
         fields = dataclasses.asdict(report)
