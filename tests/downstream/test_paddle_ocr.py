@@ -9,11 +9,10 @@ from tests.downstream.ocr import ocr_model
 pytestmark = pytest.mark.slow
 
 
-# The limits are Graphmill's own counts. They are higher than those of onnxsim 0.8.1, which leaves
-# 179 and 227 nodes. In `cls` it makes a Gemm, which escapes onnxruntime's 4-bit quantizer. In `det`
-# it folds a factor of each of 13 GELUs into a convolution, which makes onnxruntime slower.
+# The limits are Graphmill's own counts. onnxsim 0.8.1 leaves 179 and 227 nodes: in `det` it folds
+# a factor of each of 13 GELUs into a convolution, which makes onnxruntime slower.
 @pytest.mark.parametrize(
-    ("kind", "shape", "most_nodes"), [("cls", (1, 3, 48, 192), 180), ("det", (1, 3, 96, 96), 240)]
+    ("kind", "shape", "most_nodes"), [("cls", (1, 3, 48, 192), 144), ("det", (1, 3, 96, 96), 232)]
 )
 def test_a_fixed_input_makes_the_whole_model_static(kind, shape, most_nodes):
     done = optimize(ocr_model(kind), Settings(input_shapes={"x": shape}))

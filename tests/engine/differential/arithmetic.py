@@ -333,7 +333,14 @@ def convolution(g):
         shape=with_dim(shape, 1, width),
         **settings,
     )
-    return affine(g, g.rounded(y), 1)
+    y = affine(g, g.rounded(y), 1)
+    return gated_residual(g, y) if g.chance(0.15) else y
+
+
+def gated_residual(g, x):
+    gate = g.op("HardSigmoid", x, alpha=g.choice([None, 1 / 6, -0.5]), beta=g.choice([None, 0.25]))
+    value = g.weight(g.choice([(), (1,) * x.rank]), x.dtype)
+    return g.rounded(g.binary(g.rarely("Add", "Sub"), value, g.binary("Mul", value, gate)))
 
 
 def other_layer(g):

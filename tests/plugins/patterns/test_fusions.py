@@ -11,6 +11,7 @@ CUBIC = "p = Pow(x, 3.0) c = Mul(p, 0.044715) a = Add(x, c) u = Mul(a, 0.7978846
 NESTED = "p = Mul(x, x) c = Mul(p, 0.0356774) a = Add(c, 0.7978846) u = Mul(x, a) t = Tanh(u)"
 TANH_GELU = 'y = Gelu<approximate="tanh">(x)'
 RELU6 = "a = Add(x, 3.0) c = Clip(a, 0.0, 6.0)"
+SIXTH = "g = HardSigmoid<alpha=0.16666667>(x)"
 
 test_activations = table_test([
     case("fuse-gelu", X, f"{ERF} m = Mul(x, g) y = Mul(m, 0.5)", "y = Gelu(x)", opset=20),
@@ -24,6 +25,8 @@ test_activations = table_test([
     case("fuse-hard-swish", X, f"{RELU6} m = Mul(x, c) y = Div(m, 6.0)", "y = HardSwish(x)"),
     case("fuse-hard-swish", X, f"{RELU6} g = Div(c, 6.0) y = Mul(g, x)", "y = HardSwish(x)"),
     case("fuse-hard-swish", X, "g = HardSigmoid(x) y = Mul(x, g)", None),
+    case("fuse-hard-swish", X, f"{RELU6} m = Mul(x, c) y = Div(m, 6.0)", f"{SIXTH} y = Mul(x, g)", opset=13),
+    case("fuse-hard-swish", X, f"{SIXTH} y = Mul(x, g)", None, opset=13),
     case("fuse-hard-sigmoid", X, "a = Add(x, 2.0) c = Clip(a, 0.0, 4.0) y = Mul(c, 0.25)", "y = HardSigmoid<alpha=0.25>(x)"),
     case("fuse-hard-sigmoid", X, f"{RELU6} y = Div(c, 5.0)", None),
 ])  # fmt: skip

@@ -4,6 +4,7 @@ SIGNAL = "(float[N,2,4] x) => (float[N,2,?] y)"
 TOKENS = "(float[N,M,2] x) => (float[?,?,?] y)"
 MATRIX = "(float[N,2] x) => (float[N,2] y)"
 KERNEL, W = "float[2,2,1]{1,2,3,4}", "float[2,2]{1,2,3,4}"
+GATED = f"c = Conv(x, {KERNEL}) g = HardSigmoid<alpha=0.25>(c) m = Mul(g, x)"
 NORM = "y = BatchNormalization<epsilon=0.0>(c, float[2]{2,3}, float[2]{1,-1}, float[2]{1,0}, float[2]{1,9})"
 
 test_folds = table_test([
@@ -34,6 +35,10 @@ test_folds = table_test([
     ),
     case("gather-scales", TOKENS, "q = Mul(x, 1.0e20) t = Transpose<perm=[0,2,1]>(x) k = Mul(t, 1.0e20) y = MatMul(q, k)", None),
     case("fold-input-scale", SIGNAL, f"t = Div(x, 2.0) y = Conv(t, {KERNEL})", "y = Conv(x, float[2,2,1]{0.5,1,1.5,2})"),
+    case("fold-gated-residual", SIGNAL, f"{GATED} y = Add(x, m)", "c = Conv(x, float[2,2,1]{0.25,0.5,0.75,1}, float[2]{1.5,1.5}) g = Clip(c, 1.0, 2.0) y = Mul(x, g)"),
+    case("fold-gated-residual", SIGNAL, f"{GATED} r = Relu(x) y = Add(r, m)", None),
+    case("fold-gated-residual", SIGNAL, f"{GATED} a = Add(x, m) y = Sub(a, g)", None),
+    case("fold-gated-residual", SIGNAL, f"{GATED} a = Add(x, m) y = Floor(a)", None),
     case("zero-bias", SIGNAL, f"y = Conv(x, {KERNEL}, float[2]{{0,0}})", f"y = Conv(x, {KERNEL})"),
     case("fold-pad", SIGNAL, f"p = Pad(x, [0,0,1,0,0,2]) y = Conv<pads=[1,0]>(p, {KERNEL})", f"y = Conv<pads=[2,2]>(x, {KERNEL})"),
     case("fold-pad", SIGNAL, "p = Pad(x, [0,0,1,0,0,1]) y = AveragePool<kernel_shape=[2]>(p)", "y = AveragePool<kernel_shape=[2], pads=[1,1], count_include_pad=1>(x)", target="onnxruntime"),

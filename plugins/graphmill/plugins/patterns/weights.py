@@ -33,7 +33,7 @@ from graphmill.plugins.patterns.portable import attention_steps, is_attention_sc
 from graphmill.plugins.patterns.steps import is_round, reaches_step
 from graphmill.plugins.patterns.views import VIEWS
 
-x, c, padded, pads, left, right = variables("x c padded pads left right")
+x, c, gate, padded, pads, left, right = variables("x c gate padded pads left right")
 MAX_HOPS = 8
 _MIN_SCALE = 2.0**-7  # a factor between this and 1 can move through a product even in float16
 _LAYER = x @ op(*LAYERS)(...)
@@ -144,6 +144,16 @@ def fold_input_scale(b: Builder, x: Value, c: Value) -> Value | None:
     return b.copy(b.node, found[0], weight, *b.node.inputs[2:])
 
 
+@rule("fold-gated-residual", op.Add(left, right @ op.Mul(left, gate @ op.HardSigmoid(_LAYER, ...))))
+def fold_gated_residual(b: Builder, x: Value, gate: Value, left: Value, right: Value) -> Value:
+    """v + v HardSigmoid(layer) is v Clip(layer, 1, 2), with the slope and offset in the layer."""
+    site = b.site(gate)
+    require(b.opset >= 11 and b.is_private(gate, right) and b.dtype(x) is ir.DataType.FLOAT)
+    require(site.attr("alpha") and not reaches_step(b, b.result))
+    line = with_affine(b, layer(b, x), site.attr("alpha"), site.attr("beta") + 1)
+    return b.Mul(left, b.Clip(line, *(b.constant(end, b.dtype(x)) for end in (1, 2))))
+
+
 @rule("zero-bias", op("Conv", "ConvTranspose")(x, c, 0, ...))
 def zero_bias(b: Builder, x: Value, c: Value) -> Value:
     """A convolution needs no bias of zeros."""
@@ -179,6 +189,7 @@ RULES = [
     fold_distant_scale,
     gather_scales,
     fold_input_scale,
+    fold_gated_residual,
     zero_bias,
     fold_pad,
 ]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 
-from graphmill.engine import Builder, Unknown, Value, op, operand, require, rule, scaling
+from graphmill.engine import Builder, Unknown, Value, made_by, op, operand, require, rule, scaling
 from graphmill.plugins.patterns.fusions.algebra import (
     FUSED_TYPES,
     as_product,
@@ -65,7 +65,10 @@ def _hard_swish_gate(b: Builder, factor: Value, x: Value) -> tuple[float, Callab
     line = polynomial(b, argument, x) * slope
     line[0] += offset
     require(is_close(b, line, [0.5, 1 / 6]))
-    return height, lambda: b.HardSwish(x)
+    if b.has("HardSwish"):
+        return height, lambda: b.HardSwish(x)
+    require(made_by(factor, "Clip"))  # with a HardSigmoid it is as short as it can be
+    return height, lambda: b.Mul(x, b.HardSigmoid(x, alpha=1 / 6))
 
 
 @rule("fuse-gelu", op("Mul", "Div")(...), when=lambda b: b.has("Gelu"))
@@ -74,7 +77,7 @@ def fuse_gelu(b: Builder) -> Value | None:
     return _gated(b, _gelu_gate)
 
 
-@rule("fuse-hard-swish", op("Mul", "Div")(...), when=lambda b: b.has("HardSwish"))
+@rule("fuse-hard-swish", op("Mul", "Div")(...))
 def fuse_hard_swish(b: Builder) -> Value | None:
     """x clip(x / 6 + 1 / 2, 0, 1), by Clip or by HardSigmoid."""
     fused = _gated(b, _hard_swish_gate)
