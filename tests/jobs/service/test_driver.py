@@ -142,6 +142,14 @@ def test_priority_comes_first_then_size_and_a_limit_takes_the_first(fleet):
     assert [name for name, _ in fleet.seen()] == ["urgent", "large", "medium", "small"]
 
 
+def test_the_report_keeps_the_models_that_a_limit_puts_off(fleet):
+    for name in "ab":
+        fleet.add(name)
+    run(fleet)
+    assert run(fleet, limit=1, dims={"N": 2}) == {"a": "done"}
+    assert [model.name for model in last_runs(state_of(fleet))[0].models] == ["a.onnx", "b.onnx"]
+
+
 def test_a_wrong_result_is_not_published(fleet):
     fleet.add("m", fault="wrong")
     assert run(fleet, strict=True) == {"m": "verification"}

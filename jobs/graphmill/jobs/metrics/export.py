@@ -33,10 +33,12 @@ def exporting(outlets: Outlets, fleet: str, state: str | None = None) -> Iterato
     families = Families()
     recorder = Recorder(families, fleet)
 
-    def show_stored_run() -> None:
+    def show_stored_run(own: Run | None = None) -> None:
         if state:
             with suppress(OSError, ConfigError):
-                recorder.show_last(next(iter(last_runs(state, 1)), None))
+                stored = next(iter(last_runs(state, 1)), None)
+                if not own or own.partial or (stored and stored.id == own.id):
+                    recorder.show_last(stored)
 
     show_stored_run()  # so that a run that breaks off does not erase when the last one finished
     with ExitStack() as stack:
@@ -51,8 +53,8 @@ def exporting(outlets: Outlets, fleet: str, state: str | None = None) -> Iterato
             recorder.broke_off()
             raise
         finally:
-            if recorder.was_partial:
-                show_stored_run()
+            if recorder.run:  # the stored one also has the models that this run left out
+                show_stored_run(recorder.run)
             if outlets.file:
                 _attempt(partial(_write, outlets.file, families.registry), outlets.file)
             if outlets.pushgateway:

@@ -33,8 +33,8 @@ class Recorder(Observer):
 
     def __init__(self, families: Families, fleet: str) -> None:
         self._all, self._fleet = families, fleet
-        self.was_partial = False
-        """Whether the run had only some of the models, so that only the state knows the fleet."""
+        self.run: Run | None = None
+        """The latest run that has ended."""
         # Prometheus sees no increase in a series that first appears above zero.
         for family, values in (
             (families.jobs, get_args(Status)),
@@ -84,7 +84,7 @@ class Recorder(Observer):
 
     def ended(self, run: Run) -> None:
         self._end("stopped" if run.stopped else "finished")
-        self.was_partial = run.partial
+        self.run = run
         if not run.stopped and not run.partial:
             self.show_last(run)
 

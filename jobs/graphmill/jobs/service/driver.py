@@ -94,7 +94,7 @@ class _Driver:
                     copied = {name for name in plan.companions if not plan.why_copy(name)}
                     amend_last_run(plan.state, run.models, copied.union(orphans if prune else ()))
                 else:
-                    save_run(plan.state, run)
+                    save_run(plan.state, run, carry_over={task.name for task in plan.put_off})
             except OSError as error:  # the commits stand, and the caller still gets the results
                 self._note(f"the run's summary was not saved: {error}")
         self._notify(lambda observer: observer.ended(run))

@@ -72,8 +72,12 @@ def last_runs(state: str, count: int = _RUNS_KEPT) -> list[Run]:
     return runs
 
 
-def save_run(state: str, run: Run) -> None:
+def save_run(state: str, run: Run, carry_over: Set[str] = frozenset()) -> None:
+    """`carry_over` names models that the run has put off, whose last outcomes still stand."""
     store = open_store(state)
+    for last in last_runs(state, 1) if carry_over else ():
+        models = [*run.models, *(model for model in last.models if model.name in carry_over)]
+        run = run.model_copy(update={"models": sorted(models, key=lambda model: model.name)})
     content = gzip.compress(run.model_dump_json().encode(), compresslevel=1)
     # Numbers only grow, so that a run whose clock was ahead does not stay the latest.
     taken = (re.match(r"runs/(\d+)-", file) for file in _files(store))
