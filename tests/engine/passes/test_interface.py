@@ -122,6 +122,18 @@ def register_passes(registry):
     assert operators(done) == ["Tanh"]
 
 
+def test_a_cut_weight_that_was_listed_as_an_input_loses_its_default():
+    done = edited(LISTED, cut_inputs=("w",))
+    assert [*declared(done.model.graph.input)] == ["x", "w", "v"]
+    assert [weight.name for weight in done.model.graph.initializer] == ["v"]
+
+
+def test_an_output_of_unknown_rank_gets_a_warning():
+    text = "g (float[N,M] x) => (float y) { s = Squeeze(x) y = ReduceSum<keepdims=0>(s) }"
+    done = optimize(parse_model(text), Settings(outputs=("s",)))
+    assert "the rank of output 's' is unknown" in warnings(done)[0]
+
+
 def test_listed_weights_fold_only_when_frozen_and_a_line_says_so():
     kept, frozen = edited(LISTED), edited(LISTED, freeze_weights=True)
     assert [*declared(kept.model.graph.input)] == ["x", "w", "v"]

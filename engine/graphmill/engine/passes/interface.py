@@ -36,7 +36,14 @@ def edit_interface(model: ir.Model, settings: Settings) -> list[str]:
     for value in graph.inputs:
         if value.name in cuts and value.shape is None and isinstance(value.type, ir.TensorType):
             raise ModelError(f"the rank of {value.name!r} is unknown; give it with --input-shape")
-    return [f"inputs that are no longer needed were removed: {', '.join(dropped)}"] * bool(dropped)
+    warnings = [
+        f"the rank of output {value.name!r} is unknown, which onnx's checker does not accept"
+        for value in graph.outputs
+        if value.shape is None and isinstance(value.type, ir.TensorType)
+    ]
+    if dropped:
+        warnings.append(f"inputs that are no longer needed were removed: {', '.join(dropped)}")
+    return warnings
 
 
 def fix_input_shapes(graph: ir.Graph, shapes: Mapping[str, Sequence[int]]) -> None:
@@ -116,7 +123,7 @@ def _cut(graph: ir.Graph, inputs: list[ir.Value], outputs: list[ir.Value]) -> li
     """Keep what computes `outputs` from `inputs` and the old inputs. Returns the inputs removed."""
     was_used = {value for value in graph.inputs if value.uses() or value.is_graph_output()}
     graph.outputs[:] = outputs
-    inputs = [value if value.is_graph_input() else _as_input(graph, value) for value in inputs]
+    inputs = [_as_input(graph, value) for value in inputs]
     needed = set(graph.outputs)
     for node in reversed(list(graph)):
         if needed.intersection(node.outputs):
@@ -139,6 +146,10 @@ def _cut(graph: ir.Graph, inputs: list[ir.Value], outputs: list[ir.Value]) -> li
 def _as_input(graph: ir.Graph, value: ir.Value) -> ir.Value:
     """Put a new graph input in the place of an inner value or a weight."""
     name = value.name or ""
+    if value.is_graph_input():  # it loses any default, so that callers must feed it
+        graph.initializers.pop(name, None)
+        value.const_value = None
+        return value
     fed = ir.Value(name=name, type=value.type, shape=value.shape, doc_string=value.doc_string)
     value.replace_all_uses_with(fed, replace_graph_outputs=True)
     if value.is_initializer():
