@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -57,6 +58,10 @@ class StoredTensor(TensorBase):
     @property
     def shape(self) -> ir.Shape:  # type: ignore[override]
         return self._shape
+
+    @cached_property
+    def nbytes(self) -> int:
+        return super().nbytes
 
     @property
     def raw(self) -> DataFile:

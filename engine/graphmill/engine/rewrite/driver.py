@@ -8,6 +8,7 @@ repeat until one changes nothing.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import onnx_ir as ir
 
@@ -47,7 +48,7 @@ def rewrite(ctx: Host, rules: Sequence[Rule], options: Options) -> None:
             ctx.warn(f"rules know opsets {OLDEST_OPSET} to {NEWEST_OPSET}, so left {opset} alone")
 
     model, called = ctx.model, called_functions(ctx.model)
-    index, callable_nodes = _RuleIndex(rules), sum(map(len, model.functions.values()))
+    index, callable_nodes = _index_of(tuple(rules)), sum(map(len, model.functions.values()))
     rewrite_body(model.graph)
     for key in called - called_functions(model):  # one that was never called may be a library's
         del model.functions[key]
@@ -70,6 +71,9 @@ class _RuleIndex:
 
     def rooted_at(self, name: str) -> list[tuple[Rule, int]]:
         return self._by_op.get(name, self._for_any)
+
+
+_index_of = lru_cache(maxsize=16)(_RuleIndex)  # indexing costs as much as sweeping a tiny model
 
 
 class _Driver:
