@@ -32,9 +32,8 @@ def open_session(
     A `literal` session runs the graph as it is written. An `optimized` one lets onnxruntime
     rewrite it and repack its weights, as users' sessions do. A `serving` one also keeps its
     memory between runs, and is the one to time. All `stage` sessions of a process keep that memory
-    in one arena, which suits many that run one after another.
-    memory between runs, and is the one to time. Without `repacks`, external weights stay mapped
-    from their file and take no memory of their own.
+    in one arena, which suits many that run one after another. Without `repacks`, external weights
+    stay mapped from their file and take no memory of their own.
     """
     ort = import_runtime()
     options = ort.SessionOptions()

@@ -71,7 +71,7 @@ class Ownership:
             name = [*strangers][-1]
             known = name in record.holdings.files
             what = "was changed after Graphmill wrote it" if known else "is not this job's file"
-            remedy = "--adopt replaces it and keeps a copy in the history"
+            remedy = "--adopt replaces it, with a copy in the history unless `history` is 0"
             raise Foreign(strangers, f"{self._output.locate(name)} {what}; {remedy}")
 
     def check_room(self, name: str, removable: Iterable[str]) -> None:
