@@ -117,6 +117,12 @@ class Fuzzer:
         context = (
             f"{settings.model_dump(exclude_defaults=True)}, after {', '.join(self.last_fired)}"
         )
+        if result.cause == "unverified":  # as it must be, if a request's result proves nothing
+            self.tally["unverified"] += 1
+            return None
+        if result.cause == "verification" and "re-use buffer" in result.error:  # a true alarm
+            self.tally["namesakes in one buffer, caught by verification"] += 1
+            return None
         if result.status != "done":
             return f"{context}: {result.error}"
         self.tally[result.verification] += self.verify.enabled

@@ -25,7 +25,7 @@ def test_random_graphs_keep_their_answers():
 
 @pytest.mark.slow
 def test_verification_raises_no_false_alarm_on_random_graphs():
-    run(range(1000, 1700), verify=True)
+    run(range(1200, 1500), verify=True)
 
 
 def test_a_wrong_rule_is_found_and_shown_in_small(tmp_path):

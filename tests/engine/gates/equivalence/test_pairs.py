@@ -14,6 +14,7 @@ from graphmill.engine.runtime import isolation
 from tests.engine.gates.equivalence.models import build, compare, renamed
 
 ROWS = "g (float[N, 4] x) => (float[?, 4] y)"
+NAMESAKES = "g (float[N, 4] x, float[N] z) => (float[?, 2, 2] y) <int64[2] rest = {2, 2}>"
 SWITCH = """g (float[4] x, int64 rate) => (float[4] y) <int64 usual = {16000}, float c = {2}> {
     is_usual = Equal(rate, usual)
     y = If(is_usual) <then_branch = a () => (float[4] u) { u = Sub(x, c) },
@@ -171,6 +172,10 @@ WRONG = {
 
 CHAIN = "  ".join(f"t{i + 1} = {('Sin', 'Relu', 'Exp')[i % 3]}(t{i})" for i in range(12))
 RIGHT = {
+    "a Reshape that refuses unequal namesakes unless onnxruntime optimizes it": (
+        f"{NAMESAKES} {{ n = Shape(z)  s = Concat <axis = 0> (n, rest)  y = Reshape(x, s) }}",
+        f"{NAMESAKES} {{ n = Shape(z)  t = Concat <axis = 0> (n, rest)  s = Abs(t)  y = Reshape(x, s) }}",
+    ),
     "a name reused ahead of a label": (
         "g (float[N, 4] x) => (int64[N, 1] y) { t = Neg(x)  y = ArgMin <axis = 1> (t) }",
         "g (float[N, 4] x) => (int64[N, 1] y) { t = Identity(x)  y = ArgMax <axis = 1> (t) }",

@@ -183,6 +183,8 @@ class FileComparison:
         try:
             got = run(dict(case.feeds))
         except RunError as error:
+            if not case.sample and mode == "optimized" and not self._runs_as_written(case):
+                return
             first = next(iter(case.outputs))
             raise mismatch("the result", first, f"does not run: {error}", case.edge) from None
         result = self.comparison.program.network
@@ -199,6 +201,14 @@ class FileComparison:
             }
         if distances and not (mode == "optimized" and self._is_as_written(case, got)):
             self._judge(case, got, distances)
+
+    def _runs_as_written(self, case: _Case) -> bool:
+        """False for invalid inputs, whose failing Reshape onnxruntime happens to optimize away."""
+        try:
+            self.comparison.reference.run(case.feeds, edge=case.edge)
+        except RunError:
+            return False
+        return True
 
     def _check_unsaved(self, sample: Sample) -> None:
         program = self.comparison.program
