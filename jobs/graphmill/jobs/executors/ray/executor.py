@@ -32,6 +32,7 @@ class RayExecutor:
         contents = pack(plugin_files)
         self._plugins = Plugins(contents_digest(contents), ray.put(contents)) if contents else None
         self._nodes: list[Node] = []
+        self._lost_nodes = 0
         self._avoided: list[str] = []
         self._functions: dict[str, Any] = {}
         self._refs: dict[str, Any] = {}
@@ -50,12 +51,14 @@ class RayExecutor:
 
     def nodes(self) -> list[Node]:
         if not (self._nodes and is_private()):  # a private Ray never changes
+            before = {node.id for node in self._nodes}
             self._nodes = [
                 Node(about["NodeID"], has["CPU"], has.get("memory", 0), has, about["Labels"])
                 for about in ray.nodes()  # type: ignore[no-untyped-call]
                 if about["Alive"] and (has := about["Resources"]).get("CPU", 0) >= 1
                 if about["NodeID"] not in self._avoided
             ]
+            self._lost_nodes += len(before - {node.id for node in self._nodes})
         return self._nodes
 
     def autoscaler(self) -> Autoscaler:
@@ -100,7 +103,9 @@ class RayExecutor:
         return {
             "num_cpus": 0 if at_once else needs.cpus,
             "num_gpus": resources.pop("GPU", 0),
-            "memory": needs.memory_bytes,
+            # Ray queues tasks with equal options behind one request for a worker, which a frozen
+            # node never answers, even once it counts as dead. A byte's difference starts afresh.
+            "memory": abs(needs.memory_bytes - self._lost_nodes),
             "resources": resources,
             "label_selector": labels,
             "max_retries": 0,  # Ray's own retries would escape our count of attempts
