@@ -43,6 +43,11 @@ ATTENTION = """<ir_version: 10, opset_import: ["" : 23]>
 
 # Each is a source, a piece of its text, and the wrong text that takes its place.
 WRONG = {
+    "a channel that a Relu keeps at zero on every sample": (
+        ROWS + "<float[4] b = {0, 0, 0, -40}> { t = Tanh(x)  a = Add(t, b)  y = Relu(a) }",
+        "a = Add(t, b)",
+        "k = Constant <value = float[4] {1, 1, 1, 9}> ()  m = Mul(t, k)  a = Add(m, b)",
+    ),
     "one name on two inputs": (
         """g (float[B, S] tokens, float[B, S] memory) => (float[B, ?] y)
         <int64[1] zero = {0}, int64[1] one = {1}> {
@@ -172,6 +177,10 @@ WRONG = {
 
 CHAIN = "  ".join(f"t{i + 1} = {('Sin', 'Relu', 'Exp')[i % 3]}(t{i})" for i in range(12))
 RIGHT = {
+    "a fusion that is more accurate where the source underflows": (
+        "g (float[N, 5] x) => (float[N, 5] y) { p = Softmax(x)  y = Log(p) }",
+        "g (float[N, 5] x) => (float[N, 5] y) { y = LogSoftmax(x) }",
+    ),
     "a Reshape that refuses unequal namesakes unless onnxruntime optimizes it": (
         f"{NAMESAKES} {{ n = Shape(z)  s = Concat <axis = 0> (n, rest)  y = Reshape(x, s) }}",
         f"{NAMESAKES} {{ n = Shape(z)  t = Concat <axis = 0> (n, rest)  s = Abs(t)  y = Reshape(x, s) }}",

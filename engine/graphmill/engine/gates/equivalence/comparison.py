@@ -228,7 +228,7 @@ class Comparison:
         if not after or not is_numeric:
             return True
         rng = np.random.default_rng([trial, index])
-        spoilt = {name: _spoil(got, sample.values[self.pairs[name]], rng)}
+        spoilt = {name: _spoil(got, sample.values[self.pairs[name]], rng, in_place=not trial)}
         given = ChainMap(spoilt, View(sample.values, cuts))  # type: ignore[arg-type]
         self.program.opaque.clear()
         # An operator that cannot run hides the value too, and is already reported as unchecked.
@@ -240,12 +240,16 @@ def mismatch(subject: str, name: str, text: str, edge: str | None) -> Mismatch:
     return Mismatch(name, f"{subject} {text}" + (f" (with {edge})" if edge else ""))
 
 
-def _spoil(got: Any, want: Any, rng: np.random.Generator) -> Any:
-    """Add to `got` its own differences from `want`, in random places and directions."""
+def _spoil(got: Any, want: Any, rng: np.random.Generator, in_place: bool) -> Any:
+    """Add to `got` its own differences from `want`, in random directions.
+
+    In place, they show whether the samples exercise the very elements that differ, such as a
+    channel that a Relu keeps at zero. Otherwise they go to random places.
+    """
     is_alike = isinstance(want, np.ndarray) and (want.shape, want.dtype) == (got.shape, got.dtype)
     with np.errstate(all="ignore"):
         wide = got.astype(np.float64)
         errors = np.nan_to_num(wide - want.astype(np.float64) if is_alike else np.abs(wide) + 1)
-        errors = rng.permutation(errors.reshape(-1)) * rng.choice([-1, 1], errors.size)
-        errors = errors.reshape(got.shape)
+        errors = errors if in_place else rng.permutation(errors.reshape(-1)).reshape(got.shape)
+        errors = errors * rng.choice([-1, 1], got.shape)
         return np.asarray(got ^ (errors != 0) if got.dtype == bool else wide + errors, got.dtype)

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from graphmill.engine.gates.equivalence.reference import Sample
@@ -92,6 +93,11 @@ def perturb(value: Any, rng: np.random.Generator) -> Any:
     with np.errstate(all="ignore"):
         exact = value.astype(wide, copy=False)
         perturbed = np.asarray(factors * exact).astype(value.dtype)
+        # A subnormal number has been rounded to a whole step, which is a far larger share of it.
+        limits = ml_dtypes.finfo(value.dtype)
+        if (is_subnormal := (np.abs(exact) < float(limits.tiny)) & (exact != 0)).any():
+            steps = rng.choice([-1, 1], is_subnormal.sum()) * float(limits.smallest_subnormal)
+            perturbed[is_subnormal] = exact[is_subnormal] + steps
         return np.where(np.isinf(perturbed) | (exact == np.rint(exact)), value, perturbed)
 
 

@@ -16,6 +16,7 @@ from graphmill.engine.runtime.network import Network, Step
 Pairs = dict[str, str]
 """The source's name for each paired value of the result."""
 _FINGERPRINT_BYTES = 256
+_LAYERS = ("Conv", "ConvTranspose", "Gemm")
 
 
 def pair_values(
@@ -51,8 +52,12 @@ class _Pairing:
         olds = defaultdict(list)
         for step in self._open_steps(self.source, self._taken):
             olds[self._key(self.source, step, lambda name: name)].append(step)
+            if step.operator == "BatchNormalization" and step.reads[0] in self.source.maker:
+                olds[_layer_key(self.source, self.source.maker[step.reads[0]], str)].append(step)
         for step in self._open_steps(self.result, self.pairs) if olds else ():
-            if twins := olds.get(self._key(self.result, step, self.pairs.get)):
+            # A layer with other weights may have taken in the normalization after it.
+            twins = olds.get(self._key(self.result, step, self.pairs.get))
+            if twins := twins or olds.get(_layer_key(self.result, step, self.pairs.get)):
                 self.add(zip(step.makes, twins.pop(0).makes, strict=False))
 
     def by_weights(self) -> None:
@@ -103,6 +108,13 @@ def partner(source: Network, step: Step, pairs: Mapping[str, str]) -> Step | Non
     """The source's step that makes what a step of the result is taken to make."""
     olds = (source.maker.get(pairs[name]) for name in step.makes if name in pairs)
     return next(filter(None, olds), None)
+
+
+def _layer_key(network: Network, step: Step, identify: Callable[[str], Hashable]) -> Hashable:
+    """What a layer does to which input, whatever its weights hold. Other steps match nothing."""
+    if step.operator not in _LAYERS or step.reads[1] not in network.constants:
+        return step
+    return step.recipe, identify(step.reads[0]), tuple(network.constants[step.reads[1]].shape)
 
 
 def _fingerprint(network: Network, name: str) -> Hashable:
