@@ -21,7 +21,7 @@ test: install
 
 # Real clusters, servers and downloads. A test skips with its reason where something is missing.
 test-slow: install
-	$(BIN)/pytest -m slow -rs --durations 10
+	$(BIN)/pytest -m slow -rs --durations 10 --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -150,13 +150,12 @@ def test_measure_times_the_result():
 
 
 @pytest.mark.slow
-def test_a_library_lets_custom_operators_be_verified():
-    library = pytest.importorskip("onnxruntime_extensions").get_library_path()
+def test_a_library_lets_custom_operators_be_verified(operator_library):
     text = """<ir_version: 10, opset_import: ["": 18, "ai.onnx.contrib": 1]>
     g (float[N] x) => (float[N] y) {
         i = Identity(x) n, p = ai.onnx.contrib.NegPos(i) y = Sub(p, n) }"""
     onnx.save(parse_model(text), "custom.onnx")
-    result = Outcome(f"--custom-ops {library}", "custom.onnx").result
+    result = Outcome(f"--custom-ops {operator_library}", "custom.onnx").result
     assert (result["verification"], result["coverage"]) == ("verified", 1)
 
 

@@ -152,7 +152,7 @@ def _parse(file: DataFile) -> tuple[onnx.ModelProto, bool]:
                 stream.seek(0)
                 return onnx.ModelProto.FromString(stream.read()), False
             return onnx.ModelProto.FromString(b"".join(pieces)), True  # type: ignore[arg-type]
-    except DecodeError as error:
+    except (DecodeError, UnicodeDecodeError) as error:  # the second from pure-Python protobuf
         if "depth" in str(error).lower():
             raise ModelError("subgraphs are nested more deeply than protobuf allows") from None
         raise ModelError("not an ONNX model, or a damaged one: it cannot be parsed") from None

@@ -69,12 +69,13 @@ def _call_mismatch(b: Builder, call: Call, value: ir.Value, found: Bindings) -> 
     node, wanted = value.producer(), " or ".join(sorted(call.ops)) or "any node"
     if node is None or value.index() or (call.ops and op_name(node) not in call.ops):
         actual = f"output {value.index()} of {op_name(node)}" if node else "an input or a weight"
-        return Reason(0, f"{value.name!r} is {actual}, where the pattern has {wanted}")
+        text = f"{value.name!r} is {actual}, where the pattern has {wanted}"
+        return Reason(1 if node else 0, text)
     about = f"the {op_name(node)} that gives {value.name!r}"
     try:
         found = call.match_attributes(b.site(node), found)
     except Unknown as error:
-        return Reason(1, f"{about} {str(error) or 'has a setting that is not constant'}")
+        return Reason(2, f"{about} {str(error) or 'has a setting that is not constant'}")
     orders = (
         [node.inputs, node.inputs[::-1]] if is_commutative(node, b.operators) else [node.inputs]
     )
@@ -88,14 +89,14 @@ def _input_mismatch(
     values: Sequence[ir.Value | None],
     found: Bindings,
 ) -> Reason:
-    progress = 2
+    progress = 3
     for index, pattern in enumerate(patterns):
         if index >= len(values) or (value := values[index]) is None:
             return Reason(progress, f"{about} lacks input {index}")
         if reason := _mismatch(b, pattern, value, found):
             return Reason(progress + reason.progress, reason.text)
         found = next(pattern.match(b, value, found))
-        progress += 3 if pattern.roots() else 1
+        progress += 4 if pattern.roots() else 1
     return Reason(progress, f"{about} takes an attribute from its function's caller")
 
 

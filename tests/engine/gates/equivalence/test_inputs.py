@@ -118,11 +118,10 @@ def test_unreadable_samples_and_libraries_are_wrong_calls(tmp_path):
 
 
 @pytest.mark.slow
-def test_custom_operators_are_loaded(tmp_path):
-    extensions = pytest.importorskip("onnxruntime_extensions")
+def test_custom_operators_are_loaded(tmp_path, operator_library):
     model = """<ir_version: 10, opset_import: ["" : 18, "ai.onnx.contrib" : 1]>
         g (string[N] x) => (string[N] y) { y = ai.onnx.contrib.StringUpper(x) }"""
-    libraries = [extensions.get_library_path()]
+    libraries = [operator_library]
     assert compare(tmp_path, model).verdict == "unverified"
     assert compare(tmp_path, model, libraries=libraries).coverage == 1
     wrong = model.replace("Upper", "Lower")
