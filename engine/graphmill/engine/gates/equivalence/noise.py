@@ -94,7 +94,7 @@ def perturb(value: Any, rng: np.random.Generator) -> Any:
         exact = value.astype(wide, copy=False)
         perturbed = np.asarray(factors * exact).astype(value.dtype)
         # A subnormal number has been rounded to a whole step, which is a far larger share of it.
-        limits = ml_dtypes.finfo(value.dtype)
+        limits = ml_dtypes.finfo(value.dtype)  # type: ignore[no-untyped-call]
         if (is_subnormal := (np.abs(exact) < float(limits.tiny)) & (exact != 0)).any():
             steps = rng.choice([-1, 1], is_subnormal.sum()) * float(limits.smallest_subnormal)
             perturbed[is_subnormal] = exact[is_subnormal] + steps

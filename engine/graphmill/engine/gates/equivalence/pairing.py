@@ -114,7 +114,7 @@ def _layer_key(network: Network, step: Step, identify: Callable[[str], Hashable]
     """What a layer does to which input, whatever its weights hold. Other steps match nothing."""
     if step.operator not in _LAYERS or step.reads[1] not in network.constants:
         return step
-    return step.recipe, identify(step.reads[0]), tuple(network.constants[step.reads[1]].shape)
+    return step.recipe, identify(step.reads[0]), network.constants[step.reads[1]].shape.numpy()
 
 
 def _fingerprint(network: Network, name: str) -> Hashable:
