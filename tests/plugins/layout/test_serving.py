@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,7 +11,6 @@ from tempfile import mkdtemp
 
 import numpy as np
 import pytest
-import zmq
 from click.testing import CliRunner
 
 from graphmill.engine import ModelError
@@ -71,7 +71,8 @@ def test_all_that_a_session_takes_or_gives_arrives_as_it_was():
     }
     with Mailbox("127.0.0.1", "secret") as first, Mailbox("127.0.0.1", "secret") as second:
         first.send(second.address, message)
-        got = second.receive(30)
+        while (got := second.receive(0)) is None:
+            first.receive(0)  # which sends the rest
     np.testing.assert_equal(got, message)
     for name, array in message.items():
         if isinstance(array, np.ndarray):
@@ -79,17 +80,41 @@ def test_all_that_a_session_takes_or_gives_arrives_as_it_was():
             assert got[name].flags.writeable and got[name].flags.aligned
 
 
+def test_two_that_send_more_than_the_kernel_holds_do_not_wait_for_each_other():
+    pieces = [np.full(1 << 13, n, np.float32) for n in range(1100)]
+
+    def exchange(own, other):
+        own.send(other.address, pieces)
+        got = None
+        while got is None or own.is_sending:
+            got = own.await_peer() or got
+        return got
+
+    with (
+        Mailbox("127.0.0.1", "secret") as first,
+        Mailbox("127.0.0.1", "secret") as second,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        for got in pool.map(exchange, (first, second), (second, first), timeout=60):
+            np.testing.assert_array_equal(got, pieces)
+
+
+def test_a_message_to_a_mailbox_that_is_gone_is_dropped():
+    with Mailbox("127.0.0.1", "secret") as gone:
+        pass
+    with Mailbox("127.0.0.1", "secret") as sender:
+        sender.send(gone.address, "hello")
+        assert sender.receive(0.1) is None and not sender.is_sending
+
+
 def test_only_those_who_know_the_secret_are_heard():
     with (
         Mailbox("127.0.0.1", "secret") as inbox,
         Mailbox("127.0.0.1", "other") as stranger,
         Mailbox("127.0.0.1", "secret") as friend,
-        zmq.Context() as context,
-        context.socket(zmq.PUSH) as plain,
+        socket.create_connection(inbox.address) as plain,
     ):
-        plain.linger = 0
-        plain.connect(inbox.address)
-        plain.send(b'"no secret"')
+        plain.sendall(5 * ((11).to_bytes(8) + b'"no secret"'))
         stranger.send(inbox.address, "wrong secret")
         assert inbox.receive(0.5) is None
         friend.send(inbox.address, "right secret")

@@ -13,16 +13,17 @@ from typing import Any
 from graphmill.engine import ModelError
 from graphmill.plugins.layout.executor import Pieces, Rank, Tiles
 from graphmill.plugins.layout.placement import Dims
-from graphmill.plugins.layout.serving.transport import Mailbox
+from graphmill.plugins.layout.serving.transport import Address, Mailbox
 
 _START, _STOP, _DONE, _FAILED = "start", "stop", "done", "failed"
 _WATCH_INTERVAL_S = 0.1
+_STOP_S = 1.0
 
 
 class Caller:
     """Hands the ranks their inputs and collects their outputs."""
 
-    def __init__(self, mailbox: Mailbox, addresses: Sequence[str], timeout_s: float) -> None:
+    def __init__(self, mailbox: Mailbox, addresses: Sequence[Address], timeout_s: float) -> None:
         self._mailbox, self._addresses, self._timeout_s = mailbox, addresses, timeout_s
         self._run = 0
 
@@ -52,6 +53,9 @@ class Caller:
     def stop(self) -> None:
         for address in self._addresses:
             self._mailbox.send(address, [self._run + 1, _STOP, None, None])
+        deadline = time.monotonic() + _STOP_S
+        while self._mailbox.is_sending and (left_s := deadline - time.monotonic()) > 0:
+            self._mailbox.receive(left_s)
 
 
 class _Superseded(Exception):
@@ -61,7 +65,7 @@ class _Superseded(Exception):
 class Responder:
     """Takes one rank through each run that the caller starts."""
 
-    def __init__(self, mailbox: Mailbox, addresses: Sequence[str], rank: Rank) -> None:
+    def __init__(self, mailbox: Mailbox, addresses: Sequence[Address], rank: Rank) -> None:
         self._mailbox, self._addresses, self._rank = mailbox, addresses, rank
         self._pieces: dict[tuple[int, int], Pieces] = defaultdict(dict)
         """What has arrived, by run and round. Other ranks may be ahead of this one."""
@@ -71,9 +75,10 @@ class Responder:
         while True:
             while self._orders is None:
                 self._file(self._mailbox.receive())
-            (run, turn, caller, content), self._orders = self._orders, None
+            (run, turn, sender, content), self._orders = self._orders, None
             if turn == _STOP:
                 return
+            caller: Address = tuple(sender)
             for key in [key for key in self._pieces if key[0] < run]:
                 del self._pieces[key]
             try:
@@ -94,14 +99,17 @@ class Responder:
                 break
             for peer, piece in exchange.sends.items():
                 self._mailbox.send(self._addresses[peer], [run, turn, self._rank.rank, piece])
-            while len(self._pieces[run, turn]) < len(exchange.senders):
+            # Nothing leaves while a stage runs, so our own pieces must be out before the next.
+            while len(self._pieces[run, turn]) < len(exchange.senders) or self._mailbox.is_sending:
                 self._file(self._mailbox.await_peer())
                 if self._orders is not None:
                     raise _Superseded
             pieces = self._pieces.pop((run, turn))
         return results
 
-    def _file(self, message: list[Any]) -> None:
+    def _file(self, message: list[Any] | None) -> None:
+        if message is None:
+            return
         run, turn, sender, content = message
         if isinstance(turn, int):
             self._pieces[run, turn][sender] = content

@@ -11,7 +11,7 @@ from graphmill.plugins.layout.executor import Rank, Tiles
 from graphmill.plugins.layout.manifest import Manifest, stage_file
 from graphmill.plugins.layout.placement import Dims
 from graphmill.plugins.layout.serving.protocol import Caller, Responder
-from graphmill.plugins.layout.serving.transport import Mailbox
+from graphmill.plugins.layout.serving.transport import Address, Mailbox
 
 
 class RankWorker:
@@ -25,7 +25,7 @@ class RankWorker:
         with (self._folder / name).open("ab") as file:
             file.write(chunk)
 
-    def load(self, manifest: Manifest, rank: int, threads: int, secret: str) -> str:
+    def load(self, manifest: Manifest, rank: int, threads: int, secret: str) -> Address:
         """Open the stages, and return the address at which the rank listens."""
         paths = {n: self._folder / Path(stage_file(rank, n)).name for n in manifest.stages}
         sessions: dict[int | None, Any] = {}
@@ -45,12 +45,12 @@ class RankWorker:
         self._secret, self._mailbox = secret, Mailbox(self._host, secret)
         return self._mailbox.address
 
-    def serve(self, addresses: Sequence[str]) -> None:
+    def serve(self, addresses: Sequence[Address]) -> None:
         """Take part in runs until the caller says stop."""
         with self._mailbox:
             Responder(self._mailbox, addresses, self._rank).serve()
 
-    def become_relay(self, addresses: Sequence[str], timeout_s: float) -> None:
+    def become_relay(self, addresses: Sequence[Address], timeout_s: float) -> None:
         """Stand in for a caller that the ranks cannot reach."""
         self._relay = Caller(Mailbox(self._host, self._secret), addresses, timeout_s)
 
