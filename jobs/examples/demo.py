@@ -27,9 +27,9 @@ def write_samples(tokenizer: Tokenizer, folder: Path) -> None:
     """Sentences of this manual stand in for the requests of a running service."""
     text = " ".join(page.read_text("utf-8") for page in sorted(ROOT.glob("docs/*.md")))
     sentences = re.findall(r"[A-Z][a-z ,']{40,}\.", " ".join(text.split()))
-    tokenizer.no_padding()
+    tokenizer.padding = None
     folder.mkdir(exist_ok=True)
-    for number, encoded in enumerate(tokenizer.encode_batch(sentences[:SAMPLES])):
+    for number, encoded in enumerate(tokenizer.compile().encode_batch(sentences[:SAMPLES])):
         np.savez(
             folder / f"{number}.npz",
             input_ids=[encoded.ids],
