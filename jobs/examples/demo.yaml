@@ -12,4 +12,4 @@ goal: latency
 overrides:
   - {match: minilm-*/, inputs: ../../demo-samples, requests_per_day: 1000000}
   - {match: minilm-small/, goal: size}
-  # Piper has no samples here, so it gets only what costs no accuracy, and the report says so.
+  - {match: piper/, goal: exact, measure: true}  # it has no samples here, and needs none for this
