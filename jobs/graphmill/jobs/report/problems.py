@@ -15,7 +15,7 @@ _REMEDIES = REMEDIES | {
     "wrong_rule": "It was left out of the result. Report it, with NAME.fault-N.zip, to its plugin.",
     "slower": "`graphmill rollback` undoes it, and `goal: latency` publishes only what is faster.",
     "unchanged": f"No change could be verified, so the source was published. {_BRING_INPUTS}",
-    "short_of_samples": "Nothing that costs accuracy was tried. Real samples would allow a cheaper result.",
+    "short_of_samples": "Nothing lossy was tried. Real samples would allow a cheaper result.",
     "rolled_back": "The other passes ran. Report it to the pass's plugin, or `skip` the pass.",
     "left_out": f"A rewrite could not be verified, and was left out. {_BRING_INPUTS}",
     "not_checked": "Run without `--no-verify` or `verify: false`.",
