@@ -19,6 +19,10 @@ from graphmill.engine.runtime.timing import Speedup, compare_speed
 from graphmill.engine.runtime.workloads import Run, runner, workloads
 
 _BUDGET_S = 2.0
+_SECOND_BUDGET_S = 8.0
+_WIDEST_CLEAR_BOUND = 1.16
+"""A bound that includes 1, and whose ends are further apart than this, says too little."""
+_LEAST_LOWERING_GAIN = 1.02
 _MOST_GROWTH = 1.01  # of a candidate that is only there to be faster
 
 
@@ -44,7 +48,7 @@ def judge_latency(trial: Trial) -> Judgement:
         "over_baseline": _as_json(speedups),
     }
     if rival != trial.source:
-        if not passed:
+        if not passed and not _is_likely_better(trial, speedups):
             reason = f"{finding} than the candidate before it: {_describe(speedups)}"
             return Judgement(passed=False, reason=reason, evidence=evidence)
         speedups = _compare(trial, trial.source, run, inputs)
@@ -64,6 +68,16 @@ def _weigh(speedups: Mapping[str, Speedup], must_gain: bool) -> tuple[bool, str]
     if any(speedup.is_faster for speedup in speedups.values()):
         return True, "faster"
     return not must_gain, "not measurably faster" if must_gain else "not slower"
+
+
+def _is_likely_better(trial: Trial, speedups: Mapping[str, Speedup]) -> bool:
+    """Lowering costs no accuracy, so the best estimate may choose between it and its parent.
+
+    The last workload is the one that counts most: for a decoder, a new token.
+    """
+    *_, main = speedups.values()
+    is_slower = any(speedup.is_slower for speedup in speedups.values())
+    return trial.phase == "lower" and main.ratio >= _LEAST_LOWERING_GAIN and not is_slower
 
 
 def judge_size(trial: Trial) -> Judgement:
@@ -91,11 +105,17 @@ def machine() -> dict[str, str]:
 
 def _compare(trial: Trial, rival: Path, run: Run, inputs: Mapping[str, Any]) -> dict[str, Speedup]:
     run_rival = runner(trial.target.open(rival, "serving"))
-    compare = partial(compare_speed, budget_s=_BUDGET_S, threads=trial.target.threads)
-    return {
-        name: compare(partial(run_rival, feeds), partial(run, feeds))
-        for name, feeds in inputs.items()
-    }
+
+    def compare(feeds: Any) -> Speedup:
+        """On a busy machine the first try may say too little, and a longer one replaces it."""
+        actions = partial(run_rival, feeds), partial(run, feeds)
+        for budget_s in (_BUDGET_S, _SECOND_BUDGET_S):
+            found = compare_speed(*actions, budget_s=budget_s, threads=trial.target.threads)
+            if found.is_faster or found.is_slower or found.high <= _WIDEST_CLEAR_BOUND * found.low:
+                break
+        return found
+
+    return {name: compare(feeds) for name, feeds in inputs.items()}
 
 
 def _describe(speedups: Mapping[str, Speedup]) -> str:
