@@ -56,8 +56,8 @@ def test_a_decoder_is_also_timed_for_one_new_token(past, present):
     }
     token = workloads(prompt, run)["token"]
     assert token["input_ids"].shape == (1, 1)
-    assert token["position_ids"].tolist() == [[5]]
-    assert token[past].shape == (1, 2, 5, 4)
+    assert token["position_ids"].tolist() == [[5 + 31]]
+    assert token[past].shape == (1, 2, 5 + 31, 4)
     assert list(workloads(token, run)) == ["sample"]
 
 

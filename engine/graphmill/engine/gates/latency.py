@@ -22,7 +22,7 @@ _BUDGET_S = 2.0
 _SECOND_BUDGET_S = 8.0
 _WIDEST_CLEAR_BOUND = 1.16
 """A bound that includes 1, and whose ends are further apart than this, says too little."""
-_LEAST_LOWERING_GAIN = 1.02
+_LEAST_LOWERING_GAIN = 1.01
 _MOST_GROWTH = 1.01  # of a candidate that is only there to be faster
 
 

@@ -1,7 +1,9 @@
 """The inputs on which a model is measured, among them a decoder's step for one new token."""
 
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +19,7 @@ Run = Callable[[Feeds], Mapping[str, Any]]
 """Runs a model, and returns its outputs by name."""
 
 _PAST = re.compile(r"past(_key_values?)?")
+_NEW_TOKENS, _GENERATING_S = 32, 3.0
 
 
 def typical_sample(samples: Sequence[Feeds]) -> Feeds:
@@ -45,8 +48,18 @@ def runner(session: "InferenceSession") -> Run:
 
 def workloads(sample: Feeds, run: Run) -> dict[str, Feeds]:
     """What to time, by name: `sample`, or for a decoder with a cache, `prompt` and `token`."""
-    step = next_token(sample, run(sample), run)
-    return {"sample": sample} if step is None else {"prompt": sample, "token": step}
+    if (step := next_token(sample, outputs := run(sample), run)) is None:
+        return {"sample": sample}
+    caches = {n: to for n, to in cache_outputs(sample, outputs).items() if "encoder" not in n}
+    # A token costs more as the cache grows, so the first one would flatter slow attention.
+    deadline, outputs = time.process_time() + _GENERATING_S, run(step)
+    with suppress(Exception):  # the model may have no more positions
+        for _ in range(_NEW_TOKENS - 1):
+            if time.process_time() > deadline:
+                break
+            later = _following(step, outputs, caches, length=1)
+            step, outputs = later, run(later)
+    return {"prompt": sample, "token": step}
 
 
 def with_token_steps(
@@ -73,9 +86,20 @@ def next_token(sample: Feeds, outputs: Mapping[str, Any], run: Run) -> Feeds | N
     tokens = [v for n, v in others.items() if v.ndim >= 2 and not re.search("mask|encoder", n)]
     if not caches or not tokens or (length := tokens[0].shape[1]) < 2:
         return None
+    try:
+        run(step := _following(sample, outputs, caches, length))
+    except Exception:  # onnxruntime's errors share no narrower base
+        return None
+    return step
+
+
+def _following(
+    sample: Feeds, outputs: Mapping[str, Any], caches: Mapping[str, str], length: int
+) -> Feeds:
+    """The inputs for one more token, after a `sample` of `length` tokens gave `outputs`."""
     step = {**sample, **{name: outputs[output] for name, output in caches.items()}}
-    for name, value in others.items():
-        if "encoder" in name:
+    for name, value in sample.items():
+        if name in caches or "encoder" in name or not isinstance(value, np.ndarray):
             continue
         if "mask" in name and value.ndim == 2:
             step[name] = np.concatenate([value, np.ones_like(value[:, :1])], axis=1)
@@ -85,10 +109,6 @@ def next_token(sample: Feeds, outputs: Mapping[str, Any], run: Run) -> Feeds | N
             step[name] = np.ones_like(value)
         elif value.ndim >= 2 and value.shape[1] == length:
             step[name] = np.ascontiguousarray(value[:, length // 2, None])
-    try:
-        run(step)
-    except Exception:  # onnxruntime's errors share no narrower base
-        return None
     return step
 
 
