@@ -159,6 +159,17 @@ def test_a_silent_rank_times_out_and_a_lost_one_is_named(small, tmp_path, monkey
         awake.set()
 
 
+def test_a_lost_relay_is_named(small, tmp_path):
+    def lost(*_):
+        raise ConnectionError("died")
+
+    folder, model = small
+    with serve_sharded(workers := Threads(tmp_path, None), folder / "m.sharded") as sharded:
+        workers.workers[0].relay = lost
+        with pytest.raises(ConnectionError, match=r"rank 0 was lost \(died\)"):
+            sharded.run(rig.feeds_for(model))
+
+
 def invoke(workers, *words):
     return CliRunner().invoke(main, list(map(str, words)), obj=workers)
 

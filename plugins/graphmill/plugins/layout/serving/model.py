@@ -110,6 +110,8 @@ def _relay(
     _raise_failure(serving)
     if not call.done():
         raise TimeoutError(f"rank 0 did not answer within {timeout_s:g} s")
+    if isinstance(call.exception(), ConnectionError):  # this call may learn of the loss first
+        _raise_failure({0: call})
     return call.result()
 
 
