@@ -5,7 +5,7 @@
 FOLDER holds NAME.onnx, NAME.inputs.npz and NAME.inputs2.npz. Those inputs only decide whether a
 fault that was not caught is harmless: it is missed if it moves an output by over 1e-4 of its
 largest value (1e-2 in float16), or stops the model running, at onnxruntime's default level.
-The first is also tried with each axis of each input at 1, where the clean model accepts that.
+The first is also tried with each axis of each input at 1, where the source accepts that.
 """
 
 import argparse
@@ -31,22 +31,25 @@ REGISTRY = load_plugins({"planting": planting})
 
 
 def accepted(session, samples):
-    """The samples, and those in which one axis of one input broadcasts, with their outputs."""
+    """The samples, and those in which one axis of one input broadcasts, if the model runs."""
     first = samples[0]
     axes = [(name, axis) for name in first for axis in range(first[name].ndim) if len(first) > 1]
     broadcast = [first | {name: first[name].take([0], axis)} for name, axis in axes]
     for sample in (*samples, *broadcast):
         try:
-            yield sample, session.run(None, sample)
+            session.run(None, sample)
         except Exception:
             continue
+        yield sample
 
 
-def changes_an_output(clean, faulty, samples):
+def changes_an_output(source, clean, faulty, samples):
+    valid = list(accepted(open_session(source, mode="optimized"), samples))
     before = open_session(clean, mode="optimized")
     try:
         after = open_session(faulty, mode="optimized")
-        for sample, expected in accepted(before, samples):
+        for sample in valid:
+            expected = before.run(None, sample)
             for want, got in zip(expected, after.run(None, sample), strict=True):
                 limit = (1e-2 if want.dtype == np.float16 else 1e-4) * float(np.abs(want).max())
                 if want.shape != got.shape or not np.abs(want - got.astype("f")).max() <= limit:
@@ -99,7 +102,7 @@ def measure(source, args, folder, cleanup):
         report = report_of(lambda: verifier.check_file(faulty))
         outcome = "caught"
         if report.verdict != "failed":
-            outcome = "MISSED" if changes_an_output(clean, faulty, samples) else "harmless"
+            outcome = "MISSED" if changes_an_output(source, clean, faulty, samples) else "harmless"
         tally[outcome] += 1
         if outcome == "caught" and tally["caught"] % args.blame_every == 0:
             tally["blamed" if is_blamed(source, faulty, plant) else "MISBLAMED"] += 1
