@@ -20,6 +20,7 @@ from graphmill.plugins.layout.executor import Rank
 from graphmill.plugins.layout.options import LayoutOptions
 from graphmill.plugins.layout.serving import measure
 from graphmill.plugins.layout.serving.transport import Mailbox
+from tests.jobs.fleet import wait_for
 from tests.plugins.layout import rig
 
 
@@ -71,8 +72,7 @@ def test_all_that_a_session_takes_or_gives_arrives_as_it_was():
     }
     with Mailbox("127.0.0.1", "secret") as first, Mailbox("127.0.0.1", "secret") as second:
         first.send(second.address, message)
-        while (got := second.receive(0)) is None:
-            first.receive(0)  # which sends the rest
+        got = wait_for(lambda: first.receive(0) or second.receive(0), 30)  # the first must send on
     np.testing.assert_equal(got, message)
     for name, array in message.items():
         if isinstance(array, np.ndarray):
