@@ -20,12 +20,12 @@ import numpy as np
 
 from graphmill.engine import Settings, load_plugins, open_session
 from graphmill.engine.build import optimize_file
-from graphmill.engine.gates.blame import report_of
-from graphmill.engine.gates.equivalence.check import Verifier
 from graphmill.engine.model.load import load_model
 from graphmill.engine.model.save import write_model
 from graphmill.engine.passes.chain import run_chain
-from tests.engine.gates.equivalence import planting
+from graphmill.engine.verify.blame import report_of
+from graphmill.engine.verify.check import Verifier
+from tests.engine.verify import planting
 
 REGISTRY = load_plugins({"planting": planting})
 

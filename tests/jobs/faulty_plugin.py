@@ -24,7 +24,7 @@ left_behind = []
 
 def crash_on_empty_inputs():
     """Stand in for a kernel of onnxruntime that does."""
-    from graphmill.engine.gates.equivalence import files
+    from graphmill.engine.verify import files
 
     def run(session, feeds, *rest, real=files.run_session):
         return real(session, feeds, *rest) if feeds["x"].size else ctypes.string_at(0)

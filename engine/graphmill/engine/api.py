@@ -5,7 +5,6 @@ from graphmill.engine.errors import ConfigError, ModelError
 from graphmill.engine.files import atomic_write
 from graphmill.engine.gates.accuracy.answers import Answers, Finding
 from graphmill.engine.gates.accuracy.gate import labelled_gate
-from graphmill.engine.gates.equivalence import sample_inputs
 from graphmill.engine.gates.latency import machine
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.model.constants import constant
@@ -60,6 +59,7 @@ from graphmill.engine.shapes.rules import broadcast_shapes, slice_range
 from graphmill.engine.shapes.site import Array, Fact, Shape, ShapeRule, Site, Unknown, static
 from graphmill.engine.shapes.substitution import assuming_filled
 from graphmill.engine.units import Size, parse_size
+from graphmill.engine.verify import sample_inputs
 from graphmill.engine.workers import StartWorkers, Workers
 
 __all__ = [

@@ -226,7 +226,7 @@ class _Build:
                 candidate.write(ctx)
                 candidate.verification = "approximate"
             elif settings.verify.enabled:
-                from graphmill.engine.gates.repair import write_verified
+                from graphmill.engine.verify.repair import write_verified
 
                 write_verified(candidate, ctx, settings, registry)
             else:

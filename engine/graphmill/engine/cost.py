@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 from graphmill.engine.edited_source import write_edited_source
-from graphmill.engine.gates.equivalence import sample_inputs
 from graphmill.engine.model.load import load_model
 from graphmill.engine.result import Cost, Timing
 from graphmill.engine.runtime.dataset import real_samples
@@ -15,6 +14,7 @@ from graphmill.engine.runtime.target import Target
 from graphmill.engine.runtime.timing import compare_speed
 from graphmill.engine.runtime.workloads import Feeds, runner, workloads
 from graphmill.engine.settings import Settings
+from graphmill.engine.verify import sample_inputs
 
 BUDGET_S = 2.0
 """CPU time for each workload, unless the fewest rounds take longer."""

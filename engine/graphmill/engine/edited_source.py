@@ -58,11 +58,11 @@ def _write(source: Path, settings: Settings, path: Path) -> None:
 def _samples_at_cut(
     source: Path, settings: Settings, folder: Path, generates: bool
 ) -> Iterator[Path]:
-    from graphmill.engine.gates.equivalence import sample_inputs
     from graphmill.engine.runtime.faults import RunError
-    from graphmill.engine.runtime.network import Network
-    from graphmill.engine.runtime.program import Program
     from graphmill.engine.runtime.samples import read_sample, sample_paths
+    from graphmill.engine.verify import sample_inputs
+    from graphmill.engine.verify.network import Network
+    from graphmill.engine.verify.program import Program
 
     cuts, paths = settings.cut_inputs, sample_paths(settings.verify.inputs)
     network = Network(read_outline(source))

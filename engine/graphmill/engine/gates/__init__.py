@@ -1,1 +1,1 @@
-"""Gates, which judge a candidate against its source, and blame for the ones that fail."""
+"""Gates, which judge a candidate against its source."""

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from graphmill.engine.gates.equivalence import sample_inputs
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.model.load import load_model, source_files
 from graphmill.engine.result import Judgement
@@ -17,6 +16,7 @@ from graphmill.engine.runtime.dataset import real_samples
 from graphmill.engine.runtime.sessions import import_runtime
 from graphmill.engine.runtime.timing import Speedup, compare_speed
 from graphmill.engine.runtime.workloads import Run, runner, workloads
+from graphmill.engine.verify import sample_inputs
 
 _BUDGET_S = 2.0
 _SECOND_BUDGET_S = 8.0

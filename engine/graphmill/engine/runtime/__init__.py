@@ -1,1 +1,1 @@
-"""Running models in onnxruntime: sessions, sample inputs, inner values and timing."""
+"""Running models: sessions, targets, timing and child processes."""

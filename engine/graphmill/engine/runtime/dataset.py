@@ -12,10 +12,10 @@ import numpy as np
 import onnx_ir as ir
 
 from graphmill.engine.model.save import outline_model
-from graphmill.engine.runtime.network import Network
 from graphmill.engine.runtime.samples import read_sample, sample_paths
 from graphmill.engine.runtime.workloads import Feeds, typical_index
 from graphmill.engine.settings import Settings
+from graphmill.engine.verify.network import Network
 
 FEWEST_SAMPLES = 32
 ADVISED_SAMPLES = 64

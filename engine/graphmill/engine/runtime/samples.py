@@ -14,8 +14,8 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from graphmill.engine.errors import ConfigError
-from graphmill.engine.runtime.declared import fits
-from graphmill.engine.runtime.network import Network
+from graphmill.engine.model.declared import fits
+from graphmill.engine.verify.network import Network
 
 _UNREADABLE = (OSError, ValueError, TypeError, KeyError, EOFError, DecodeError, zlib.error)
 

@@ -11,6 +11,7 @@ import onnx.printer
 import onnx_ir as ir
 
 from graphmill.engine.model.constants import constant
+from graphmill.engine.model.declared import fixed_sizes
 from graphmill.engine.model.graphs import op_name, subgraphs
 from graphmill.engine.model.operators import COMMUTATIVE, attribute_key, signature
 from graphmill.engine.model.protos import Outline
@@ -18,14 +19,13 @@ from graphmill.engine.model.save import to_proto
 from graphmill.engine.passes.chain import run_chain
 from graphmill.engine.passes.explain import explain_rule
 from graphmill.engine.passes.registry import Registry, load_plugins
-from graphmill.engine.runtime.declared import fixed_sizes
-from graphmill.engine.runtime.generate import Style, generate
-from graphmill.engine.runtime.network import Network
-from graphmill.engine.runtime.roles import find_roles
 from graphmill.engine.runtime.sessions import open_session
-from graphmill.engine.runtime.sizes import tensor_type
-from graphmill.engine.runtime.tolerance import difference
 from graphmill.engine.settings import Settings
+from graphmill.engine.verify.inputs.generate import Style, generate
+from graphmill.engine.verify.inputs.roles import find_roles
+from graphmill.engine.verify.inputs.sizes import tensor_type
+from graphmill.engine.verify.network import Network
+from graphmill.engine.verify.tolerance import difference
 
 DEFAULT_OPSET = 18
 Feeds = Mapping[str, Any]

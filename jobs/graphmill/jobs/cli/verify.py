@@ -17,8 +17,8 @@ from graphmill.jobs.cli.interface_flags import interface_flags, take_interface
 from graphmill.jobs.wording import printable
 
 if TYPE_CHECKING:
-    from graphmill.engine.gates.equivalence.check import Report
     from graphmill.engine.settings import Settings
+    from graphmill.engine.verify.check import Report
 
 _MODEL = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -69,7 +69,7 @@ def command(
 
 def _verify(source: Path, result: Path, settings: Settings) -> Report:
     from graphmill.engine.edited_source import write_edited_source
-    from graphmill.engine.gates.equivalence import verify_files
+    from graphmill.engine.verify import verify_files
 
     with tempfile.TemporaryDirectory() as folder:
         source, settings = write_edited_source(source, settings, Path(folder))

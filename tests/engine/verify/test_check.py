@@ -4,8 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
-from graphmill.engine.runtime import program, values
-from tests.engine.gates.equivalence.models import build, compare, encoder
+from graphmill.engine.runtime import values
+from graphmill.engine.verify import program
+from tests.engine.verify.models import build, compare, encoder
 
 HEAD = "g (float[N, 8] x) => (float[N, 8] y)"
 BIAS = ", float[8] b = {0.1, 0.1, 0.1, 0.1001, 0.1, 0.1, 0.1, 0.1}"

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from graphmill.engine.runtime.network import Step
 from graphmill.engine.runtime.values import is_float
+from graphmill.engine.verify.network import Step
 
 
 def stand_in(

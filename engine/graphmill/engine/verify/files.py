@@ -15,18 +15,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphmill.engine.gates.equivalence.comparison import Comparison, mismatch, tolerance_for
-from graphmill.engine.gates.equivalence.edges import EdgeCases
-from graphmill.engine.gates.equivalence.interface import check_declared
-from graphmill.engine.gates.equivalence.noise import Finding, classify
-from graphmill.engine.gates.equivalence.reference import Sample
 from graphmill.engine.runtime.faults import Mismatch, RunError
 from graphmill.engine.runtime.isolation import Isolated
-from graphmill.engine.runtime.network import Network
 from graphmill.engine.runtime.sessions import Mode, open_session
-from graphmill.engine.runtime.tolerance import Distance, loses_numbers
 from graphmill.engine.runtime.values import Feeds, is_float, run_session, runtime_errors, subset
 from graphmill.engine.settings import Settings
+from graphmill.engine.verify.comparison import Comparison, mismatch, tolerance_for
+from graphmill.engine.verify.edges import EdgeCases
+from graphmill.engine.verify.interface import check_declared
+from graphmill.engine.verify.network import Network
+from graphmill.engine.verify.noise import Finding, classify
+from graphmill.engine.verify.reference import Sample
+from graphmill.engine.verify.tolerance import Distance, loses_numbers
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession

@@ -15,11 +15,11 @@ import onnx_ir as ir
 
 from graphmill.engine.model.wire import LARGE_BYTES
 from graphmill.engine.runtime.faults import RunError, Unverifiable
-from graphmill.engine.runtime.network import Network, Step
 from graphmill.engine.runtime.sessions import open_session
-from graphmill.engine.runtime.standin import shows_inputs, stand_in
 from graphmill.engine.runtime.submodel import submodel
 from graphmill.engine.runtime.values import Feeds, run_session, runtime_errors, type_of
+from graphmill.engine.verify.network import Network, Step
+from graphmill.engine.verify.standin import shows_inputs, stand_in
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession

@@ -11,7 +11,7 @@ from functools import cache
 import onnx_ir as ir
 
 from graphmill.engine.model.tensors import chunks
-from graphmill.engine.runtime.network import Network, Step
+from graphmill.engine.verify.network import Network, Step
 
 Pairs = dict[str, str]
 """The source's name for each paired value of the result."""

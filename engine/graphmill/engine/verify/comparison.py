@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.engine.gates.equivalence.noise import Finding, classify
-from graphmill.engine.gates.equivalence.pairing import Pairs, pair_values
-from graphmill.engine.gates.equivalence.reference import Reference, Sample
-from graphmill.engine.gates.equivalence.segments import Segmenter
 from graphmill.engine.runtime.faults import Mismatch, RunError
-from graphmill.engine.runtime.network import SHAPE_READERS, Network
-from graphmill.engine.runtime.program import Program
-from graphmill.engine.runtime.tolerance import Distance, Tolerance, incomparable
 from graphmill.engine.runtime.values import Feeds, View, is_float, subset
+from graphmill.engine.verify.network import SHAPE_READERS, Network
+from graphmill.engine.verify.noise import Finding, classify
+from graphmill.engine.verify.pairing import Pairs, pair_values
+from graphmill.engine.verify.program import Program
+from graphmill.engine.verify.reference import Reference, Sample
+from graphmill.engine.verify.segments import Segmenter
+from graphmill.engine.verify.tolerance import Distance, Tolerance, incomparable
 
 MAX_ROUNDS = 6
 """How often the comparison moves on by one cut, before it goes straight to the outputs."""

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 import pytest
 
-from graphmill.engine.gates.equivalence import files
 from graphmill.engine.runtime import isolation
-from tests.engine.gates.equivalence.models import build, compare, renamed
+from graphmill.engine.verify import files
+from tests.engine.verify.models import build, compare, renamed
 
 ROWS = "g (float[N, 4] x) => (float[?, 4] y)"
 NAMESAKES = "g (float[N, 4] x, float[N] z) => (float[?, 2, 2] y) <int64[2] rest = {2, 2}>"

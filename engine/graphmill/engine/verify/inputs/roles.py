@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphmill.engine.runtime.network import Network, Step
+from graphmill.engine.verify.network import Network, Step
 
 # Operators whose output holds the numbers of their first input, perhaps moved.
 MOVES = {

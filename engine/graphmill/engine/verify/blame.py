@@ -17,8 +17,6 @@ from typing import Any
 import onnx_ir as ir
 
 from graphmill.engine.errors import ConfigError
-from graphmill.engine.gates.equivalence.check import Report, Verifier
-from graphmill.engine.gates.equivalence.reproducer import reproducer
 from graphmill.engine.model.graphs import sort_model
 from graphmill.engine.model.protos import Outline
 from graphmill.engine.model.save import outline_model, write_model
@@ -26,8 +24,10 @@ from graphmill.engine.passes.chain import run_chain
 from graphmill.engine.passes.context import Context
 from graphmill.engine.passes.registry import Pass, Registry
 from graphmill.engine.result import Blame, PassReport
-from graphmill.engine.runtime.network import Network
 from graphmill.engine.settings import Settings
+from graphmill.engine.verify.check import Report, Verifier
+from graphmill.engine.verify.network import Network
+from graphmill.engine.verify.reproducer import reproducer
 
 
 @dataclass(frozen=True)

@@ -16,18 +16,18 @@ from typing import Any
 import numpy as np
 import onnx
 
-from graphmill.engine.gates.equivalence.comparison import Comparison
-from graphmill.engine.gates.equivalence.limits import Limit, unreached_limits
-from graphmill.engine.gates.equivalence.reference import Origin
-from graphmill.engine.gates.equivalence.search import SampleSearch
 from graphmill.engine.runtime import isolation
-from graphmill.engine.runtime.generate import generate
-from graphmill.engine.runtime.network import Network, Step
-from graphmill.engine.runtime.ranges import EXTREME_RANGES, RANGES, WHOLE_RANGES, Range
-from graphmill.engine.runtime.roles import COMPARISONS, MOVES
-from graphmill.engine.runtime.sizes import SCALES, Sizing, is_mask
 from graphmill.engine.runtime.values import Array, Feeds, is_float
 from graphmill.engine.settings import Settings
+from graphmill.engine.verify.comparison import Comparison
+from graphmill.engine.verify.inputs.generate import generate
+from graphmill.engine.verify.inputs.ranges import EXTREME_RANGES, RANGES, WHOLE_RANGES, Range
+from graphmill.engine.verify.inputs.roles import COMPARISONS, MOVES
+from graphmill.engine.verify.inputs.sizes import SCALES, Sizing, is_mask
+from graphmill.engine.verify.limits import Limit, unreached_limits
+from graphmill.engine.verify.network import Network, Step
+from graphmill.engine.verify.reference import Origin
+from graphmill.engine.verify.search import SampleSearch
 
 SMALL_WEIGHT_BYTES, SMALL_INPUT_BYTES = 4 << 20, 1 << 18
 """A model within both is cheap to run, and gets many more edge cases."""

@@ -21,9 +21,9 @@ from graphmill.engine import (
     variables,
 )
 from graphmill.engine.build import optimize_file
-from graphmill.engine.gates.equivalence import verify_files
-from tests.engine.gates.equivalence import planting
-from tests.engine.gates.equivalence.models import build, encoder
+from graphmill.engine.verify import verify_files
+from tests.engine.verify import planting
+from tests.engine.verify.models import build, encoder
 
 x, y = variables("x y")
 SOURCE = """g (float[N, 4] x) => (float[N, 4] y) {

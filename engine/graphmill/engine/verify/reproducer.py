@@ -9,12 +9,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphmill.engine.gates.equivalence.reference import Reference
-from graphmill.engine.gates.equivalence.segments import Segmenter
 from graphmill.engine.runtime.faults import RunError
-from graphmill.engine.runtime.network import Network, Step
 from graphmill.engine.runtime.submodel import submodel
 from graphmill.engine.runtime.values import type_of
+from graphmill.engine.verify.network import Network, Step
+from graphmill.engine.verify.reference import Reference
+from graphmill.engine.verify.segments import Segmenter
 
 MAX_BYTES = 64 << 20
 """The weights of either model, and likewise the inputs."""

@@ -11,15 +11,15 @@ import onnx
 
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.files import draft_for
-from graphmill.engine.gates.equivalence.comparison import Comparison
-from graphmill.engine.gates.equivalence.noise import Finding, classify
-from graphmill.engine.gates.equivalence.reference import Reference, Sample
 from graphmill.engine.runtime.faults import Mismatch
-from graphmill.engine.runtime.network import seed_random
-from graphmill.engine.runtime.program import Program
 from graphmill.engine.runtime.sessions import open_session
-from graphmill.engine.runtime.tolerance import SAME, Distance, Tolerance
 from graphmill.engine.runtime.values import Feeds, subset
+from graphmill.engine.verify.comparison import Comparison
+from graphmill.engine.verify.network import seed_random
+from graphmill.engine.verify.noise import Finding, classify
+from graphmill.engine.verify.program import Program
+from graphmill.engine.verify.reference import Reference, Sample
+from graphmill.engine.verify.tolerance import SAME, Distance, Tolerance
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession

@@ -11,10 +11,10 @@ from itertools import combinations
 
 import onnx
 
-from graphmill.engine.runtime.declared import fixed_sizes
-from graphmill.engine.runtime.network import Network
-from graphmill.engine.runtime.roles import Role, signal_sizes
+from graphmill.engine.model.declared import fixed_sizes
 from graphmill.engine.settings import Settings
+from graphmill.engine.verify.inputs.roles import Role, signal_sizes
+from graphmill.engine.verify.network import Network
 
 _SIGNAL_SIZES = (64, 224, 256, 512)
 _SOUND_SIZES = (4000, 16000)

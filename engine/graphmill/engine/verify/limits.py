@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.engine.gates.equivalence.comparison import Comparison
-from graphmill.engine.gates.equivalence.reference import Sample
 from graphmill.engine.runtime.faults import RunError
-from graphmill.engine.runtime.network import Network, Step
-from graphmill.engine.runtime.roles import COMPARISONS
 from graphmill.engine.runtime.values import Feeds
+from graphmill.engine.verify.comparison import Comparison
+from graphmill.engine.verify.inputs.roles import COMPARISONS
+from graphmill.engine.verify.network import Network, Step
+from graphmill.engine.verify.reference import Sample
 
 MAX_LIMIT, MAX_SMALL_LIMIT = 2048, 1 << 16
 """The largest cap that is tested, and the same for a model that is cheap to run."""

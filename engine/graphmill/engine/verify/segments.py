@@ -11,12 +11,12 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine.gates.equivalence.pairing import Pairs, partner
 from graphmill.engine.model.tensors import chunks
 from graphmill.engine.model.wire import LARGE_BYTES
 from graphmill.engine.runtime.faults import Mismatch
-from graphmill.engine.runtime.network import Network, Step
-from graphmill.engine.runtime.tolerance import Tolerance
+from graphmill.engine.verify.network import Network, Step
+from graphmill.engine.verify.pairing import Pairs, partner
+from graphmill.engine.verify.tolerance import Tolerance
 
 _STRAY_SHARE = 0.1
 """A weight that differs in at most this share of its elements was not simply rescaled."""

@@ -9,12 +9,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from graphmill.engine.gates.equivalence.reference import Sample
 from graphmill.engine.runtime.faults import RunError
-from graphmill.engine.runtime.program import Program
-from graphmill.engine.runtime.roles import COMPARISONS
-from graphmill.engine.runtime.tolerance import Distance, Tolerance
 from graphmill.engine.runtime.values import Feeds, is_float
+from graphmill.engine.verify.inputs.roles import COMPARISONS
+from graphmill.engine.verify.program import Program
+from graphmill.engine.verify.reference import Sample
+from graphmill.engine.verify.tolerance import Distance, Tolerance
 
 MARGIN = 4
 """A difference counts as noise if perturbing moves the source a quarter as far."""

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from graphmill.engine.errors import UnverifiedError, WrongResultError
-from graphmill.engine.gates.blame import Fault, find_fault, leave_out, report_of
 from graphmill.engine.gates.candidate import Candidate
-from graphmill.engine.gates.equivalence.check import Report, Verifier
 from graphmill.engine.passes.context import Context
 from graphmill.engine.passes.registry import Registry
-from graphmill.engine.runtime.network import Network
-from graphmill.engine.runtime.sizes import tensor_type
 from graphmill.engine.settings import Settings
+from graphmill.engine.verify.blame import Fault, find_fault, leave_out, report_of
+from graphmill.engine.verify.check import Report, Verifier
+from graphmill.engine.verify.inputs.sizes import tensor_type
+from graphmill.engine.verify.network import Network
 
 MAX_FAULTS = 5
 """How many wrong rules or passes may be left out, and how many that cannot be checked."""

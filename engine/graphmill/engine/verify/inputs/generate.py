@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from graphmill.engine.runtime.declared import fixed_sizes
+from graphmill.engine.model.declared import fixed_sizes
 from graphmill.engine.runtime.faults import Unverifiable
-from graphmill.engine.runtime.network import Network
-from graphmill.engine.runtime.roles import Role
-from graphmill.engine.runtime.sizes import Shapes, is_mask, tensor_type
 from graphmill.engine.runtime.values import Array, is_float
+from graphmill.engine.verify.inputs.roles import Role
+from graphmill.engine.verify.inputs.sizes import Shapes, is_mask, tensor_type
+from graphmill.engine.verify.network import Network
 
 _WORDS = ["a", "The cat", "é", "b"]
 _MAX_SWITCHES = 8

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.engine.gates.equivalence.segments import same_tensor
+from graphmill.engine.model.declared import fits, fixed_sizes
 from graphmill.engine.model.protos import type_name
-from graphmill.engine.runtime.declared import fits, fixed_sizes
 from graphmill.engine.runtime.faults import Mismatch
-from graphmill.engine.runtime.network import Network
+from graphmill.engine.verify.network import Network
+from graphmill.engine.verify.segments import same_tensor
 
 
 def check_interface(source: Network, result: Network, dims: Mapping[str, int]) -> None:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphmill.engine.runtime.generate import Style
-from graphmill.engine.runtime.program import Program
-from graphmill.engine.runtime.sizes import Sizing
-from graphmill.engine.runtime.tolerance import leaves
 from graphmill.engine.runtime.values import Array, Feeds, Store, is_float, subset
+from graphmill.engine.verify.inputs.generate import Style
+from graphmill.engine.verify.inputs.sizes import Sizing
+from graphmill.engine.verify.program import Program
+from graphmill.engine.verify.tolerance import leaves
 
 _STORES = 4
 """The number of samples that usually share the memory for stored values."""

@@ -10,24 +10,24 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from graphmill.engine.gates.equivalence.comparison import Comparison
-from graphmill.engine.gates.equivalence.edges import EdgeCases
-from graphmill.engine.gates.equivalence.emitted import Runner, check_emitted
-from graphmill.engine.gates.equivalence.files import FileComparison, SavedModels, check_loads
-from graphmill.engine.gates.equivalence.interface import check_interface
-from graphmill.engine.gates.equivalence.limits import limited_values
-from graphmill.engine.gates.equivalence.reference import Reference, Sample
-from graphmill.engine.gates.equivalence.search import SampleSearch
-from graphmill.engine.gates.equivalence.subgraphs import check_subgraphs
 from graphmill.engine.model.load import read_outline
 from graphmill.engine.model.protos import Outline
 from graphmill.engine.result import Verdict
 from graphmill.engine.runtime.faults import Mismatch, RunError, Unverifiable
-from graphmill.engine.runtime.network import Network
-from graphmill.engine.runtime.program import Program
 from graphmill.engine.runtime.sessions import check_library
-from graphmill.engine.runtime.tolerance import Tolerance
 from graphmill.engine.settings import Settings
+from graphmill.engine.verify.comparison import Comparison
+from graphmill.engine.verify.edges import EdgeCases
+from graphmill.engine.verify.emitted import Runner, check_emitted
+from graphmill.engine.verify.files import FileComparison, SavedModels, check_loads
+from graphmill.engine.verify.interface import check_interface
+from graphmill.engine.verify.limits import limited_values
+from graphmill.engine.verify.network import Network
+from graphmill.engine.verify.program import Program
+from graphmill.engine.verify.reference import Reference, Sample
+from graphmill.engine.verify.search import SampleSearch
+from graphmill.engine.verify.subgraphs import check_subgraphs
+from graphmill.engine.verify.tolerance import Tolerance
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from graphmill.engine.settings import Settings
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from graphmill.engine.gates.equivalence.check import Report
+    from graphmill.engine.verify.check import Report
 
 
 def verify_files(source: Path, result: Path, settings: Settings | None = None) -> Report:
     """Whether the model at `result` gives the answers of that at `source`."""
-    from graphmill.engine.gates.equivalence.check import Verifier
+    from graphmill.engine.verify.check import Verifier
 
     with ExitStack() as cleanup:
         return Verifier(Path(source), settings or Settings(), cleanup).check_file(Path(result))
@@ -27,11 +27,11 @@ def sample_inputs(
     model: ir.Model, settings: Settings, dims: Mapping[str, int] | None = None
 ) -> dict[str, Any] | None:
     """Inputs on which `model` runs with `dims` at these sizes: the user's, or else generated."""
-    from graphmill.engine.gates.equivalence.reference import Reference
-    from graphmill.engine.gates.equivalence.search import SampleSearch
     from graphmill.engine.model.save import outline_model
-    from graphmill.engine.runtime.network import Network
-    from graphmill.engine.runtime.program import Program
+    from graphmill.engine.verify.network import Network
+    from graphmill.engine.verify.program import Program
+    from graphmill.engine.verify.reference import Reference
+    from graphmill.engine.verify.search import SampleSearch
 
     settings = settings.model_copy(update={"dims": {**settings.dims, **(dims or {})}})
     program = Program(Network(outline_model(model)), settings.threads, settings.verify.libraries)

@@ -6,7 +6,7 @@ import onnx_ir as ir
 import pytest
 
 from graphmill.engine import ConfigError, Settings, sample_inputs
-from tests.engine.gates.equivalence.models import build, compare, encoder
+from tests.engine.verify.models import build, compare, encoder
 
 
 def inputs_for(model, **dims):

@@ -8,9 +8,9 @@ import onnx_ir as ir
 from onnx import numpy_helper
 
 from graphmill.engine import Settings, Verification
-from graphmill.engine.gates.equivalence import verify_files
 from graphmill.engine.testing import parse_model
-from tests.engine.gates.equivalence.planting import rename_values
+from graphmill.engine.verify import verify_files
+from tests.engine.verify.planting import rename_values
 
 
 def build(text, weights=(), opset=18):

@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-from graphmill.engine.gates.equivalence.reference import Origin, Reference, Sample
 from graphmill.engine.runtime.faults import RunError, TimedOut, Unverifiable
-from graphmill.engine.runtime.generate import Style, generate, overrides, switch_settings
-from graphmill.engine.runtime.roles import find_roles
 from graphmill.engine.runtime.samples import read_sample, sample_paths
-from graphmill.engine.runtime.sizes import SCALES, Scale, Sizer, Sizing
 from graphmill.engine.runtime.values import Feeds
 from graphmill.engine.settings import Settings
+from graphmill.engine.verify.inputs.generate import Style, generate, overrides, switch_settings
+from graphmill.engine.verify.inputs.roles import find_roles
+from graphmill.engine.verify.inputs.sizes import SCALES, Scale, Sizer, Sizing
+from graphmill.engine.verify.reference import Origin, Reference, Sample
 
 MAX_GUESSES = 24
 """Sizings tried for one sample, for each reading of the names and each style of values."""

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto
 
-from graphmill.engine.gates.equivalence.comparison import Comparison
-from graphmill.engine.gates.equivalence.pairing import partner
-from graphmill.engine.gates.equivalence.reference import Reference
 from graphmill.engine.runtime.faults import RunError
 from graphmill.engine.runtime.isolation import Isolated
-from graphmill.engine.runtime.network import Network, Step
-from graphmill.engine.runtime.program import Program
 from graphmill.engine.runtime.values import Feeds
+from graphmill.engine.verify.comparison import Comparison
+from graphmill.engine.verify.network import Network, Step
+from graphmill.engine.verify.pairing import partner
+from graphmill.engine.verify.program import Program
+from graphmill.engine.verify.reference import Reference
 
 _CONTROL_FLOW = {"If", "Loop", "Scan"}
 _BRANCHES = ("then_branch", "else_branch")

@@ -1,0 +1,1 @@
+"""Generating inputs that a model accepts, from what its graph says about them."""
