@@ -1,7 +1,7 @@
 """Measures of how far one output has moved from the source's, none of which needs labels.
 
 Each gives an error for one sample. The mean error times the measure's `weight` is an estimate of
-the share of a task's score that is lost. docs/quantize.md gives the reasons for the weights.
+the share of a task's score that is lost. docs/accuracy.md gives the reasons for the weights.
 """
 
 import math
