@@ -1,16 +1,13 @@
 """Finding a model's samples by convention, so that a fleet needs no override for each model."""
 
-import math
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from posixpath import basename, dirname, join, splitext
-from typing import Any
 
-from graphmill.engine.errors import ConfigError
 from graphmill.jobs.mirror import triton
 from graphmill.jobs.mirror.content import content_digest
 from graphmill.jobs.state.stored import digest_of
@@ -61,7 +58,7 @@ class SampleIndex:
                 self._test_data[dirname(dirname(name))].append(name)
             elif name.lower().endswith(".npz"):
                 self._in_folder[dirname(name)].append(name)
-            elif basename(dirname(name)) == "warmup":
+            elif basename(dirname(name)) == triton.WARM_UP:
                 self._warm_up[dirname(dirname(name))].append(name)
 
     def beside(self, model: str) -> Samples | None:
@@ -114,55 +111,13 @@ def is_sample(name: str, models: Container[str], model_folders: Container[str]) 
     return bool(_PRIVATE.search(name.removeprefix(scope)))
 
 
-def _convert_warm_up(config_name: str, files: Mapping[str, Path], scratch: Path) -> list[str]:
+def _convert_warm_up(config: str, files: Mapping[str, Path], scratch: Path) -> list[str]:
     """Write an `.npz` file for each of Triton's warm-up requests that holds real data."""
     import numpy as np
 
-    config, samples = triton.read_config(files[config_name]), []
-    batch = [] if config["max_batch_size"] in ([], ["0"]) else [1]
-    warm_up = {
-        name.removeprefix(join(dirname(config_name), "warmup/")): p for name, p in files.items()
-    }
     scratch.mkdir(exist_ok=True)
-    for at, request in enumerate(triton.messages(config, "model_warmup")):
-        inputs = {
-            str(key): value
-            for entry in triton.messages(request, "inputs")
-            for key, value in zip(entry["key"], triton.messages(entry, "value"), strict=False)
-        }
-        if any(value["input_data_file"] for value in inputs.values()):
-            try:
-                arrays = {
-                    name: _warm_up_array(value, batch, warm_up) for name, value in inputs.items()
-                }
-            except (KeyError, IndexError, TypeError, ValueError) as error:
-                reason = f"{error} is missing" if isinstance(error, KeyError) else error
-                raise ConfigError(f"{config_name}: warm-up request {at + 1}: {reason}") from None
-            np.savez(scratch / f"warmup-{at + 1}.npz", **arrays)
-            samples.append(str(scratch / f"warmup-{at + 1}.npz"))
+    samples = []
+    for number, arrays in enumerate(triton.warm_up_requests(config, files), 1):
+        samples.append(str(scratch / f"warmup-{number}.npz"))
+        np.savez(samples[-1], **arrays)
     return samples
-
-
-def _warm_up_array(value: triton.Message, batch: list[int], files: Mapping[str, Path]) -> Any:
-    """A warm-up file holds one row of a batch, as raw bytes. Inputs without a file get zeros."""
-    import numpy as np
-
-    kind, shape = value["data_type"][0].removeprefix("TYPE_"), [*batch, *map(int, value["dims"])]
-    data = files[value["input_data_file"][0]].read_bytes() if value["input_data_file"] else None
-    if kind == "STRING":
-        return np.array([""] * math.prod(shape) if data is None else [*_strings(data)]).reshape(
-            shape
-        )
-    dtype = np.dtype(kind.lower().replace("fp", "float"))
-    if data is None:
-        return np.zeros(shape, dtype)
-    return np.frombuffer(data, dtype, math.prod(shape)).reshape(shape)
-
-
-def _strings(data: bytes) -> Iterator[str]:
-    """Each string follows its length, which takes four bytes."""
-    at = 0
-    while at < len(data):
-        end = at + 4 + int.from_bytes(data[at : at + 4], "little")
-        yield data[at + 4 : end].decode()
-        at = end
