@@ -20,11 +20,13 @@ from graphmill.engine.model.operators import (
 )
 from graphmill.engine.model.tensors import chunks, tensor_bytes
 from graphmill.engine.one_model import Optimized, optimize
+from graphmill.engine.option_types import File, Names, Size, parse_size
 from graphmill.engine.passes.context import Context, Retries
 from graphmill.engine.passes.discovery import hookimpl
 from graphmill.engine.passes.registry import Registry, load_plugins
 from graphmill.engine.result import Cost, Judgement, PassReport, Result, Timing
 from graphmill.engine.rewrite.builder import Builder, Ints, Value
+from graphmill.engine.rewrite.graph_editor import GraphEditor, expose
 from graphmill.engine.rewrite.pattern import (
     CONSTANT,
     ONES,
@@ -58,7 +60,6 @@ from graphmill.engine.shapes.inference import Shapes
 from graphmill.engine.shapes.rules import broadcast_shapes, slice_range
 from graphmill.engine.shapes.site import Array, Fact, Shape, ShapeRule, Site, Unknown, static
 from graphmill.engine.shapes.substitution import assuming_filled
-from graphmill.engine.units import Size, parse_size
 from graphmill.engine.verify import sample_inputs
 from graphmill.engine.workers import StartWorkers, Workers
 
@@ -80,11 +81,14 @@ __all__ = [
     "Dim",
     "Effort",
     "Fact",
+    "File",
     "Finding",
+    "GraphEditor",
     "Group",
     "Ints",
     "Judgement",
     "ModelError",
+    "Names",
     "OperatorFacts",
     "Optimized",
     "Options",
@@ -119,6 +123,7 @@ __all__ = [
     "chunks",
     "constant",
     "evaluate",
+    "expose",
     "factorize",
     "hookimpl",
     "is_pure",

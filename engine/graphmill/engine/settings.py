@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from graphmill.engine.errors import ConfigError, unknown_name
+from graphmill.engine.option_types import Names, read_names, split_commas
 
 Math = Literal["safe", "finite", "aggressive"]
 MATH_LEVELS: tuple[Math, ...] = get_args(Math)
@@ -41,20 +42,15 @@ def _default_chain(given: dict[str, Any]) -> tuple[str, ...]:
     return GOAL_CHAINS[given.get("goal", "exact")]
 
 
-def _split_commas(value: Any) -> Any:
-    """Text such as `a, b` may stand for a list."""
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
-
-
 def _without_repeats(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-_Names = Annotated[
-    tuple[str, ...], BeforeValidator(_split_commas), AfterValidator(_without_repeats)
+_ValueNames = Annotated[
+    tuple[str, ...], BeforeValidator(split_commas), AfterValidator(_without_repeats)
 ]
 _Sizes = Annotated[
-    tuple[Annotated[int, Field(ge=-1, lt=2**63)], ...], BeforeValidator(_split_commas)
+    tuple[Annotated[int, Field(ge=-1, lt=2**63)], ...], BeforeValidator(split_commas)
 ]
 
 
@@ -70,6 +66,9 @@ class Group(Options):
     passes: tuple[str, ...] = Field(min_length=1)
     max_rounds: PositiveInt = 10
     """The cap on rounds; 1 runs the group once."""
+
+
+_Chain = Annotated[tuple[str | Group, ...], BeforeValidator(read_names)]
 
 
 def stage_names(stage: str | Group) -> tuple[str, ...]:
@@ -105,25 +104,25 @@ class Settings(Options):
     """The runtime that the result is for; by default `standard` for the goal `exact`."""
     float16: bool = False
     """Convert to float16, in place of the goal's own lossy passes."""
-    chain: tuple[str | Group, ...] = Field(default_factory=_default_chain)
+    chain: _Chain = Field(default_factory=_default_chain)
     """Stages in order. Neighbouring repeatable passes form a group by themselves."""
-    gates: tuple[str, ...] = ()
+    gates: Names = ()
     """Plugins' gates that a candidate must pass, beside the built-in ones."""
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Options by the name of a pass or gate. Values may be text, as typed on a command line."""
-    skip: tuple[str, ...] = ()
+    skip: Names = ()
     """Rules or passes to leave out."""
     dims: dict[str, NonNegativeInt] = Field(default_factory=dict)
     """Named dimensions to fix in the model."""
     input_shapes: dict[str, _Sizes] = Field(default_factory=dict)
     """Sizes to fix, by the name of the input. -1 leaves a dimension as it is."""
-    outputs: _Names = ()
+    outputs: _ValueNames = ()
     """The outputs to keep, in order. An inner value that is named here becomes an output."""
-    cut_inputs: _Names = ()
+    cut_inputs: _ValueNames = ()
     """Inner values that become inputs. What only served to compute them is removed."""
     freeze_weights: bool = False
     """Treat weights that are also listed as inputs as constants."""
-    equal_dims: _Names = ()
+    equal_dims: Names = ()
     """Input dimensions that are always equal: all of a name, of `a=b`, or with `*` of each name."""
     opset: PositiveInt | None = None
     """Raise the model to this version of the standard operators first."""

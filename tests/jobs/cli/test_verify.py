@@ -29,7 +29,7 @@ def verify(tmp_path, monkeypatch):
         ("neg empty", 1, "empty: not an ONNX model"),
         ("neg absent", 2, "does not exist"),
         ("neg same --tolerance 7", 2, "tolerance"),
-        ("neg same --dim N", 2, "dims.N"),
+        ("neg same --dim N", 2, "not NAME=SIZE"),
         ("neg same --inputs absent.npz", 2, "absent.npz is missing"),
     ],
 )

@@ -55,6 +55,13 @@ def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
             yield from all_graphs(inner)
 
 
+def all_values(body: ir.Graph) -> Iterator[ir.Value]:
+    """Every input, initializer and node output of `body` and of its subgraphs."""
+    for graph in all_graphs(body):
+        outputs = (value for node in graph for value in node.outputs)
+        yield from dict.fromkeys([*graph.inputs, *graph.initializers.values(), *outputs])
+
+
 def reads(node: ir.Node) -> list[ir.Value]:
     """The inputs of `node`, and the values from outside that its subgraphs use, once per use."""
     found = [value for value in node.inputs if value is not None]

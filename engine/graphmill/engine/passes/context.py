@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -100,6 +101,16 @@ class Context:
     def warn(self, message: str) -> None:
         if message not in self._report.warnings:
             self._report.warnings.append(message)
+
+    def select(self, option: str, patterns: Sequence[str], names: Collection[str]) -> set[str]:
+        """The `names` that an option's glob patterns match. Warns of each that matches none."""
+        selected = set[str]()
+        for pattern in patterns:
+            matched = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+            if not matched:
+                self.warn(f"{self._report.name}.{option}: {pattern!r} matches nothing")
+            selected.update(matched)
+        return selected
 
     def metric(self, name: str, value: float) -> None:
         """Report this model's value of a metric that the plugin has registered."""

@@ -1,7 +1,7 @@
 """The rewriter's edits to a graph: inserting nodes, redirecting readers, removing dead nodes."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -9,6 +9,7 @@ import onnx_ir as ir
 from graphmill.engine.model.constants import constant, stored_bytes
 from graphmill.engine.model.graphs import (
     all_graphs,
+    all_values,
     bodies,
     interface_values,
     reads,
@@ -41,7 +42,7 @@ class Ledger:
 
     def __init__(self, model: ir.Model) -> None:
         self._growth_bytes = 0
-        tensors = [constant(value) for body in bodies(model) for value in _values(body)]
+        tensors = [constant(value) for body in bodies(model) for value in all_values(body)]
         weights = sum(stored_bytes(tensor) for tensor in tensors if tensor is not None)
         self._allowance = max(GROWTH_FLOOR_BYTES, weights * GROWTH_FRACTION)
         self._names: set[str | None] = set()
@@ -53,10 +54,10 @@ class Ledger:
     def adopt(self, model: ir.Model) -> None:
         """Learn the model's names, and make those in subgraphs unique so that values can move."""
         for body in bodies(model):
-            self._names.update(value.name for value in _values(body))
+            self._names.update(value.name for value in all_values(body))
             self._names.update(node.name for node in walk(body))
             seen, fixed = set[str | None](), interface_values(body)
-            for value in _values(body):
+            for value in all_values(body):
                 if value.name and value.name in seen and value in fixed:
                     self.shadowed.add(value.name)
                 elif value.name and value.name in seen:
@@ -77,12 +78,6 @@ class Ledger:
             return False
         self._growth_bytes += growth_bytes
         return True
-
-
-def _values(body: ir.Graph) -> Iterator[Value]:
-    for graph in all_graphs(body):
-        outputs = (value for node in graph for value in node.outputs)
-        yield from dict.fromkeys([*graph.inputs, *graph.initializers.values(), *outputs])
 
 
 def _node_bytes(node: ir.Node) -> int:
@@ -178,7 +173,7 @@ class Editor:
     def remove_unread_initializers(self) -> int:
         annotated = {
             name
-            for value in _values(self._body)
+            for value in all_values(self._body)
             if has_metadata(value)
             for name in value.meta.get("quant_parameter_tensor_names", {}).values()
         }
@@ -208,7 +203,7 @@ class Editor:
                 new = carrier.outputs[0]
             if new in unnamed or old.is_graph_output():
                 unnamed.discard(new)
-                _inherit(new, old)
+                inherit(new, old)
             self._redirect(old, new, root.graph)
         placed = [
             n for value in constants if not is_unread(value) for n in self._place(value, home)
@@ -288,7 +283,7 @@ def _constant_node(value: Value) -> ir.Node:
     return ir.Node("", "Constant", [], [ir.AttrTensor("value", value.const_value)])
 
 
-def _inherit(new: Value, old: Value) -> None:
+def inherit(new: Value, old: Value) -> None:
     """Give `new` and its node the names and annotations of `old` and its node."""
     if old.producer() is None:
         return

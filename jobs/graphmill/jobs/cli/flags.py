@@ -129,7 +129,6 @@ def take_settings(flags: dict[str, Any]) -> Settings:
     """Remove the values of `settings_flags` from `flags`, and return what they mean."""
     from graphmill.engine.settings import Settings, parse_options
 
-    chain = flags.pop("chain")
     verify = {
         "enabled": not flags.pop("no_verify"),
         "inputs": flags.pop("inputs"),
@@ -139,12 +138,10 @@ def take_settings(flags: dict[str, Any]) -> Settings:
         "libraries": flags.pop("custom_ops"),
     }
     values = {
-        "chain": None if chain is None else _names([chain]),
-        "skip": _names(flags.pop("skip")),
-        "gates": _names(flags.pop("gates")),
+        "chain": flags.pop("chain"),
+        **{name: ",".join(flags.pop(name)) for name in ("skip", "gates", "equal_dims")},
         "options": _nested(flags.pop("options")),
-        "dims": dict(_pair(text, "--dim", "NAME=SIZE") for text in _names(flags.pop("dims"))),
-        "equal_dims": _names(flags.pop("equal_dims")),
+        "dims": read_dims(flags.pop("dims")),
         "verify": given(verify),
         **{name: flags.pop(name) for name in ("opset", "math", "strict", "threads")},
         **{name: flags.pop(name) for name in ("goal", "float16", "max_loss", "target", "measure")},
@@ -162,8 +159,10 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def _names(lists: Iterable[str]) -> list[str]:
-    return [name.strip() for text in lists for name in text.split(",") if name.strip()]
+def read_dims(texts: Iterable[str]) -> dict[str, str]:
+    from graphmill.engine.option_types import read_names
+
+    return dict(_pair(text, "--dim", "NAME=SIZE") for text in read_names(",".join(texts)))
 
 
 def _pair(text: str, flag: str, form: str) -> tuple[str, str]:

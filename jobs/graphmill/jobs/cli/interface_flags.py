@@ -83,7 +83,9 @@ def _shapes(texts: Iterable[str]) -> dict[str, list[int]]:
 
 
 def _value_names(texts: Iterable[str], flag: str) -> list[str]:
-    names = [name.strip() for text in texts for name in text.split(",")]
+    from graphmill.engine.option_types import split_commas
+
+    names = [name for text in texts for name in split_commas(text)]
     if "" in names:  # perhaps an unset shell variable, which must not mean "keep everything"
         raise click.BadParameter("a name is empty", param_hint=flag)
     return names

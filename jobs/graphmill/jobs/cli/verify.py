@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from graphmill.jobs.cli.child import in_child
-from graphmill.jobs.cli.flags import given, json_flag
+from graphmill.jobs.cli.flags import given, json_flag, read_dims
 from graphmill.jobs.cli.interface_flags import interface_flags, take_interface
 from graphmill.jobs.wording import printable
 
@@ -49,10 +49,10 @@ def command(
     """Check that RESULT gives the answers of SOURCE. Exits 1 if it does not."""
     from graphmill.engine.settings import Settings, parse_options
 
-    sizes = dict(text.partition("=")[::2] for texts in dims for text in texts.split(","))
+    sizes = read_dims(dims)
     edits = take_interface(verify)
     values = {"dims": sizes, "math": math, "threads": threads, "verify": given(verify)}
-    equal = {"equal_dims": [name for names in equal_dims for name in names.split(",")]}
+    equal = {"equal_dims": ",".join(equal_dims)}
     settings = parse_options(Settings, given({**values, **equal}) | edits, "settings")
     report = in_child(partial(_verify, source, result, settings))
     if as_json:

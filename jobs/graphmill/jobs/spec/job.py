@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from graphmill.engine import units
+from graphmill.engine import option_types
 from graphmill.engine.errors import unknown_name
 from graphmill.engine.settings import Options, Settings
 from graphmill.jobs.spec.cron import check_expression, check_timezone
@@ -59,7 +59,7 @@ def _paths_as_text(value: Any) -> Any:
 
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
 Pause = Annotated[float, BeforeValidator(_seconds), Field(ge=0, allow_inf_nan=False)]
-Size = Annotated[units.Size, AfterValidator(_at_least_1_mb)]
+Size = Annotated[option_types.Size, AfterValidator(_at_least_1_mb)]
 Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed)]
 
 
@@ -131,9 +131,6 @@ class Terms(Settings):
         if not isinstance(values, dict):
             return values
         values = _paths_as_text(values)
-        for key in ("chain", "skip", "gates", "equal_dims"):
-            if isinstance(values.get(key), str):
-                values[key] = [name.strip() for name in values[key].split(",")]
         if isinstance(values.get("verify"), bool):
             values["verify"] = {"enabled": values["verify"]}
         if "inputs" in values and isinstance(verify := values.get("verify", {}), dict):

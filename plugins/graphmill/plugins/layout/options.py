@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
-from graphmill.engine import Options, parse_size
+from graphmill.engine import Names, Options, parse_size
 
 MAX_RANKS = 256
 MAX_AXES = 3
@@ -12,14 +12,10 @@ MAX_TIME_AXES = 2
 Rate = Annotated[float, Field(ge=1e3, allow_inf_nan=False)]
 
 
-def _items(value: Any) -> Any:
-    return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
-
-
 def _pairs(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    pairs = [item.rpartition("=") for item in _items(value)]
+    pairs = [item.rpartition("=") for item in TypeAdapter(Names).validate_python(value)]
     if not all(name for name, _, _ in pairs):
         raise ValueError("write NAME=AXIS, such as batch=x")
     return {name.strip(): axis.strip() for name, _, axis in pairs}
@@ -55,7 +51,7 @@ class LayoutOptions(DeviceFigures):
     """Sizes of named input dimensions to plan for. The model keeps them dynamic."""
     pin: Annotated[dict[str, str], BeforeValidator(_pairs)] = Field(default_factory=dict)
     """Dimensions that must be split, each with its mesh axis: batch=x,fc1.weight:0=y."""
-    forbid: Annotated[tuple[str, ...], BeforeValidator(_items)] = ()
+    forbid: Names = ()
     """Dimensions that must stay whole."""
     time_limit_s: float = Field(default=24, gt=0, le=1e6)
     """When the solver stops at the latest. It is given work for about a third of this."""
