@@ -168,3 +168,13 @@ def test_an_edit_that_cannot_be_made_fails_the_model(settings, message):
 def test_a_cut_model_is_measured_beside_the_same_part_of_its_source():
     cost = edited(TWO_TOWERS, cut_inputs=("shifted",), measure=True).result.cost
     assert cost.problem is None and cost.timings
+
+
+def test_a_value_after_a_local_functions_call_can_be_an_output_or_an_input():
+    text = """<ir_version: 9, opset_import: ["": 17, "local": 1]>
+        g (float[N,2] x) => (float[N,3] y) <float[2,3] w = {1, 2, 3, 4, 5, 6}> {
+            a = local.Squash(x)  h = MatMul(a, w)  y = Relu(h) }
+        <domain: "local", opset_import: ["": 17]> Squash (p) => (q) { q = Tanh(p) }"""
+    outputs = edited(text, outputs=["h"]).model.graph.output
+    assert declared(outputs) == {"h": ["N", 3]}
+    assert declared(edited(text, cut_inputs=["h"]).model.graph.input) == {"h": ["N", 3]}

@@ -218,3 +218,16 @@ def test_text_generation_gets_valid_settings(operator, beams, shape, tmp_path):
     report = compare(tmp_path, model(text))
     assert report.verdict == "verified", report.reason
     assert compare(tmp_path, model(text), model(text.replace("Relu", "Sin"))).verdict == "failed"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '<int64[4] pads = {0, 96, 0, 96}> { y = Pad <mode = "reflect"> (x, pads) }',
+        "<int64[1] k = {1000}> { y, at = TopK(x, k) }",
+        "<int64[1] at = {300}> { y = Gather <axis = 1> (x, at) }",
+    ],
+)
+def test_an_axis_grows_until_the_model_accepts_it(tmp_path, body):
+    report = compare(tmp_path, f"g (float[B, T] x) => (float[B, ?] y) {body}")
+    assert (report.verdict, report.reason) == ("verified", None)

@@ -97,15 +97,17 @@ def _find(name: str, values: Mapping[str, ir.Value], kind: str) -> ir.Value:
 
 def _declare(model: ir.Model, values: Iterable[ir.Value]) -> None:
     """Give inner values the type and shape that an input or output must state."""
-    shapes, named, names = Shapes(model), by_name(), dict[Dim, str | None]()
-    for value in model.graph.inputs:
+    inlined = _with_functions_inlined(model)
+    shapes, copies = Shapes(inlined), _values_by_name(inlined.graph)
+    named, names = by_name(), dict[Dim, str | None]()
+    for value in inlined.graph.inputs:
         for declared, dim in zip(value.shape or (), shapes.shape(value) or (), strict=False):
             if not isinstance(declared, int):
                 names[named(dim)] = declared.value
     for value in values:
         if value.is_graph_input():
             continue
-        fact = shapes.fact(value)
+        fact = shapes.fact(copies.get(value.name or "", value))
         if fact.dtype is not None:
             value.type = ir.TensorType(fact.dtype)
         elif value.type is None:
@@ -117,6 +119,18 @@ def _declare(model: ir.Model, values: Iterable[ir.Value]) -> None:
             value.shape = ir.Shape(dims)
         elif value.shape is not None:  # declared sizes may be stale, but a rank seldom is
             value.shape = ir.Shape([None] * len(value.shape))
+
+
+def _with_functions_inlined(model: ir.Model) -> ir.Model:
+    """A copy in which shape inference can follow values through the calls of local functions."""
+    if not model.functions:
+        return model
+    from onnx_ir.passes.common import InlinePass
+
+    try:
+        return InlinePass()(model.clone()).model
+    except (ValueError, ir.passes.PassError):  # such as for a function of another opset
+        return model
 
 
 def _cut(graph: ir.Graph, inputs: list[ir.Value], outputs: list[ir.Value]) -> list[str]:

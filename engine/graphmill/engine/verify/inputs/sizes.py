@@ -4,6 +4,7 @@ Each axis of an input has a fixed size or a symbol, and axes with one symbol get
 symbols start from the declared names. Only running the source tells which guess is right.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ from graphmill.engine.verify.network import Network
 
 _SIGNAL_SIZES = (64, 224, 256, 512)
 _SOUND_SIZES = (4000, 16000)
+_LONG_SIZES = (128, 512, 4000, 16000)
 _MAX_PIXELS = 1 << 21
 
 Shapes = dict[str, tuple[int, ...]]
@@ -150,6 +152,7 @@ class Sizer:
         ]
         # What looked like a batch may be a length too.
         guesses += [Sizing(symbols, dict.fromkeys(free, size)) for size in (scale.length, 1)]
+        guesses += self._long_guesses(scale, symbols)
         for guess in map(_with_named_sums, guesses):
             if (shapes := guess.shapes()) not in seen:
                 seen.append(shapes)
@@ -172,6 +175,15 @@ class Sizer:
             for side in dict.fromkeys([size * grown, size]):
                 if side**rank <= _MAX_PIXELS:
                     yield lengths[0].resized(dict.fromkeys(self.signals, side))
+
+    def _long_guesses(self, scale: Scale, symbols: Symbols) -> Iterator[Sizing]:
+        """Some operators need a long axis, such as a reflecting Pad, a wide pool or TopK."""
+        free = _free(symbols)
+        for size in (size * (1 + scale.length // 16) for size in _LONG_SIZES):
+            sizes = {symbol: scale.batch if symbol in self.batch else size for symbol in free}
+            for guess in (Sizing(symbols, sizes), Sizing(symbols, dict.fromkeys(free, size))):
+                if all(math.prod(shape) <= _MAX_PIXELS for shape in guess.shapes().values()):
+                    yield guess
 
     def _length_guesses(self, scale: Scale, symbols: Symbols) -> Iterator[Sizing]:
         lengths = self._lengths(symbols)
