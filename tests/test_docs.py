@@ -153,7 +153,7 @@ def test_every_hook_and_public_name_is_described():
     for _, name, value in public_names.public():
         is_keys = name in ("Job", "Limits", "Override", "Source", "Variant")
         names += [name, *(() if is_keys else public_names.members(value))]
-    assert not undescribed(names, "python-api", "stores", "writing-plugins")
+    assert not undescribed(names, "python-api", "stores", "targets", "writing-plugins")
 
 
 def test_the_public_names_are_those_listed():

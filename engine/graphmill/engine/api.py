@@ -5,7 +5,6 @@ from graphmill.engine.errors import ConfigError, ModelError
 from graphmill.engine.files import atomic_write
 from graphmill.engine.gates.accuracy.answers import Answers, Finding
 from graphmill.engine.gates.accuracy.gate import labelled_gate
-from graphmill.engine.gates.latency import machine
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.model.constants import constant
 from graphmill.engine.model.graphs import op_name, reads, subgraphs, walk
@@ -48,12 +47,14 @@ from graphmill.engine.rewrite.reading import (
 from graphmill.engine.rewrite.rule import Replacement, Rule, rule
 from graphmill.engine.runtime.dataset import Dataset, real_samples
 from graphmill.engine.runtime.evaluation import evaluate
+from graphmill.engine.runtime.profile import NodeTime, Profile
 from graphmill.engine.runtime.samples import read_arrays
-from graphmill.engine.runtime.sessions import open_session
+from graphmill.engine.runtime.sessions import Mode, open_session
 from graphmill.engine.runtime.submodel import submodel
-from graphmill.engine.runtime.target import Target
+from graphmill.engine.runtime.target import Target, machine
 from graphmill.engine.runtime.timing import time_rounds
-from graphmill.engine.runtime.workloads import Run, runner, with_token_steps, workloads
+from graphmill.engine.runtime.values import Run, runner
+from graphmill.engine.runtime.workloads import with_token_steps, workloads
 from graphmill.engine.settings import Group, Options, Settings, Verification
 from graphmill.engine.shapes.dims import Dim, at_least, factorize, product, size_at
 from graphmill.engine.shapes.inference import Shapes
@@ -87,13 +88,16 @@ __all__ = [
     "Group",
     "Ints",
     "Judgement",
+    "Mode",
     "ModelError",
     "Names",
+    "NodeTime",
     "OperatorFacts",
     "Optimized",
     "Options",
     "PassReport",
     "Pattern",
+    "Profile",
     "Registry",
     "Replacement",
     "Result",

@@ -63,7 +63,7 @@ def optimize_file(
     """
     source, output, registry = Path(source), Path(output), registry or load_plugins()
     plan_chain(settings, registry)
-    target, start = Target.of(settings).name, time.perf_counter()
+    target, start = Target.of(settings, registry).name, time.perf_counter()
     result = Result(source=str(source), status="done", goal=settings.goal, target=target)
     try:
         if output.is_dir():

@@ -12,7 +12,8 @@ from graphmill.engine.runtime.footprint import measure_footprint
 from graphmill.engine.runtime.sessions import runtime_message
 from graphmill.engine.runtime.target import Target
 from graphmill.engine.runtime.timing import compare_speed
-from graphmill.engine.runtime.workloads import Feeds, runner, workloads
+from graphmill.engine.runtime.values import Feeds
+from graphmill.engine.runtime.workloads import workloads
 from graphmill.engine.settings import Settings
 from graphmill.engine.verify import sample_inputs
 
@@ -58,7 +59,7 @@ def _measure(source: Path, result: Path, settings: Settings) -> Cost:
 def _time(
     source: Path, result: Path, sample: Feeds, target: Target
 ) -> tuple[list[Timing], list[Feeds]]:
-    before, after = (runner(target.open(path, "serving")) for path in (source, result))
+    before, after = (target.load(path, "serving") for path in (source, result))
     loads, timings = workloads(sample, after), []
     for name, feeds in loads.items():
         runs = partial(before, feeds), partial(after, feeds)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from graphmill.engine.settings import Goal, Phase, TargetName
+from graphmill.engine.settings import Goal, Phase
 
 Status = Literal["done", "cached", "failed", "cancelled"]
 Verdict = Literal["verified", "approximate", "unverified", "failed"]
@@ -154,7 +154,7 @@ class Result(BaseModel):
     output: str | None = None
     status: Status
     goal: Goal = "exact"
-    target: TargetName = "standard"
+    target: str = "standard"
     published: Literal["source"] | Phase = "exact"
     """The phase whose candidate was chosen, or `source` if the gates accepted none."""
     gates: list[Judgement] = Field(default_factory=list)

@@ -1,5 +1,6 @@
 """What a user can configure for one model."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
@@ -22,7 +23,6 @@ from graphmill.engine.option_types import Names, read_names, split_commas
 Math = Literal["safe", "finite", "aggressive"]
 MATH_LEVELS: tuple[Math, ...] = get_args(Math)
 Goal = Literal["exact", "latency", "size"]
-TargetName = Literal["standard", "onnxruntime"]
 Phase = Literal["exact", "lossy", "lower", "plan"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
 
@@ -100,8 +100,8 @@ class Settings(Options):
     """What to make least: nodes, CPU time or bytes. It picks the chain and the gates."""
     max_loss: float = Field(default=0.01, gt=0, lt=1)
     """The share of a task's score that a lossy result may lose."""
-    target: TargetName | None = None
-    """The runtime that the result is for; by default `standard` for the goal `exact`."""
+    target: str | None = None
+    """The runtime that the result is for, such as `onnxruntime` or `onnxruntime==1.20`."""
     float16: bool = False
     """Convert to float16, in place of the goal's own lossy passes."""
     chain: _Chain = Field(default_factory=_default_chain)
@@ -135,6 +135,15 @@ class Settings(Options):
     """CPUs that solvers and onnxruntime may use."""
     measure: bool = False
     """Measure what the source and the result cost to serve, though the goal is `exact`."""
+
+    @field_validator("target")
+    @classmethod
+    def _is_target(cls, target: str | None) -> str | None:
+        if target is None:
+            return None
+        if not (found := re.fullmatch(r"([\w-]+)(?: *(==) *(\d+\.\d+\S*))?", target.strip())):
+            raise ValueError("give a name, with any version as in onnxruntime==1.20")
+        return "".join(found.groups(""))
 
     @field_validator("chain")
     @classmethod

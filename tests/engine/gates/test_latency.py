@@ -1,4 +1,4 @@
-"""The latency gate's decisions, on timings that the test supplies."""
+"""The latency gate's decisions, in a target with a scripted clock."""
 
 import onnx
 import pytest
@@ -6,35 +6,29 @@ import pytest
 from graphmill.engine import Settings, load_plugins
 from graphmill.engine.gates import latency
 from graphmill.engine.gates.trial import Trial
-from graphmill.engine.runtime.timing import Speedup
-from graphmill.engine.testing import parse_model
-
-FASTER, SAME, SLOWER = (2.0, 1.9, 2.1), (1.0, 0.97, 1.03), (0.8, 0.7, 0.9)
-BLURRED, LIKELY = (1.0, 0.7, 1.4), (1.04, 0.98, 1.1)
+from graphmill.engine.testing import parse_model, scripted_target
 
 
 @pytest.mark.parametrize(
-    ("phase", "timings", "passed"),
+    ("phase", "parent_s", "candidate_s", "passed"),
     [
-        ("lossy", [FASTER, FASTER], True),
-        ("lossy", [SAME], False),
-        ("lossy", [LIKELY], False),
-        ("lossy", [BLURRED, FASTER, FASTER], True),
-        ("lossy", [BLURRED, BLURRED], False),
-        ("lower", [LIKELY, FASTER], True),
-        ("lower", [LIKELY, LIKELY], False),
-        ("lower", [SAME], False),
-        ("lower", [SLOWER], False),
+        ("lossy", 1, 0.5, True),
+        ("lossy", 1, 1, False),
+        ("lossy", 1, 0.97, False),
+        ("lower", 0.5, 0.48, True),
+        ("lower", 1, 0.97, False),
+        ("lower", 0.5, 0.5, False),
+        ("lower", 0.5, 0.6, False),
     ],
 )
 def test_timings_against_the_parent_and_then_the_source(
-    phase, timings, passed, tmp_path, monkeypatch
+    phase, parent_s, candidate_s, passed, tmp_path
 ):
-    source, parent, candidate = paths = [tmp_path / f"{n}.onnx" for n in range(3)]
+    seconds = {"source": 1, "parent": parent_s, "candidate": candidate_s}
+    source, parent, candidate = paths = [tmp_path / f"{name}.onnx" for name in seconds]
     for path in paths:
-        onnx.save(parse_model("g (float[4] x) => (float[4] y) { y = Neg(x) }"), path)
-    left = [Speedup(1, 1, *timing, rounds=8) for timing in timings]
-    monkeypatch.setattr(latency, "compare_speed", lambda *_, **__: left.pop(0))
-    settings = Settings(goal="latency")
-    trial = Trial(source, parent, parent, candidate, phase, settings, load_plugins())
-    assert latency.judge_latency(trial).passed == passed and not left
+        onnx.save(parse_model(f"{path.stem} (float[4] x) => (float[4] y) {{ y = Neg(x) }}"), path)
+    registry = load_plugins({"clock": scripted_target(lambda model, _: seconds[model.graph.name])})
+    settings = Settings(goal="latency", target="scripted")
+    trial = Trial(source, parent, parent, candidate, phase, settings, registry)
+    assert latency.judge_latency(trial).passed == passed

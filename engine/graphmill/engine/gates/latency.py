@@ -1,9 +1,6 @@
 """The gates that hold a candidate to its goal: less CPU time, or fewer bytes at no more time."""
 
-import platform
-import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -13,9 +10,9 @@ from graphmill.engine.gates.trial import Trial
 from graphmill.engine.model.load import load_model, source_files
 from graphmill.engine.result import Judgement
 from graphmill.engine.runtime.dataset import real_samples
-from graphmill.engine.runtime.sessions import import_runtime
-from graphmill.engine.runtime.timing import Speedup, compare_speed
-from graphmill.engine.runtime.workloads import Run, runner, workloads
+from graphmill.engine.runtime.timing import Speedup, speedup
+from graphmill.engine.runtime.values import Run
+from graphmill.engine.runtime.workloads import workloads
 from graphmill.engine.verify import sample_inputs
 
 _BUDGET_S = 2.0
@@ -35,14 +32,14 @@ def judge_latency(trial: Trial) -> Judgement:
     typical = real_samples(model, trial.settings).typical
     if (sample := typical or sample_inputs(model, trial.settings)) is None:
         return Judgement(passed=False, reason="no inputs were found to time the model on")
-    run = runner(trial.target.open(trial.candidate, "serving"))
+    run = trial.target.load(trial.candidate, "serving")
     inputs = workloads(sample, run)
     must_gain = trial.settings.goal != "size" or trial.phase == "lower"
     rival = trial.baseline if must_gain else trial.source
     speedups = _compare(trial, rival, run, inputs)
     passed, finding = _weigh(speedups, must_gain)
     evidence = {
-        **machine(),
+        **trial.target.machine(),
         "threads": trial.target.threads,
         "inputs": "real" if typical else "generated",
         "over_baseline": _as_json(speedups),
@@ -56,7 +53,7 @@ def judge_latency(trial: Trial) -> Judgement:
     return Judgement(
         passed=passed,
         reason=f"{finding}: {_describe(speedups)} the source's speed, "
-        f"on {evidence['cpu']} with onnxruntime {evidence['onnxruntime']}",
+        f"on {evidence['cpu']} with {' '.join(trial.target.runtime())}",
         evidence=evidence | {"over_source": _as_json(speedups)},
     )
 
@@ -91,26 +88,14 @@ def judge_size(trial: Trial) -> Judgement:
     )
 
 
-def machine() -> dict[str, str]:
-    """What a timing depends on: the CPU, its instructions for int8, and the runtime's version."""
-    cpu = platform.processor() or platform.machine()
-    with suppress(OSError):
-        text = Path("/proc/cpuinfo").read_text()
-        if name := re.search(r"^model name\s*: (.+)", text, re.MULTILINE):
-            cpu = name[1].strip()
-        flags = ("amx_int8", "avx512_vnni", "avx_vnni", "avx512bw", "avx2", "i8mm", "asimddp")
-        cpu += next((f" ({flag})" for flag in flags if flag in text.split()), "")
-    return {"cpu": cpu, "onnxruntime": import_runtime().__version__}
-
-
 def _compare(trial: Trial, rival: Path, run: Run, inputs: Mapping[str, Any]) -> dict[str, Speedup]:
-    run_rival = runner(trial.target.open(rival, "serving"))
+    run_rival = trial.target.load(rival, "serving")
 
     def compare(feeds: Any) -> Speedup:
         """On a busy machine the first try may say too little, and a longer one replaces it."""
         actions = partial(run_rival, feeds), partial(run, feeds)
         for budget_s in (_BUDGET_S, _SECOND_BUDGET_S):
-            found = compare_speed(*actions, budget_s=budget_s, threads=trial.target.threads)
+            found = speedup(*trial.target.time_rounds(actions, budget_s=budget_s))
             if found.is_faster or found.is_slower or found.high <= _WIDEST_CLEAR_BOUND * found.low:
                 break
         return found

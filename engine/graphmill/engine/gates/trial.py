@@ -31,4 +31,4 @@ class Trial:
 
     @property
     def target(self) -> Target:
-        return Target.of(self.settings)
+        return Target.of(self.settings, self.registry)

@@ -17,6 +17,7 @@ from graphmill.engine.passes.phases import split_chain
 from graphmill.engine.passes.prepare import finish, prepare
 from graphmill.engine.passes.registry import Pass, Registry
 from graphmill.engine.result import PassReport
+from graphmill.engine.runtime.target import Target
 from graphmill.engine.settings import Group, Options, Settings, parse_options
 
 
@@ -55,6 +56,7 @@ def plan_chain(settings: Settings, registry: Registry) -> list[Stage]:
         raise ConfigError(f"opset {settings.opset} does not exist; the newest is {NEWEST_OPSET}")
     if unknown := [name for name in settings.gates if name not in registry.gates]:
         raise unknown_name("gate", unknown[0], registry.gates)
+    Target.of(settings, registry)
     split_chain(settings, registry)  # which checks the order of the phases
     given = {
         name: parse_options((registry.gates.get(name) or registry.find(name)).options, values, name)

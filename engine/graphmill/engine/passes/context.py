@@ -64,7 +64,7 @@ class Context:
 
     @property
     def target(self) -> Target:
-        return Target.of(self.settings)
+        return Target.of(self.settings, self.registry)
 
     @cached_property
     def operators(self) -> Mapping[str, OperatorFacts]:

@@ -53,7 +53,7 @@ def _subchain(
     else:  # what concerns only later steps is hidden, so that variants can share this phase
         changes |= _defaults("goal", "max_loss", "measure")
         if settings.goal != "exact":
-            changes["target"] = Target.of(settings).name
+            changes["target"] = settings.target or Target.of(settings).name
     passes = {  # what a pass needs from an earlier phase has run already
         name: replace(step, needs=tuple(need for need in step.needs if need in names))
         for name, step in registry.passes.items()

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
     from graphmill.engine.model.operators import OperatorFacts
     from graphmill.engine.rewrite.rule import Rule
+    from graphmill.engine.runtime.target import Target
     from graphmill.engine.shapes.site import ShapeRule
 
 API_VERSION = 1
@@ -52,6 +53,10 @@ class Hooks:
     @hookspec
     def register_operator_facts(self) -> Mapping[str, OperatorFacts] | None:
         """Return what is known of operators outside the standard, named likewise."""
+
+    @hookspec
+    def register_targets(self) -> Mapping[str, type[Target]] | None:
+        """Return subclasses of `Target` by the name that `--target` takes."""
 
     @hookspec
     def register_stores(self) -> Mapping[str, Any] | None:
@@ -108,6 +113,7 @@ class Plugin:
     shape_rules: Mapping[str, ShapeRule] = field(default_factory=dict)
     sharding_rules: Mapping[str, Any] = field(default_factory=dict)
     operator_facts: Mapping[str, OperatorFacts] = field(default_factory=dict)
+    targets: Mapping[str, type[Target]] = field(default_factory=dict)
     stores: Mapping[str, Any] = field(default_factory=dict)
     commands: Mapping[str, Any] = field(default_factory=dict)
 
@@ -123,6 +129,7 @@ class Plugin:
             **{("chain", name): "rule" for name in rules},
             **{("chain", name): "pass" for name in self.passes},
             **{("chain", name): "gate" for name in self.gates},
+            **{("target", name): "target" for name in self.targets},
             **{("store", name): "store" for name in self.stores},
             **{("command", name): "command" for name in self.commands},
             **{("metric", name): "metric" for name in self.metrics},
@@ -226,6 +233,9 @@ class Registry:
     def operator_facts(self) -> dict[str, OperatorFacts]:
         return {op: fact for p in self.plugins.values() for op, fact in p.operator_facts.items()}
 
+    def targets(self) -> dict[str, type[Target]]:
+        return {name: kind for p in self.plugins.values() for name, kind in p.targets.items()}
+
     def stores(self) -> dict[str, Any]:
         return {name: store for p in self.plugins.values() for name, store in p.stores.items()}
 
@@ -260,6 +270,7 @@ class Registry:
         new.shape_rules = dict(*hooks.register_shape_rules())
         new.sharding_rules = dict(*hooks.register_sharding_rules())
         new.operator_facts = dict(*hooks.register_operator_facts())
+        new.targets = dict(*hooks.register_targets())
         new.stores = dict(*hooks.register_stores())
         new.commands = dict(*hooks.register_commands())
         claims = new.claims()

@@ -35,6 +35,8 @@ class Host(Protocol):
     settings: Settings
 
     @property
+    def target(self) -> Target: ...
+    @property
     def shapes(self) -> Shapes: ...
     @property
     def operators(self) -> Mapping[str, OperatorFacts]: ...
@@ -59,7 +61,7 @@ class Builder:
         self.options = options
         """The options of the pass that the rule belongs to."""
         self.settings = ctx.settings
-        self.target = Target.of(ctx.settings)
+        self.target = ctx.target
         self.operators = ctx.operators
         self.opset = opsets.get("", 0)
         self.memo: dict[str, Any] = {}

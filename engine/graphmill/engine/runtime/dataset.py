@@ -13,7 +13,8 @@ import onnx_ir as ir
 
 from graphmill.engine.model.save import outline_model
 from graphmill.engine.runtime.samples import read_sample, sample_paths
-from graphmill.engine.runtime.workloads import Feeds, typical_index
+from graphmill.engine.runtime.values import Feeds
+from graphmill.engine.runtime.workloads import typical_index
 from graphmill.engine.settings import Settings
 from graphmill.engine.verify.network import Network
 

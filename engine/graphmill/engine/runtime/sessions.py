@@ -26,6 +26,7 @@ def open_session(
     mode: Mode = "literal",
     *,
     repacks: bool = True,
+    profile_in: Path | None = None,
 ) -> InferenceSession:
     """Open a silent CPU session. `libraries` are shared libraries of custom operators.
 
@@ -33,7 +34,8 @@ def open_session(
     rewrite it and repack its weights, as users' sessions do. A `serving` one also keeps its
     memory between runs, and is the one to time. All `stage` sessions of a process keep that memory
     in one arena, which suits many that run one after another. Without `repacks`, external weights
-    stay mapped from their file and take no memory of their own.
+    stay mapped from their file and take no memory of their own. A profile is written to the
+    folder `profile_in`.
     """
     ort = import_runtime()
     options = ort.SessionOptions()
@@ -51,6 +53,9 @@ def open_session(
     if mode == "literal" or not repacks:  # some kernels compute otherwise on repacked weights
         options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if profile_in:
+        options.enable_profiling = True
+        options.profile_file_prefix = str(profile_in / "profile")
     for library in libraries:
         options.register_custom_ops_library(str(Path(library).absolute()))
     source = model if isinstance(model, bytes) else str(model)

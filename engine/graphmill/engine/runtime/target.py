@@ -2,49 +2,164 @@
 
 from __future__ import annotations
 
+import platform
+import re
 import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
+from graphmill.engine.errors import ConfigError, unknown_name
 from graphmill.engine.runtime.memory import release_memory
-from graphmill.engine.runtime.sessions import Mode, open_session
-from graphmill.engine.settings import Settings, TargetName
+from graphmill.engine.runtime.profile import Profile, profile_session
+from graphmill.engine.runtime.sessions import Mode, import_runtime, open_session
+from graphmill.engine.runtime.timing import FEWEST_ROUNDS, Action, cpu_clock, time_rounds
+from graphmill.engine.settings import Settings
 
 if TYPE_CHECKING:
     import onnx_ir as ir
     from onnxruntime import InferenceSession
 
+    from graphmill.engine.runtime.values import Feeds, Run
+
+Version = tuple[int, int]
+DEFAULT_VERSION: Version = (1, 20)
+"""The oldest onnxruntime that a result must load in, unless the user names one."""
+
 _LARGE_BYTES = 32 << 20
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
-_DOMAINS = {"standard": _STANDARD_DOMAINS, "onnxruntime": (*_STANDARD_DOMAINS, "com.microsoft")}
+
+
+class _HasTargets(Protocol):
+    def targets(self) -> Mapping[str, type[Target]]: ...
 
 
 @dataclass(frozen=True)
 class Target:
-    """Says which operators a result may use, and opens models as they will be run."""
+    """Says which operators a result may use, and runs and times models as they will be served.
 
-    name: TargetName = "standard"
+    This class is onnxruntime on the CPU. Another runtime overrides `domains`, `load`, `profile`
+    and `runtime`, and `clock` if CPU time does not measure it.
+    """
+
+    name: str = "standard"
     threads: int = 1
     libraries: tuple[str, ...] = ()
     """Shared libraries of custom operators."""
+    version: Version = DEFAULT_VERSION
+    """The oldest onnxruntime that must load the result."""
 
-    @classmethod
-    def of(cls, settings: Settings) -> Target:
-        """Measurements are taken in onnxruntime, so a goal that measures targets it by default."""
-        name = settings.target or ("standard" if settings.goal == "exact" else "onnxruntime")
-        return cls(name, settings.threads, settings.verify.libraries)
+    domains: ClassVar[tuple[str, ...]] = (*_STANDARD_DOMAINS, "com.microsoft")
+    """The domains of the operators that the runtime has."""
 
-    def allows(self, domain: str) -> bool:
-        """Whether a pass may add operators of this domain."""
-        return domain in _DOMAINS[self.name]
+    @staticmethod
+    def of(settings: Settings, registry: _HasTargets | None = None) -> Target:
+        """The target that `settings` name. A plugin's target is found in `registry`."""
+        default = "standard" if settings.goal == "exact" else "onnxruntime"
+        name, _, version = (settings.target or default).partition("==")
+        kinds = {**(registry.targets() if registry else {}), **BUILT_IN_TARGETS}
+        if name not in kinds:
+            raise unknown_name("target", name, kinds)
+        if version and name not in BUILT_IN_TARGETS:
+            raise ConfigError(f"the target {name} takes no version; the installed one is used")
+        oldest = parse_version(version) if version else DEFAULT_VERSION
+        return kinds[name](name, settings.threads, settings.verify.libraries, oldest)
+
+    def allows(self, domain: str = "", since: str | None = None) -> bool:
+        """Whether a pass may add operators of `domain` that need onnxruntime `since`."""
+        has_domain = domain in (_STANDARD_DOMAINS if self.name == "standard" else self.domains)
+        return has_domain and (since is None or parse_version(since) <= self.version)
 
     def open(self, model: Path | bytes | ir.Model, mode: Mode = "literal") -> InferenceSession:
-        if isinstance(model, Path) and model.stat().st_size > _LARGE_BYTES:
-            release_memory()
+        """A session on onnxruntime's CPU, which is the reference whatever the target is."""
+        with self.saved(model) as saved:
+            return open_session(saved, self.threads, self.libraries, mode)
+
+    def load(self, model: Path | bytes | ir.Model, mode: Mode = "optimized") -> Run:
+        """The model in the target's own runtime. To time it, give the mode `serving`."""
+        from graphmill.engine.runtime.values import runner
+
+        return runner(self.open(model, mode))
+
+    def profile(self, model: Path | bytes | ir.Model, feeds: Feeds, runs: int = 5) -> Profile:
+        """The time of each node of the graph that the runtime makes of `model`."""
+        with self.saved(model) as saved:
+            return profile_session(saved, self.threads, self.libraries, feeds, runs)
+
+    def clock(self) -> float:
+        """Seconds of work so far, from which all timings are taken."""
+        return cpu_clock(self.threads)()
+
+    def time_rounds(
+        self,
+        actions: Sequence[Action],
+        *,
+        budget_s: float = 2.0,
+        fewest_rounds: int = FEWEST_ROUNDS,
+        warm: bool = True,
+    ) -> list[list[float]]:
+        """For each action, the seconds of one run in each round, by the target's clock."""
+        return time_rounds(
+            actions, budget_s=budget_s, fewest_rounds=fewest_rounds, warm=warm, clock=self.clock
+        )
+
+    def runtime(self) -> tuple[str, str]:
+        """The name and the version of the installed runtime."""
+        return "onnxruntime", import_runtime().__version__
+
+    def machine(self) -> dict[str, str]:
+        """What a timing depends on: the CPU with its instructions for int8, and the runtime."""
+        return dict([("cpu", _cpu()), self.runtime()])
+
+    @property
+    def fingerprint(self) -> str:
+        """What of the target can change a result on any machine. Timings also need `threads`."""
+        oldest = "{}.{}".format(*self.version)
+        # A cache key has onnxruntime's version anyway, and a scheduler need not import it.
+        runtime = () if self.name in BUILT_IN_TARGETS else self.runtime()
+        return " ".join([self.name, oldest, *runtime])
+
+    @staticmethod
+    @contextmanager
+    def saved(model: Path | bytes | ir.Model) -> Iterator[Path | bytes]:
+        """The model as a file or as bytes, for as long as a runtime takes to read it."""
         if isinstance(model, Path | bytes):
-            return open_session(model, self.threads, self.libraries, mode)
+            if isinstance(model, Path) and model.stat().st_size > _LARGE_BYTES:
+                release_memory()
+            yield model
+            return
         from graphmill.engine.model.save import write_model
 
         with tempfile.TemporaryDirectory(prefix="graphmill-") as folder:  # weights stream there
-            return self.open(write_model(model, Path(folder, "model.onnx"))[-1], mode)
+            path = write_model(model, Path(folder, "model.onnx"))[-1]
+            with Target.saved(path) as saved:
+                yield saved
+
+
+BUILT_IN_TARGETS: Mapping[str, type[Target]] = dict.fromkeys(["standard", "onnxruntime"], Target)
+
+
+def parse_version(text: str) -> Version:
+    """The major and minor number of a version such as `1.20.1`."""
+    major, minor, *_ = re.findall(r"\d+", text)
+    return int(major), int(minor)
+
+
+def machine() -> dict[str, str]:
+    """The CPU with its instructions for int8, and onnxruntime's version."""
+    return Target().machine()
+
+
+@cache
+def _cpu() -> str:
+    cpu = platform.processor() or platform.machine()
+    with suppress(OSError):
+        text = Path("/proc/cpuinfo").read_text()
+        if name := re.search(r"^model name\s*: (.+)", text, re.MULTILINE):
+            cpu = name[1].strip()
+        flags = ("amx_int8", "avx512_vnni", "avx_vnni", "avx512bw", "avx2", "i8mm", "asimddp")
+        cpu += next((f" ({flag})" for flag in flags if flag in text.split()), "")
+    return cpu

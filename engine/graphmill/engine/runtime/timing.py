@@ -58,6 +58,11 @@ def compare_speed(
     return speedup(*time_rounds([before, after], budget_s=budget_s, threads=threads))
 
 
+def cpu_clock(threads: int) -> Callable[[], float]:
+    """Work on several threads is timed by the whole process's CPU time."""
+    return time.thread_time if threads == 1 else time.process_time
+
+
 def time_rounds(
     actions: Sequence[Action],
     *,
@@ -65,13 +70,13 @@ def time_rounds(
     threads: int = 1,
     fewest_rounds: int = FEWEST_ROUNDS,
     warm: bool = True,
+    clock: Callable[[], float] | None = None,
 ) -> list[list[float]]:
     """For each action, the CPU seconds of one run in each round.
 
-    Actions that use several `threads` are timed by the whole process's CPU time. Unless
-    `warm`, each runs once in its turn and finds the caches cold, as a layer of a model does.
+    Unless `warm`, each runs once in its turn and finds the caches cold, as a layer of a model does.
     """
-    clock = time.thread_time if threads == 1 else time.process_time
+    clock = clock or cpu_clock(threads)
     deadline = clock() + budget_s
     first_runs_s = [_least_time(action, 1, clock) for action in actions]
     runs = [_runs_in_a_turn(seconds) if warm else 1 for seconds in first_runs_s]

@@ -6,7 +6,7 @@ import ctypes
 import mmap
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 Array = npt.NDArray[Any]
 Feeds = Mapping[str, Any]
+Run = Callable[[Feeds], Mapping[str, Any]]
+"""Runs a model, and returns its outputs by name."""
 """Values by name: arrays, or for ONNX's other types lists, dictionaries and None."""
 
 RESIDENT_BYTES = 256 << 20
@@ -132,6 +134,18 @@ def _time_limit(limit_s: float) -> Iterator[Any]:
     finally:
         timer.cancel()
         timer.join()
+
+
+def runner(session: InferenceSession) -> Run:
+    """A function that runs `session`, passing over any feed that it has no input for."""
+    inputs = {v.name for v in (*session.get_inputs(), *session.get_overridable_initializers())}
+    outputs = [value.name for value in session.get_outputs()]
+
+    def run(feeds: Feeds) -> dict[str, Any]:
+        taken = {name: value for name, value in feeds.items() if name in inputs}
+        return dict(zip(outputs, run_session(session, taken, has_loops=False), strict=True))
+
+    return run
 
 
 def run_session(

@@ -2,21 +2,14 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine.runtime.values import run_session
-
-if TYPE_CHECKING:
-    from onnxruntime import InferenceSession
-
-Feeds = Mapping[str, Any]
-Run = Callable[[Feeds], Mapping[str, Any]]
-"""Runs a model, and returns its outputs by name."""
+from graphmill.engine.runtime.values import Feeds, Run
 
 _PAST = re.compile(r"past(_key_values?)?")
 _NEW_TOKENS, _GENERATING_S = 32, 3.0
@@ -32,18 +25,6 @@ def typical_index(sizes: Sequence[int]) -> int:
     order = np.argsort(sizes, kind="stable")
     totals = np.cumsum(np.array(sizes)[order])
     return int(order[np.searchsorted(totals, totals[-1] / 2)])
-
-
-def runner(session: "InferenceSession") -> Run:
-    """A function that runs `session`, passing over any feed that it has no input for."""
-    inputs = {v.name for v in (*session.get_inputs(), *session.get_overridable_initializers())}
-    outputs = [value.name for value in session.get_outputs()]
-
-    def run(feeds: Feeds) -> dict[str, Any]:
-        taken = {name: value for name, value in feeds.items() if name in inputs}
-        return dict(zip(outputs, run_session(session, taken, has_loops=False), strict=True))
-
-    return run
 
 
 def workloads(sample: Feeds, run: Run) -> dict[str, Feeds]:

@@ -9,6 +9,7 @@ from graphmill.engine.testing.assertions import (
     run_passes,
 )
 from graphmill.engine.testing.conformance import assert_conforms, trap_names
+from graphmill.engine.testing.scripted import scripted_target
 
 __all__ = [
     "assert_conforms",
@@ -18,5 +19,6 @@ __all__ = [
     "explain",
     "parse_model",
     "run_passes",
+    "scripted_target",
     "trap_names",
 ]

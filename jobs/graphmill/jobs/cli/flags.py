@@ -54,8 +54,8 @@ settings_flags = _together(
     ),
     click.option(
         "--target",
-        type=click.Choice(["standard", "onnxruntime"]),
-        help="Whether onnxruntime's own operators may be added.  [default: by the goal]",
+        metavar="TARGET",
+        help="standard, onnxruntime, onnxruntime==VERSION or a plugin's.  [default: by the goal]",
     ),
     click.option("--float16", is_flag=True, help="Convert to float16, within --max-loss."),
     click.option("--chain", metavar="PASS,...", help="Passes in order.  [default: by the goal]"),

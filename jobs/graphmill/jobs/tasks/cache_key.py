@@ -39,7 +39,7 @@ def cache_key(terms: Terms, registry: Registry, attached: list[str]) -> str:
     plain |= {
         "chain": chain,
         "gates": [(name, settings.options.get(name)) for name in settings.gates],
-        "target": Target.of(settings).name,
+        "target": Target.of(settings, registry).fingerprint,
         "skip": sorted({*settings.skip} & {r.name for p in passes.values() for r in p.rules}),
         "timed on": (terms.resources, terms.labels) if is_timed else None,
     }

@@ -14,8 +14,7 @@ from graphmill.engine.model.load import load_model
 from graphmill.engine.passes.registry import Registry
 from graphmill.engine.result import Cause, Result
 from graphmill.engine.runtime.isolation import without_isolation
-from graphmill.engine.runtime.sessions import runtime_message
-from graphmill.engine.runtime.target import Target
+from graphmill.engine.runtime.sessions import open_session, runtime_message
 from graphmill.engine.settings import Settings
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.tasks.versions import differences, versions_of
@@ -69,7 +68,7 @@ def _try_loading(request: dict[str, Any], _: Registry) -> Any:
     if not request["run"] or (is_custom and not settings.verify.libraries):
         return problem
     try:
-        Target.of(settings).open(source)
+        open_session(source, settings.threads, settings.verify.libraries)
     except Exception as error:  # its exceptions share no narrower base
         return problem or f"onnxruntime does not load it: {runtime_message(error)}"
     return None

@@ -27,6 +27,7 @@ def plugins_used(registry: Registry, settings: Settings) -> set[str]:
     used = {step.plugin for step in steps} | {
         registry.gates[name].plugin for name in settings.gates
     }
+    used |= {p.name for p in registry.plugins.values() if settings.target in p.targets}
     used |= {p.name for p in registry.plugins.values() if p.shape_rules or p.operator_facts}
     if any(step.phase == "plan" for step in steps):
         used |= {p.name for p in registry.plugins.values() if p.sharding_rules}

@@ -14,7 +14,8 @@ import onnx_ir as ir
 
 from graphmill.engine.gates.accuracy.measures import Array, Equality, Measure, Outputs
 from graphmill.engine.gates.accuracy.selection import select_measures
-from graphmill.engine.runtime.workloads import Feeds, Run, cache_outputs, with_token_steps
+from graphmill.engine.runtime.values import Feeds, Run
+from graphmill.engine.runtime.workloads import cache_outputs, with_token_steps
 
 CONFIDENCE = 0.95
 _FEWEST_SAMPLES = 12

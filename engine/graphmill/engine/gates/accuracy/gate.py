@@ -13,7 +13,7 @@ from graphmill.engine.gates.trial import Trial
 from graphmill.engine.model.load import load_model
 from graphmill.engine.result import Judgement
 from graphmill.engine.runtime.dataset import Samples, real_samples
-from graphmill.engine.runtime.workloads import Run, runner
+from graphmill.engine.runtime.values import Run
 
 _BUDGET_S = 60.0
 _RESAMPLES = 200
@@ -66,11 +66,11 @@ def _judge(
     if dataset.shortage:
         return Judgement(passed=False, reason=dataset.shortage)
     if "accuracy" not in trial.memo:
-        run = runner(trial.target.open(trial.source, "optimized"))
+        run = trial.target.load(trial.source)
         trial.memo["accuracy"] = Answers(model, run, dataset.held_out, _BUDGET_S)
         del run  # so that one model at a time is in memory
     answers = trial.memo["accuracy"]
-    run = runner(trial.target.open(trial.candidate, "optimized"))
+    run = trial.target.load(trial.candidate)
     findings = compare(answers, dataset.held_out, run, budget)
     worst = findings[0]
     passed = worst.loss <= budget
