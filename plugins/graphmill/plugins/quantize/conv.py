@@ -11,15 +11,15 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from graphmill.engine import Array
 from graphmill.plugins.quantize import rounding
-from graphmill.plugins.quantize.emitter import Emitter
 from graphmill.plugins.quantize.layers import (
     FIRST_INT8_OPSET,
     STATIC,
     STORED,
     Allowed,
+    Emitter,
     Form,
     Layer,
-    Site,
+    Occurrence,
     Tensors,
     weight_tensor,
 )
@@ -52,7 +52,7 @@ class Conv(Layer):
     def size_bytes(self, form: Form) -> int:
         return math.prod(self.shape) + 4 * self.shape[0]
 
-    def observed(self, site: Site) -> list[ir.Value]:
+    def observed(self, site: Occurrence) -> list[ir.Value]:
         return [site.input, site.outputs[0]]
 
     def observe(self, seen: Statistics, arrays: Sequence[Array]) -> None:

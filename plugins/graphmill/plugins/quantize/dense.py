@@ -10,19 +10,18 @@ import onnx_ir as ir
 
 from graphmill.engine import Array
 from graphmill.plugins.quantize import dense_kernels, rounding
-from graphmill.plugins.quantize.dense_inputs import Inputs
-from graphmill.plugins.quantize.emitter import Emitter
 from graphmill.plugins.quantize.layers import (
     FIRST_INT8_OPSET,
     STATIC,
     STORED,
     Allowed,
+    Emitter,
     Form,
     Layer,
-    Site,
+    Occurrence,
     Tensors,
 )
-from graphmill.plugins.quantize.rounding import SAFE_LIMIT, TINY
+from graphmill.plugins.quantize.rounding import HEADROOM, SAFE_LIMIT, TINY
 from graphmill.plugins.quantize.statistics import Statistics
 
 _F32 = ir.DataType.FLOAT
@@ -51,6 +50,68 @@ class Product:
         stored = self.tensor.numpy()
         used = (stored.T if self.is_transposed else stored)[:, :: self.stride]
         return np.asarray(np.multiply(used, self.factor, dtype=np.float32))
+
+
+class _Inputs:
+    """What the forms do to a layer's input before they multiply it."""
+
+    def __init__(self, seen: Statistics, weight_peaks: Array) -> None:
+        self.rows, self._range = seen.typical_rows(), seen.inputs
+        self.mean: Array = self.rows.mean(0)
+        self._weight_peaks = weight_peaks
+        self._variance = self.rows.var(0)
+        self._divisors: dict[tuple[str | None, bool], Array] = {}
+
+    def outliers(self, form: Form) -> Array:
+        """The channels that the form multiplies in float."""
+        low, high = self.prepare(self._range.low, form), self.prepare(self._range.high, form)
+        return np.sort(np.argsort(-np.maximum(high, -low), kind="stable")[: form.outliers])
+
+    def divisor(self, form: Form) -> Array:
+        if (key := (form.smoothing, form.is_centred)) not in self._divisors:
+            self._divisors[key] = self._smooth(form) if form.smoothing else np.ones_like(self.mean)
+        return self._divisors[key]
+
+    def _smooth(self, form: Form) -> Array:
+        """Share the size of each outlier channel between the input and the weights."""
+        centre = self.mean * form.is_centred
+        if form.smoothing == "peak":
+            sizes = np.maximum(self._range.high - centre, centre - self._range.low)
+        else:
+            sizes = np.sqrt(self._variance + np.square(self.mean - centre))
+        # A channel that was quiet in the samples may not stay so.
+        sizes, peaks = (
+            np.maximum(v, np.mean(v) * 1e-3 + TINY) for v in (sizes, self._weight_peaks)
+        )
+        sizes, peaks = (
+            np.maximum(sizes, np.median(sizes) / 2),
+            np.maximum(peaks, np.median(peaks) / 4),
+        )
+        return np.asarray(np.sqrt(sizes / peaks), np.float32)
+
+    def prepare(self, values: Array, form: Form) -> Array:
+        return np.asarray((values - self.mean * form.is_centred) / self.divisor(form), np.float32)
+
+    def uint8_range(self, form: Form) -> tuple[np.float32, np.uint8]:
+        outliers = self.outliers(form)
+        low, high = self.prepare(self._range.low, form), self.prepare(self._range.high, form)
+        low[outliers], high[outliers] = 0, 0
+        return rounding.uint8_range(HEADROOM * float(low.min()), HEADROOM * float(high.max()))
+
+    def rounded(self, rows: Array, form: Form) -> Array:
+        """The rows as the form's kernel sees them."""
+        rows = self.prepare(rows, form)
+        if form.kernel == "static":
+            return rounding.through_uint8(rows, *self.uint8_range(form))
+        if form.kernel == "batch":
+            return rounding.through_uint8(rows, *rounding.uint8_range(rows.min(), rows.max()))
+        if form.kernel == "stored":
+            return rows
+        block = form.block or rows.shape[1]
+        padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % block))).reshape(len(rows), -1, block)
+        steps = np.abs(padded).max(-1, keepdims=True) / 127 + np.float32(TINY)
+        rounded = (np.rint(padded / steps) * steps).reshape(len(rows), -1)
+        return np.asarray(rounded[:, : rows.shape[1]])
 
 
 @dataclass(eq=False)
@@ -96,7 +157,7 @@ class Dense(Layer):
             blocks * (self._block(form) * form.bits // 8 + 4) + 4 + 4 * form.outliers
         )
 
-    def observed(self, site: Site) -> list[ir.Value]:
+    def observed(self, site: Occurrence) -> list[ir.Value]:
         return [site.input]
 
     def observe(self, seen: Statistics, arrays: Sequence[Array]) -> None:
@@ -210,9 +271,9 @@ class Dense(Layer):
             results.append(out.cast(y, _F32, self.dtype))
         return results
 
-    def _inputs(self, seen: Statistics) -> Inputs:
+    def _inputs(self, seen: Statistics) -> _Inputs:
         products = self._narrowed(_COLUMNS_FOR_PEAKS).products
-        return Inputs(seen, np.max([np.abs(p.matrix()).max(1) for p in products], axis=0))
+        return _Inputs(seen, np.max([np.abs(p.matrix()).max(1) for p in products], axis=0))
 
     def _block(self, form: Form) -> int:
         return form.block or self.width

@@ -6,8 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphmill.engine import Array
-from graphmill.plugins.quantize.emitter import MICROSOFT, Emitter
-from graphmill.plugins.quantize.layers import Form, Tensors
+from graphmill.plugins.quantize.layers import MICROSOFT, Emitter, Form, Tensors
 from graphmill.plugins.quantize.rounding import TINY
 
 

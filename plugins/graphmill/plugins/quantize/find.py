@@ -11,7 +11,7 @@ import onnx_ir as ir
 from graphmill.engine import BROADCASTING, UNARY, Array, constant, op_name, subgraphs
 from graphmill.plugins.quantize.conv import Conv
 from graphmill.plugins.quantize.dense import Dense, Product
-from graphmill.plugins.quantize.layers import Layer, Site, weight_tensor
+from graphmill.plugins.quantize.layers import Layer, Occurrence, weight_tensor
 from graphmill.plugins.quantize.table import Table
 
 FEWEST_WEIGHTS = 2048
@@ -137,7 +137,7 @@ def _dense(node: ir.Node) -> Dense | None:
         if (bias := _vector(other, columns, max(_least_rank(node.inputs[0]), 1))) is not None:
             nodes.append(add)
     product = Product(tensor, is_transposed, attributes.get_float("alpha", 1.0), bias)
-    site = Site(nodes, [nodes[-1].outputs[0]])
+    site = Occurrence(nodes, [nodes[-1].outputs[0]])
     return Dense(_name(node), [weight[0]], tensor.dtype, [product], sites=[site])
 
 
@@ -171,7 +171,7 @@ def _conv(node: ir.Node) -> Conv | None:
     ceiling = _ceiling(reader) if reader else None
     nodes = [node, reader] if reader and ceiling else [node]
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-    site = Site(nodes, [nodes[-1].outputs[0]])
+    site = Occurrence(nodes, [nodes[-1].outputs[0]])
     return Conv(_name(node), [weight[0]], tensor.dtype, bias, attributes, ceiling, sites=[site])
 
 
@@ -194,7 +194,7 @@ def _ceiling(node: ir.Node) -> float | None:
 def _table(node: ir.Node) -> Table | None:
     if node.attributes.get_int("axis", 0) not in (0, -2) or not (weight := _matrix(node.inputs[0])):
         return None
-    site = Site([node], [node.outputs[0]], input_index=1)
+    site = Occurrence([node], [node.outputs[0]], input_index=1)
     return Table(_name(node), [weight[0]], weight_tensor(weight[0]).dtype, weight[1], sites=[site])
 
 

@@ -11,8 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphmill.engine import Array, Run, Target, time_rounds
-from graphmill.plugins.quantize.emitter import Emitter
-from graphmill.plugins.quantize.layers import STORED, Form, Layer, weight_tensor
+from graphmill.plugins.quantize.layers import STORED, Emitter, Form, Layer, weight_tensor
 from graphmill.plugins.quantize.statistics import Statistics
 
 _BUDGET_S = 0.12

@@ -7,11 +7,11 @@ from typing import Literal, Self
 
 import onnx_ir as ir
 
-from graphmill.engine import Array
-from graphmill.plugins.quantize.emitter import Emitter
+from graphmill.engine import Array, GraphEditor, Target
 from graphmill.plugins.quantize.statistics import Statistics
 
 FIRST_INT8_OPSET = 10
+MICROSOFT = "com.microsoft"
 
 Tensors = Mapping[str, ir.TensorProtocol]
 """A layer's weights in one form, by their role."""
@@ -69,8 +69,26 @@ class Allowed:
     batch_independent: bool
 
 
+class Emitter(GraphEditor):
+    """Makes the nodes of forms."""
+
+    def __init__(self, model: ir.Model, target: Target) -> None:
+        super().__init__(model, "quantize")
+        self.opset, self.may_fuse = model.opset_imports[""], target.allows(MICROSOFT)
+        self.quantized: dict[ir.Value, tuple[ir.Value, ir.Value, ir.Value]] = {}
+        """Float values that exist as uint8 too: that value, its scale and its zero point."""
+
+    def cast(self, value: ir.Value, old: ir.DataType, new: ir.DataType) -> ir.Value:
+        return value if old is new else self.op("Cast", value, to=int(new))
+
+    def expanded(self, weights: ir.TensorProtocol, steps: ir.TensorProtocol) -> ir.Value:
+        """Integer weights as floats. onnxruntime folds this on load, but not DequantizeLinear."""
+        floats = self.op("Cast", self.constant(weights, "weights"), to=int(ir.DataType.FLOAT))
+        return self.op("Mul", floats, self.constant(steps, "steps"))
+
+
 @dataclass
-class Site:
+class Occurrence:
     """One place in the graph where a layer is computed."""
 
     nodes: list[ir.Node]
@@ -92,7 +110,7 @@ class Layer(ABC):
     name: str
     weights: list[ir.Value]
     dtype: ir.DataType
-    sites: list[Site] = field(default_factory=list, kw_only=True)
+    sites: list[Occurrence] = field(default_factory=list, kw_only=True)
 
     @abstractmethod
     def forms(self, allowed: Allowed) -> list[Form]:
@@ -109,7 +127,7 @@ class Layer(ABC):
     def emit(self, out: Emitter, x: ir.Value, form: Form, tensors: Tensors) -> list[ir.Value]:
         """Make the nodes that compute a site's outputs from its input `x`."""
 
-    def observed(self, site: Site) -> list[ir.Value]:
+    def observed(self, site: Occurrence) -> list[ir.Value]:
         """The values that calibration shows to `observe`."""
         return []
 

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from graphmill.engine import Answers, Context, Dataset, real_samples
 from graphmill.plugins.quantize import record
-from graphmill.plugins.quantize.emitter import MICROSOFT
 from graphmill.plugins.quantize.find import Found, find_layers
-from graphmill.plugins.quantize.layers import FIRST_INT8_OPSET, FLOAT, Allowed, Form
-from graphmill.plugins.quantize.search import Search
+from graphmill.plugins.quantize.layers import FIRST_INT8_OPSET, FLOAT, MICROSOFT, Allowed, Form
+from graphmill.plugins.quantize.search import BudgetSearch
 from graphmill.plugins.quantize.solver import solve
 from graphmill.plugins.quantize.study import Study, study_layers
 from graphmill.plugins.quantize.workbench import Workbench
@@ -42,7 +41,7 @@ def run(ctx: Context, keep: Sequence[str], batch_independent: bool, repeat: str 
         study = study_layers(bench, answers, allowed)
         ctx.retries.memo["quantize"] = (
             study,
-            Search(bench, answers, study.problem, ctx.settings.max_loss),
+            BudgetSearch(bench, answers, study.problem, ctx.settings.max_loss),
         )
     study, search = ctx.retries.memo["quantize"]
     refusal = ctx.retries.refusals[-1] if ctx.retries.refusals else None

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from graphmill.engine import ModelError, machine
 from graphmill.plugins.quantize.layers import Form, Layer
-from graphmill.plugins.quantize.search import Search
+from graphmill.plugins.quantize.search import BudgetSearch
 from graphmill.plugins.quantize.study import Study
 
 SUFFIX = ".quantize.json"
@@ -21,12 +21,12 @@ class _Chosen(BaseModel):
     chosen: Form
 
 
-class _Record(BaseModel):
+class _ChoiceFile(BaseModel):
     version: int
     layers: list[_Chosen]
 
 
-def write_record(study: Study, search: Search, forms: Sequence[Form]) -> str:
+def write_record(study: Study, search: BudgetSearch, forms: Sequence[Form]) -> str:
     layers = [
         {
             "layer": layer.name,
@@ -55,7 +55,7 @@ def write_record(study: Study, search: Search, forms: Sequence[Form]) -> str:
 def read_forms(path: str, layers: Sequence[Layer], offered: Sequence[Sequence[Form]]) -> list[Form]:
     """The forms that a record chose, which must be among those `offered` to the same layers."""
     try:
-        record = _Record.model_validate_json(Path(path).read_bytes())
+        record = _ChoiceFile.model_validate_json(Path(path).read_bytes())
     except OSError as error:
         raise ModelError(f"quantize.repeat: {path} cannot be read: {error.strerror}") from None
     except ValidationError:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from graphmill.engine import Answers, Judgement
 from graphmill.plugins.quantize.layers import FLOAT, STORED
-from graphmill.plugins.quantize.solver import Offer, Problem, solve
+from graphmill.plugins.quantize.solver import Knapsack, Offer, solve
 from graphmill.plugins.quantize.workbench import Workbench
 
 _AIM = 0.75  # of the budget, since the gate has other samples and adds its allowance
@@ -15,7 +15,7 @@ _LEAST_SAVING = 0.01
 
 
 @dataclass(frozen=True)
-class Step:
+class TriedChoice:
     """One choice, as it did on the tuning samples."""
 
     allowance: float
@@ -28,15 +28,15 @@ class Step:
 
 
 @dataclass
-class Search:
+class BudgetSearch:
     """Lasts from one of the pass's tries to the next."""
 
     bench: Workbench
     answers: Answers
-    problem: Problem
+    problem: Knapsack
     max_loss: float
-    steps: list[Step] = field(default_factory=list)
-    _offered: Step | None = None
+    steps: list[TriedChoice] = field(default_factory=list)
+    _offered: TriedChoice | None = None
 
     def next_choice(self, refusal: Judgement | None, for_size: bool) -> Sequence[Offer]:
         """The best choice that may pass the gates, given why the last one did not."""
@@ -58,11 +58,11 @@ class Search:
         self.problem, self.steps = replace(self.problem, offers=offers), []
         return is_narrower
 
-    def _best_within(self, aim: float) -> Step | None:
+    def _best_within(self, aim: float) -> TriedChoice | None:
         def price(choice: Sequence[Offer]) -> float:
             return self.problem.price(choice, float("inf"))
 
-        def best() -> Step | None:
+        def best() -> TriedChoice | None:
             fitting = (step for step in self.steps if step.loss <= aim)
             return min(fitting, key=lambda step: price(step.choice), default=None)
 
@@ -76,7 +76,7 @@ class Search:
             run = self.bench.open([offer.form for offer in choice])
             loss = max(self.answers.estimate_losses(run))
             del run
-            self.steps.append(Step(allowance, choice, loss))
+            self.steps.append(TriedChoice(allowance, choice, loss))
             if _CLOSE_ENOUGH * aim <= loss <= aim:
                 break
             allowance = self._next_allowance(aim)

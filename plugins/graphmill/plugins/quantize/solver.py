@@ -37,7 +37,7 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Problem:
+class Knapsack:
     offers: Sequence[Sequence[Offer]]
     """For each layer. The first is float."""
     weights: Mapping[tuple[int, ...], int]
@@ -67,7 +67,7 @@ class Problem:
         return self.per_second * seconds + self.per_byte * size_bytes + loss
 
 
-def solve(problem: Problem, allowance: float) -> list[Offer]:
+def solve(problem: Knapsack, allowance: float) -> list[Offer]:
     """The choice of least price whose losses add up to no more than `allowance`."""
     from ortools.sat.python import cp_model
 
@@ -101,7 +101,7 @@ def solve(problem: Problem, allowance: float) -> list[Offer]:
 
 
 def _share_only_int8(
-    model: CpModel, problem: Problem, picks: Sequence[Mapping[Offer, IntVar]]
+    model: CpModel, problem: Knapsack, picks: Sequence[Mapping[Offer, IntVar]]
 ) -> None:
     """shared[table] <= the sum of the head's shareable offers."""
     for table, head in problem.heads.items():
@@ -111,7 +111,7 @@ def _share_only_int8(
 
 
 def _conversions(
-    model: CpModel, problem: Problem, picks: Sequence[Mapping[Offer, IntVar]]
+    model: CpModel, problem: Knapsack, picks: Sequence[Mapping[Offer, IntVar]]
 ) -> list[tuple[float, IntVar]]:
     """pays >= int8[layer] - int8[neighbour], for each neighbour."""
 
@@ -128,7 +128,7 @@ def _conversions(
 
 
 def _kept_weights(
-    model: CpModel, problem: Problem, picks: Sequence[Mapping[Offer, IntVar]]
+    model: CpModel, problem: Knapsack, picks: Sequence[Mapping[Offer, IntVar]]
 ) -> list[tuple[int, IntVar]]:
     """kept >= float[layer], for each layer that reads the weights."""
     terms = []

@@ -22,7 +22,7 @@ from graphmill.plugins.quantize.layers import (
     Form,
     weight_tensor,
 )
-from graphmill.plugins.quantize.solver import Link, Offer, Problem
+from graphmill.plugins.quantize.solver import Knapsack, Link, Offer
 from graphmill.plugins.quantize.table import Table
 from graphmill.plugins.quantize.workbench import Workbench
 
@@ -38,7 +38,7 @@ _LINEAR_RANGE = 30.0  # how much worse than a layer's best form its probe may be
 
 @dataclass(frozen=True)
 class Study:
-    problem: Problem
+    problem: Knapsack
     seconds: list[dict[Form, dict[str, float]]]
     """For each layer and each form that was timed, the CPU time by workload."""
 
@@ -68,7 +68,7 @@ def study_layers(bench: Workbench, answers: Answers, allowed: Allowed) -> Study:
         per_second *= _OTHER_GOAL
     else:
         per_byte *= _OTHER_GOAL
-    return Study(Problem(offers, weights, per_second, per_byte, links, heads), seconds)
+    return Study(Knapsack(offers, weights, per_second, per_byte, links, heads), seconds)
 
 
 def _seconds(times: Times, form: Form) -> float:

@@ -8,11 +8,11 @@ import onnx_ir as ir
 
 from graphmill.engine import Array
 from graphmill.plugins.quantize import rounding
-from graphmill.plugins.quantize.emitter import Emitter
 from graphmill.plugins.quantize.layers import (
     SHARED,
     STORED,
     Allowed,
+    Emitter,
     Form,
     Layer,
     Tensors,

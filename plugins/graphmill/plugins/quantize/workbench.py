@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine import Array, Dataset, Run, Target, runner, with_token_steps, workloads
+from graphmill.engine import (
+    Array,
+    Dataset,
+    Run,
+    Target,
+    expose,
+    runner,
+    with_token_steps,
+    workloads,
+)
 from graphmill.plugins.quantize import edit
 from graphmill.plugins.quantize.chains import equalize, plan_equalization
 from graphmill.plugins.quantize.find import find_layers
@@ -99,7 +108,7 @@ class Workbench:
         model, layers = self._copy()
         places = [(i, site) for i, layer in enumerate(layers) for site in layer.sites]
         wanted = [[(s.nodes[0], v) for v in layers[i].observed(s)] for i, s in places]
-        flat = iter(edit.expose(model, self.target, [pair for pairs in wanted for pair in pairs]))
+        flat = iter(expose(model, [pair for pairs in wanted for pair in pairs]))
         names = [[next(flat) for _ in pairs] for pairs in wanted]
         run_all = runner(self.target.open(model, "optimized"))
         own = [str(value.name) for value in self.model.graph.outputs]
