@@ -22,6 +22,7 @@ COMMANDS = {
     "pin": ("pin", "Keep models as the output has them now."),
     "unpin": ("unpin", "Let runs update pinned models again."),
     "verify": ("verify", "Check that two models give the same answers."),
+    "record": ("record", "Run a program, and keep a sample of its calls to onnxruntime."),
     "plugins": ("plugins", "List plugins, with their passes, options, rules and metrics."),
     "explain": ("explain", "Say why a rule did not fire on a model's nodes."),
     "new-plugin": ("new_plugin", "Write a new plugin package to start from."),
