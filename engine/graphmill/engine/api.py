@@ -45,16 +45,17 @@ from graphmill.engine.rewrite.reading import (
     scaling,
 )
 from graphmill.engine.rewrite.rule import Replacement, Rule, rule
-from graphmill.engine.runtime.dataset import Dataset, real_samples
 from graphmill.engine.runtime.evaluation import evaluate
 from graphmill.engine.runtime.profile import NodeTime, Profile
-from graphmill.engine.runtime.samples import read_arrays
 from graphmill.engine.runtime.sessions import Mode, open_session
 from graphmill.engine.runtime.submodel import submodel
 from graphmill.engine.runtime.target import Target, machine
 from graphmill.engine.runtime.timing import time_rounds
 from graphmill.engine.runtime.values import Run, runner
-from graphmill.engine.runtime.workloads import with_token_steps, workloads
+from graphmill.engine.samples.dataset import Dataset, real_samples
+from graphmill.engine.samples.readers import Misfit, SampleFile, read_arrays
+from graphmill.engine.samples.scripts import Script, with_token_steps
+from graphmill.engine.samples.workloads import Workload, workloads
 from graphmill.engine.settings import Group, Options, Settings, Verification
 from graphmill.engine.shapes.dims import Dim, at_least, factorize, product, size_at
 from graphmill.engine.shapes.inference import Shapes
@@ -88,6 +89,7 @@ __all__ = [
     "Group",
     "Ints",
     "Judgement",
+    "Misfit",
     "Mode",
     "ModelError",
     "Names",
@@ -104,6 +106,8 @@ __all__ = [
     "Retries",
     "Rule",
     "Run",
+    "SampleFile",
+    "Script",
     "Settings",
     "Shape",
     "ShapeRule",
@@ -119,6 +123,7 @@ __all__ = [
     "Verification",
     "Where",
     "Workers",
+    "Workload",
     "assuming_filled",
     "at_least",
     "atomic_write",

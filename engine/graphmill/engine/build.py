@@ -9,11 +9,10 @@ import pickle
 import shutil
 import tempfile
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from graphmill.engine.edited_source import freezing_advice, write_edited_source
+from graphmill.engine.edited_source import freezing_advice, open_source
 from graphmill.engine.errors import ConfigError, ModelError, UnverifiedError, WrongResultError
 from graphmill.engine.files import atomic_write
 from graphmill.engine.gates.candidate import Candidate
@@ -29,12 +28,12 @@ from graphmill.engine.passes.phases import Subchain, split_chain
 from graphmill.engine.passes.registry import Registry, load_plugins
 from graphmill.engine.result import Cause, Judgement, Result
 from graphmill.engine.runtime.target import Target
+from graphmill.engine.samples.dataset import Dataset
 from graphmill.engine.settings import Settings, stage_names
 
 MAX_TRIES = 6
 """Candidates that one phase may offer to the gates."""
 
-_SAMPLES_TO_VERIFY = 4
 _CONFIDENCE = ("failed", "unverified", "approximate", "verified")
 _CAUSES = {
     WrongResultError: Cause.VERIFICATION,
@@ -70,8 +69,10 @@ def optimize_file(
             raise ConfigError(f"{output} is a folder; name the file to write")
         if output.exists() and source.exists() and output.samefile(source):
             raise ConfigError(f"{output} is the source itself; choose another output")
-        with staging(output) as folder:
-            _Build(source, output, settings, registry, result, folder, shared).run(requires_samples)
+        with staging(output) as folder, open_source(source, settings, registry, folder) as opened:
+            build = _Build(source, output, settings, registry, result, folder, shared)
+            build.reference, build.samples = opened.reference, opened.samples
+            build.run(requires_samples)
     except ConfigError:
         raise
     except Exception as error:
@@ -88,14 +89,6 @@ def _cause(error: Exception) -> Cause:
     return next((c for kind, c in _CAUSES.items() if isinstance(error, kind)), Cause.INTERNAL)
 
 
-def _with_few_samples(subchain: Subchain, files: Sequence[Path]) -> Subchain:
-    """Verification follows every inner value, so it takes only a few of a data set's sizes."""
-    places = (n * (len(files) - 1) // (_SAMPLES_TO_VERIFY - 1) for n in range(_SAMPLES_TO_VERIFY))
-    inputs = tuple(str(files[place]) for place in dict.fromkeys(places))
-    verify = subchain.settings.verify.model_copy(update={"inputs": inputs})
-    return replace(subchain, settings=subchain.settings.model_copy(update={"verify": verify}))
-
-
 @dataclass
 class _Build:
     """Fills in `result` as it goes, so that a failure keeps what was learnt before it."""
@@ -107,6 +100,7 @@ class _Build:
     result: Result
     folder: Path
     shared: Path | None
+    samples: Dataset = field(init=False)
     reference: Path = field(init=False)
     """The source, with any interface edits that the user asked for."""
 
@@ -138,23 +132,15 @@ class _Build:
 
     def _plan(self, requires_samples: bool) -> list[Subchain]:
         """Write the reference, and return the phases to run, given the samples that there are."""
-        # The accuracy gate must not mistake a generated sample for the user's own.
-        is_exact = all(sub.phase != "lossy" for sub in split_chain(self.settings, self.registry))
-        self.reference, self.settings = write_edited_source(
-            self.source, self.settings, self.folder, generates_samples=is_exact
-        )
-        subchains = split_chain(self.settings, self.registry)
-        if is_exact:
+        subchains, dataset = split_chain(self.settings, self.registry), self.samples
+        if all(subchain.phase != "lossy" for subchain in subchains):
             return subchains
-        from graphmill.engine.runtime.dataset import real_samples
-
-        dataset = real_samples(load_model(self.reference), self.settings)
         if dataset.shortage and requires_samples:
             raise ConfigError(f"{self.source}: {dataset.shortage}")
         if dataset.shortage:
             self.result.needs_samples = dataset.shortage
             return [subchain for subchain in subchains if subchain.phase != "lossy"]
-        return [s if s.phase == "lossy" else _with_few_samples(s, dataset.files) for s in subchains]
+        return subchains
 
     def _make_exact(self, subchain: Subchain) -> Candidate:
         if self.shared is None:

@@ -1,14 +1,12 @@
-"""The source with the interface that the user asked for, which gates compare results with.
+"""The source with the interface that the user asked for, and the samples that fit it."""
 
-Only its inputs and outputs are edited, and no pass has run on it, so it computes what the source
-does as far as the two overlap.
-"""
-
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import onnx_ir as ir
 
 from graphmill.engine.model.graphs import count_operators
@@ -17,26 +15,46 @@ from graphmill.engine.model.save import write_model
 from graphmill.engine.passes.chain import run_chain
 from graphmill.engine.passes.context import Context
 from graphmill.engine.passes.prepare import list_weights_as_inputs, prepare
+from graphmill.engine.passes.registry import Registry
+from graphmill.engine.runtime.faults import RunError
+from graphmill.engine.runtime.values import Feeds
+from graphmill.engine.samples.dataset import Dataset, reader_for
+from graphmill.engine.samples.readers import Misfit, sample_paths
+from graphmill.engine.samples.requests import Requests, fit
 from graphmill.engine.settings import INTERFACE_EDITS, Settings, stage_names
+from graphmill.engine.verify import generated_inputs
 
 
-def write_edited_source(
-    source: Path, settings: Settings, folder: Path, generates_samples: bool = True
-) -> tuple[Path, Settings]:
-    """Write the edited source into `folder`, unless there is nothing to edit.
+@dataclass(frozen=True)
+class Source:
+    """A model as the user gave it, with what gates compare its candidates with."""
 
-    Returns its path, and settings whose samples fit it. Where the graph is cut, the source computes
-    the new inputs from the user's samples, or else from a generated one.
-    """
-    if not any(getattr(settings, name) for name in INTERFACE_EDITS):
-        return source, settings
-    path = folder / source.name
-    _write(source, settings, path)
-    if not settings.cut_inputs:
-        return path, settings
-    samples = map(str, _samples_at_cut(source, settings, folder, generates_samples))
-    verify = settings.verify.model_copy(update={"inputs": tuple(samples)})
-    return path, settings.model_copy(update={"verify": verify})
+    path: Path
+    reference: Path
+    """The source with any inputs and outputs that the user asked for, and no other change."""
+    samples: Dataset
+
+
+@contextmanager
+def open_source(
+    path: Path, settings: Settings, registry: Registry, scratch: Path | None = None
+) -> Iterator[Source]:
+    """Prepare the source for one build or judgement, in which its samples are read only once."""
+    with tempfile.TemporaryDirectory(prefix="graphmill-", dir=scratch) as folder:
+        reference = path
+        if any(getattr(settings, name) for name in INTERFACE_EDITS):
+            _write(path, settings, reference := Path(folder, path.name))
+        has_requests = settings.verify.inputs or (settings.cut_inputs and settings.goal == "exact")
+        samples = Dataset(
+            partial(load_model, reference),
+            settings,
+            partial(_read, path, settings, registry) if has_requests else None,
+            reference,
+            path.parent,
+            lambda: _generate(path, settings),
+        )
+        with samples.in_use():
+            yield Source(path, reference, samples)
 
 
 def _write(source: Path, settings: Settings, path: Path) -> None:
@@ -55,40 +73,44 @@ def _write(source: Path, settings: Settings, path: Path) -> None:
     write_model(model, path)
 
 
-def _samples_at_cut(
-    source: Path, settings: Settings, folder: Path, generates: bool
-) -> Iterator[Path]:
-    from graphmill.engine.runtime.faults import RunError
-    from graphmill.engine.runtime.samples import read_sample, sample_paths
-    from graphmill.engine.verify import sample_inputs
+def _read(source: Path, settings: Settings, registry: Registry, requests: Requests) -> None:
+    """Add the user's requests. Where the graph is cut, the source computes the new inputs."""
+    readers, given = registry.sample_readers(), settings.verify.inputs
+    read, complete = reader_for(load_model(source), readers, source.parent), _cut(source, settings)
+    requests.read(sample_paths(given, readers), lambda path: map(complete, read(path)))
+    if not given and (generated := _generate(source, settings)):
+        with suppress(Misfit):  # verification then generates inputs at the cut itself
+            requests.add(source, generated)
+
+
+def _generate(source: Path, settings: Settings) -> Feeds | None:
+    """Made-up inputs. Those at a cut come from the source, so that their values are plausible."""
+    shapes = {
+        n: sizes for n, sizes in settings.input_shapes.items() if n not in settings.cut_inputs
+    }
+    uncut = Settings(input_shapes=shapes, dims=settings.dims)
+    feeds = generated_inputs(prepare(partial(load_model, source), uncut)[0], settings)
+    return feeds and _cut(source, settings)(feeds)
+
+
+def _cut(source: Path, settings: Settings) -> Callable[[Feeds], Feeds]:
+    """A function that adds the values at the cut to a request of the source."""
+    if not settings.cut_inputs:
+        return lambda arrays: arrays
     from graphmill.engine.verify.network import Network
     from graphmill.engine.verify.program import Program
 
-    cuts, paths = settings.cut_inputs, sample_paths(settings.verify.inputs)
-    network = Network(read_outline(source))
-    samples = (read_sample(path, network, settings.dims) for path in paths)
-    if not paths and generates:
-        shapes = {name: sizes for name, sizes in settings.input_shapes.items() if name not in cuts}
-        uncut = Settings(input_shapes=shapes, dims=settings.dims)
-        generated = sample_inputs(prepare(partial(load_model, source), uncut)[0], settings)
-        samples = (feeds for feeds in [generated] if feeds is not None)
-    program = Program(network, settings.threads, settings.verify.libraries)
-    for index, feeds in enumerate(samples):
-        if isinstance(feeds, str):
-            yield paths[index]  # it may name the new inputs itself
-            continue
-        try:
-            values = {**feeds, **dict(program.run(feeds, [n for n in cuts if n not in feeds]))}
-        except RunError:
-            yield from paths[index : index + 1]
-            continue
-        arrays = {
-            name: value.astype(str) if value.dtype == object else value
-            for name, value in values.items()
-            if isinstance(value, np.ndarray)
-        }
-        np.savez(path := folder / f"sample-{index}.npz", **arrays)  # type: ignore[arg-type]
-        yield path
+    inputs = list(load_model(source).graph.inputs)
+    program = Program(Network(read_outline(source)), settings.threads, settings.verify.libraries)
+
+    def complete(arrays: Feeds) -> Feeds:
+        with suppress(Misfit, RunError):  # the request may name the new inputs itself
+            feeds = fit(arrays, inputs, settings.dims, source.name)
+            wanted = [name for name in settings.cut_inputs if name not in feeds]
+            return {**arrays, **dict(program.run(feeds, wanted))}
+        return arrays
+
+    return complete
 
 
 def freezing_advice(source: Path, ctx: Context) -> str | None:

@@ -133,6 +133,10 @@ class Settings(Options):
     verify: Verification = Field(default_factory=Verification)
     threads: PositiveInt = 1
     """CPUs that solvers and onnxruntime may use."""
+    batch: PositiveInt = 1
+    """How many requests the server puts into one call. It decides what is timed."""
+    feedback: dict[str, str] | None = None
+    """For each input that callers feed back, its output. By default they are found by name."""
     measure: bool = False
     """Measure what the source and the result cost to serve, though the goal is `exact`."""
 

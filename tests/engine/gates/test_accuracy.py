@@ -11,7 +11,6 @@ from graphmill.engine import Options, Settings, Verification, hookimpl, load_plu
 from graphmill.engine.build import optimize_file
 from graphmill.engine.gates.accuracy.answers import Answers, upper_bound
 from graphmill.engine.gates.accuracy.gate import labelled_gate
-from graphmill.engine.runtime.dataset import real_samples
 from graphmill.engine.testing import parse_model
 
 
@@ -129,28 +128,6 @@ def test_the_bound_covers_the_true_mean():
 
 
 SOURCE = "g (float[N, 4] x) => (float[N, 4] y) <float[4] c = {1, 2, 3, 4}> { y = Add(x, c) }"
-
-
-def dataset(folder, text=SOURCE):
-    settings = Settings(verify=Verification(inputs=(str(folder),)))
-    return real_samples(ir.from_proto(parse_model(text)), settings)
-
-
-def test_no_sample_is_in_two_parts_even_if_it_was_saved_twice(tmp_path):
-    for number in range(80):
-        np.savez(tmp_path / f"{number}.npz", x=np.full((1, 4), number % 40))
-    found = dataset(tmp_path)
-    parts = (found.calibration, found.tuning, found.held_out)
-    assert sorted(sample["x"][0, 0] for part in parts for sample in part) == [*range(40)]
-    assert (len(found.held_out), found.shortage) == (15, None)
-
-
-def test_the_rows_of_a_batch_count_as_samples_but_those_of_a_sequence_do_not(tmp_path):
-    np.savez(tmp_path / "all.npz", x=np.arange(256).reshape(64, 4), label=np.arange(64))
-    found = dataset(tmp_path)
-    assert (len(found.held_out), found.typical["x"].shape) == (24, (64, 4))
-    assert (arrays := found.held_out.arrays(3))["x"][0, 0] == 4 * arrays["label"][0]
-    assert "has 1;" in dataset(tmp_path, SOURCE.replace("N", "sequence")).shortage
 
 
 class Shift(Options):

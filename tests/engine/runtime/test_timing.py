@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from graphmill.engine.runtime.timing import compare_speed, speedup
-from graphmill.engine.runtime.workloads import typical_sample, workloads
+from graphmill.engine.samples.workloads import typical_index, workloads
 
 
 def test_noise_alone_is_seldom_called_a_gain_and_a_real_gain_is_found():
@@ -34,8 +34,7 @@ def test_waiting_costs_nothing():
 
 
 def test_the_typical_sample_is_weighted_by_size():
-    samples = [{"x": np.zeros(size)} for size in (1, 40, 1, 50, 1, 30)]
-    assert typical_sample(samples)["x"].size == 40
+    assert typical_index([1, 40, 1, 50, 1, 30]) == 1
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,8 @@ from typing import Any
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.model.load import load_model, source_files
 from graphmill.engine.result import Judgement
-from graphmill.engine.runtime.dataset import real_samples
 from graphmill.engine.runtime.timing import Speedup, speedup
 from graphmill.engine.runtime.values import Run
-from graphmill.engine.runtime.workloads import workloads
-from graphmill.engine.verify import sample_inputs
 
 _BUDGET_S = 2.0
 _SECOND_BUDGET_S = 8.0
@@ -28,12 +25,9 @@ def judge_latency(trial: Trial) -> Judgement:
 
     For the goal `size`, a smaller candidate need only be no slower than the source.
     """
-    model = load_model(trial.exact)
-    typical = real_samples(model, trial.settings).typical
-    if (sample := typical or sample_inputs(model, trial.settings)) is None:
+    if not (inputs := {load.name: load.feeds for load in trial.samples.workloads}):
         return Judgement(passed=False, reason="no inputs were found to time the model on")
     run = trial.target.load(trial.candidate, "serving")
-    inputs = workloads(sample, run)
     must_gain = trial.settings.goal != "size" or trial.phase == "lower"
     rival = trial.baseline if must_gain else trial.source
     speedups = _compare(trial, rival, run, inputs)
@@ -41,7 +35,7 @@ def judge_latency(trial: Trial) -> Judgement:
     evidence = {
         **trial.target.machine(),
         "threads": trial.target.threads,
-        "inputs": "real" if typical else "generated",
+        "inputs": "real" if trial.samples.has_real_workloads else "generated",
         "over_baseline": _as_json(speedups),
     }
     if rival != trial.source:
@@ -105,7 +99,9 @@ def _compare(trial: Trial, rival: Path, run: Run, inputs: Mapping[str, Any]) -> 
 
 def _describe(speedups: Mapping[str, Speedup]) -> str:
     uses = {"sample": "", "prompt": " for a prompt", "token": " for a new token"}
-    return " and ".join(f"{speedup}{uses[name]}" for name, speedup in speedups.items())
+    return " and ".join(
+        f"{speedup}{uses.get(name, f' for a {name}')}" for name, speedup in speedups.items()
+    )
 
 
 def _as_json(speedups: Mapping[str, Speedup]) -> dict[str, Any]:

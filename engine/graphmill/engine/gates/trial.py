@@ -1,11 +1,15 @@
 """What a gate is given."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from graphmill.engine.model.load import load_model
 from graphmill.engine.runtime.target import Target
+from graphmill.engine.samples.dataset import Dataset, real_samples, samples_in_use
 from graphmill.engine.settings import Phase, Settings
+from graphmill.engine.verify import generated_inputs
 
 if TYPE_CHECKING:
     from graphmill.engine.passes.registry import Registry
@@ -28,6 +32,15 @@ class Trial:
     """Whether the candidate was made from a lossy one."""
     memo: dict[str, Any] = field(default_factory=dict)
     """Lasts for all of one model's candidates. Key it by your gate's name."""
+
+    @cached_property
+    def samples(self) -> Dataset:
+        """The user's real samples, which a build reads once."""
+        if dataset := samples_in_use(self.settings):
+            return dataset
+        model = load_model(self.source)
+        generate = partial(generated_inputs, model, self.settings)
+        return replace(real_samples(model, self.settings), _generate=generate)
 
     @property
     def target(self) -> Target:

@@ -16,6 +16,7 @@ from graphmill.engine.result import Judgement, PassReport
 from graphmill.engine.rewrite.driver import rewrite
 from graphmill.engine.rewrite.editor import Ledger
 from graphmill.engine.runtime.target import Target
+from graphmill.engine.samples.dataset import Dataset, real_samples
 from graphmill.engine.settings import MATH_LEVELS, Options, Settings
 from graphmill.engine.shapes.inference import Shapes
 
@@ -65,6 +66,11 @@ class Context:
     @property
     def target(self) -> Target:
         return Target.of(self.settings, self.registry)
+
+    @cached_property
+    def samples(self) -> Dataset:
+        """The user's real samples, which a build reads once."""
+        return real_samples(self.model, self.settings)
 
     @cached_property
     def operators(self) -> Mapping[str, OperatorFacts]:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from graphmill.engine.model.operators import OperatorFacts
     from graphmill.engine.rewrite.rule import Rule
     from graphmill.engine.runtime.target import Target
+    from graphmill.engine.samples.readers import SampleReader
     from graphmill.engine.shapes.site import ShapeRule
 
 API_VERSION = 1
@@ -61,6 +62,10 @@ class Hooks:
     @hookspec
     def register_stores(self) -> Mapping[str, Any] | None:
         """Return, by the scheme of an address, a function that opens a store there."""
+
+    @hookspec
+    def register_sample_readers(self) -> Mapping[str, SampleReader] | None:
+        """Return, by a file's suffix in small letters, a function that reads its requests."""
 
     @hookspec
     def register_commands(self) -> Mapping[str, Any] | None:
@@ -115,6 +120,7 @@ class Plugin:
     operator_facts: Mapping[str, OperatorFacts] = field(default_factory=dict)
     targets: Mapping[str, type[Target]] = field(default_factory=dict)
     stores: Mapping[str, Any] = field(default_factory=dict)
+    sample_readers: Mapping[str, SampleReader] = field(default_factory=dict)
     commands: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -239,6 +245,10 @@ class Registry:
     def stores(self) -> dict[str, Any]:
         return {name: store for p in self.plugins.values() for name, store in p.stores.items()}
 
+    def sample_readers(self) -> dict[str, SampleReader]:
+        """For each suffix the last plugin wins."""
+        return {end: read for p in self.plugins.values() for end, read in p.sample_readers.items()}
+
     def commands(self) -> dict[str, Any]:
         return {name: made for p in self.plugins.values() for name, made in p.commands.items()}
 
@@ -272,6 +282,7 @@ class Registry:
         new.operator_facts = dict(*hooks.register_operator_facts())
         new.targets = dict(*hooks.register_targets())
         new.stores = dict(*hooks.register_stores())
+        new.sample_readers = dict(*hooks.register_sample_readers())
         new.commands = dict(*hooks.register_commands())
         claims = new.claims()
         for other in self.plugins.values():

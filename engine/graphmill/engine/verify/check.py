@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from graphmill.engine.model.load import read_outline
+from graphmill.engine.model.load import load_model, read_outline
 from graphmill.engine.model.protos import Outline
 from graphmill.engine.result import Verdict
 from graphmill.engine.runtime.faults import Mismatch, RunError, Unverifiable
 from graphmill.engine.runtime.sessions import check_library
+from graphmill.engine.samples.dataset import real_samples, samples_in_use
 from graphmill.engine.settings import Settings
 from graphmill.engine.verify.comparison import Comparison
 from graphmill.engine.verify.edges import EdgeCases
@@ -112,7 +113,10 @@ class Verifier:
         operands = [name for step in self.source.steps if step.bodies for name in step.reads]
         taps = [*comparison.taps, *limited_values(self.source, changed), *operands]
         self.reference.taps = [name for name in taps if name in self.source.maker]
-        self._search = SampleSearch(self.reference, self._settings)
+        given = samples_in_use(self._settings)
+        if not given and self._settings.verify.inputs:
+            given = real_samples(load_model(self._path), self._settings)
+        self._search = SampleSearch(self.reference, self._settings, given)
         self._search.find_all()
         # Outputs behind a threshold stay constant until the inputs come near the graph's constants.
         for sample in self._edge_samples(comparison) if self.reference.why_uninformative() else ():

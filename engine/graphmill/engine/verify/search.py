@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
+from graphmill.engine.model.declared import fits
 from graphmill.engine.runtime.faults import RunError, TimedOut, Unverifiable
-from graphmill.engine.runtime.samples import read_sample, sample_paths
 from graphmill.engine.runtime.values import Feeds
+from graphmill.engine.samples.dataset import Dataset
 from graphmill.engine.settings import Settings
 from graphmill.engine.verify.inputs.generate import Style, generate, overrides, switch_settings
 from graphmill.engine.verify.inputs.roles import find_roles
@@ -16,12 +17,15 @@ from graphmill.engine.verify.reference import Origin, Reference, Sample
 MAX_GUESSES = 24
 """Sizings tried for one sample, for each reading of the names and each style of values."""
 MAX_INPUT_BYTES = 1 << 30
+_FEWEST_GIVEN, _MOST_GIVEN, _GIVEN_BUDGET_BYTES = 4, 64, 512 << 20
+"""Verification follows every inner value, so a model with more weights gets fewer samples."""
 
 
 class SampleSearch:
     """Adds samples to a reference. What qualifies them is left in `notes`."""
 
-    def __init__(self, reference: Reference, settings: Settings) -> None:
+    def __init__(self, reference: Reference, settings: Settings, given: Dataset | None) -> None:
+        self._given = given
         self.reference, self.notes = reference, list[str]()
         self._network, self._settings = reference.program.network, settings
         self.roles = find_roles(self._network)
@@ -49,18 +53,25 @@ class SampleSearch:
             return next(iter(self.reference.samples), None)
 
     def read_given(self) -> None:
-        paths, misfits = sample_paths(self._settings.verify.inputs), []
-        self.reference.stores += len(paths)
-        for path in paths:
-            if isinstance(feeds := read_sample(path, self._network, self._settings.dims), str):
-                misfits.append(feeds)
-            elif sample := self._try(feeds):
+        if self._given is None:
+            return
+        network, dims = self._network, self._settings.dims
+        count = min(_GIVEN_BUDGET_BYTES // (network.weight_bytes or 1), _MOST_GIVEN)
+        is_data_set = self._settings.goal != "exact" or self._settings.float16
+        requests = self._given.spread(max(0 if is_data_set else count, _FEWEST_GIVEN))
+        self.reference.stores += len(requests)
+        for request in requests:
+            feeds = {name: v for name, v in request.feeds.items() if name in network.inputs}
+            if not all(fits(network.inputs[name], v.shape, dims) for name, v in feeds.items()):
+                continue  # a pass asks for other sizes than the build's
+            if sample := self._try(feeds):
                 self.reference.samples.append(sample)
             else:
-                self.notes.append(f"the source does not run on {path.name}: {self._first_error}")
+                name = request.path.name
+                self.notes.append(f"the source does not run on {name}: {self._first_error}")
                 self._first_error = ""
-        if misfits and len(misfits) == len(paths):
-            self.notes.append(f"no given sample fits: {misfits[0]}")
+        if self._given.misfits and not requests:
+            self.notes.append(f"no given sample fits: {self._given.misfits[0]}")
 
     def _generate(self) -> None:
         found: list[Sample] = []

@@ -57,6 +57,16 @@ settings_flags = _together(
         metavar="TARGET",
         help="standard, onnxruntime, onnxruntime==VERSION or a plugin's.  [default: by the goal]",
     ),
+    click.option(
+        "--batch", type=click.IntRange(1), metavar="N", help="Requests in a call.  [default: 1]"
+    ),
+    click.option(
+        "--feedback",
+        multiple=True,
+        metavar="INPUT=OUTPUT",
+        help="State that callers feed back.  [default: found by names and shapes]",
+    ),
+    click.option("--no-feedback", is_flag=True, help="No output is fed back into an input."),
     click.option("--float16", is_flag=True, help="Convert to float16, within --max-loss."),
     click.option("--chain", metavar="PASS,...", help="Passes in order.  [default: by the goal]"),
     click.option("--gate", "gates", multiple=True, metavar="GATE", help="Add a plugin's gate."),
@@ -129,6 +139,9 @@ def take_settings(flags: dict[str, Any]) -> Settings:
     """Remove the values of `settings_flags` from `flags`, and return what they mean."""
     from graphmill.engine.settings import Settings, parse_options
 
+    feedback = dict(_pair(text, "--feedback", "INPUT=OUTPUT") for text in flags.pop("feedback"))
+    if (has_no_state := flags.pop("no_feedback")) and feedback:
+        raise click.UsageError("--feedback and --no-feedback contradict each other")
     verify = {
         "enabled": not flags.pop("no_verify"),
         "inputs": flags.pop("inputs"),
@@ -143,7 +156,8 @@ def take_settings(flags: dict[str, Any]) -> Settings:
         "options": _nested(flags.pop("options")),
         "dims": read_dims(flags.pop("dims")),
         "verify": given(verify),
-        **{name: flags.pop(name) for name in ("opset", "math", "strict", "threads")},
+        "feedback": {} if has_no_state else feedback or None,
+        **{name: flags.pop(name) for name in ("opset", "math", "strict", "threads", "batch")},
         **{name: flags.pop(name) for name in ("goal", "float16", "max_loss", "target", "measure")},
     }
     return parse_options(Settings, given(values), "settings")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import tempfile
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -68,9 +67,9 @@ def command(
 
 
 def _verify(source: Path, result: Path, settings: Settings) -> Report:
-    from graphmill.engine.edited_source import write_edited_source
+    from graphmill.engine.edited_source import open_source
+    from graphmill.engine.passes.registry import load_plugins
     from graphmill.engine.verify import verify_files
 
-    with tempfile.TemporaryDirectory() as folder:
-        source, settings = write_edited_source(source, settings, Path(folder))
-        return verify_files(source, result, settings)
+    with open_source(source, settings, load_plugins()) as opened:
+        return verify_files(opened.reference, result, settings)

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from graphmill.engine.gates.accuracy.measures import Array, Equality, Measure, Outputs
 from graphmill.engine.gates.accuracy.selection import select_measures
 from graphmill.engine.runtime.values import Feeds, Run
-from graphmill.engine.runtime.workloads import cache_outputs, with_token_steps
+from graphmill.engine.samples.scripts import scripts_of
 
 CONFIDENCE = 0.95
 _FEWEST_SAMPLES = 12
@@ -56,19 +56,18 @@ class Answers:
     def __init__(
         self, model: ir.Model, run: Run, samples: Sequence[Feeds], budget_s: float = math.inf
     ) -> None:
-        self._model, self._samples = model, samples
+        self._scripts = scripts_of(model, samples, run)
         self._folder = tempfile.TemporaryDirectory(prefix="graphmill-")
         self._cases: list[list[dict[str, Path]]] = []
         ignored, start = set[str](), time.process_time()
-        for index, sample in enumerate(samples):
+        for index, script in enumerate(self._scripts):
             if index >= _FEWEST_SAMPLES and time.process_time() - start > budget_s:
                 break
+            ignored |= script.caches
             self._cases.append([])
-            for feeds, outputs in with_token_steps(model, sample, run):
-                self._cases[-1].append(self._save(as_arrays(outputs)))
-                # What a prompt puts into an empty cache has already shaped its logits.
-                caches = cache_outputs(feeds, outputs).items()
-                ignored.update(output for name, output in caches if not feeds[name].size)
+            for _, outputs in script.play(run):
+                kept = {name: value for name, value in outputs.items() if name not in ignored}
+                self._cases[-1].append(self._save(as_arrays(kept or outputs)))
         self.run_s = (time.process_time() - start) / len(self)
         """The CPU time of one sample."""
         shown = [_Stored(files) for case in self._cases[:_SAMPLES_FOR_SELECTION] for files in case]
@@ -119,7 +118,7 @@ class Answers:
         return [float(m.weight * error) for m, error in zip(measures, errors, strict=True)]
 
     def _errors(self, run: Run, index: int, measures: Sequence[Measure]) -> Array:
-        steps = with_token_steps(self._model, self._samples[index], run)
+        steps = self._scripts[index].play(run)
         errors = []
         for files in self._cases[index]:
             if (step := next(steps, None)) is None:

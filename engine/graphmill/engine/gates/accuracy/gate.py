@@ -12,8 +12,8 @@ from graphmill.engine.gates.accuracy.measures import TINY, Outputs
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.model.load import load_model
 from graphmill.engine.result import Judgement
-from graphmill.engine.runtime.dataset import Samples, real_samples
 from graphmill.engine.runtime.values import Run
+from graphmill.engine.samples.rehearsal import Samples
 
 _BUDGET_S = 60.0
 _RESAMPLES = 200
@@ -62,7 +62,7 @@ def _judge(
     trial: Trial, compare: Callable[[Answers, Samples, Run, float], list[Finding]]
 ) -> Judgement:
     model, budget = load_model(trial.exact), trial.settings.max_loss
-    dataset = real_samples(model, trial.settings)
+    dataset = trial.samples
     if dataset.shortage:
         return Judgement(passed=False, reason=dataset.shortage)
     if "accuracy" not in trial.memo:

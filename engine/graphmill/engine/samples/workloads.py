@@ -1,0 +1,106 @@
+"""The calls on which a model is timed, each weighted by how often it comes in the traffic."""
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from graphmill.engine.runtime.values import Feeds, Run
+from graphmill.engine.samples.requests import Request
+from graphmill.engine.samples.scripts import Script, generate
+from graphmill.engine.samples.state import State, find_state
+
+TOKENS_PER_PROMPT = 32
+"""A decoder's request counts as one prompt and this many new tokens."""
+_DISTINCT_SIZE = 1.5
+"""Calls whose sizes differ by less than this factor are timed as one."""
+_EXTREME_SHARE = 0.05
+
+Size = Literal["small", "typical", "large"]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One call to time."""
+
+    kind: str
+    """`sample`, or for a decoder `prompt` or `token`."""
+    size: Size
+    feeds: Feeds
+    weight: float
+    """How many such calls an average request makes. With 0, it only must not get slower."""
+
+    @property
+    def name(self) -> str:
+        return self.kind if self.size == "typical" else f"{self.size} {self.kind}"
+
+
+def workloads(sample: Feeds, run: Run, state: State | None = None) -> dict[str, Feeds]:
+    """What to time for one sample: `sample`, or for a decoder `prompt` and `token`.
+
+    A token is timed after 31 others, because it costs more as the cache grows.
+    """
+    state = state or find_state(sample, run(sample))
+    if not state.tokens or not state.is_prompt(sample):
+        return {"sample": sample}
+    script = Script(lambda: sample, state, generate(sample, state, run, TOKENS_PER_PROMPT))
+    [(token, _)] = deque(script.play(run), maxlen=1)
+    return {"prompt": sample, "token": token}
+
+
+def typical_index(sizes: Sequence[int]) -> int:
+    """The median weighted by size, because large samples make most of the cost."""
+    order = np.argsort(sizes, kind="stable")
+    totals = np.cumsum(np.array(sizes)[order])
+    return int(order[np.searchsorted(totals, totals[-1] / 2)])
+
+
+def mix_of_sizes(requests: Sequence[Request], runs: Callable[[Request], bool]) -> list[Workload]:
+    """A typical, a small and a large request, each weighted by the share that is nearest to it."""
+    ranked = sorted(requests, key=lambda request: (request.size_bytes, request.digest))
+    while ranked:
+        sizes = [max(request.size_bytes, 1) for request in ranked]
+        typical, outer = typical_index(sizes), int(_EXTREME_SHARE * len(ranked))
+        chosen: dict[Size, int] = {"typical": typical}
+        if sizes[outer] * _DISTINCT_SIZE <= sizes[typical]:
+            chosen["small"] = outer
+        if sizes[-1 - outer] >= sizes[typical] * _DISTINCT_SIZE:
+            chosen["large"] = -1 - outer
+        if rejected := [ranked[index] for index in chosen.values() if not runs(ranked[index])]:
+            ranked.remove(rejected[0])
+            continue
+        logs = np.log(sizes)
+        nearest = np.abs(logs[:, None] - logs[list(chosen.values())]).argmin(1)
+        return [
+            Workload("sample", size, ranked[index].feeds, float(np.mean(nearest == place)))
+            for place, (size, index) in enumerate(chosen.items())
+        ]
+    return []
+
+
+def weigh(
+    mix: Sequence[Workload], state: State, run: Run, batch: int, axes: Mapping[str, int]
+) -> list[Workload]:
+    """The calls that a server makes for `mix`: in batches, and for a decoder with new tokens."""
+    if batch > 1 and axes and mix:
+        # A server at rest still sends single requests, and they must not get slower.
+        single = min(mix, key=lambda load: load.size != "small")
+        mix = [
+            Workload("sample", "typical", _batch_of(mix[0].feeds, axes, batch), 1.0),
+            Workload("sample", "small", _batch_of(single.feeds, axes, 1), 0.0),
+        ]
+    if not mix or not (token := workloads(mix[0].feeds, run, state).get("token")):
+        return list(mix)
+    prompts = [replace(load, kind="prompt") for load in mix]
+    return [*prompts, Workload("token", "typical", token, TOKENS_PER_PROMPT)]
+
+
+def _batch_of(feeds: Feeds, axes: Mapping[str, int], rows: int) -> Feeds:
+    """A request with its rows repeated or cut, to make a batch of `rows`."""
+
+    def resized(value: Any, axis: int) -> Any:
+        return value.take(np.arange(rows) % max(value.shape[axis], 1), axis)
+
+    return {name: resized(v, axes[name]) if name in axes else v for name, v in feeds.items()}
