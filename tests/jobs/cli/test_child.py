@@ -8,7 +8,7 @@ import onnx
 import psutil
 import pytest
 
-from graphmill.jobs.cli.child import _describe_exit
+from graphmill.engine.runtime.child import Crashed
 from tests.jobs.fleet import tiny_model, wait_for
 
 PLUGIN = """
@@ -63,5 +63,5 @@ def test_the_child_ends_with_the_command(command, tmp_path, number, status):
 
 
 def test_each_way_to_die_is_named():
-    assert "lack of memory" in _describe_exit(-9)
-    assert "0xc0000005" in _describe_exit(0xC0000005)  # an access violation on Windows
+    assert "lack of memory" in str(Crashed(-9))
+    assert "0xc0000005" in str(Crashed(0xC0000005))  # an access violation on Windows

@@ -1,9 +1,7 @@
 """Running the configured passes over one model."""
 
-import gc
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -17,6 +15,7 @@ from graphmill.engine.passes.phases import split_chain
 from graphmill.engine.passes.prepare import finish, prepare
 from graphmill.engine.passes.registry import Pass, Registry
 from graphmill.engine.result import PassReport
+from graphmill.engine.runtime.memory import rare_collections
 from graphmill.engine.runtime.target import Target
 from graphmill.engine.settings import Group, Options, Settings, parse_options
 
@@ -87,18 +86,7 @@ def _groups(settings: Settings, registry: Registry) -> Iterator[Group]:
             )
 
 
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Graphs are many small, long-lived objects, which the collector would scan again and again."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000, *thresholds[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
-@_rare_collections()
+@rare_collections()
 def run_chain(
     load: Callable[[], ir.Model],
     settings: Settings,

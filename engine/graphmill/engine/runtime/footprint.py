@@ -1,15 +1,13 @@
 """Measure the peak memory and start-up time of a process that does nothing but serve one model."""
 
-import json
-import pickle
-import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graphmill.engine.runtime.faults import RunError
+from graphmill.engine.runtime.child import in_child
 from graphmill.engine.runtime.sessions import import_runtime, open_session
 
 _RUNS = 2  # the second run allocates by the memory pattern that the first has recorded
@@ -26,14 +24,7 @@ def measure_footprint(
     model: Path, feeds: Sequence[Mapping[str, Any]], threads: int, libraries: Sequence[str]
 ) -> Footprint:
     """Serve `model` on each of `feeds` in a new process."""
-    request = pickle.dumps((model, [*map(dict, feeds)], threads, libraries))
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", __name__], input=request, capture_output=True
-    )
-    if done.returncode:
-        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise RunError(said or f"serving it ended with status {done.returncode}")
-    return Footprint(*json.loads(done.stdout.splitlines()[-1]))
+    return in_child(partial(_serve, model, [*map(dict, feeds)], threads, libraries), fresh=True)
 
 
 def _serve(
@@ -68,7 +59,3 @@ def _peak_bytes() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-if __name__ == "__main__":
-    print(json.dumps(_serve(*pickle.load(sys.stdin.buffer))))

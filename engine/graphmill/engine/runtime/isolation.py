@@ -6,17 +6,16 @@ Some kernels crash on empty tensors or on values that their model was never mean
 import faulthandler
 import gc
 import os
-import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from multiprocessing import Pipe
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+from graphmill.engine.runtime.child import CAN_FORK, Child, Crashed, answer
 from graphmill.engine.runtime.faults import RunError
 
-CAN_FORK = hasattr(os, "fork")
 _is_wanted = ContextVar("isolation", default=True)
 
 
@@ -39,50 +38,30 @@ class Isolated:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._child: tuple[int, Connection] | None = None
+        self._child: Child | None = None
 
     def close(self) -> None:
         if self._child:
-            os.kill(self._child[0], signal.SIGKILL)
-            self._wait(*self._child)
+            self._child.kill()
+        self._child = None
 
     def __call__(self, *arguments: Any) -> Any:
         if not (CAN_FORK and _is_wanted.get()):
             return self._function(*arguments)
-        self._child = pid, connection = self._child or self._fork()
+        self._child = self._child or Child(self._serve)
         try:
-            connection.send(arguments)
-            result, error = connection.recv()
-        except (EOFError, ConnectionError):
-            if self._wait(pid, connection) == -signal.SIGKILL:
+            return self._child.call(arguments)
+        except Crashed as crash:
+            self.close()
+            if crash.was_killed:
                 raise MemoryError("onnxruntime was killed, probably for lack of memory") from None
             raise RunError("onnxruntime crashes") from None
-        if error:
-            raise error
-        return result
 
-    def _fork(self) -> tuple[int, Connection]:
-        ours, theirs = Pipe()
-        if pid := os.fork():
-            theirs.close()
-            return pid, ours
-        try:
-            ours.close()
-            gc.disable()  # freeing an inherited session would wait for threads that are not here
-            _crash_quietly()
-            while True:
-                arguments = theirs.recv()
-                try:
-                    theirs.send((self._function(*arguments), None))
-                except Exception as error:
-                    theirs.send((None, error))
-        finally:
-            os._exit(0)
-
-    def _wait(self, pid: int, connection: Connection) -> int:
-        self._child = None
-        connection.close()
-        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    def _serve(self, parent: Connection) -> None:
+        gc.disable()  # freeing an inherited session would wait for threads that are not here
+        _crash_quietly()
+        while True:
+            answer(parent, partial(self._function, *parent.recv()))
 
 
 def _crash_quietly() -> None:

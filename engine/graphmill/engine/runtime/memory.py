@@ -1,8 +1,9 @@
-"""Hand freed memory back to the system between the stages of a build."""
+"""When memory is collected, and handed back to the system."""
 
 import ctypes
 import gc
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 
 def release_memory() -> None:
@@ -13,3 +14,14 @@ def release_memory() -> None:
     gc.collect()
     with suppress(AttributeError, OSError, TypeError):  # other C libraries have no such function
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """Graphs are many small, long-lived objects, which the collector would scan again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from graphmill.engine.files import STAGING_PREFIX, remove_abandoned
-from graphmill.jobs.cli.child import Crashed, in_child
+from graphmill.engine.runtime.child import Crashed
+from graphmill.jobs.cli.child import in_child
 from graphmill.jobs.cli.flags import run_flags, settings_flags, take_outlets, take_settings
 from graphmill.jobs.cli.interface_flags import interface_flags, refuse_spaced_lists, take_interface
 from graphmill.jobs.cli.plugins import registry_with

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from graphmill.jobs.process import ChildProcess, kill_tree
+from graphmill.engine.runtime.child import Child, kill_tree
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # threads do not survive a fork
 _EXIT_S = 5.0
@@ -30,7 +30,7 @@ class Answer(NamedTuple):
     """Modules that the server can import once for all later children."""
 
 
-class Child:
+class ForkedChild:
     """One forked process. It starts a little later than this object is made."""
 
     def __init__(self) -> None:
@@ -70,25 +70,25 @@ class ForkServer:
     def __init__(self, plugin_files: Sequence[Path] = ()) -> None:
         self._plugin_files = list(plugin_files)
         self._lock = threading.Lock()
-        self._server: ChildProcess | None = None
+        self._server: Child | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
-        self._idle: list[Child] = []
+        self._idle: list[ForkedChild] = []
         self._preload: list[str] = []
 
-    def take(self, reuse: bool) -> Child:
+    def take(self, reuse: bool) -> ForkedChild:
         """An idle child if there is one and `reuse` allows it, or else a new one."""
         with self._lock:
             if reuse and self._idle:
                 return self._idle.pop()
-            child, server = Child(), self._running_server()
+            child, server = ForkedChild(), self._running_server()
             preload, self._preload = self._preload, []
             with child.their_calls, child.their_status, suppress(ConnectionError):
                 server.connection.send(preload)
                 for end in (child.their_calls, child.their_status):
-                    send_handle(server.connection, end.fileno(), server.process.pid)
+                    send_handle(server.connection, end.fileno(), server.pid)
             return child
 
-    def give_back(self, child: Child, answer: Answer, reuse: bool) -> None:
+    def give_back(self, child: ForkedChild, answer: Answer, reuse: bool) -> None:
         """Keep a child that has answered for a later call, if `reuse` and its state allow it."""
         child.is_used = True
         with self._lock:
@@ -109,10 +109,10 @@ class ForkServer:
         with self._lock:
             self._stop()
 
-    def _running_server(self) -> ChildProcess:
-        if self._server is None or self._server.process.poll() is not None:
+    def _running_server(self) -> Child:
+        if self._server is None or self._server.status() is not None:
             self._stop()
-            self._server = ChildProcess(f"{__package__}.forkserver", _ONE_THREAD, self._log)
+            self._server = Child(f"{__package__}.forkserver", _ONE_THREAD, self._log)
             with suppress(ConnectionError):
                 self._server.connection.send(self._plugin_files)
         return self._server

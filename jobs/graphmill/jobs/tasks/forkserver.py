@@ -8,7 +8,6 @@ closes it. On the other, the server reports the child's process id and later its
 import ctypes
 import faulthandler
 import gc
-import multiprocessing
 import os
 import signal
 import sys
@@ -17,15 +16,14 @@ from contextlib import nullcontext, suppress
 from importlib import import_module
 from itertools import count
 from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
 import psutil
 
 from graphmill.engine.passes.registry import Registry, load_plugins
+from graphmill.engine.runtime.child import Child, kill_tree
 from graphmill.engine.runtime.isolation import without_isolation
-from graphmill.jobs.process import connect_to_parent, kill_tree
 from graphmill.jobs.tasks.calls import CALLS, warm_up, went_wrong
 from graphmill.jobs.tasks.children import Answer, private_bytes
 
@@ -34,9 +32,8 @@ _FORK_SAFE = ("graphmill.", "numpy.", "onnx.", "onnx_ir.", "onnxruntime.", "orto
 _MOST_GROWTH_BYTES = 64 << 20
 
 
-def main() -> None:
-    worker = connect_to_parent()
-    children: dict[BaseProcess, Connection] = {}
+def main(worker: Connection) -> None:
+    children: dict[Child, Connection] = {}
     try:
         with suppress(EOFError, ConnectionError):  # the worker is gone
             gc.disable()  # imports make many objects and little garbage
@@ -44,19 +41,18 @@ def main() -> None:
             warm_up(registry)
             gc.enable()
             while True:
-                # A child's own forks can keep its sentinel open, hence the timeout.
-                if worker in wait([worker, *(child.sentinel for child in children)], timeout=1):
+                # A child's own forks can keep its connection open, hence the timeout.
+                if worker in wait([worker, *(child.connection for child in children)], timeout=1):
                     _fork(worker, registry, children)
                 _report_exits(children)
     finally:
         for child in children:
-            assert child.pid
             kill_tree(child.pid)
             child.kill()
     os._exit(0)  # unloading the libraries would only cost time
 
 
-def _fork(worker: Connection, registry: Registry, children: dict[BaseProcess, Connection]) -> None:
+def _fork(worker: Connection, registry: Registry, children: dict[Child, Connection]) -> None:
     for module in worker.recv():
         with suppress(ImportError):
             import_module(module)
@@ -65,24 +61,20 @@ def _fork(worker: Connection, registry: Registry, children: dict[BaseProcess, Co
         status = Connection(recv_handle(worker))
         for connection in (calls, status):
             os.set_inheritable(connection.fileno(), False)
-        not_its_own = [worker, status, *children.values()]
-        child = multiprocessing.get_context("fork").Process(
-            target=_serve, args=(calls, registry, not_its_own)
-        )
-        child.start()
+        not_its_own = [worker, status, *children.values(), *(c.connection for c in children)]
+        child = Child(lambda _: _serve(calls, registry, not_its_own))
     children[child] = status
     with suppress(ConnectionError):
         status.send(child.pid)
 
 
-def _report_exits(children: dict[BaseProcess, Connection]) -> None:
-    for child in [child for child in children if child.exitcode is not None]:
-        assert child.pid
+def _report_exits(children: dict[Child, Connection]) -> None:
+    for child in [child for child in children if child.status() is not None]:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)  # whatever the child started
         with children.pop(child) as status, suppress(ConnectionError):
-            status.send(child.exitcode)
-        child.close()
+            status.send(child.status())
+        child.connection.close()
 
 
 def _serve(calls: Connection, registry: Registry, not_its_own: Iterable[Connection]) -> None:
@@ -132,7 +124,3 @@ def _process_state(process: psutil.Process) -> tuple[object, ...]:
     keeps_denormals = sys.float_info.min / 2 > 0  # code built with -ffast-math turns them off
     held = (has_children, process.num_threads(), process.num_fds())
     return (*held, keeps_denormals, process.cwd(), dict(os.environ))
-
-
-if __name__ == "__main__":
-    main()

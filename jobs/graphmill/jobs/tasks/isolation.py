@@ -17,7 +17,7 @@ from graphmill.jobs.redaction import redact
 from graphmill.jobs.scratch import used_bytes
 from graphmill.jobs.spec.job import Limits
 from graphmill.jobs.state.queue import Failure
-from graphmill.jobs.tasks.children import Answer, Child, ForkServer, private_bytes
+from graphmill.jobs.tasks.children import Answer, ForkedChild, ForkServer, private_bytes
 from graphmill.jobs.wording import size_text
 
 _CHECK_S = 0.1
@@ -79,7 +79,7 @@ class _Call:
         self._server, self._request, self._limits = server, request, limits
         self._scratch, self._log, self._check, self._reuse = scratch, scratch / "log", check, reuse
 
-    def make_in(self, child: Child) -> Answer:
+    def make_in(self, child: ForkedChild) -> Answer:
         try:
             self._log.write_bytes(b"")
             answer = self._converse(child)
@@ -90,7 +90,7 @@ class _Call:
         self._check_disk()
         return answer
 
-    def _converse(self, child: Child) -> Answer:
+    def _converse(self, child: ForkedChild) -> Answer:
         try:
             if child.pid is None:
                 child.pid = self._receive(child.status, _check_start)
@@ -110,7 +110,7 @@ class _Call:
             enforce(time.monotonic() - started)
         return connection.recv()
 
-    def _enforce(self, child: Child, elapsed_s: float) -> None:
+    def _enforce(self, child: ForkedChild, elapsed_s: float) -> None:
         assert child.pid
         limits = self._limits
         if elapsed_s > limits.time:

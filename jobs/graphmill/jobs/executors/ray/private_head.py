@@ -18,7 +18,6 @@ from pathlib import Path
 import psutil
 
 from graphmill.jobs.executors import machine
-from graphmill.jobs.process import connect_to_parent
 from graphmill.jobs.scratch import scratch_folder, sweep
 
 USER_HOME = "GRAPHMILL_USER_HOME"
@@ -27,8 +26,7 @@ _LONGEST_TEMP_PATH = 16  # Ray's sockets lie deep below it, and their paths end 
 _OBJECT_STORE_BYTES = 256 << 20  # by default it takes 30% of memory, and we send no weights
 
 
-def main() -> None:
-    driver = connect_to_parent()
+def main(driver: Connection) -> None:
     cpus = driver.recv() or machine.cpus()
     parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH else "/tmp"
     with scratch_folder(parent) as home:
@@ -73,7 +71,3 @@ def _end_with(driver: Connection, home: Path) -> None:
         sweep()  # the scratch folders of the killed workers
     finally:
         os.killpg(0, signal.SIGKILL)
-
-
-if __name__ == "__main__":
-    main()

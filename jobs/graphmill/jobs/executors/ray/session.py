@@ -15,8 +15,8 @@ from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from urllib.parse import urlsplit
 
+from graphmill.engine.runtime.child import Child
 from graphmill.jobs.executors.ray.internals import loopback_and_new_token
-from graphmill.jobs.process import ChildProcess
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.wording import duration_text
 
@@ -122,7 +122,7 @@ def _private_ray(cpus: int | None, stop: threading.Event) -> Iterator[None]:
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
     with ExitStack() as stack:
-        head = ChildProcess(f"{__package__}.private_head", settings, subprocess.DEVNULL)
+        head = Child(f"{__package__}.private_head", settings, subprocess.DEVNULL)
         stack.callback(head.end, _END_S)
         head.connection.send(cpus)
         with _environment(settings):
@@ -137,7 +137,7 @@ def _private_ray(cpus: int | None, stop: threading.Event) -> Iterator[None]:
         yield
 
 
-def _address_of(head: ChildProcess, stop: threading.Event) -> str:
+def _address_of(head: Child, stop: threading.Event) -> str:
     deadline = time.monotonic() + _START_S
     while not head.connection.poll(0.1):
         if stop.is_set():
@@ -147,7 +147,7 @@ def _address_of(head: ChildProcess, stop: threading.Event) -> str:
     try:
         answer: str | ConnectionError = head.connection.recv()
     except EOFError:
-        raise ConnectionError(f"Ray did not start: status {head.process.wait()}") from None
+        raise ConnectionError(f"Ray did not start: status {head.status(wait=True)}") from None
     if isinstance(answer, ConnectionError):
         raise answer
     return answer

@@ -15,7 +15,7 @@ from operator import methodcaller
 from typing import Any, cast
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs.process import ChildProcess, connect_to_parent
+from graphmill.engine.runtime.child import Child
 from graphmill.jobs.service.driver import run_job
 from graphmill.jobs.service.monitoring import monitoring
 from graphmill.jobs.spec.job import Job
@@ -35,7 +35,7 @@ def run_apart(job: Job, observers: Iterable[Observer], should_stop: Callable[[],
 
     `should_stop` is asked several times a second, and stops the run by returning True.
     """
-    notify, child = notifier(observers), ChildProcess(__name__)
+    notify, child = notifier(observers), Child(__name__)
     run: Run | None = None
     try:
         with suppress(EOFError, ConnectionError):
@@ -70,9 +70,8 @@ class _Relay:
         return send
 
 
-def _main() -> None:
-    connection, stop = connect_to_parent(), threading.Event()
-    job, relay = connection.recv(), _Relay(connection)
+def main(connection: Connection) -> None:
+    job, relay, stop = connection.recv(), _Relay(connection), threading.Event()
 
     def stop_with_scheduler() -> None:
         connection.poll(None)
@@ -87,7 +86,3 @@ def _main() -> None:
             run_job(job, observers=[*monitors, cast(Observer, relay)], stop=stop)
     except (ConfigError, OSError) as error:
         relay.error(str(error))
-
-
-if __name__ == "__main__":
-    _main()
