@@ -8,10 +8,14 @@ from graphmill.engine.gates.accuracy.gate import labelled_gate
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.model.constants import constant
 from graphmill.engine.model.graphs import op_name, reads, subgraphs, walk
+from graphmill.engine.model.noise import with_fixed_noise
 from graphmill.engine.model.operators import (
     BROADCASTING,
     COMMUTATIVE,
+    PLAIN_TYPES,
+    RANDOM,
     REDUCTIONS,
+    RESHAPES,
     UNARY,
     OperatorFacts,
     attribute_key,
@@ -70,7 +74,10 @@ __all__ = [
     "COMMUTATIVE",
     "CONSTANT",
     "ONES",
+    "PLAIN_TYPES",
+    "RANDOM",
     "REDUCTIONS",
+    "RESHAPES",
     "UNARY",
     "ZEROS",
     "Answers",
@@ -167,6 +174,7 @@ __all__ = [
     "time_rounds",
     "variables",
     "walk",
+    "with_fixed_noise",
     "with_token_steps",
     "workloads",
 ]

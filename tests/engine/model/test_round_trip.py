@@ -14,9 +14,9 @@ from graphmill.engine import ModelError, open_session
 from graphmill.engine.model import save
 from graphmill.engine.model.external import data_files
 from graphmill.engine.model.load import load_model
-from graphmill.engine.model.publish import save_model
 from graphmill.engine.model.tensors import StoredTensor
 from graphmill.engine.testing import parse_model
+from tests.engine.model.saving import save_model
 
 WEIGHT = np.arange(4096, dtype=np.float32).reshape(64, 64)
 

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from graphmill.engine import ModelError
 from graphmill.engine.model import load, wire
 from graphmill.engine.model.load import load_model
-from graphmill.engine.model.publish import save_model
+from tests.engine.model.saving import save_model
 from tests.engine.model.test_round_trip import annotated, nested, sparse, zip_map
 
 SHORT = np.arange(256, dtype=np.float32)

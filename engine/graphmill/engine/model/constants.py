@@ -9,7 +9,7 @@ import onnx_ir as ir
 LAZY_BYTES = 1 << 16
 """A derived tensor above this size is computed whenever it is read, and never kept."""
 _MAX_LAZY_STEPS = 8  # beyond this, recomputing costs more than keeping
-_LITERALS = {
+LITERALS = {
     "value_float": np.float32,
     "value_floats": np.float32,
     "value_int": np.int64,
@@ -29,8 +29,8 @@ def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
     ((name, attr),) = node.attributes.data.items()
     if attr.is_ref():
         return None
-    if name in _LITERALS:
-        return ir.Tensor(np.array(attr.value, _LITERALS[name]))
+    if name in LITERALS:
+        return ir.Tensor(np.array(attr.value, LITERALS[name]))
     return attr.value if name == "value" and attr.type is ir.AttributeType.TENSOR else None
 
 

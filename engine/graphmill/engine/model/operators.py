@@ -13,6 +13,12 @@ from graphmill.engine.model.graphs import op_name, subgraphs
 OLDEST_OPSET = 7  # before it, operators did not broadcast as numpy does
 NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
 
+PLAIN_TYPES = frozenset(
+    {ir.DataType.BOOL, ir.DataType.DOUBLE, ir.DataType.FLOAT, ir.DataType.FLOAT16}
+    | {dtype for dtype in ir.DataType if dtype.is_integer() and dtype.bitwidth >= 8}
+)
+"""The types of numbers that numpy and onnxruntime can pass to each other."""
+
 
 def names(text: str) -> frozenset[str]:
     """A set of operator names, written as words."""
@@ -32,7 +38,13 @@ BROADCASTING = COMMUTATIVE | names("""
 REDUCTIONS = names("""
     ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
     ReduceSum ReduceSumSquare""")
-_RANDOM = names("""
+RESHAPES = names("Flatten Reshape Squeeze Unsqueeze")
+"""Operators that give their first input another shape, and leave its elements in their order."""
+MOVES = RESHAPES | names("Concat Expand Gather Identity Slice Split Tile Transpose")
+"""Operators that only select, repeat or reorder the elements of their data."""
+SHAPE_READERS = names("Shape Size")
+"""Operators whose result does not depend on the elements of their input."""
+RANDOM = names("""
     Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike""")
 
 
@@ -131,12 +143,15 @@ def is_commutative(node: ir.Node, declared: Mapping[str, OperatorFacts]) -> bool
     return name in COMMUTATIVE or (name in declared and declared[name].commutative)
 
 
+def is_random(operator: str, inputs: Sequence[object]) -> bool:
+    """Whether a node draws random numbers. A Dropout may, if it is told whether it is training."""
+    return operator in RANDOM or (operator == "Dropout" and any(inputs[2:]))
+
+
 def is_pure(node: ir.Node, declared: Mapping[str, OperatorFacts] | None = None) -> bool:
     """Whether the same inputs always give the same outputs. Unknown operators may not."""
     if declared and (facts := declared.get(op_name(node))):
         return facts.pure
-    if node.domain not in ("", "ai.onnx.ml") or node.op_type in _RANDOM:
+    if node.domain not in ("", "ai.onnx.ml") or is_random(op_name(node), node.inputs):
         return False
-    if node.op_type == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None:
-        return False  # may be in training mode
     return all(is_pure(inner, declared) for graph in subgraphs(node) for inner in graph)

@@ -11,21 +11,10 @@ from functools import reduce
 from operator import and_
 from pathlib import Path
 
-import onnx_ir as ir
-
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.files import STAGING_PREFIX, atomic_write, is_special, temporary_folder
 from graphmill.engine.model.external import content_name, data_files, load_time_s, relocate
-from graphmill.engine.model.load import source_files
-from graphmill.engine.model.save import write_model
 from graphmill.engine.model.tensors import DataFile
-
-
-def save_model(model: ir.Model, path: Path) -> list[Path]:
-    """Write `model` atomically, and return the files written, with the model last."""
-    path = Path(path)
-    with staging(path) as folder:
-        return publish(write_model(model, folder / path.name), folder, path, source_files(model))
 
 
 @contextmanager

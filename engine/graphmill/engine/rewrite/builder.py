@@ -12,7 +12,7 @@ import onnx_ir as ir
 from graphmill.engine.model.constants import derived
 from graphmill.engine.model.graphs import reads
 from graphmill.engine.model.internals import use_count
-from graphmill.engine.model.operators import OperatorFacts, signature
+from graphmill.engine.model.operators import RESHAPES, OperatorFacts, signature
 from graphmill.engine.rewrite.calls import instantiate
 from graphmill.engine.rewrite.editor import Effect, Ledger, discard, effect
 from graphmill.engine.rewrite.spelling import check_spelling
@@ -330,4 +330,4 @@ def _is_narrow(dtype: ir.DataType | None) -> bool:
 
 
 _CONVERSIONS = {"Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"}
-_KEEP_FILL = {"Expand", "Flatten", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
+_KEEP_FILL = RESHAPES | {"Expand", "Tile", "Transpose"}

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from graphmill.engine.model.constants import derived
 from graphmill.engine.model.graphs import subgraphs, walk
-from graphmill.engine.model.operators import refers_to_caller
+from graphmill.engine.model.operators import PLAIN_TYPES, refers_to_caller
 from graphmill.engine.model.tensors import tensor_bytes
 from graphmill.engine.runtime.sessions import open_session
 from graphmill.engine.runtime.submodel import submodel
@@ -24,7 +24,6 @@ MAX_TRIPS = 1000
 _SIZED_BY_VALUES = ("ConstantOfShape", "Expand", "Pad", "Range", "Resize", "Tile")
 _T = ir.DataType
 _FLOATS = {_T.FLOAT16, _T.FLOAT, _T.DOUBLE}
-_PLAIN = _FLOATS | {_T.BOOL} | {t for t in _T if t.is_integer() and t.bitwidth >= 8}
 _FOR_FLOATS: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
     "Div": np.divide,
@@ -52,8 +51,8 @@ def evaluate(
     """The node's outputs, given all that it reads. Raises Unknown if it cannot be computed."""
     node, first = site.node, outputs[0]
     sources = [constants[value] for value in node.inputs if value is not None]
-    plain = all(tensor.dtype in _PLAIN for tensor in sources) and not node.domain
-    if plain and first.dtype in _PLAIN and _is_static(first) and len(outputs) == 1:
+    plain = all(tensor.dtype in PLAIN_TYPES for tensor in sources) and not node.domain
+    if plain and first.dtype in PLAIN_TYPES and _is_static(first) and len(outputs) == 1:
         shape = tuple(static(first.shape or ()))
         if math.prod(shape) > 1 << 33:
             raise Unknown
@@ -157,6 +156,6 @@ def _tensor(array: Any, type_name: str) -> ir.TensorProtocol:
     dtype = ir.DataType[type_name.removeprefix("tensor(").removesuffix(")").upper()]
     if dtype is _T.STRING:
         return ir.serde.deserialize_tensor(onnx.numpy_helper.from_array(array))
-    if dtype not in _PLAIN and not (dtype.bitwidth == 8 * array.itemsize):
+    if dtype not in PLAIN_TYPES and not (dtype.bitwidth == 8 * array.itemsize):
         raise Unknown
     return ir.Tensor(array.view(dtype.numpy()), dtype)

@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from graphmill.engine.model.operators import SHAPE_READERS
 from graphmill.engine.runtime.faults import Mismatch, RunError
 from graphmill.engine.runtime.values import Feeds, View, is_float, subset
-from graphmill.engine.verify.network import SHAPE_READERS, Network
+from graphmill.engine.verify.network import Network
 from graphmill.engine.verify.noise import Finding, classify
 from graphmill.engine.verify.pairing import Pairs, pair_values
 from graphmill.engine.verify.program import Program

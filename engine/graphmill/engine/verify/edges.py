@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 import onnx
 
+from graphmill.engine.model.operators import MOVES
 from graphmill.engine.runtime import isolation
 from graphmill.engine.runtime.values import Array, Feeds, is_float
 from graphmill.engine.settings import Settings
 from graphmill.engine.verify.comparison import Comparison
 from graphmill.engine.verify.inputs.generate import generate
 from graphmill.engine.verify.inputs.ranges import EXTREME_RANGES, RANGES, WHOLE_RANGES, Range
-from graphmill.engine.verify.inputs.roles import COMPARISONS, MOVES
+from graphmill.engine.verify.inputs.roles import COMPARISONS
 from graphmill.engine.verify.inputs.sizes import SCALES, Sizing, is_mask
 from graphmill.engine.verify.limits import Limit, unreached_limits
 from graphmill.engine.verify.network import Network, Step
@@ -109,7 +110,7 @@ class EdgeCases:
         """Whether the graphs differ only in how they move data, so that few values will do."""
         balance = Counter[Any]()
         for side, network, step in self._changed_steps():
-            if step.operator not in MOVES - {"Cast", "CastLike", "Pad"}:
+            if step.operator not in MOVES | {"ai.onnx.ml.ArrayFeatureExtractor"}:
                 balance[step.recipe, repr(list(map(network.numbers, step.reads)))] += side
         return not any(balance.values())
 

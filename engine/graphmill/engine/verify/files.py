@@ -183,7 +183,7 @@ class FileComparison:
         try:
             got = run(dict(case.feeds))
         except RunError as error:
-            if not case.sample and mode == "optimized" and not self._runs_as_written(case):
+            if mode == "optimized" and not self._as_written(case):
                 return
             first = next(iter(case.outputs))
             raise mismatch("the result", first, f"does not run: {error}", case.edge) from None
@@ -202,13 +202,15 @@ class FileComparison:
         if distances and not (mode == "optimized" and self._is_as_written(case, got)):
             self._judge(case, got, distances)
 
-    def _runs_as_written(self, case: _Case) -> bool:
-        """False for invalid inputs, whose failing Reshape onnxruntime happens to optimize away."""
+    def _as_written(self, case: _Case) -> Sample | None:
+        """The source's values on a case, without onnxruntime's optimizations.
+
+        None for invalid inputs, whose failing Reshape onnxruntime happens to optimize away.
+        """
         try:
-            self.comparison.reference.run(case.feeds, edge=case.edge)
+            return case.sample or self.comparison.reference.run(case.feeds, edge=case.edge)
         except RunError:
-            return False
-        return True
+            return None
 
     def _check_unsaved(self, sample: Sample) -> None:
         program = self.comparison.program
@@ -235,11 +237,8 @@ class FileComparison:
         """
         if not self.edges.is_small or not _QUANTIZERS.isdisjoint(self._network.operators):
             return False
-        try:
-            written = self.models.open(self.source, "literal")(dict(case.feeds))
-            return not self._distances(written, got, case.sample)
-        except RunError:
-            return False
+        written = self._as_written(case)
+        return bool(written and not self._distances(written.values, got, case.sample))
 
     def _judge(self, case: _Case, got: Feeds, distances: Mapping[str, Distance]) -> None:
         """Raise Mismatch unless the source's noise explains why the outputs differ."""
@@ -263,24 +262,24 @@ class FileComparison:
 
     def _compare_segments(self, case: _Case) -> Sample | None:
         """Compare an edge case by segments too. Returns None if the source is undefined on it."""
-        reference = self.comparison.reference
-        try:
-            sample = reference.run(case.feeds, edge=case.edge)
-            if any(map(_is_empty, case.feeds.values())) and not self._is_defined(case, sample):
-                return None
-        except RunError:
+        if not (sample := self._as_written(case)) or not self._is_defined(case, sample):
             return None
         try:
             self.comparison.check_sample(sample)
         except Mismatch:
-            reference.samples.append(sample)  # so that blame can use it
+            self.comparison.reference.samples.append(sample)  # so that blame can use it
             raise
         return sample
 
     def _is_defined(self, case: _Case, sample: Sample) -> bool:
         """Whether the source's outputs are defined. Empty tensors can leave memory unwritten."""
+        if all(getattr(value, "size", 1) for value in case.feeds.values()):
+            return True
         for step in (step for step in self._network.steps if step.operator == "Concat"):
-            values = self.comparison.reference.values(sample, [*step.reads, *step.makes])
+            try:
+                values = self.comparison.reference.values(sample, [*step.reads, *step.makes])
+            except RunError:
+                return False
             if sum(values[name].size for name in step.reads) != values[step.makes[0]].size:
                 return False
         return not self._distances(sample.values, case.outputs, None)
@@ -295,7 +294,3 @@ def _open_result(path: Path, mode: Mode, models: SavedModels) -> Run:
 
 def _has_nan(value: Any) -> bool:
     return is_float(value) and bool(np.isnan(value).any())
-
-
-def _is_empty(value: Any) -> bool:
-    return getattr(value, "size", 1) == 0

@@ -2,7 +2,6 @@
 
 import copy
 import graphlib
-import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,23 +15,14 @@ import onnx_ir as ir
 from onnx import AttributeProto, GraphProto, NodeProto
 
 from graphmill.engine.errors import ModelError
+from graphmill.engine.model.constants import LITERALS
+from graphmill.engine.model.noise import seed_for
+from graphmill.engine.model.operators import RESHAPES, SHAPE_READERS, is_random
 from graphmill.engine.model.protos import Outline, proto_bodies, proto_tensors
 from graphmill.engine.model.wire import LARGE_BYTES
 
-_RANDOM = {
-    *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike"),
-    *("RandomUniform", "RandomUniformLike"),
-}
-_LITERALS = {
-    "value_float": np.float32,
-    "value_floats": np.float32,
-    "value_int": np.int64,
-    "value_ints": np.int64,
-}
-_KEEPS_NUMBERS = {"Cast", "CastLike", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+_KEEPS_NUMBERS = RESHAPES | {"Cast", "CastLike", "Identity"}
 _MAX_SETTING_SIZE = 8
-SHAPE_READERS = {"Shape", "Size"}
-"""Operators whose result does not depend on the elements of their input."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,8 +170,8 @@ class Network:
         for node in graph.node:
             if (value := _constant_attribute(node)) is None:
                 steps.append(Step.of(node))
-            elif value.name in _LITERALS:
-                literal = np.array(onnx.helper.get_attribute_value(value), _LITERALS[value.name])
+            elif value.name in LITERALS:
+                literal = np.array(onnx.helper.get_attribute_value(value), LITERALS[value.name])
                 self.constants[node.output[0]] = ir.Tensor(literal)
             else:
                 self.constants[node.output[0]] = read(value.t)
@@ -219,7 +209,7 @@ def _constant_attribute(node: NodeProto) -> AttributeProto | None:
     if node.op_type != "Constant" or node.domain or len(node.output) != 1:
         return None
     value = node.attribute[0] if len(node.attribute) == 1 else None
-    return value if value and (value.HasField("t") or value.name in _LITERALS) else None
+    return value if value and (value.HasField("t") or value.name in LITERALS) else None
 
 
 def _inline_control_flow(model: onnx.ModelProto) -> None:
@@ -247,8 +237,7 @@ def _all_nodes(model: onnx.ModelProto) -> Iterator[NodeProto]:
 
 
 def _is_random(node: NodeProto) -> bool:
-    trains = node.op_type == "Dropout" and len(node.input) > 2 and bool(node.input[2])
-    return not node.domain and (trains or node.op_type in _RANDOM)
+    return not node.domain and is_random(node.op_type, node.input)
 
 
 def seed_random(model: onnx.ModelProto, known: Mapping[str, int]) -> dict[str, int]:
@@ -260,7 +249,7 @@ def seed_random(model: onnx.ModelProto, known: Mapping[str, int]) -> dict[str, i
     seeds = {}
     for node in nodes:
         name = node.output[0]
-        seeds[name] = known.get(name) or next(spare, zlib.crc32(name.encode()) % 2**23 + 1)
+        seeds[name] = known.get(name) or next(spare, seed_for(name))
         seed = seeds[name] if node.op_type == "Dropout" else float(seeds[name])
         node.attribute.append(onnx.helper.make_attribute("seed", seed))
     return seeds

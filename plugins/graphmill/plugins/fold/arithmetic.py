@@ -6,7 +6,18 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine import ONES, ZEROS, Builder, Unknown, Value, op, rule, static, variables
+from graphmill.engine import (
+    ONES,
+    ZEROS,
+    Builder,
+    Unknown,
+    Value,
+    op,
+    optional_operand,
+    rule,
+    static,
+    variables,
+)
 from graphmill.plugins.fold.signs import zero_sign_is_free
 
 x, c, left, right = variables("x c left right")
@@ -79,18 +90,14 @@ def _is_all(b: Builder, value: Value | None, zero_point: Value | None = None) ->
         return False
 
 
-def _input(b: Builder, index: int) -> Value | None:
-    return b.node.inputs[index] if index < len(b.node.inputs) else None
-
-
 @rule("matmul-zero", op("MatMul", "MatMulInteger", "Gemm")(left, right, ...), when=zero_absorbs)
 def matmul_zero(b: Builder, left: Value, right: Value) -> Value | None:
     """A product with a zero matrix is zero, or Gemm's bias. Floats need `--math finite`."""
     is_gemm = b.node.op_type == "Gemm"
-    points = (None, None) if is_gemm else (_input(b, 2), _input(b, 3))
+    points = (None, None) if is_gemm else (optional_operand(b.node, 2), optional_operand(b.node, 3))
     if not (_is_all(b, left, points[0]) or _is_all(b, right, points[1])):
         return None
-    if not is_gemm or (bias := _input(b, 2)) is None:
+    if not is_gemm or (bias := optional_operand(b.node, 2)) is None:
         return filled(b, 0, left, right)
     if (beta := b.site().attr("beta")) != 1:
         if not is_float(b):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphmill.engine import op_name, subgraphs
+from graphmill.engine import RESHAPES, op_name, subgraphs
 from graphmill.plugins.inplace.options import Inplace
 
 Kernels = Mapping[str, tuple[int, ...]]
@@ -20,7 +20,7 @@ def _at(positions: tuple[int, ...], operators: str) -> dict[str, tuple[int, ...]
     return dict.fromkeys(operators.split(), positions)
 
 
-VIEWS = _names("Dropout Flatten Identity Reshape Squeeze Unsqueeze")
+VIEWS = RESHAPES | {"Dropout", "Identity"}
 """Operators whose first output shares the bytes of their first input."""
 SHAPE_READERS = _names("Shape Size")
 """Operators that read their input's shape, but not its bytes."""

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine import walk
+from graphmill.engine import PLAIN_TYPES, walk
 from graphmill.plugins.layout import manifest as saved
 from graphmill.plugins.layout.localize import Draft, localize
 from graphmill.plugins.layout.placement import WHOLE, Cut, Placement
 from graphmill.plugins.layout.plan import Move, Plan, Tile
-from graphmill.plugins.layout.program import NUMERIC
 from graphmill.plugins.layout.stages import Stage, cut_stages, shared_weights
 
 
@@ -110,7 +109,7 @@ class _Writer:
         symbols = self.program.symbols
         sizes = [d if isinstance(d, int) else symbols.name(symbols.size(d)) for d in shape or ()]
         return saved.Input(
-            dtype=dtype.numpy().name if dtype in NUMERIC else None,
+            dtype=dtype.numpy().name if dtype in PLAIN_TYPES else None,
             shape=None if shape is None else sizes,
             optional=self.program.is_weight(value),
             tiles={self.name(tile): tile[1] for tile in read if tile[0] is value},

@@ -11,6 +11,8 @@ from math import prod
 import onnx_ir as ir
 
 from graphmill.engine import (
+    PLAIN_TYPES,
+    RANDOM,
     Context,
     Dim,
     Shape,
@@ -31,11 +33,6 @@ from graphmill.plugins.layout.rules import FACTORS, WHOLE_ONLY
 from graphmill.plugins.layout.symbols import Symbols, declared_names
 
 DEFAULT_LENGTH = 128
-RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"}
-RANDOM |= {"RandomUniformLike"}
-_NUMERIC = "BOOL DOUBLE FLOAT FLOAT16 INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
-NUMERIC = {ir.DataType[name] for name in _NUMERIC.split()}
-"""The types that onnxruntime and numpy can pass to each other, and so ranks too."""
 _AGAINST_TRANSPOSED = factors("...mk,nk->...mn", summed="k")
 
 
@@ -203,7 +200,9 @@ class Program:
         dtype, stored = self.shapes.dtype(value), self.weight(value)
         if stored is not None and tuple(stored.shape) != self.shapes.shape(value):
             return False  # a default for an input of any size
-        return dtype in NUMERIC or (constant(value) is not None and dtype is not ir.DataType.STRING)
+        return dtype in PLAIN_TYPES or (
+            constant(value) is not None and dtype is not ir.DataType.STRING
+        )
 
     def _transposed_weight(self, node: ir.Node) -> ir.Node | None:
         """Find the Transpose in MatMul(x, Transpose(weight)), as in a tied embedding."""

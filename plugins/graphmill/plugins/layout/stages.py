@@ -7,8 +7,9 @@ from itertools import groupby
 
 import onnx_ir as ir
 
+from graphmill.engine import PLAIN_TYPES
 from graphmill.plugins.layout.plan import Move, Plan, Run, Tile
-from graphmill.plugins.layout.program import NUMERIC, Program
+from graphmill.plugins.layout.program import Program
 
 MAX_REPEATED_BYTES = 256
 """A weight up to this size is stored again in each stage that reads it."""
@@ -54,7 +55,7 @@ def shared_weights(plan: Plan, stages: Sequence[Stage]) -> list[Tile]:
             readers[tile] > 1
             and value not in repacked
             and program.bytes_of(value) > MAX_REPEATED_BYTES
-            and program.shapes.dtype(value) in NUMERIC
+            and program.shapes.dtype(value) in PLAIN_TYPES
         )
     ]
 
@@ -84,7 +85,7 @@ def _repeated(program: Program, runs: Sequence[Run], makers: dict[Tile, Run]) ->
     pending = [tile for run in runs for tile in run.reads]
     for tile in pending:
         dtype, maker = program.shapes.dtype(tile[0]), makers.get(tile)
-        can_pass = dtype in NUMERIC or dtype is ir.DataType.STRING
+        can_pass = dtype in PLAIN_TYPES or dtype is ir.DataType.STRING
         if maker and maker.op not in seen and (maker.op.folded or not can_pass):
             if maker.op.random:
                 raise ValueError(f"{tile[0].name} is random, and of a type that ranks cannot share")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from graphmill.engine import (
     REDUCTIONS,
+    RESHAPES,
     Builder,
     Dim,
     Shape,
@@ -20,7 +21,7 @@ from graphmill.engine import (
 from graphmill.plugins.patterns.portable import is_portable
 
 x, target, reduced = variables("x target reduced")
-VIEWS = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+VIEWS = sorted(RESHAPES)
 
 
 def viewed(b: Builder, value: Value) -> Value | None:

@@ -7,7 +7,7 @@ from math import prod
 
 import onnx_ir as ir
 
-from graphmill.engine import Context, Shapes, op_name, subgraphs
+from graphmill.engine import RESHAPES, Context, Shapes, op_name, subgraphs
 from graphmill.plugins.reshard.annotations import addends_of, from_spec
 from graphmill.plugins.reshard.layouts import Layout, LayoutError, Mesh
 from graphmill.plugins.reshard.planner import plan_exchange, plan_transfer
@@ -15,7 +15,7 @@ from graphmill.plugins.reshard.refine import on_one_mesh, reshaped
 from graphmill.plugins.reshard.steps import Plan
 from graphmill.plugins.reshard.validate import blaming, label
 
-CARRIERS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose"})
+CARRIERS = RESHAPES | {"Identity", "Transpose"}
 READS_NO_DATA = frozenset({"Shape", "Size", "Constant"})
 
 

@@ -2,18 +2,14 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphmill.engine.model.operators import MOVES
 from graphmill.engine.verify.network import Network, Step
 
-# Operators whose output holds the numbers of their first input, perhaps moved.
-MOVES = {
-    *("Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape"),
-    *("Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
-    "ai.onnx.ml.ArrayFeatureExtractor",
-}
+_KEEPS_NUMBERS = MOVES | {"Cast", "CastLike", "Pad", "ai.onnx.ml.ArrayFeatureExtractor"}
 _KEEPS_SHAPE = {"Add", "Cast", "Div", "Identity", "Mul", "Relu", "Sub", "QuantizeLinear"}
 _KEEPS_SHAPE |= {"DequantizeLinear", "DynamicQuantizeLinear"}
 _CONVOLUTIONS = {"Conv", "ConvInteger", "QLinearConv", "STFT"}
@@ -107,7 +103,7 @@ class _Uses:
             for position, name in enumerate(step.node.input):
                 self._readers[name].append((step, position))
 
-    def of(self, name: str, through: set[str]) -> Iterator[tuple[Step, int, list[int]]]:
+    def of(self, name: str, through: Container[str]) -> Iterator[tuple[Step, int, list[int]]]:
         """Each reader of `name`, or of what the operators in `through` make of it.
 
         With it come the position at which it reads, and the columns of `name` that reach it,
@@ -142,7 +138,7 @@ class _Uses:
 
 def _read_values(graph: _Uses, name: str, role: Role) -> None:
     network = graph.network
-    for step, position, columns in graph.of(name, {*MOVES, "Where"}):
+    for step, position, columns in graph.of(name, {*_KEEPS_NUMBERS, "Where"}):
         if step.operator in _LOOKUPS and position == 1:
             if table := _weight_shape(network, step.reads[0]):
                 rows = table[step.attribute("axis", 0) % len(table)]
@@ -160,7 +156,7 @@ def _read_values(graph: _Uses, name: str, role: Role) -> None:
 
 
 def _read_sizes(graph: _Uses, name: str, role: Role) -> None:
-    convolved = graph.of(name, MOVES | _KEEPS_SHAPE)
+    convolved = graph.of(name, _KEEPS_NUMBERS | _KEEPS_SHAPE)
     role.is_signal = any(step.operator in _CONVOLUTIONS for step, *_ in convolved)
     for step, position, _ in graph.of(name, _KEEPS_SHAPE):
         if position == 0:
