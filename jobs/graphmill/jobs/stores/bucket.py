@@ -1,4 +1,4 @@
-"""An object store, through obstore: Google Cloud Storage, Azure, and most of what S3 needs."""
+"""An object store, through obstore: Azure, and most of what S3 and Google Cloud Storage need."""
 
 from __future__ import annotations
 
@@ -128,7 +128,8 @@ class Bucket(Store):
             self._request(name, lambda: self._store.delete(name))
 
     def _connect(self, location: str, **timeouts_s: float) -> ObjectStore:
-        endpoint = self._options.get("endpoint") or os.environ.get("AZURE_STORAGE_ENDPOINT", "")
+        endpoint = self._options.get("endpoint") or self._options.get("base_url")
+        endpoint = endpoint or os.environ.get("AZURE_STORAGE_ENDPOINT", "")
         client: Any = {name: timedelta(seconds=seconds) for name, seconds in timeouts_s.items()}
         if endpoint.startswith("http://"):
             client["allow_http"] = True

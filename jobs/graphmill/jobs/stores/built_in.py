@@ -13,7 +13,8 @@ Opener = Callable[[str], Readable]
 def register_stores() -> Mapping[str, Opener]:
     return {
         **dict.fromkeys(("s3", "s3a"), _lazy("s3", "S3Bucket")),
-        **dict.fromkeys(("gs", "az", "abfs", "abfss"), _lazy("bucket", "Bucket")),
+        "gs": _lazy("google", "GoogleBucket"),
+        **dict.fromkeys(("az", "abfs", "abfss"), _lazy("bucket", "Bucket")),
         "hf": _lazy("hub", "Hub"),
         "mlflow": _lazy("mlflow.source", "RegisteredModels"),
         "mlflow-output": _lazy("mlflow.output", "NewVersions"),

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from graphmill.engine.errors import ConfigError
@@ -16,6 +17,10 @@ from graphmill.jobs.stores.base import Entry
 from graphmill.jobs.stores.bucket import Bucket, UnusableName, entry_of, split_address
 
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+_PROFILE_FILES = {
+    "AWS_CONFIG_FILE": "~/.aws/config",
+    "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
+}
 _UNUSABLE_NAME = re.compile(r"(^|/)\.{0,2}/|(^|/)\.{1,2}$|[\x00-\x1f\x7f]")
 # boto3 renews temporary credentials at the latest when they have this long left.
 _CREDENTIALS_TTL = timedelta(minutes=10)
@@ -27,29 +32,18 @@ class S3Bucket(Bucket):
     def __init__(self, location: str) -> None:
         self._endpoint = next(filter(None, map(os.environ.get, _ENDPOINT_VARIABLES)), None)
         options: dict[str, Any] = {}
-        # Importing boto3 takes a while, and obstore handles these two cases by itself.
-        if not (os.environ.get("AWS_ACCESS_KEY_ID") or _is_set("AWS_SKIP_SIGNATURE")):
+        is_signed_in = bool(os.environ.get("AWS_ACCESS_KEY_ID")) or _is_set("AWS_SKIP_SIGNATURE")
+        # Importing boto3 takes a while, and obstore reads the environment by itself.
+        if not is_signed_in or _has_profiles():
             with _boto_errors_as(ConfigError, location):
-                options = self._profile_options(location)
+                session = _session()
+                options = {} if is_signed_in else _credentials(session, location)
+                self._endpoint = self._endpoint or _configured_endpoint(session)
+                if session.region_name:
+                    options["region"] = session.region_name
         if self._endpoint:
             options["endpoint"] = self._endpoint
         super().__init__(location, **options)
-
-    def _profile_options(self, location: str) -> dict[str, Any]:
-        from obstore.auth.boto3 import Boto3CredentialProvider
-
-        session = _session()
-        if session.get_credentials() is None:
-            if _is_set("AWS_EC2_METADATA_DISABLED"):
-                raise ConfigError(
-                    f"{location}: no AWS credentials; set AWS_PROFILE, or AWS_ACCESS_KEY_ID and "
-                    "AWS_SECRET_ACCESS_KEY"
-                )
-            return {}  # boto3 asks for an instance's role only once, and obstore is more patient
-        if not self._endpoint:
-            endpoint = session.client("s3").meta.endpoint_url
-            self._endpoint = None if endpoint.endswith(".amazonaws.com") else endpoint
-        return {"credential_provider": Boto3CredentialProvider(session, ttl=_CREDENTIALS_TTL)}
 
     def _list_objects(self, folder: str, recursive: bool) -> dict[str, Entry]:
         try:
@@ -77,6 +71,36 @@ class S3Bucket(Bucket):
             elif found["Size"]:
                 message = "%r is left out, because its name is not a valid path; rename it"
                 logging.getLogger(__name__).warning(message, self.locate(name))
+
+
+def _has_profiles() -> bool:
+    files = (os.environ.get(variable, default) for variable, default in _PROFILE_FILES.items())
+    return any(Path(os.path.expandvars(file)).expanduser().exists() for file in files)
+
+
+def _credentials(session: Any, location: str) -> dict[str, Any]:
+    from obstore.auth.boto3 import Boto3CredentialProvider
+
+    if session.get_credentials() is not None:
+        return {"credential_provider": Boto3CredentialProvider(session, ttl=_CREDENTIALS_TTL)}
+    if _is_set("AWS_EC2_METADATA_DISABLED"):
+        raise ConfigError(
+            f"{location}: no AWS credentials; set AWS_PROFILE, or AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY"
+        )
+    return {}  # boto3 asks for an instance's role only once, and obstore is more patient
+
+
+def _configured_endpoint(session: Any) -> str | None:
+    """The profile's endpoint, if it has one. It may be a private address at Amazon."""
+    from botocore import UNSIGNED
+    from botocore.config import Config
+
+    configured, usual = (
+        session.client("s3", config=Config(signature_version=UNSIGNED, **more)).meta.endpoint_url
+        for more in ({}, {"ignore_configured_endpoint_urls": True})
+    )
+    return None if configured == usual else str(configured)
 
 
 def _session() -> Any:
