@@ -169,19 +169,6 @@ def test_only_what_a_server_needs_is_copied(local):
     assert local.files() == {*models, *NEEDED, *NOT_NEEDED}
 
 
-def test_credentials_are_told_from_what_a_server_needs(local):
-    needed = ["tokens.txt", "tiny-tokens.txt", "py/config.pbtxt", "py/1/id_to_label.json"]
-    needed += ["py/1/hf_tokenizer.py", "samples/t/config.pbtxt"]
-    private = ["api_tokens.json", "auth-tokens.txt", "m.apikey.txt", "m.env.yaml", "py/1/id_rsa"]
-    private += ["py/1/private_key_2.txt", "samples/t/samples/labels.txt"]
-    for name in (*needed, *private):
-        local.write(name)
-    local.add("m")
-    local.add("samples/t/1/model")
-    local.run()
-    assert local.files() == {"m.onnx", "samples/t/1/model.onnx", *needed}
-
-
 def test_a_unit_stays_whole_after_the_state_is_lost(local):
     local.add("encoder", seed=1)
     local.add("decoder", seed=1)

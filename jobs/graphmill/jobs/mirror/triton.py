@@ -3,13 +3,14 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from posixpath import basename, dirname, join
+from posixpath import basename, dirname, join, normpath
 from typing import Any
 
 from graphmill.engine.errors import ConfigError
 from graphmill.jobs.state.history import Origin
+from graphmill.jobs.stores.base import folders_above
 
 CONFIG = "config.pbtxt"
 WARM_UP = "warmup"
@@ -18,6 +19,25 @@ Message = defaultdict[str, list[Any]]
 
 _TOKEN = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[][{}<>]|[\w.+-]+""")
 _MAX_DEPTH = 20
+_CONFIG = r"config\.pbtxt|configs/[^/]+\.pbtxt"
+_MODEL = r"\d+/model\.(onnx(/model\.onnx)?|py|plan|pt2?|graphdef|xml|dali|savedmodel/.+)"
+_CONFIG_PATH = re.compile(rf"(?:(.*?)/)??(?:{_CONFIG})")
+_MODEL_PATH = re.compile(rf"(?:(.*)/)?{_MODEL}")
+_LOOKED_FOR = re.compile(
+    rf"{_CONFIG}|{_MODEL}"
+    r"|(\d+/)?(batchstrategy\.so|libtriton_\w+\.so|triton_python_backend_stub)"
+)
+_ANY_VERSION = "<version>/"
+_NAMING_FIELDS = (
+    ("", "output.label_filename"),
+    (f"{WARM_UP}/", "model_warmup.inputs.value.input_data_file"),
+    ("initial_state/", "sequence_batching.state.initial_state.data_file"),
+    (_ANY_VERSION, "default_model_filename"),
+    (_ANY_VERSION, "cc_model_filenames.value"),
+    (_ANY_VERSION, "runtime"),
+    ("", "runtime"),
+)
+"""The fields that name a file, each with the folder in which Triton looks for it."""
 
 
 def version_of(name: str) -> tuple[str, int] | None:
@@ -34,23 +54,72 @@ def mirror_empty_versions(config: Origin, output: str) -> None:
                 Path(output, config.target).with_name(version.name).mkdir(exist_ok=True)
 
 
-def read_config(path: Path) -> Message:
-    """Read protobuf's text format. Triton judges its syntax; we take what we can understand."""
-    tokens = _TOKEN.findall(path.read_text("utf-8-sig", errors="replace"))
-    return _message((token for token in tokens if not token.startswith("#")), 0)
+class Repository:
+    """The Triton models among a source's files. `read` gives a configuration's bytes."""
+
+    def __init__(
+        self, names: Collection[str], models: Collection[str], read: Callable[[str], bytes]
+    ) -> None:
+        self._read = read
+        self._with_onnx = {folder for model in models for folder in folders_above(model)}
+        # Python's and OpenVINO's backends open further files beside these.
+        self._whole = {dirname(n) for n in names if basename(n) in ("model.py", "model.xml")}
+        self._configs = defaultdict(list)
+        for name in names:
+            if found := _CONFIG_PATH.fullmatch(name):
+                self._configs[found[1] or ""].append(name)
+        onnx = {found[1] or "" for model in models if (found := _MODEL_PATH.fullmatch(model))}
+        self._folders = onnx | {dirname(name) for name in names if basename(name) == CONFIG}
+        # A model needs no configuration. But `runs/3/model.pt` is one only among other models.
+        repositories = {dirname(folder) for folder in self._folders if folder}
+        others = {found[1] for name in names if (found := _MODEL_PATH.fullmatch(name))}
+        self._folders |= {other for other in others if other and dirname(other) in repositories}
+        self._named: dict[str, set[str]] = {}
+
+    def is_of_other_backend(self, name: str) -> bool:
+        folder, inner = self._split(name)
+        is_served = folder in self._configs or bool(re.match(r"\d+/", inner))
+        return bool(inner) and is_served and folder not in self._with_onnx
+
+    def is_in_needed_folder(self, name: str) -> bool:
+        """Whether the file is in a folder that a backend takes whole, such as an environment."""
+        folder, inner = self._split(name)
+        version = inner.partition("/")[0]
+        if version.isdecimal() and join(folder, version) in self._whole:
+            return True
+        return any(f"{up}/" in self._named_in(folder) for up in folders_above(inner))
+
+    def is_needed(self, name: str) -> bool:
+        """Whether Triton looks for the file by itself, or one of the configurations names it."""
+        folder, inner = self._split(name)
+        spellings = {inner, re.sub(r"^\d+/", _ANY_VERSION, inner)}
+        return bool(inner) and bool(
+            _LOOKED_FOR.fullmatch(inner) or spellings & self._named_in(folder)
+        )
+
+    def _split(self, name: str) -> tuple[str, str]:
+        """The model's folder and the name within it. Both are empty for a file of no model."""
+        folder = next((up for up in folders_above(name) if up in self._folders), None)
+        return ("", "") if folder is None else (folder, name.removeprefix(folder).lstrip("/"))
+
+    def _named_in(self, folder: str) -> set[str]:
+        if folder not in self._named:
+            configs = (_parse(self._read(name)) for name in self._configs.get(folder, ()))
+            self._named[folder] = {path for config in configs for path in _files_named(config)}
+        return self._named[folder]
 
 
-def files_named(config: Message) -> set[str]:
-    """The files, relative to the model's folder, without which Triton refuses to load it."""
-    labels = {name for output in messages(config, "output") for name in output["label_filename"]}
-    warm_up = {
-        f"warmup/{name}"
-        for sample in messages(config, "model_warmup")
-        for entry in messages(sample, "inputs")
-        for value in messages(entry, "value")
-        for name in value["input_data_file"]
-    }
-    return {name for name in labels | warm_up if isinstance(name, str)}
+def _files_named(config: Message) -> Iterator[str]:
+    """Yield the paths in a model's folder that its configuration names. Folders end with `/`."""
+    for prefix, fields in _NAMING_FIELDS:
+        yield from (prefix + normpath(name) for name in _texts(config, fields))
+    for path in _texts(config, "parameters.value.string_value"):
+        if path.startswith("$$TRITON_MODEL_DIRECTORY/"):
+            yield normpath(path.partition("/")[2]) + "/"
+    # These are paths on the server, which may have mounted the repository anywhere.
+    for fields in ("parameters.value.string_value", "model_operations.op_library_filename"):
+        for parts in (path.split("/") for path in _texts(config, fields)):
+            yield from ("/".join(parts[at:]) for at in range(len(parts)))
 
 
 def warm_up_requests(config_name: str, files: Mapping[str, Path]) -> Iterator[dict[str, Any]]:
@@ -58,14 +127,17 @@ def warm_up_requests(config_name: str, files: Mapping[str, Path]) -> Iterator[di
 
     `files` has the local paths of the configuration and the warm-up files, by name in the source.
     """
-    config, folder = read_config(files[config_name]), join(dirname(config_name), WARM_UP, "")
+    config, folder = (
+        _parse(files[config_name].read_bytes()),
+        join(dirname(config_name), WARM_UP, ""),
+    )
     batch = [] if config["max_batch_size"] in ([], ["0"]) else [1]
     data = {name.removeprefix(folder): path for name, path in files.items()}
-    for number, request in enumerate(messages(config, "model_warmup"), 1):
+    for number, request in enumerate(_messages(config, "model_warmup"), 1):
         inputs = {
             str(key): value
-            for entry in messages(request, "inputs")
-            for key, value in zip(entry["key"], messages(entry, "value"), strict=False)
+            for entry in _messages(request, "inputs")
+            for key, value in zip(entry["key"], _messages(entry, "value"), strict=False)
         }
         if any(value["input_data_file"] for value in inputs.values()):
             try:
@@ -75,8 +147,22 @@ def warm_up_requests(config_name: str, files: Mapping[str, Path]) -> Iterator[di
                 raise ConfigError(f"{config_name}: warm-up request {number}: {reason}") from None
 
 
-def messages(message: Message, field: str) -> list[Message]:
+def _parse(content: bytes) -> Message:
+    """Read protobuf's text format. Triton judges its syntax; we take what we can understand."""
+    tokens = _TOKEN.findall(content.decode("utf-8-sig", errors="replace"))
+    return _message((token for token in tokens if not token.startswith("#")), 0)
+
+
+def _messages(message: Message, field: str) -> list[Message]:
     return [value for value in message[field] if not isinstance(value, str)]
+
+
+def _texts(message: Message, fields: str) -> list[str]:
+    """The values at a path of fields, such as `output.label_filename`."""
+    field, _, rest = fields.partition(".")
+    if rest:
+        return [text for inner in _messages(message, field) for text in _texts(inner, rest)]
+    return [value for value in message[field] if isinstance(value, str)]
 
 
 def _message(tokens: Iterator[str], depth: int) -> Message:

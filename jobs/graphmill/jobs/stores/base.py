@@ -61,6 +61,15 @@ class Readable(ABC):
     def fetch(self, name: str, scratch: Path) -> Path:
         """Download the file to `scratch/name`, unless it is local already, and return its path."""
 
+    def discover(
+        self, recursive: bool, on_error: Callable[[str, OSError], None]
+    ) -> dict[str, Entry]:
+        """List a job's source. Each folder that cannot be read is reported to `on_error`.
+
+        The models in such a folder then fail and are not pruned, while the others go on.
+        """
+        return self.list(recursive=recursive)
+
     def stamps(self, names: Iterable[str]) -> dict[str, str]:
         """Return the stamps of those of `names` that exist."""
         return {name: entry.stamp for name in names if (entry := self.stat(name))}

@@ -9,7 +9,6 @@ from pathlib import Path
 from posixpath import basename, dirname, join, splitext
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs.mirror import triton
 from graphmill.jobs.mirror.companions import Companion, choose_companions
 from graphmill.jobs.mirror.ownership import outputs_among
 from graphmill.jobs.mirror.places import Identity, identity, name_within
@@ -46,7 +45,7 @@ class Listing:
                 recursive=recursive, skip=self._skips, on_error=self.unreadable.__setitem__
             )
         else:
-            entries = self.store.list(recursive=recursive)
+            entries = self.store.discover(recursive, self.unreadable.__setitem__)
         outputs = {match[1] for name in entries if (match := _STATE.match(name))}
         outputs.update(name for place in ours if (name := name_within(root, place)))
         if isinstance(self.store, Store):
@@ -181,15 +180,16 @@ class Found:
             and not self._exclude.match(name)
         ]
         more = Patterns(() if self.source.companions is True else self.source.companions)
-        taken, left = choose_companions(candidates, models, self.models, more, self._read_config)
+        taken, left = choose_companions(candidates, models, self.models, more, self.read)
         return [one for one in taken if not self.listing.links_to_ours(one.path)], left
 
-    def _read_config(self, name: str) -> triton.Message:
+    def read(self, name: str) -> bytes:
+        """The content of a configuration file."""
         with scratch_folder() as scratch:
             try:
-                return triton.read_config(self.listing.store.fetch(name, scratch))
+                return self.listing.store.fetch(name, scratch).read_bytes()
             except (FileNotFoundError, PermissionError):  # copying it will report that
-                return triton.Message(list)
+                return b""
 
 
 def split_location(path: str) -> tuple[str, str]:

@@ -15,7 +15,7 @@ from graphmill.jobs.stores import Entry, open_source
 from graphmill.jobs.stores.base import folders_above
 
 _TEST_DATA = re.compile(r"(^|/)test_data_set_\w+/input_\d+\.pb$")
-_PRIVATE = re.compile(r"(^|/)(([^/]*\.)?samples(/|\.npz$)|test_data_set_\w+/)")
+_PRIVATE = re.compile(r"(^|/)(([^/]*\.)?samples[/.]|test_data_set_\w+/)")
 
 
 @dataclass(frozen=True)
