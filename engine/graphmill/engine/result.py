@@ -151,6 +151,8 @@ class Result(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     source: str
+    source_digest: str | None = Field(default=None, exclude=True)
+    """A digest of the source's content, in the result that a model registry is given."""
     output: str | None = None
     status: Status
     goal: Goal = "exact"

@@ -26,7 +26,8 @@ ON_SERVERS = [pytest.param(name, marks=pytest.mark.slow) for name in ("on_s3", "
 
 def forget_clouds(patch, folder):
     """Keep the machine's own credentials, and every metadata address, out of a test."""
-    for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "BOTO_"))]:
+    prefixes = ("AWS_", "AZURE_", "BOTO_", "GOOGLE_")
+    for name in [name for name in os.environ if name.startswith(prefixes)]:
         patch.delenv(name)
     patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     patch.setenv("AWS_METADATA_ENDPOINT", "http://127.0.0.1:9")  # obstore's own lookup
@@ -128,7 +129,7 @@ class Proxy:
     """Passes requests on to a server on loopback, records them, and fails those it is told to.
 
     The faults are "reset before" and "reset after" the server has seen the request, "reset midway"
-    through the answer, "hang", and an HTTP status to answer with.
+    through the answer, "hang", an HTTP status to answer with, and "504 after", as a gateway gives.
     """
 
     url = ""
@@ -185,6 +186,8 @@ def proxy_to(port):
             server.close()
             if fault == "reset after":
                 return self.reset()
+            if fault == "504 after":
+                return self.send_error(504)
             if answer.status == 412 and proxy.ignores_if_none_match:
                 self.send_response_only(200)
                 self.send_header("ETag", '"0"')

@@ -1,8 +1,8 @@
 """MLflow's registry, on a real server."""
 
-import os
 import shutil
 import uuid
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,21 +12,33 @@ from graphmill.engine.errors import ConfigError
 from graphmill.engine.result import Cost, Result, Timing
 from graphmill.jobs import run, stores
 from graphmill.jobs.stores import open_output, open_source, open_store
-from tests.jobs.fleet import WIDTH, answers, tiny_model
-from tests.jobs.stores.servers import mlflow_server
+from tests.jobs.fleet import WIDTH, answers, files_in, tiny_model
+from tests.jobs.stores.servers import mlflow_server, proxy_to
 
 pytestmark = pytest.mark.slow
 X = np.linspace(-1, 1, 2 * WIDTH, dtype=np.float32).reshape(2, WIDTH)
 
 
 @pytest.fixture(scope="module")
-def mlflow(tmp_path_factory):
-    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-    mlflow = pytest.importorskip("mlflow")
-    folder = tmp_path_factory.mktemp("mlflow")
-    with mlflow_server(folder) as port, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
-        yield mlflow
+def server_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("mlflow")
+
+
+@pytest.fixture(scope="module")
+def proxy(server_folder):
+    with mlflow_server(server_folder) as port, proxy_to(port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def mlflow(proxy, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", proxy.url)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+    stores._open.cache_clear()
+    yield pytest.importorskip("mlflow")
     stores._open.cache_clear()
 
 
@@ -43,9 +55,21 @@ def name():
 def log(mlflow, name, seed, **options):
     """Register a version as MLflow's users do."""
     with mlflow.start_run():
-        mlflow.onnx.log_model(
-            tiny_model(seed), name="m", registered_model_name=name, pip_requirements=[], **options
-        )
+        options = {"name": "m", "registered_model_name": name, "pip_requirements": []} | options
+        return mlflow.onnx.log_model(tiny_model(seed), **options)
+
+
+def night(fleet, prune=False, force=False, **keys):
+    """Run a job in a process that has seen nothing yet, and give each model's cause or status."""
+    stores._open.cache_clear()
+    job = fleet.job_file(**{"chain": "fold", "state": str(fleet.folder / "state"), **keys})
+    return {m.name: m.cause or m.status for m in run(job, prune=prune, force=force).models}
+
+
+def registered(client, name):
+    """How many versions a model has, and the one with the alias `fast`."""
+    versions = client.search_model_versions(f"name = '{name}'")
+    return len(versions), int(client.get_registered_model(name).aliases["fast"])
 
 
 def version_in(address):
@@ -159,6 +183,137 @@ def test_a_model_from_a_folder_is_registered_once_and_loads(mlflow, client, tmp_
     assert open_output("mlflow-output://gpu").list() == {}
     loaded = mlflow.pyfunc.load_model("models:/team.a@fast")
     np.testing.assert_array_equal(loaded.predict({"x": X})["y0"], answers(tmp_path / "a.onnx"))
+
+
+@pytest.mark.parametrize("fault", ["empty", "unavailable"])
+def test_a_version_that_cannot_be_listed_fails_and_is_not_pruned(
+    mlflow, client, proxy, server_folder, fleet, local_executor, fault
+):
+    good, bad = f"good-{fault}", f"bad-{fault}"
+    for model in (good, bad):
+        logged = log(mlflow, model, 1)
+        client.set_registered_model_alias(model, fault, "1")
+    night(fleet, sources=f"mlflow://@{fault}")
+    served = files_in(fleet.output)
+    assert {f"{bad}/model.onnx", f"{bad}/MLmodel"} <= served
+
+    if fault == "empty":
+        shutil.rmtree(next(server_folder.glob(f"artifacts/*/models/{logged.model_id}")))
+    else:
+        proxy.fail("GET", 503, containing=logged.model_id, times=100)
+    outcome = night(fleet, prune=True, sources=f"mlflow://@{fault}")
+    assert outcome == {f"{good}/model.onnx": "cached", f"{bad}/model.onnx": "io"}
+    assert files_in(fleet.output) == served
+    client.delete_registered_model(bad)
+
+
+def test_a_redo_adds_no_twin_and_leaves_an_alias_that_was_moved_back(
+    mlflow, client, fleet, local_executor
+):
+    def after(champion, **options):
+        client.set_registered_model_alias("redone", "live", str(champion))
+        outcome = night(fleet, sources="mlflow://redone@live", output=output, **options)
+        assert outcome == {"redone/model.onnx": "done"}
+        return registered(client, "redone")
+
+    output = "mlflow-output://cpu@fast"
+    for seed in (1, 2, 3):
+        log(mlflow, "redone", seed)
+    assert (after(1), after(2)) == ((4, 4), (5, 5))
+    client.set_registered_model_alias("redone", "fast", "4")
+    assert after(2, force=True) == (5, 4)
+    shutil.rmtree(fleet.folder / "state")
+    assert after(2) == (5, 4)
+    assert after(2, opset=19) == (6, 4)  # another result of the source that was turned down
+    assert after(3) == (7, 7)
+    assert after(1) == (7, 4)
+
+
+def test_an_alias_that_was_moved_back_before_an_upgrade_stays(
+    mlflow, client, fleet, local_executor
+):
+    job = {"output": "mlflow-output://cpu@fast"}
+    for seed in (1, 2):
+        fleet.add("upgraded", seed=seed)
+        night(fleet, **job)
+    client.delete_registered_model_tag("upgraded", "graphmill.alias.fast")
+    client.delete_model_version_tag("upgraded", "2", "graphmill.source_digest")
+    client.set_registered_model_alias("upgraded", "fast", "1")
+    night(fleet, force=True, **job)
+    assert registered(client, "upgraded") == (2, 1)
+    fleet.add("upgraded", seed=3)
+    night(fleet, **job)
+    assert registered(client, "upgraded") == (3, 3)
+
+
+def test_a_lost_answer_or_other_timings_add_no_twin(mlflow, client, proxy, tmp_path):
+    onnx.save(tiny_model(1), tmp_path / "once.onnx")
+    files = {name: tmp_path / name for name in ("once.onnx", "once.quantize.json")}
+    proxy.fail("POST", "504 after", containing="model-versions/create")
+    for seconds in ("1.01", "0.99"):
+        files["once.quantize.json"].write_text(seconds)
+        result = Result(source="/m/once.onnx", status="done")
+        open_output("mlflow-output://cpu@fast").register("once.onnx", files, result)
+    assert registered(client, "once") == (1, 2)
+
+
+def test_no_request_is_registered(mlflow, client, fleet, local_executor, tmp_path):
+    request = np.full((2, WIDTH), 0.7654321, np.float32)
+    folder = fleet.source / "private"
+    mlflow.onnx.save_model(tiny_model(1), folder, input_example={"x": request}, pip_requirements=[])
+    fleet.add("private/model", fault="wrong")
+    (folder / "samples").mkdir()
+    np.savez(folder / "samples/1.npz", x=request)
+    for file in ("model.samples.json", "user_tokens.json", "requests.log"):
+        fleet.write(f"private/{file}", str(request.tolist()))
+    outcome = night(fleet, output="mlflow-output://cpu", chain=["faulty", "fold"])
+    assert outcome == {"private/model.onnx": "done"}
+    version = Path(
+        mlflow.artifacts.download_artifacts("models:/private/1", dst_path=tmp_path / "v")
+    )
+    environment = {"conda.yaml", "python_env.yaml", "requirements.txt", "registered_model_meta"}
+    assert files_in(version) - environment == {"MLmodel", "model.onnx"}
+    assert mlflow.pyfunc.load_model(version).predict({"x": X})["y0"].shape == X.shape
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("is_database", [False, True])
+def test_aliases_and_stages_are_found(mlflow, fleet, local_executor, monkeypatch, is_database):
+    if is_database:
+        pytest.importorskip("alembic")
+        monkeypatch.chdir(fleet.folder)
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{fleet.folder}/mlflow.db")
+    client = mlflow.MlflowClient()
+    for seed in (1, 2, 3):
+        log(mlflow, "staged", seed)
+    client.set_registered_model_alias("staged", "live", "1")
+    client.transition_model_version_stage("staged", "2", "Production")
+    assert [version_in(f"mlflow://staged@{end}") for end in ("live", "Production")] == [1, 2]
+
+    job = {"sources": "mlflow://staged@Production", "output": "mlflow-output://cpu@fast"}
+    assert night(fleet, **job) == {"staged/model.onnx": "done"}
+    client.transition_model_version_stage("staged", "4", "Production")
+    assert night(fleet, **job) == {"staged/model.onnx": "cached"}
+    assert len(mlflow.onnx.load_model("models:/staged@fast").graph.node) == 3
+    for address, message in {
+        "staged@Staging": "no version has the alias, stage, number or tag Staging",
+        "staged/Production": "as in mlflow://staged@Production",
+        "stage": "the registry has no version of stage",
+    }.items():
+        with pytest.raises(ConfigError, match=message):
+            night(fleet, sources=f"mlflow://{address}")
+
+
+def test_a_deleted_experiment_stays_deleted(mlflow, client, server_folder, fleet, local_executor):
+    fleet.add("orphan")
+    night(fleet, output="mlflow-output://cpu@fast")
+    first = client.get_run(client.get_model_version("orphan", "1").run_id).info
+    client.delete_experiment(first.experiment_id)
+    shutil.rmtree(server_folder / "artifacts" / first.experiment_id / first.run_id)  # as gc does
+    assert night(fleet, force=True, output="mlflow-output://cpu@fast") == {"orphan.onnx": "done"}
+    assert registered(client, "orphan") == (2, 2)
+    assert client.get_experiment(first.experiment_id).lifecycle_stage == "deleted"
+    assert len(mlflow.onnx.load_model("models:/orphan@fast").graph.node) == 3
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,8 @@ class Registration:
             paths |= fetch_companion(origin, self._scratch)[0].paths
         self._claim.confirm()
         model = self._claim.record.origin.target
-        self._registry.register(model, paths, result)
+        about = result.model_copy(update={"source_digest": bundle.version.source_digest})
+        self._registry.register(model, paths, about)
         stamps = {model: ""} | self._registry.stamps([model])
         files = {
             name: file.model_copy(update={"stamp": stamps.get(name, IN_REGISTRY)})

@@ -240,7 +240,8 @@ class Inventory:
             if f"{record.source}/".startswith(f"{location}/") and not record.companion
         }
         for name, source in (known or {found.output_name(folder): location}).items():
-            self._refuse(name, source, Cause.IO, f"cannot read {location}: {error.strerror}")
+            reason = error.strerror or error
+            self._refuse(name, source, Cause.IO, f"cannot read {location}: {reason}")
 
     def _refuse(self, name: str, source: str, cause: Cause, error: str) -> None:
         self.refused[name] = Result(source=source, status="failed", cause=cause, error=error)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import mlflow
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from graphmill.engine.errors import ConfigError
 from graphmill.jobs.redaction import one_line
@@ -25,13 +26,20 @@ def connect(location: str) -> Any:
         return mlflow.MlflowClient()
 
 
-def ready_versions(client: Any, name: str = "") -> list[Version]:
-    """List the usable versions of the model `name`, or of all models, from oldest to newest."""
+def versions_of(client: Any, name: str = "") -> list[Version]:
+    """List the versions of the model `name`, or of all models, from oldest to newest.
+
+    Their numbers are text from a server, and integers from a database that is opened directly.
+    """
     # A filter cannot escape quotes, so for a name with one we fetch all and filter here.
     condition = f"name = '{name}'" if name and not set(name) & set("'\"\\") else None
-    found = pages(client.search_model_versions, condition)
-    ready = [v for v in found if v.status == "READY" and name in ("", v.name)]
-    return sorted(ready, key=lambda version: int(version.version))
+    found = [v for v in pages(client.search_model_versions, condition) if name in ("", v.name)]
+    return sorted(found, key=lambda version: int(version.version))
+
+
+def artifacts_of(client: Any, version: Version) -> Any:
+    uri = client.get_model_version_download_uri(version.name, version.version)
+    return get_artifact_repository(uri)
 
 
 def pages(search: Callable[..., Any], condition: str | None = None) -> Iterator[Any]:

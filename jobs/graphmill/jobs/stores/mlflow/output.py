@@ -1,9 +1,11 @@
 """Register results as new model versions: `mlflow-output://LABEL[@ALIAS]`."""
 
 import hashlib
+import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
 from posixpath import basename, dirname
 from typing import Any
@@ -17,10 +19,11 @@ from graphmill.jobs.stores.mlflow.client import (
     SOURCE_NAME_TAG,
     SOURCE_VERSION_TAG,
     Version,
+    artifacts_of,
     connect,
     errors,
     ignoring,
-    ready_versions,
+    versions_of,
 )
 from graphmill.jobs.stores.mlflow.package import assemble
 from graphmill.jobs.stores.mlflow.source import RegisteredModels
@@ -28,6 +31,10 @@ from graphmill.jobs.stores.mlflow.source import RegisteredModels
 _EXPERIMENT = "graphmill"
 _FILE_TAG = "graphmill.file"
 _DIGEST_TAG = "graphmill.digest"
+_SOURCE_DIGEST_TAG = "graphmill.source_digest"
+_ALIAS_TAG = "graphmill.alias."
+_TIMINGS = ".quantize.json"
+"""Holds measured times, which differ between two builds of the same model."""
 
 
 class NewVersions(ModelRegistry):
@@ -38,8 +45,8 @@ class NewVersions(ModelRegistry):
         match = re.fullmatch(r"[\w-]+://([\w.-]+)(?:@([\w.-]+))?", location, re.ASCII)
         if not match:
             raise ConfigError(f"{location}: expected mlflow-output://LABEL[@ALIAS]")
-        self._label, self._alias = match.groups()
-        if re.fullmatch(r"latest|v\d+", self._alias or "", re.IGNORECASE):
+        self._label, self._alias = match.groups("")
+        if re.fullmatch(r"latest|v\d+", self._alias, re.IGNORECASE):
             raise ConfigError(f"{location}: MLflow reserves the alias {self._alias}")
         self._client = connect(location)
 
@@ -56,32 +63,63 @@ class NewVersions(ModelRegistry):
         return version and self._entry(version)
 
     def register(self, name: str, files: Mapping[str, Path], result: Result) -> None:
-        model = registered_name(name)
-        identity = {**_origin(result.source), _DIGEST_TAG: _digest(files)}
-        version = self._newest(model).get(name)
+        origin, digest = _origin(result), _digest(files)
+        earlier = [v for v in self._ours(registered_name(name)) if v.tags[_FILE_TAG] == name]
         with errors(self.locate(name)):
-            # An attempt that was cut off after this step, or a lost state, must not add a twin.
-            if version is None or not identity.items() <= version.tags.items():
-                tags = {OUTPUT_TAG: self._label, _FILE_TAG: name, **identity, **_figures(result)}
-                version = self._add_version(name, files, tags)
+            # A redo, or a source that has gone back to an earlier version, must not add a twin.
+            twins = (v for v in reversed(earlier) if v.tags.get(_DIGEST_TAG) == digest)
+            version = next(filter(self._has_files, twins), None)
+            if version is None:
+                tags = {OUTPUT_TAG: self._label, _FILE_TAG: name, _DIGEST_TAG: digest}
+                version = self._add_version(name, files, tags | origin | _figures(result))
             if self._alias:
-                self._client.set_registered_model_alias(model, self._alias, version.version)
+                self._move_alias(version, origin, earlier)
+
+    def _move_alias(
+        self, version: Version, origin: Mapping[str, str], earlier: Sequence[Version]
+    ) -> None:
+        """Point the alias at `version`, unless someone has moved it since this source was new.
+
+        A tag of the registered model says where we last put the alias, and for which source.
+        """
+        model, tag = self._client.get_registered_model(version.name), _ALIAS_TAG + self._alias
+        source = f"{origin.get(SOURCE_VERSION_TAG, '')}-{origin[_SOURCE_DIGEST_TAG]}"
+        placed, _, placed_for = model.tags.get(tag, "").partition(" ")
+        if not placed and earlier and _SOURCE_DIGEST_TAG not in (last := earlier[-1]).tags:
+            # Release 0.2 kept no such tag, and left the alias on its newest version.
+            is_same = last.tags.get(SOURCE_VERSION_TAG) == origin.get(SOURCE_VERSION_TAG, "")
+            placed, placed_for = str(last.version), source if is_same or last is version else ""
+        now = str(model.aliases.get(self._alias, ""))
+        if placed_for == source and now not in ("", placed, str(version.version)):
+            message = "%s@%s stays on version %s, where it was moved, until its source changes"
+            logging.getLogger(__name__).warning(message, model.name, self._alias, now)
+        else:
+            self._client.set_registered_model_alias(model.name, self._alias, version.version)
+            placed = str(version.version)
+        self._client.set_registered_model_tag(model.name, tag, f"{placed} {source}")
+
+    def _ours(self, model: str) -> Sequence[Version]:
+        """List our versions, of one registered model or of all, from oldest to newest."""
+        with errors(self.location):
+            versions = versions_of(self._client, model)
+        # A version that was copied to another registered model keeps its tags, but is not ours.
+        return [
+            v
+            for v in versions
+            if v.status == "READY" and v.tags.get(OUTPUT_TAG) == self._label
+            if registered_name(v.tags.get(_FILE_TAG, "")) == v.name
+        ]
 
     def _newest(self, model: str = "") -> dict[str, Version]:
-        """Find our newest version of each file, in one registered model or in all."""
-        with errors(self.location):
-            versions = ready_versions(self._client, model)
-        ours = [
-            (v.tags.get(_FILE_TAG, ""), v)
-            for v in versions
-            if v.tags.get(OUTPUT_TAG) == self._label
-        ]
-        # A version that was copied to another registered model keeps its tags, but is not ours.
-        return {file: version for file, version in ours if registered_name(file) == version.name}
+        return {version.tags[_FILE_TAG]: version for version in self._ours(model)}
+
+    def _has_files(self, version: Version) -> bool:
+        """`mlflow gc` removes the files of a deleted run, and leaves the version."""
+        return bool(artifacts_of(self._client, version).list_artifacts())
 
     def _entry(self, version: Version) -> Entry:
         # With the alias in the stamp, adding one to the job applies it to existing results too.
-        stamp = f"{version.version}-{version.creation_timestamp}@{self._alias or ''}"
+        stamp = f"{version.version}-{version.creation_timestamp}@{self._alias}"
         size = version.tags.get("graphmill.bytes_after", "")
         return Entry(int(size) if size.isdecimal() else 0, stamp)
 
@@ -89,10 +127,7 @@ class NewVersions(ModelRegistry):
         """Upload the files as a run's artifacts, and only then make the version that names them."""
         client, model = self._client, registered_name(name)
         _find_or_create(model, client.get_registered_model, client.create_registered_model)
-        experiment = _find_or_create(
-            _EXPERIMENT, client.get_experiment_by_name, client.create_experiment
-        ).experiment_id
-        run = client.create_run(experiment, run_name=model, tags=tags).info
+        run = client.create_run(self._experiment(), run_name=model, tags=tags).info
         try:
             with scratch_folder() as scratch:
                 assemble(name, files, scratch / "model")
@@ -102,7 +137,19 @@ class NewVersions(ModelRegistry):
                 client.set_terminated(run.run_id, "FAILED")
             raise
         client.set_terminated(run.run_id)
-        return client.create_model_version(model, f"{run.artifact_uri}/model", run.run_id, tags)
+        version = client.create_model_version(model, f"{run.artifact_uri}/model", run.run_id, tags)
+        # The client repeats a request whose answer was lost, and the server then makes two.
+        for other in versions_of(client, model):
+            if other.run_id == run.run_id and str(other.version) != str(version.version):
+                client.delete_model_version(model, other.version)
+        return version
+
+    def _experiment(self) -> str:
+        """Return the id of our experiment. A deleted one keeps its name, so take the next."""
+        find, create = self._client.get_experiment_by_name, self._client.create_experiment
+        names = chain([_EXPERIMENT], (f"{_EXPERIMENT}-{number}" for number in count(2)))
+        found = (_find_or_create(name, find, create) for name in names)
+        return str(next(one for one in found if one.lifecycle_stage == "active").experiment_id)
 
 
 def registered_name(name: str) -> str:
@@ -120,8 +167,9 @@ def _find_or_create(name: str, find: Callable[[str], Any], create: Callable[[str
     return find(name)
 
 
-def _origin(source: str) -> dict[str, str]:
-    tags = {"graphmill.source": source}
+def _origin(result: Result) -> dict[str, str]:
+    source = result.source
+    tags = {"graphmill.source": source, _SOURCE_DIGEST_TAG: result.source_digest or "unknown"}
     if source.startswith("mlflow://"):
         version = RegisteredModels(dirname(source)).version_of(basename(source))
         if version:
@@ -147,7 +195,7 @@ def _figures(result: Result) -> dict[str, str]:
 
 def _digest(files: Mapping[str, Path]) -> str:
     digest = hashlib.sha256()
-    for name in sorted(files):
+    for name in sorted(name for name in files if not name.endswith(_TIMINGS)):
         with files[name].open("rb") as file:
             digest.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:32]

@@ -12,6 +12,7 @@ import yaml
 
 # Keys of the source's MLmodel that identify it, or that no longer hold for the result.
 _OF_THE_SOURCE = ("artifact_path", "model_id", "model_size_bytes", "run_id", "utc_time_created")
+_EXAMPLE = "saved_input_example_info"
 
 
 def assemble(name: str, files: Mapping[str, Path], folder: Path) -> None:
@@ -27,6 +28,8 @@ def assemble(name: str, files: Mapping[str, Path], folder: Path) -> None:
         description = _default_description()
         contents = _default_environment() | contents
     description = {key: value for key, value in description.items() if key not in _OF_THE_SOURCE}
+    if description.get(_EXAMPLE, {}).get("artifact_path") not in contents:
+        description.pop(_EXAMPLE, None)
     description["model_uuid"] = uuid.uuid4().hex
     if "onnx" in (flavors := description.get("flavors", {})):
         for flavor in flavors.keys() & {"onnx", "python_function"}:
