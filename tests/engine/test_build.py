@@ -20,9 +20,10 @@ from graphmill.engine import (
     rule,
     variables,
 )
-from graphmill.engine.build import MAX_TRIES, optimize_file
+from graphmill.engine.build import optimize_file
+from graphmill.engine.build.loop import MAX_TRIES
 from graphmill.engine.passes import registry as registry_module
-from graphmill.engine.passes.phases import split_chain
+from graphmill.engine.passes.chain import split_chain
 from graphmill.engine.testing import parse_model, run_passes
 from graphmill.jobs.cli import main
 
@@ -109,6 +110,12 @@ def test_the_source_is_published_when_every_candidate_is_refused(tmp_path, gate)
     assert (result.published, nodes) == ("source", ["Identity", "Abs", "Relu"])
 
 
+def test_lowering_does_not_publish_the_work_that_a_gate_refused(tmp_path):
+    result, nodes, _ = build(tmp_path, phases=["exact"])
+    assert (result.published, nodes) == ("lower", ["Identity", "Abs"])
+    assert [p.name for p in result.passes if p.is_discarded] == ["fold"]
+
+
 def test_a_phase_that_changes_nothing_offers_no_candidate(tmp_path):
     result, _, _ = build(tmp_path, chain=("fold", "idle", "describe"))
     assert (result.published, [j.phase for j in result.gates]) == ("exact", ["exact"])
@@ -129,13 +136,13 @@ def test_variants_share_the_exact_phase(tmp_path):
 
 def test_phases_stand_in_order_and_exact_passes_join_the_phase_before():
     registry = make_registry([])
-    settings = Settings(chain=("fold", "idle", "fold", "drop-relu", "note"), dims={"N": 1})
-    parts = [(s.phase, s.settings.chain, s.settings.dims) for s in split_chain(settings, registry)]
+    settings = Settings(chain=("fold", "idle", "fold", "drop-relu", "note"))
+    parts = [(s.phase, *(step.name for step in s.passes)) for s in split_chain(settings, registry)]
     assert parts == [
-        ("exact", ("fold",), {"N": 1}),
-        ("lossy", ("idle", "fold"), {}),
-        ("lower", ("drop-relu",), {}),
-        ("plan", ("note",), {}),
+        ("exact", "fold"),
+        ("lossy", "idle", "fold"),
+        ("lower", "drop-relu"),
+        ("plan", "note"),
     ]
     with pytest.raises(ConfigError, match="idle belongs to the lossy phase"):
         split_chain(Settings(chain=("fold", "drop-relu", "idle")), registry)

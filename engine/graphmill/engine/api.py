@@ -5,7 +5,9 @@ from graphmill.engine.errors import ConfigError, ModelError
 from graphmill.engine.files import atomic_write
 from graphmill.engine.gates.accuracy.answers import Answers, Finding
 from graphmill.engine.gates.accuracy.gate import labelled_gate
+from graphmill.engine.gates.coverage import unreached_nodes
 from graphmill.engine.gates.trial import Trial
+from graphmill.engine.goal import Goal
 from graphmill.engine.model.constants import constant
 from graphmill.engine.model.graphs import op_name, reads, subgraphs, walk
 from graphmill.engine.model.noise import with_fixed_noise
@@ -92,6 +94,7 @@ __all__ = [
     "Fact",
     "File",
     "Finding",
+    "Goal",
     "GraphEditor",
     "Group",
     "Ints",
@@ -172,6 +175,7 @@ __all__ = [
     "submodel",
     "tensor_bytes",
     "time_rounds",
+    "unreached_nodes",
     "variables",
     "walk",
     "with_fixed_noise",

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from graphmill.engine.settings import Goal, Phase
+from graphmill.engine.goal import GoalName
+from graphmill.engine.settings import Phase
 
 Status = Literal["done", "cached", "failed", "cancelled"]
 Verdict = Literal["verified", "approximate", "unverified", "failed"]
@@ -155,7 +156,7 @@ class Result(BaseModel):
     """A digest of the source's content, in the result that a model registry is given."""
     output: str | None = None
     status: Status
-    goal: Goal = "exact"
+    goal: GoalName = "exact"
     target: str = "standard"
     published: Literal["source"] | Phase = "exact"
     """The phase whose candidate was chosen, or `source` if the gates accepted none."""

@@ -18,28 +18,19 @@ from pydantic import (
 )
 
 from graphmill.engine.errors import ConfigError, unknown_name
+from graphmill.engine.goal import FLOAT16_CHAIN, GOALS, GoalName
 from graphmill.engine.option_types import Names, read_names, split_commas
 
 Math = Literal["safe", "finite", "aggressive"]
 MATH_LEVELS: tuple[Math, ...] = get_args(Math)
-Goal = Literal["exact", "latency", "size"]
 Phase = Literal["exact", "lossy", "lower", "plan"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
 
-GOAL_CHAINS: dict[Goal, tuple[str, ...]] = {
-    "exact": ("fold", "patterns"),
-    "latency": ("fold", "patterns", "quantize", "lower"),
-    "size": ("fold", "patterns", "quantize", "lower"),
-}
 INTERFACE_EDITS = ("input_shapes", "outputs", "cut_inputs", "freeze_weights")
-SOURCE_EDITS = ("dims", "opset", *INTERFACE_EDITS)
-"""The settings that edit the source before the first pass."""
 
 
 def _default_chain(given: dict[str, Any]) -> tuple[str, ...]:
-    if given.get("float16"):
-        return (*GOAL_CHAINS["exact"], "float16")
-    return GOAL_CHAINS[given.get("goal", "exact")]
+    return FLOAT16_CHAIN if given.get("float16") else GOALS[given.get("goal", "exact")].chain
 
 
 def _without_repeats(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -96,10 +87,10 @@ class Verification(Options):
 class Settings(Options):
     """Everything that decides one model's result."""
 
-    goal: Goal = "exact"
+    goal: GoalName = "exact"
     """What to make least: nodes, CPU time or bytes. It picks the chain and the gates."""
-    max_loss: float = Field(default=0.01, gt=0, lt=1)
-    """The share of a task's score that a lossy result may lose."""
+    max_loss: float = Field(default=0.01, ge=0, lt=1)
+    """The share of a task's score that a lossy result may lose. With 0, no lossy pass runs."""
     target: str | None = None
     """The runtime that the result is for, such as `onnxruntime` or `onnxruntime==1.20`."""
     float16: bool = False

@@ -1,24 +1,70 @@
-"""Choosing the gates that judge a candidate, and hearing them in turn."""
+"""Which gates judge a candidate, and hearing them in turn."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 
 from graphmill.engine.errors import ConfigError, ModelError
+from graphmill.engine.gates.accuracy.gate import judge_accuracy
+from graphmill.engine.gates.coverage import judge_coverage
+from graphmill.engine.gates.interface import judge_interface
+from graphmill.engine.gates.latency import judge_latency, judge_size
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.passes.registry import Gate
 from graphmill.engine.result import Judgement
-from graphmill.engine.settings import Options, parse_options
+from graphmill.engine.settings import PHASES, Options, parse_options
 
 
-def judge_candidate(trial: Trial) -> list[Judgement]:
-    """The judgements on a candidate, up to the first refusal."""
+def _judge_equivalence(trial: Trial) -> Judgement:
+    """Refuse a candidate in which verification found a difference that it could not repair."""
+    return Judgement(passed=not trial._difference, reason=trial._difference)
+
+
+def _is_lossy(trial: Trial) -> bool:
+    return trial.phase == "lossy" or (trial.phase == "lower" and trial.has_lossy_parent)
+
+
+_Judge = Callable[[Trial], Judgement]
+_REQUIRED: dict[str, tuple[_Judge, Callable[[Trial], bool]]] = {
+    "equivalence": (_judge_equivalence, lambda trial: True),
+    "interface": (judge_interface, _is_lossy),  # verification checks that of the other candidates
+    "coverage": (judge_coverage, lambda trial: trial.phase == "lossy"),
+    "accuracy": (judge_accuracy, _is_lossy),
+}
+"""The gates that keep a wrong model out, in order, each with the candidates that it judges."""
+_OF_GOALS: dict[str, _Judge] = {"size": judge_size, "latency": judge_latency}
+
+
+def required_gates(trial: Trial, more: Sequence[Gate] = (), with_goal: bool = False) -> list[Gate]:
+    """The gates whose refusal means that no later phase may build on the candidate."""
+    ours = [
+        _built_in(name, judge) for name, (judge, applies) in _REQUIRED.items() if applies(trial)
+    ]
+    named = [*(trial.registry.gates[name] for name in trial.settings.gates), *more]
+    theirs = [gate for gate in named if trial.phase in gate.phases]
+    return [*ours, *(goal_gates(trial) if with_goal else ()), *theirs]
+
+
+def goal_gates(trial: Trial) -> list[Gate]:
+    """The gates that decide whether the candidate is worth having."""
+    return [_built_in(name, _OF_GOALS[name]) for name in trial.goal.gates]
+
+
+def judge(trial: Trial, gates: Sequence[Gate]) -> list[Judgement]:
+    """The judgements up to the first refusal, less those of our gates that found nothing to say."""
     judgements = []
-    for gate in _gates_for(trial):
+    for gate in gates:
         options = parse_options(gate.options, trial.settings.options.get(gate.name, {}), gate.name)
         judgement = _hear(gate, trial, options)
-        judgements.append(judgement.model_copy(update={"gate": gate.name, "phase": trial.phase}))
+        if judgement.reason or not judgement.passed or gate.plugin != "graphmill":
+            judgements.append(
+                judgement.model_copy(update={"gate": gate.name, "phase": trial.phase})
+            )
         if not judgement.passed:
             break
     return judgements
+
+
+def _built_in(name: str, judge: _Judge) -> Gate:
+    return Gate(name, "graphmill", "", lambda trial, _: judge(trial), Options, PHASES)
 
 
 def _hear(gate: Gate, trial: Trial, options: Options) -> Judgement:
@@ -32,25 +78,3 @@ def _hear(gate: Gate, trial: Trial, options: Options) -> Judgement:
         if trial.settings.strict:
             raise ModelError(f"gate {gate.name} raised {reason}") from error
         return Judgement(passed=False, reason=f"the gate raised {reason}")
-
-
-def _gates_for(trial: Trial) -> list[Gate]:
-    """The gates that the phase and the goal call for, then those that the user has named."""
-    named = [trial.registry.gates[name] for name in trial.settings.gates]
-    return [*_built_in_gates(trial), *(gate for gate in named if trial.phase in gate.phases)]
-
-
-def _built_in_gates(trial: Trial) -> Iterator[Gate]:
-    def gate(name: str, judge: Callable[[Trial], Judgement]) -> Gate:
-        return Gate(name, "graphmill", "", lambda trial, _: judge(trial), Options, (trial.phase,))
-
-    if trial.phase == "lossy" or trial.has_lossy_parent:
-        from graphmill.engine.gates.accuracy.gate import judge_accuracy
-
-        yield gate("accuracy", judge_accuracy)
-    if trial.settings.goal != "exact":
-        from graphmill.engine.gates.latency import judge_latency, judge_size
-
-        if trial.settings.goal == "size":
-            yield gate("size", judge_size)
-        yield gate("latency", judge_latency)

@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from graphmill.engine.goal import GOALS, Goal
 from graphmill.engine.model.load import load_model
 from graphmill.engine.runtime.target import Target
 from graphmill.engine.samples.dataset import Dataset, real_samples, samples_in_use
@@ -32,6 +33,8 @@ class Trial:
     """Whether the candidate was made from a lossy one."""
     memo: dict[str, Any] = field(default_factory=dict)
     """Lasts for all of one model's candidates. Key it by your gate's name."""
+    _difference: str = ""
+    """What verification found wrong with the candidate, and could not repair."""
 
     @cached_property
     def samples(self) -> Dataset:
@@ -41,6 +44,10 @@ class Trial:
         model = load_model(self.source)
         generate = partial(generated_inputs, model, self.settings)
         return replace(real_samples(model, self.settings), _generate=generate)
+
+    @property
+    def goal(self) -> Goal:
+        return GOALS[self.settings.goal]
 
     @property
     def target(self) -> Target:

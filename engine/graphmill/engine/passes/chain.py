@@ -1,8 +1,8 @@
 """Running the configured passes over one model."""
 
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import onnx_ir as ir
@@ -11,13 +11,20 @@ from graphmill.engine.errors import ConfigError, ModelError, unknown_name
 from graphmill.engine.model.graphs import count_operators, sort_model, walk
 from graphmill.engine.model.operators import NEWEST_OPSET
 from graphmill.engine.passes.context import Context, Retries
-from graphmill.engine.passes.phases import split_chain
 from graphmill.engine.passes.prepare import finish, prepare
 from graphmill.engine.passes.registry import Pass, Registry
 from graphmill.engine.result import PassReport
 from graphmill.engine.runtime.memory import rare_collections
 from graphmill.engine.runtime.target import Target
-from graphmill.engine.settings import Group, Options, Settings, parse_options
+from graphmill.engine.settings import (
+    PHASES,
+    Group,
+    Options,
+    Phase,
+    Settings,
+    parse_options,
+    stage_names,
+)
 
 
 @dataclass(frozen=True)
@@ -45,8 +52,81 @@ class PassFailed(ModelError):
         super().__init__(f"pass {name} raised {self.reason}")
 
 
+@dataclass(frozen=True)
+class Chain:
+    """Passes in order with their options: those of one phase, or all of them."""
+
+    settings: Settings
+    registry: Registry
+    stages: Sequence[Stage]
+    phase: Phase = "exact"
+    left_out: frozenset[str] = frozenset()
+    """Rules that verification has taken out, beside those that the user skips."""
+
+    @property
+    def target(self) -> Target:
+        return Target.of(self.settings, self.registry)
+
+    @property
+    def passes(self) -> list[Pass]:
+        return [step for stage in self.stages for step, _ in stage.steps]
+
+    def without(self, *names: str) -> "Chain":
+        """The chain without these rules or passes, and without the passes that need those."""
+        lost = set(names)
+        for step in self.passes:
+            lost |= {step.name} if lost.intersection(step.needs) else set()
+        stages = [
+            replace(stage, steps=tuple(pair for pair in stage.steps if pair[0].name not in lost))
+            for stage in self.stages
+        ]
+        return replace(self, stages=stages, left_out=self.left_out | lost)
+
+    @rare_collections()
+    def run(self, load: Callable[[], ir.Model], retries: Retries | None = None) -> Outcome:
+        """Run the passes on the model that `load` gives.
+
+        A pass that raises is rolled back by starting again without it, from a fresh `load()`:
+        passes are deterministic, and this way a healthy run pays for no copy of the graph.
+        """
+        edits = self.settings if self.phase == "exact" else Settings()  # later phases have them
+        errors: dict[str, str] = {}
+        while True:
+            model, notes = prepare(load, edits)
+            ctx = Context(model, self.settings, self.registry, retries=retries or Retries())
+            ctx._left_out = self.left_out
+            reports = {
+                s.name: PassReport(name=s.name, error=errors.get(s.name)) for s in self.passes
+            }
+            for report in list(reports.values())[:1]:
+                report.warnings += notes
+            try:
+                for stage in self.stages:
+                    _run_stage(ctx, stage, reports)
+            except PassFailed as failure:
+                if self.settings.strict:
+                    raise
+                errors[failure.name] = failure.reason
+            else:
+                finish(ctx.model, ctx.shapes)
+                return Outcome(ctx, list(reports.values()))
+
+
+def run_chain(load: Callable[[], ir.Model], settings: Settings, registry: Registry) -> Outcome:
+    """Run the whole chain of `settings` in memory, with no gate between its phases."""
+    return Chain(settings, registry, plan_chain(settings, registry)).run(load)
+
+
 def plan_chain(settings: Settings, registry: Registry) -> list[Stage]:
-    """Resolve every name and option in `settings`, or raise ConfigError."""
+    """The stages of all phases, in order."""
+    return [stage for chain in split_chain(settings, registry) for stage in chain.stages]
+
+
+def split_chain(settings: Settings, registry: Registry) -> list[Chain]:
+    """Resolve every name and option in `settings`, or raise ConfigError.
+
+    There is a chain for each phase. The exact one always comes first, though it may be empty.
+    """
     rules = {rule.name for known in registry.passes.values() for rule in known.rules}
     for name in settings.skip:
         if name not in rules and name not in registry.passes:
@@ -56,28 +136,57 @@ def plan_chain(settings: Settings, registry: Registry) -> list[Stage]:
     if unknown := [name for name in settings.gates if name not in registry.gates]:
         raise unknown_name("gate", unknown[0], registry.gates)
     Target.of(settings, registry)
-    split_chain(settings, registry)  # which checks the order of the phases
     given = {
         name: parse_options((registry.gates.get(name) or registry.find(name)).options, values, name)
         for name, values in settings.options.items()
     }
-    stages, seen = [], set[str]()
-    for group in _groups(settings, registry):
+    seen = set[str]()
+
+    def stage(group: Group) -> Stage:
         steps = []
         for step in (registry.find(name) for name in group.passes if name not in settings.skip):
             if missing := [need for need in step.needs if need not in seen]:
                 raise ConfigError(f"pass {step.name} needs {missing[0]} earlier in the chain")
             seen.add(step.name)
             steps.append((step, given.get(step.name) or parse_options(step.options, {}, step.name)))
-        stages.append(Stage(tuple(steps), group.max_rounds))
-    return stages
+        return Stage(tuple(steps), group.max_rounds)
+
+    chains = [
+        Chain(settings, registry, [*map(stage, _groups(entries, registry))], phase)
+        for phase, entries in _by_phase(settings, registry).items()
+    ]
+    return [chain for chain in chains if chain.phase != "lossy" or settings.max_loss]
 
 
-def _groups(settings: Settings, registry: Registry) -> Iterator[Group]:
+def _by_phase(settings: Settings, registry: Registry) -> dict[Phase, list[str | Group]]:
+    entries: dict[Phase, list[str | Group]] = {"exact": []}
+    current: Phase = "exact"
+    by_entry = [
+        [registry.find(name) for name in stage_names(entry) if name not in settings.skip]
+        for entry in settings.chain
+    ]
+    for at, (entry, steps) in enumerate(zip(settings.chain, by_entry, strict=True)):
+        if current != "exact" and not any(step.edits for rest in by_entry[at:] for step in rest):
+            current = "plan"  # analyses at the end describe the model that is published
+        # Exact passes and analyses may stand anywhere, and join the phase before them.
+        for step in (step for step in steps if step.phase != "exact"):
+            if PHASES.index(step.phase) < PHASES.index(current):
+                raise ConfigError(
+                    f"pass {step.name} belongs to the {step.phase} phase, "
+                    f"so it must come before the passes of the {current} phase"
+                )
+            current = step.phase
+        entries.setdefault(current, []).append(entry)
+    if [*entries] == ["exact", "plan"] and settings.goal == "exact" and not settings.gates:
+        entries["exact"] += entries.pop("plan")  # nothing is chosen in between, so one file will do
+    return entries
+
+
+def _groups(entries: Sequence[str | Group], registry: Registry) -> Iterator[Group]:
     def repeatable(stage: str | Group) -> bool:
         return isinstance(stage, str) and registry.find(stage).repeatable
 
-    for together, stages in groupby(settings.chain, repeatable):
+    for together, stages in groupby(entries, repeatable):
         if together:
             yield Group(passes=tuple(map(str, stages)))
         else:
@@ -86,48 +195,12 @@ def _groups(settings: Settings, registry: Registry) -> Iterator[Group]:
             )
 
 
-@rare_collections()
-def run_chain(
-    load: Callable[[], ir.Model],
-    settings: Settings,
-    registry: Registry,
-    retries: Retries | None = None,
-) -> Outcome:
-    """Run the chain on the model that `load` gives.
-
-    A pass that raises is rolled back by starting again without it, from a fresh `load()`:
-    passes are deterministic, and this way a healthy run pays for no copy of the graph.
-    """
-    stages = plan_chain(settings, registry)
-    errors: dict[str, str] = {}
-    while True:
-        model, notes = prepare(load, settings)
-        ctx = Context(model, settings, registry, retries=retries or Retries())
-        reports = {
-            step.name: PassReport(name=step.name, error=errors.get(step.name))
-            for stage in stages
-            for step, _ in stage.steps
-        }
-        for report in list(reports.values())[:1]:
-            report.warnings += notes
-        try:
-            for stage in stages:
-                _run_stage(ctx, stage, reports)
-        except PassFailed as failure:
-            if settings.strict:
-                raise
-            errors[failure.name] = failure.reason
-        else:
-            finish(ctx.model, ctx.shapes)
-            return Outcome(ctx, list(reports.values()))
-
-
 def _run_stage(ctx: Context, stage: Stage, reports: dict[str, PassReport]) -> None:
     settled: set[int] = set()  # steps that have nothing to do until another edits the model
     for _ in range(stage.max_rounds):
         for index, (step, options) in enumerate(stage.steps):
             report = reports[step.name]
-            if lost := [need for need in step.needs if reports[need].error]:
+            if lost := [need for need in step.needs if need in reports and reports[need].error]:
                 report.error = f"needs {lost[0]}, which was rolled back"
             if index in settled:
                 continue

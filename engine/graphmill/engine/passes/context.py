@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 
 from graphmill.engine.errors import unknown_name
+from graphmill.engine.goal import GOALS, Goal
 from graphmill.engine.model.operators import OperatorFacts
 from graphmill.engine.result import Judgement, PassReport
 from graphmill.engine.rewrite.driver import rewrite
@@ -58,10 +59,15 @@ class Context:
     _files: dict[str, str | bytes | ir.Model] = field(default_factory=dict)
     _runners: dict[str, Runner] = field(default_factory=dict)
     _shapes: Shapes | None = None
+    _left_out: frozenset[str] = frozenset()
 
     @cached_property
     def _ledger(self) -> Ledger:
         return Ledger(self.model)
+
+    @property
+    def goal(self) -> Goal:
+        return GOALS[self.settings.goal]
 
     @property
     def target(self) -> Target:
@@ -92,7 +98,8 @@ class Context:
     def rewrite(self, rules: Sequence[Rule], options: Options | None = None) -> None:
         """Apply those of `rules` that the settings allow, until none matches."""
         allowed = MATH_LEVELS[: MATH_LEVELS.index(self.settings.math) + 1]
-        active = [r for r in rules if r.math in allowed and r.name not in self.settings.skip]
+        skipped = self._left_out.union(self.settings.skip)
+        active = [r for r in rules if r.math in allowed and r.name not in skipped]
         rewrite(self, active, options or Options())
 
     def count(self, rule: str, times: int = 1) -> None:

@@ -261,7 +261,8 @@ class Builder:
         if known is None and not domain:
             check_spelling([op_type])
             raise Unknown
-        if self.settings.target and domain not in self._opsets and not self.target.allows(domain):
+        is_limited = self.settings.target or self.settings.goal != "exact"
+        if is_limited and domain not in self._opsets and not self.target.allows(domain):
             raise ValueError(f"the target {self.target.name} has no domain {domain}")
         operands, attributes = list(inputs), []
         for name, setting in settings.items():

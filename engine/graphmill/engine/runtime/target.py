@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from graphmill.engine.errors import ConfigError, unknown_name
+from graphmill.engine.goal import GOALS
 from graphmill.engine.runtime.memory import release_memory
 from graphmill.engine.runtime.profile import Profile, profile_session
 from graphmill.engine.runtime.sessions import Mode, import_runtime, open_session
@@ -58,8 +59,7 @@ class Target:
     @staticmethod
     def of(settings: Settings, registry: _HasTargets | None = None) -> Target:
         """The target that `settings` name. A plugin's target is found in `registry`."""
-        default = "standard" if settings.goal == "exact" else "onnxruntime"
-        name, _, version = (settings.target or default).partition("==")
+        name, _, version = (settings.target or GOALS[settings.goal].target).partition("==")
         kinds = {**(registry.targets() if registry else {}), **BUILT_IN_TARGETS}
         if name not in kinds:
             raise unknown_name("target", name, kinds)

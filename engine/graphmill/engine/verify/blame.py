@@ -20,11 +20,10 @@ from graphmill.engine.errors import ConfigError
 from graphmill.engine.model.graphs import sort_model
 from graphmill.engine.model.protos import Outline
 from graphmill.engine.model.save import outline_model, write_model
-from graphmill.engine.passes.chain import run_chain
+from graphmill.engine.passes.chain import Chain, Stage
 from graphmill.engine.passes.context import Context
-from graphmill.engine.passes.registry import Pass, Registry
+from graphmill.engine.passes.registry import Pass
 from graphmill.engine.result import Blame, PassReport
-from graphmill.engine.settings import Settings
 from graphmill.engine.verify.check import Report, Verifier
 from graphmill.engine.verify.network import Network
 from graphmill.engine.verify.reproducer import reproducer
@@ -65,27 +64,16 @@ class _Stop(BaseException):
 
 def find_fault(
     load: Callable[[], ir.Model],
-    settings: Settings,
-    registry: Registry,
+    chain: Chain,
     verifier: Verifier,
     report: Report,
 ) -> Fault | None:
     """Find the first edit after which the model gets the verdict of `report`, if one does."""
     # Some faults show only from end to end or in the saved file, which is slower to check.
     for saves in (False, True) if report.verdict == "failed" else (False,):
-        if fault := _Search(load, settings, registry, verifier, report, saves).run():
+        if fault := _Search(load, chain, verifier, report, saves).run():
             return fault
     return None
-
-
-def leave_out(name: str, settings: Settings, registry: Registry) -> Settings:
-    """`settings` without a rule or pass, and without the passes that need that pass."""
-    names = [name]
-    for lost in names:
-        names += [
-            p.name for p in registry.passes.values() if lost in p.needs and p.name not in names
-        ]
-    return settings.model_copy(update={"skip": (*settings.skip, *names)})
 
 
 def report_of(check: Callable[[], Report]) -> Report:
@@ -101,8 +89,7 @@ def report_of(check: Callable[[], Report]) -> Report:
 @dataclass
 class _Search:
     load: Callable[[], ir.Model]
-    settings: Settings
-    registry: Registry
+    chain: Chain
     verifier: Verifier
     wanted: Report
     saves: bool
@@ -153,10 +140,14 @@ class _Search:
                 good = state
             return returned
 
-        passes = self.registry.passes
-        watched = {name: replace(step, run=partial(watch, step)) for name, step in passes.items()}
+        def watched(stage: Stage) -> Stage:
+            steps = (
+                (replace(step, run=partial(watch, step)), given) for step, given in stage.steps
+            )
+            return replace(stage, steps=tuple(steps))
+
         with suppress(_Stop):
-            run_chain(self.load, self.settings, replace(self.registry, passes=watched))
+            replace(self.chain, stages=[*map(watched, self.chain.stages)]).run(self.load)
         return found
 
     def _first_bad_rewrite(self, turn: _Turn) -> tuple[str, _Turn]:

@@ -1,0 +1,145 @@
+"""The build: each phase makes a candidate from the last accepted one, and gates judge it."""
+
+import hashlib
+import pickle
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from graphmill.engine.build.candidate import Candidate
+from graphmill.engine.build.making import make_candidate
+from graphmill.engine.edited_source import Source
+from graphmill.engine.errors import UnverifiedError, WrongResultError
+from graphmill.engine.files import atomic_write
+from graphmill.engine.gates.panel import goal_gates, judge, required_gates
+from graphmill.engine.gates.trial import Trial
+from graphmill.engine.passes.chain import Chain
+from graphmill.engine.passes.context import Retries
+from graphmill.engine.passes.registry import Gate
+from graphmill.engine.result import Judgement
+
+MAX_TRIES = 6
+"""Candidates that one phase may offer to the gates."""
+
+_LATER_SETTINGS = {"chain", "options", "gates", "goal", "max_loss", "measure", "float16"}
+_LATER_SETTINGS |= {"target", "batch", "feedback", "metric"}
+
+
+@dataclass
+class Build:
+    """One run of the loop. What it has made and heard remains if it fails."""
+
+    source: Source
+    name: str
+    """The file name that every candidate has."""
+    folder: Path
+    shared: Path | None = None
+    """Where a model's variants keep the exact candidates that they have in common."""
+    gates: Sequence[Gate] = ()
+    """The caller's own, beside those in the settings."""
+    made: list[Candidate] = field(default_factory=list)
+    """Each phase's last try, whether or not it was accepted."""
+    judgements: list[Judgement] = field(default_factory=list)
+    lineage: list[Candidate] = field(default_factory=list)
+    """The accepted candidates, each made from the one before."""
+    _memo: dict[str, Any] = field(default_factory=dict)
+
+    def run(self, chains: Sequence[Chain]) -> None:
+        """Leave the candidate to publish at the end of `lineage`."""
+        exact, *later = chains
+        self._run_phase(exact)
+        if not self.lineage:
+            self._start_from_source(exact)
+        for chain in (chain for chain in later if chain.phase != "plan"):
+            self._run_phase(chain)
+        # Timing two float models takes the most memory of all, so it waits until it is needed.
+        if len(self.lineage) == 1 and self.lineage[0] is self.made[0]:
+            trial = self._trial(self.lineage.pop(), exact)
+            if self._passes(trial, goal_gates(trial)):
+                self.lineage.append(self.made[0])
+            else:
+                self._start_from_source(exact)
+        for chain in (chain for chain in later if chain.phase == "plan"):
+            self._run_phase(chain)
+
+    def _run_phase(self, chain: Chain) -> None:
+        """Make candidates until the gates accept one, or the phase has no other to offer."""
+        retries, earlier = Retries(), len(self.made)
+        is_optional = chain.phase in ("lossy", "lower")
+        for _ in range(MAX_TRIES):
+            retries.is_offered = False
+            self.made[earlier:] = [candidate := self._make(chain, retries)]
+            is_refusal = isinstance(candidate.error, WrongResultError | UnverifiedError)
+            if candidate.error and (chain.settings.strict or not (is_optional and is_refusal)):
+                raise candidate.error
+            if is_optional and not (candidate.is_edited or candidate.error):
+                return
+            trial = self._trial(candidate, chain)
+            gates = required_gates(trial, self.gates, with_goal=is_optional)
+            if self._passes(trial, gates):
+                self.lineage.append(candidate)
+                return
+            if not (is_optional and retries.is_offered) or candidate.error:
+                return
+            shutil.rmtree(candidate.path.parent)
+            retries.refusals.append(self.judgements[-1])
+
+    def _start_from_source(self, exact: Chain) -> None:
+        """Go on with the source, changed only by the edits that the user asked for."""
+        candidate = self._make(exact.without(*(step.name for step in exact.passes)))
+        self.made.append(candidate)
+        if candidate.error:
+            raise candidate.error
+        self.lineage.append(candidate)
+
+    def _trial(self, candidate: Candidate, chain: Chain) -> Trial:
+        paths = [self.source.reference, *(made.path for made in self.lineage)]
+        return Trial(
+            source=paths[0],
+            exact=paths[1] if self.lineage else candidate.path,
+            baseline=paths[-1],
+            candidate=candidate.path,
+            phase=chain.phase,
+            settings=chain.settings,
+            registry=chain.registry,
+            has_lossy_parent=any(made.phase == "lossy" for made in self.lineage),
+            memo=self._memo,
+            _difference=str(candidate.error or ""),
+        )
+
+    def _passes(self, trial: Trial, gates: Sequence[Gate]) -> bool:
+        self.judgements += (heard := judge(trial, gates))
+        return all(judgement.passed for judgement in heard)
+
+    def _make(self, chain: Chain, retries: Retries | None = None) -> Candidate:
+        if self.lineage:
+            parent = self.lineage[-1].path
+            return make_candidate(chain, parent, parent, self._new_path(self.folder), retries)
+        source, reference = self.source.path, self.source.reference
+        if self.shared is None:
+            return make_candidate(chain, source, reference, self._new_path(self.folder))
+        if (note := self.shared / f"{self._exact_key(chain)}.pickle").exists():
+            candidate: Candidate = pickle.loads(note.read_bytes())
+            # Emitted files are named after their model, and may name it inside.
+            if candidate.path.name == self.name or not candidate.emitted:
+                return candidate
+        candidate = make_candidate(chain, source, reference, self._new_path(self.shared))
+        if not candidate.error:
+            with atomic_write(note) as draft:
+                draft.write_bytes(pickle.dumps(candidate))
+        return candidate
+
+    def _new_path(self, folder: Path) -> Path:
+        return Path(tempfile.mkdtemp(dir=folder), self.name)
+
+    def _exact_key(self, chain: Chain) -> str:
+        """Stands for all that decides the exact candidate. Later phases' settings do not."""
+        stages = [
+            ([(s.name, o) for s, o in stage.steps], stage.max_rounds) for stage in chain.stages
+        ]
+        settings = chain.settings.model_dump(exclude=_LATER_SETTINGS)
+        facts = self.source.path, stages, settings, chain.target
+        return hashlib.sha256(repr(facts).encode()).hexdigest()

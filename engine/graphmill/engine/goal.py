@@ -1,0 +1,34 @@
+"""What a user wants made least, as a chain of passes, the gates that judge it, and prices."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+GoalName = Literal["exact", "latency", "size"]
+
+_EXACT = ("fold", "patterns")
+FLOAT16_CHAIN = (*_EXACT, "float16")
+"""What `--float16` puts in place of the goal's chain."""
+
+
+@dataclass(frozen=True)
+class Goal:
+    """One of `exact`, `latency` and `size`."""
+
+    name: GoalName
+    chain: tuple[str, ...]
+    """The passes that run, unless the user names others."""
+    gates: tuple[str, ...] = ()
+    """The built-in gates that decide whether a candidate is worth having."""
+    time_price: float = 0.0
+    size_price: float = 0.0
+    """What the source's whole time and all its bytes count for, where a pass must trade them."""
+    target: str = "standard"
+    """The target, unless the user names another."""
+
+
+_LOSSY = (*_EXACT, "quantize", "lower")
+GOALS: dict[GoalName, Goal] = {
+    "exact": Goal("exact", _EXACT),
+    "latency": Goal("latency", _LOSSY, ("latency",), 1.0, 0.05, "onnxruntime"),
+    "size": Goal("size", _LOSSY, ("size", "latency"), 0.05, 1.0, "onnxruntime"),
+}
