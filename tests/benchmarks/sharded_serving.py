@@ -23,8 +23,7 @@ from graphmill.jobs.executors.ray.session import ray_session
 from graphmill.jobs.executors.ray.workers import start_workers
 from graphmill.plugins.layout import serve_sharded
 from graphmill.plugins.layout.manifest import Manifest, MoveStep
-from graphmill.plugins.layout.serving.measure import measure_devices
-from graphmill.plugins.layout.serving.timing import time_plan
+from graphmill.plugins.layout.serving.measure import measure_devices, time_plan
 from tests.benchmarks.sharding import MB, run_chain
 
 TOKENS = 128

@@ -206,7 +206,7 @@ def test_wrong_calls_are_refused_before_the_ranks_start(small, tmp_path):
 
 def test_measured_figures_are_options_of_layout(tmp_path, monkeypatch):
     monkeypatch.setattr(measure, "_STAGES", 2)
-    monkeypatch.setattr(measure, "_REPEATS", 2)
+    monkeypatch.setattr(measure, "_PROBE_REPEATS", 2)
     words = invoke(Threads(tmp_path), "measure-ranks").stdout.split()
     assert set(words[::2]) == {"--set"}
     given = dict(word.removeprefix("layout.").split("=") for word in words[1::2])

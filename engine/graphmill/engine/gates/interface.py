@@ -1,8 +1,8 @@
 """The interface gate: callers must be able to use a candidate as they used the model before it."""
 
 from graphmill.engine.gates.trial import Trial
-from graphmill.engine.model.declared import fixed_sizes
 from graphmill.engine.model.load import read_outline
+from graphmill.engine.model.protos import fixed_sizes
 from graphmill.engine.result import Judgement
 from graphmill.engine.runtime.faults import Mismatch
 from graphmill.engine.verify.interface import check_interface

@@ -1,6 +1,6 @@
 """Operator schemas, attribute defaults and families of operators, from the ONNX standard."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from graphmill.engine.errors import unknown_name
 from graphmill.engine.model.graphs import op_name, subgraphs
 
 OLDEST_OPSET = 7  # before it, operators did not broadcast as numpy does
@@ -155,3 +156,27 @@ def is_pure(node: ir.Node, declared: Mapping[str, OperatorFacts] | None = None) 
     if node.domain not in ("", "ai.onnx.ml") or is_random(op_name(node), node.inputs):
         return False
     return all(is_pure(inner, declared) for graph in subgraphs(node) for inner in graph)
+
+
+def check_spelling(operators: Collection[str], keywords: Collection[str] = ()) -> None:
+    """Each standard operator exists, and each keyword belongs to one of them, in some opset."""
+    standard = [name for name in operators if "." not in name]
+    for name in standard:
+        if not onnx.defs.has(name):
+            known = (schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain)
+            raise unknown_name("operator", name, known)
+    if standard and len(standard) == len(operators):
+        for keyword in keywords:
+            if keyword not in _keywords(standard):
+                raise unknown_name(f"{standard[0]} attribute", keyword, set(_keywords(standard)))
+
+
+def _keywords(operators: Collection[str]) -> Iterator[str]:
+    """Attributes and inputs, the newest first, since a search mostly ends there."""
+    for name in operators:
+        opset = onnx.defs.onnx_opset_version()
+        while onnx.defs.has(name, opset):
+            schema = onnx.defs.get_schema(name, opset)
+            yield from schema.attributes
+            yield from (formal.name for formal in schema.inputs)
+            opset = schema.since_version - 1

@@ -1,10 +1,10 @@
-"""Preserving what onnx-ir would drop or refuse: sparse tensors, maps and binary strings.
+"""Reading a model as protobuf, and preserving what onnx-ir would drop or refuse.
 
-Loading serializes each into a form that onnx-ir keeps and that passes treat as opaque.
-Saving restores the original.
+Loading serializes sparse tensors, maps and binary strings into a form that onnx-ir keeps and that
+passes treat as opaque. Saving restores the original.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx
@@ -142,3 +142,27 @@ def _is_unsupported(attribute: AttributeProto) -> bool:
     if attribute.type == AttributeProto.TYPE_PROTO:
         return _holds_map(attribute.tp)
     return attribute.type in _SPARSE and not attribute.ref_attr_name
+
+
+def fixed_sizes(
+    declared: onnx.TypeProto, dims: Mapping[str, int] | None = None
+) -> list[int | None] | None:
+    """A tensor's declared shape, with None for each dimension that may vary."""
+    if not declared.tensor_type.HasField("shape"):
+        return None
+    return [
+        d.dim_value
+        if d.HasField("dim_value") and d.dim_value >= 0
+        else (dims or {}).get(d.dim_param)
+        for d in declared.tensor_type.shape.dim
+    ]
+
+
+def fits(
+    declared: onnx.TypeProto, shape: tuple[int, ...], dims: Mapping[str, int] | None = None
+) -> bool:
+    if (sizes := fixed_sizes(declared, dims)) is None:
+        return True
+    return len(sizes) == len(shape) and all(
+        a in (None, b) for a, b in zip(sizes, shape, strict=True)
+    )

@@ -12,10 +12,9 @@ import onnx_ir as ir
 from graphmill.engine.model.constants import derived
 from graphmill.engine.model.graphs import reads
 from graphmill.engine.model.internals import use_count
-from graphmill.engine.model.operators import RESHAPES, OperatorFacts, signature
+from graphmill.engine.model.operators import RESHAPES, OperatorFacts, check_spelling, signature
 from graphmill.engine.rewrite.calls import instantiate
 from graphmill.engine.rewrite.editor import Effect, Ledger, discard, effect
-from graphmill.engine.rewrite.spelling import check_spelling
 from graphmill.engine.runtime.target import Target
 from graphmill.engine.settings import MATH_LEVELS, Math, Settings
 from graphmill.engine.shapes.dims import Dim

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import onnx_ir as ir
 
 from graphmill.engine.model.graphs import op_name
-from graphmill.engine.model.operators import is_commutative, refers_to_caller
-from graphmill.engine.rewrite.spelling import check_spelling
+from graphmill.engine.model.operators import check_spelling, is_commutative, refers_to_caller
 from graphmill.engine.shapes.site import Site, Unknown
 
 if TYPE_CHECKING:

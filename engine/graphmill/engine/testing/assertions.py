@@ -11,10 +11,9 @@ import onnx.printer
 import onnx_ir as ir
 
 from graphmill.engine.model.constants import constant
-from graphmill.engine.model.declared import fixed_sizes
 from graphmill.engine.model.graphs import op_name, subgraphs
 from graphmill.engine.model.operators import COMMUTATIVE, attribute_key, signature
-from graphmill.engine.model.protos import Outline
+from graphmill.engine.model.protos import Outline, fixed_sizes
 from graphmill.engine.model.save import to_proto
 from graphmill.engine.passes.chain import run_chain
 from graphmill.engine.passes.explain import explain_rule

@@ -19,10 +19,9 @@ from graphmill.engine.runtime.faults import Mismatch, RunError
 from graphmill.engine.runtime.values import Feeds, View, is_float, subset
 from graphmill.engine.verify.network import Network
 from graphmill.engine.verify.noise import Finding, classify
-from graphmill.engine.verify.pairing import Pairs, pair_values
 from graphmill.engine.verify.program import Program
 from graphmill.engine.verify.reference import Reference, Sample
-from graphmill.engine.verify.segments import Segmenter
+from graphmill.engine.verify.segments import Pairs, Segmenter, pair_values
 from graphmill.engine.verify.tolerance import Distance, Tolerance, incomparable
 
 MAX_ROUNDS = 6

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.engine.model.declared import fits, fixed_sizes
-from graphmill.engine.model.protos import type_name
+from graphmill.engine.model.protos import fits, fixed_sizes, type_name
 from graphmill.engine.runtime.faults import Mismatch
 from graphmill.engine.verify.network import Network
 from graphmill.engine.verify.segments import same_tensor

@@ -6,10 +6,12 @@ Weights are fed like inputs, straight from their files, so memory holds one wind
 from __future__ import annotations
 
 import re
+import zlib
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -17,9 +19,8 @@ from graphmill.engine.model.wire import LARGE_BYTES
 from graphmill.engine.runtime.faults import RunError, Unverifiable
 from graphmill.engine.runtime.sessions import open_session
 from graphmill.engine.runtime.submodel import submodel
-from graphmill.engine.runtime.values import Feeds, run_session, runtime_errors, type_of
+from graphmill.engine.runtime.values import Feeds, is_float, run_session, runtime_errors, type_of
 from graphmill.engine.verify.network import Network, Step
-from graphmill.engine.verify.standin import shows_inputs, stand_in
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -221,3 +222,44 @@ def _small_weights(window: list[Step], constants: Mapping[str, Any]) -> list[str
     dense = {n: t for n, t in constants.items() if not isinstance(t, onnx.SparseTensorProto)}
     floats = (name for name, t in dense.items() if t.dtype.is_floating_point() and t.size > 1)
     return [name for name in floats if name not in settings]
+
+
+def stand_in(
+    step: Step, inputs: Sequence[Any], types: Mapping[str, onnx.TypeProto]
+) -> dict[str, Any]:
+    """Noise that depends smoothly on every input, so that it differs where they do.
+
+    An output has the type that the source declares for it, and otherwise the first input's.
+    """
+    rng = np.random.default_rng(zlib.crc32(repr(step.recipe).encode()))
+    arrays = [value for value in inputs if isinstance(value, np.ndarray)]
+    model = arrays[0] if arrays else np.zeros(2, np.float32)
+    level = sum(np.arcsinh(_projection(array, rng)) for array in arrays)
+    outputs = {}
+    for name in filter(None, step.makes):
+        declared = types.get(name, onnx.TypeProto()).tensor_type
+        shape = model.shape
+        if declared.HasField("shape"):
+            dims = declared.shape.dim
+            free = (*model.shape, *[2] * len(dims))
+            shape = tuple(d.dim_value if d.dim_value > 0 else free[i] for i, d in enumerate(dims))
+        dtype = declared.elem_type and onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)
+        value = np.zeros(shape, dtype or model.dtype)
+        if is_float(value):
+            value[...] = 1 + np.sin(rng.uniform(0, 2 * np.pi, shape) + level) / 2
+        elif value.dtype == object:
+            value[...] = ""
+        outputs[name] = value
+    return outputs
+
+
+def shows_inputs(inputs: Sequence[Any], outputs: Mapping[str, Any]) -> bool:
+    """Whether made-up outputs depend on the inputs, which needs tensors in and floats out."""
+    return all(map(is_float, outputs.values())) and all(isinstance(x, np.ndarray) for x in inputs)
+
+
+def _projection(array: np.ndarray[Any, Any], rng: np.random.Generator) -> float:
+    if array.dtype.kind in "OUS":
+        return zlib.crc32(repr(array.tolist()).encode()) / 2**32
+    flat = np.nan_to_num(array.real.astype(np.float32)).astype(np.float64).ravel()
+    return float(flat @ rng.standard_normal(flat.size) / np.sqrt(flat.size + 1))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-from graphmill.engine.model.declared import fits
+from graphmill.engine.model.protos import fits
 from graphmill.engine.runtime.faults import RunError, TimedOut, Unverifiable
 from graphmill.engine.runtime.values import Feeds
 from graphmill.engine.samples.dataset import Dataset

@@ -17,9 +17,9 @@ from graphmill.engine.runtime.isolation import Isolated
 from graphmill.engine.runtime.values import Feeds
 from graphmill.engine.verify.comparison import Comparison
 from graphmill.engine.verify.network import Network, Step
-from graphmill.engine.verify.pairing import partner
 from graphmill.engine.verify.program import Program
 from graphmill.engine.verify.reference import Reference
+from graphmill.engine.verify.segments import partner
 
 _CONTROL_FLOW = {"If", "Loop", "Scan"}
 _BRANCHES = ("then_branch", "else_branch")

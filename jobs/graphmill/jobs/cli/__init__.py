@@ -1,4 +1,4 @@
-"""The `graphmill` command. Each subcommand is a module's `command`, imported only when used."""
+"""The `graphmill` command. A subcommand's module is imported only when it is used."""
 
 from importlib import import_module
 from typing import Any
@@ -10,23 +10,24 @@ from graphmill.jobs.platforms import require_linux
 
 COMMANDS = {
     "optimize": ("optimize", "Optimize a model, or a folder, bucket or hub repository of them."),
-    "run": ("run", "Run a job file."),
-    "schedule": ("schedule", "Run job files at the times that they name."),
+    "run": ("run.run", "Run a job file."),
+    "schedule": ("run.schedule", "Run job files at the times that they name."),
     "report": ("report", "Write the fleet report as HTML, JSON or CSV."),
     "inspect": ("inspect", "Show one model, or two side by side."),
-    "status": ("status", "Show what is queued, running, done and failed."),
-    "retry": ("retry", "Queue failed models for the next run."),
-    "cancel": ("cancel", "Cancel queued and running models."),
-    "history": ("history", "List the versions that are kept of each model."),
-    "rollback": ("rollback", "Put back an earlier version of models, and pin them."),
-    "pin": ("pin", "Keep models as the output has them now."),
-    "unpin": ("unpin", "Let runs update pinned models again."),
+    "status": ("queue.status", "Show what is queued, running, done and failed."),
+    "retry": ("queue.retry", "Queue failed models for the next run."),
+    "cancel": ("queue.cancel", "Cancel queued and running models."),
+    "history": ("history.history", "List the versions that are kept of each model."),
+    "rollback": ("history.rollback", "Put back an earlier version of models, and pin them."),
+    "pin": ("history.pin", "Keep models as the output has them now."),
+    "unpin": ("history.unpin", "Let runs update pinned models again."),
     "verify": ("verify", "Check that two models give the same answers."),
     "record": ("record", "Run a program, and keep a sample of its calls to onnxruntime."),
     "plugins": ("plugins", "List plugins, with their passes, options, rules and metrics."),
     "explain": ("explain", "Say why a rule did not fire on a model's nodes."),
     "new-plugin": ("new_plugin", "Write a new plugin package to start from."),
 }
+"""By name: the module, with the function unless it is `command`, and a summary."""
 
 
 class _LazyGroup(click.Group):
@@ -36,7 +37,8 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         command: click.Command | None
         if cmd_name in COMMANDS:
-            command = import_module(f"{__name__}.{COMMANDS[cmd_name][0]}").command
+            module, _, function = COMMANDS[cmd_name][0].partition(".")
+            command = getattr(import_module(f"{__name__}.{module}"), function or "command")
         elif (command := listed_commands().get(cmd_name)) is None:
             from graphmill.engine.passes.registry import load_plugins  # slow, so only when needed
 

@@ -1,4 +1,4 @@
-"""`graphmill history`."""
+"""`graphmill history`, `rollback`, `pin` and `unpin`: the versions that were published."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from graphmill.jobs.cli.flags import json_flag, queue_arguments
-from graphmill.jobs.wording import print_json, size_text
+from graphmill.jobs.cli.flags import adopt_flag, json_flag, queue_arguments
+from graphmill.jobs.wording import print_json, say, size_text
 
 if TYPE_CHECKING:
     from graphmill.jobs.state.history import Version
     from graphmill.jobs.state.queue import Record
 
 
-@click.command("history")
+@click.command
 @queue_arguments
 @json_flag
-def command(target: str, patterns: tuple[str, ...], state: str | None, as_json: bool) -> None:
+def history(target: str, patterns: tuple[str, ...], state: str | None, as_json: bool) -> None:
     """List the version that the output holds of each model, and the earlier ones that are kept."""
     from graphmill.jobs.cli.summary import print_table
     from graphmill.jobs.service.history import History
@@ -64,3 +64,41 @@ def _row(model: dict[str, Any], version: dict[str, Any]) -> tuple[str, ...]:
         version["verification"] or "",
         ("current, pinned" if model["pinned"] else "current") if version["current"] else "",
     )
+
+
+@click.command
+@queue_arguments
+@click.option("--to", metavar="N|source", help="A version, or the source.  [default: one back]")
+@adopt_flag
+def rollback(
+    target: str, patterns: tuple[str, ...], state: str | None, to: str | None, adopt: bool
+) -> None:
+    """Put back an earlier version of the models, with their companions, and pin them."""
+    from graphmill.jobs.service.history import History
+
+    if to is not None and to != "source" and not to.isdecimal():
+        raise click.BadParameter(f"{to!r} is neither a number nor `source`", param_hint="--to")
+    models = History(target, state)
+    number = None if to is None or to == "source" else int(to)
+    for record in models.roll_back(patterns, "source" if to == "source" else number, adopt, say):
+        assert record.holdings.current
+        version = "its source" if to == "source" else f"version {record.holdings.current.number}"
+        say(f"{record.name}: rolled back to {version}, and pinned until `graphmill unpin`")
+
+
+@click.command
+@queue_arguments
+def pin(target: str, patterns: tuple[str, ...], state: str | None) -> None:
+    """Keep the models as the output has them now, whatever later runs find."""
+    from graphmill.jobs.service.history import History
+
+    say(f"{len(History(target, state).pin(patterns, True))} model(s) pinned")
+
+
+@click.command
+@queue_arguments
+def unpin(target: str, patterns: tuple[str, ...], state: str | None) -> None:
+    """Let the next run bring the models up to date again."""
+    from graphmill.jobs.service.history import History
+
+    say(f"{len(History(target, state).pin(patterns, False))} model(s) unpinned")

@@ -13,8 +13,15 @@ import click
 from graphmill.engine.files import STAGING_PREFIX, remove_abandoned
 from graphmill.engine.runtime.child import Crashed
 from graphmill.jobs.cli.child import in_child
-from graphmill.jobs.cli.flags import run_flags, settings_flags, take_outlets, take_settings
-from graphmill.jobs.cli.interface_flags import interface_flags, refuse_spaced_lists, take_interface
+from graphmill.jobs.cli.flags import (
+    interface_flags,
+    refuse_spaced_lists,
+    run_flags,
+    settings_flags,
+    take_interface,
+    take_outlets,
+    take_settings,
+)
 from graphmill.jobs.cli.plugins import registry_with
 from graphmill.jobs.platforms import require_linux
 from graphmill.jobs.redaction import redact

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from graphmill.jobs.cli.child import in_child
-from graphmill.jobs.cli.flags import given, json_flag, read_dims
-from graphmill.jobs.cli.interface_flags import interface_flags, take_interface
+from graphmill.jobs.cli.flags import given, interface_flags, json_flag, read_dims, take_interface
 from graphmill.jobs.wording import printable
 
 if TYPE_CHECKING:

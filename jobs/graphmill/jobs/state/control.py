@@ -24,6 +24,10 @@ def find_state(target: str, state: str | None = None) -> str:
     return find_places(target, state)[1]
 
 
+def find_queue(target: str, state: str | None = None) -> Queue:
+    return Queue(find_state(target, state))
+
+
 def matches(patterns: Patterns, name: str, origin: Origin) -> bool:
     """Whether the patterns match a record's name, with or without what its variant adds."""
     plain = join(dirname(origin.target), basename(origin.path))

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from graphmill.plugins.layout.placement import WHOLE, Placement, Size
 from graphmill.plugins.layout.plan import Plan
-from graphmill.plugins.layout.symbols import Symbols
+from graphmill.plugins.layout.program import Symbols
 from graphmill.plugins.reshard.annotations import annotate
 
 CONFIGURATION = "graphmill"

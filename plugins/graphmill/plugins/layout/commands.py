@@ -79,8 +79,8 @@ def run_sharded(
     """
     from graphmill.engine import ConfigError, read_arrays
     from graphmill.plugins.layout.manifest import Manifest
+    from graphmill.plugins.layout.serving.measure import time_plan
     from graphmill.plugins.layout.serving.model import serve_sharded, write_outputs
-    from graphmill.plugins.layout.serving.timing import time_plan
 
     if not (output or measure):
         raise click.UsageError("give -o for the outputs, or --measure")

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count
 from math import prod
 
 import onnx_ir as ir
@@ -16,9 +17,11 @@ from graphmill.engine import (
     Context,
     Dim,
     Shape,
+    Shapes,
     Site,
     Unknown,
     constant,
+    factorize,
     is_pure,
     op_name,
     reads,
@@ -28,12 +31,48 @@ from graphmill.engine import (
 )
 from graphmill.plugins.layout.contrib_rules import CONTRIB_FACTORS
 from graphmill.plugins.layout.equations import Factor, Factors, Rule, bind, factors
-from graphmill.plugins.layout.placement import Dims
+from graphmill.plugins.layout.placement import Dims, Size
 from graphmill.plugins.layout.rules import FACTORS, WHOLE_ONLY
-from graphmill.plugins.layout.symbols import Symbols, declared_names
 
+_OPAQUE = "\0"
 DEFAULT_LENGTH = 128
 _AGAINST_TRANSPOSED = factors("...mk,nk->...mn", summed="k")
+
+
+class Symbols:
+    """Names each input dimension as it is declared.
+
+    Input dimensions may share a name without being equal, so later ones become `batch#2` and so
+    on. Any other dynamic size gets an opaque name, and cannot be split.
+    """
+
+    def __init__(self, graph: ir.Graph, shapes: Shapes) -> None:
+        self.declared: dict[str, str] = {}
+        """The declared name of each input dimension, by its name in the plan."""
+        self._names: dict[Dim, str] = {}
+        taken = set(declared_names(graph))
+        for value in (value for value in graph.inputs if value.const_value is None):
+            for stated, dim in zip(value.shape or (), shapes.shape(value) or (), strict=False):
+                name = None if isinstance(stated, int) else stated.value
+                if name and factorize(dim) == (1, [dim]) and dim not in self._names:
+                    others = (new for n in count(2) if (new := f"{name}#{n}") not in taken)
+                    taken.add(own := next(others) if name in self.declared else name)
+                    self._names[dim], self.declared[own] = own, name
+
+    def size(self, dim: Dim) -> Size:
+        number, dims = factorize(dim)
+        names = (self._names.setdefault(own, f"{_OPAQUE}{len(self._names)}") for own in dims)
+        return Size(number, tuple(sorted(names)))
+
+    def name(self, size: Size) -> str | None:
+        """The plan's name for `size`, if it is one input dimension."""
+        is_one = size.count == len(size.symbols) == 1 and size.symbols[0] in self.declared
+        return size.symbols[0] if is_one else None
+
+
+def declared_names(graph: ir.Graph) -> list[str]:
+    dims = (dim for value in graph.inputs for dim in value.shape or ())
+    return [*dict.fromkeys(dim.value for dim in dims if not isinstance(dim, int) and dim.value)]
 
 
 @dataclass(eq=False)

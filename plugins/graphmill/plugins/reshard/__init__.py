@@ -19,7 +19,7 @@ def register_passes(registry: "Registry") -> None:
 
     def reshard(ctx: "Context", options: ReshardOptions) -> None:
         """Check multi-device annotations, and plan a transfer wherever two nodes disagree."""
-        from graphmill.plugins.reshard.report import plan_model
+        from graphmill.plugins.reshard.reshard_pass import plan_model
 
         plan_model(ctx, options.dims, options.collectives_only)
 

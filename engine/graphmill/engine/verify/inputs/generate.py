@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from graphmill.engine.model.declared import fixed_sizes
+from graphmill.engine.model.protos import fixed_sizes
 from graphmill.engine.runtime.faults import Unverifiable
 from graphmill.engine.runtime.values import Array, is_float
 from graphmill.engine.verify.inputs.roles import Role

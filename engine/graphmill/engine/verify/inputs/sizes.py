@@ -12,7 +12,7 @@ from itertools import combinations
 
 import onnx
 
-from graphmill.engine.model.declared import fixed_sizes
+from graphmill.engine.model.protos import fixed_sizes
 from graphmill.engine.settings import Settings
 from graphmill.engine.verify.inputs.roles import Role, signal_sizes
 from graphmill.engine.verify.network import Network

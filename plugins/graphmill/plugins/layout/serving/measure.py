@@ -1,18 +1,22 @@
-"""Measure the cost model's device figures, by timing a small sharded model on real ranks.
+"""Timing real ranks: a plan beside the unsharded model, and the cost model's device figures.
 
-The probe runs as any plan does, so the figures include the runtime's and the transport's own
-overhead. The sizes of its inputs decide how much of each kind of work a run does.
+Ranks work at once, so this is wall time. The figures come from a small probe that runs as any plan
+does, so they include the runtime's and the transport's own overhead. The sizes of the probe's
+inputs decide how much of each kind of work a run does.
 """
 
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import onnx
 
-from graphmill.engine import Array, StartWorkers
+from graphmill.engine import Array, ModelError, StartWorkers, Target
 from graphmill.plugins.layout.costs import STAGE_S
 from graphmill.plugins.layout.manifest import (
     FILE_NAME,
@@ -25,15 +29,79 @@ from graphmill.plugins.layout.manifest import (
 )
 from graphmill.plugins.layout.options import DeviceFigures
 from graphmill.plugins.layout.placement import WHOLE, Placement
-from graphmill.plugins.layout.serving.model import serve_sharded
-from graphmill.plugins.layout.serving.timing import wall_times_s
+from graphmill.plugins.layout.serving.model import ShardedModel, serve_sharded
+
+_PLAN_REPEATS = 15
+
+
+@dataclass(frozen=True)
+class PlanTiming:
+    plan: Manifest
+    threads: int
+    is_at_planned_sizes: bool
+    ranks_s: float
+    sessions_s: Mapping[int, float]
+    """The unsharded model's time, by the threads of its session."""
+
+    def __str__(self) -> str:
+        ranks = f"{_counted(self.plan.grid.size, 'rank')} of {_counted(self.threads, 'thread')}"
+        lines = [f"{ranks:<26}{self.ranks_s * 1e3:9.2f} ms  {self._prediction()}"]
+        for threads, time_s in self.sessions_s.items():
+            session = f"one session of {_counted(threads, 'thread')}"
+            ratio = f"the ranks run {time_s / self.ranks_s:.2f} times as fast"
+            lines.append(f"{session:<26}{time_s * 1e3:9.2f} ms  {ratio}")
+        if not self.sessions_s:
+            lines.append("the unsharded model was not timed: it is not beside the folder")
+        return "\n".join(lines)
+
+    def _prediction(self) -> str:
+        if (predicted_s := self.plan.predicted_s) is None:
+            return "the plan has no prediction"
+        sizes = ", ".join(f"{name}={size}" for name, size in self.plan.dims.items())
+        error = f"{predicted_s / self.ranks_s - 1:+.0%}"
+        remark = error if self.is_at_planned_sizes else f"for other sizes: {sizes}"
+        return f"predicted {predicted_s * 1e3:.2f} ms ({remark})"
+
+
+def time_plan(
+    model: ShardedModel, folder: Path, feeds: Mapping[str, Array], threads: int
+) -> PlanTiming:
+    """Time the ranks, one session with a rank's threads, and one with those of all ranks."""
+    plan, whole = Manifest.read(folder), folder.resolve().with_suffix(".onnx")
+    counts = sorted({threads, threads * plan.grid.size}) if whole.is_file() else []
+    try:
+        sessions = [Target(threads=count).open(whole, "serving") for count in counts]
+    except Exception as error:  # onnxruntime's errors share no narrower base
+        raise ModelError(f"{whole} does not load: {' '.join(str(error).split())}") from None
+    actions = [partial(model.run, feeds), *(partial(s.run, None, feeds) for s in sessions)]
+    ranks_s, *sessions_s = wall_times_s(actions, _PLAN_REPEATS)
+    as_planned = plan.scatter(feeds)[0].items() <= plan.dims.items()
+    return PlanTiming(
+        plan, threads, as_planned, ranks_s, dict(zip(counts, sessions_s, strict=True))
+    )
+
+
+def wall_times_s(actions: Sequence[Callable[[], object]], repeats: int) -> list[float]:
+    """The median wall time of each action. They take turns, after a first turn to warm up."""
+    times: list[list[float]] = [[] for _ in actions]
+    for _ in range(repeats + 1):
+        for own, action in zip(times, actions, strict=True):
+            start = time.perf_counter()
+            action()
+            own.append(time.perf_counter() - start)
+    return [median(own[1:]) for own in times]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
 
 _STAGES = 12
 _DEPTH, _WIDTH = 768, 2048
 """The weight of one stage. Those of all stages together outgrow a processor's caches."""
 _ROWS = 128
 _PIECE_ELEMENTS = 1 << 17
-_REPEATS = 25
+_PROBE_REPEATS = 25
 _KNOBS = ("float_rows", "integer_rows", "piece_elements")
 
 # onnxruntime computes the weights when it loads the stage, so the files stay small.
@@ -63,7 +131,9 @@ def measure_devices(
     with tempfile.TemporaryDirectory() as folder:
         _write_probe(Path(folder), ranks)
         with serve_sharded(start_workers, folder, address=address, threads=threads) as probe:
-            times_s = wall_times_s([partial(probe.run, _feeds(own)) for own in sizes], _REPEATS)
+            times_s = wall_times_s(
+                [partial(probe.run, _feeds(own)) for own in sizes], _PROBE_REPEATS
+            )
     return figures_from([time_s / _STAGES for time_s in times_s], ranks)
 
 

@@ -1,4 +1,4 @@
-"""`graphmill status`."""
+"""`graphmill status`, `retry` and `cancel`: looking at a queue and steering it."""
 
 from __future__ import annotations
 
@@ -9,21 +9,20 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from graphmill.jobs.cli.flags import json_flag, queue_arguments
-from graphmill.jobs.wording import outcome_text, print_json, printable
+from graphmill.jobs.wording import outcome_text, print_json, printable, say
 
 if TYPE_CHECKING:
     from graphmill.jobs.state.queue import Record
 
 
-@click.command("status")
+@click.command
 @queue_arguments
 @json_flag
-def command(target: str, patterns: tuple[str, ...], state: str | None, as_json: bool) -> None:
+def status(target: str, patterns: tuple[str, ...], state: str | None, as_json: bool) -> None:
     """Count the models by status, and list those that run or have failed, or all that match."""
-    from graphmill.jobs.state.control import find_state, select
-    from graphmill.jobs.state.queue import Queue
+    from graphmill.jobs.state.control import find_queue, select
 
-    records = select(Queue(find_state(target, state)), patterns)
+    records = select(find_queue(target, state), patterns)
     results = ((record, _result_of(record)) for record in records)
     models = [
         (r, result) for r, result in results if not r.companion or result["status"] == "failed"
@@ -72,3 +71,22 @@ def _result_of(record: Record) -> dict[str, Any]:
         "status": status,
         "pinned": record.holdings.pinned,
     }
+
+
+@click.command
+@queue_arguments
+def retry(target: str, patterns: tuple[str, ...], state: str | None) -> None:
+    """Queue the failed and cancelled models, or those that match, for the next run."""
+    from graphmill.jobs.state import control
+
+    queued = control.retry(control.find_queue(target, state), patterns)
+    say(f"{len(queued)} queued for the next run")
+
+
+@click.command
+@queue_arguments
+def cancel(target: str, patterns: tuple[str, ...], state: str | None) -> None:
+    """Cancel the queued and running models, or those that match. A later run does them."""
+    from graphmill.jobs.state import control
+
+    say(f"{len(control.cancel(control.find_queue(target, state), patterns))} cancelled")
