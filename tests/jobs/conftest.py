@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from graphmill.jobs.executors import local, machine
-from graphmill.jobs.tasks.children import ForkServer
+from graphmill.jobs.worker.children import ForkServer
 from tests.jobs.fleet import Fleet, install_faulty_plugin
 
 

@@ -13,10 +13,10 @@ from graphmill.jobs import Observer, load_job, run
 from graphmill.jobs.executors import admission, choice, dispatch, machine
 from graphmill.jobs.executors.base import Needs, Node
 from graphmill.jobs.executors.local import LocalExecutor
+from graphmill.jobs.planning.plan import Plan
 from graphmill.jobs.state import claim
 from graphmill.jobs.state.queue import Queue
 from graphmill.jobs.stores import Folder
-from graphmill.jobs.tasks.plan import Plan
 from tests.jobs.fleet import files_in
 
 SMALL, LARGE = Node("small", 1, 1 << 30), Node("large", 2, 8 << 30)

@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
+from graphmill.jobs.planning.samples import SampleIndex
 from graphmill.jobs.stores import Entry
-from graphmill.jobs.tasks.attempt import Attempt
-from graphmill.jobs.tasks.samples import SampleIndex
+from graphmill.jobs.worker.attempt import Attempt
 from tests.jobs.fleet import WIDTH
 
 MODEL = "ranker/1/model.onnx"

@@ -16,10 +16,10 @@ from graphmill.jobs.service.driver import run_job
 from graphmill.jobs.spec.jobfile import load_job
 from graphmill.jobs.state import claim as claims
 from graphmill.jobs.state.control import cancel
+from graphmill.jobs.state.observer import Observer
 from graphmill.jobs.state.queue import Queue, state_location
 from graphmill.jobs.state.runs import last_runs
 from graphmill.jobs.stores import Folder, open_source
-from graphmill.jobs.tasks.observer import Observer
 from tests.jobs.fleet import WIDTH, answers, files_in, install_faulty_plugin
 
 pytestmark = pytest.mark.usefixtures("local_executor")

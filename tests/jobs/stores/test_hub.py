@@ -10,9 +10,9 @@ import pytest
 from huggingface_hub import constants
 
 from graphmill.engine.errors import ConfigError
+from graphmill.jobs.planning.discover import Found
 from graphmill.jobs.spec.job import Source
 from graphmill.jobs.stores import hub, open_source, open_store
-from graphmill.jobs.tasks.discover import Found
 from tests.jobs.stores.servers import serving
 
 REPOSITORIES = {

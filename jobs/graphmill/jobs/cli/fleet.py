@@ -16,6 +16,8 @@ from graphmill.engine.errors import ConfigError
 from graphmill.engine.settings import Settings, parse_options
 from graphmill.jobs.cli.flags import given, take_outlets
 from graphmill.jobs.cli.progress import Display
+from graphmill.jobs.planning.plan import Plan, Scope
+from graphmill.jobs.planning.tidy import Leftovers
 from graphmill.jobs.report.savings import savings_of
 from graphmill.jobs.service.driver import run_job
 from graphmill.jobs.service.monitoring import monitoring
@@ -23,8 +25,6 @@ from graphmill.jobs.spec.job import Job, Source
 from graphmill.jobs.spec.outlets import Outlets
 from graphmill.jobs.state.queue import Record
 from graphmill.jobs.stores import normalize
-from graphmill.jobs.tasks.plan import Plan, Scope
-from graphmill.jobs.tasks.tidy import Leftovers
 from graphmill.jobs.wording import print_json, printable, say
 
 

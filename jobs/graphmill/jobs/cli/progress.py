@@ -7,8 +7,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from graphmill.jobs.cli.summary import print_summary
+from graphmill.jobs.state.observer import Observer
 from graphmill.jobs.state.runs import ModelResult, Run
-from graphmill.jobs.tasks.observer import Observer
 from graphmill.jobs.wording import outcome_text, printable, say, warnings_of
 
 _LOG_EVERY_S = 60.0

@@ -9,7 +9,7 @@ from graphmill.engine.errors import ConfigError
 from graphmill.engine.result import Cause
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.state.queue import Failure, Record
-from graphmill.jobs.tasks.entry import Assignment
+from graphmill.jobs.worker.entry import Assignment
 
 Autoscaler = Literal["none", "idle", "launching"]
 Outcome = Record | Failure | None

@@ -7,9 +7,9 @@ from contextlib import closing, contextmanager
 from graphmill.jobs.executors.base import Executor
 from graphmill.jobs.executors.local import LocalExecutor
 from graphmill.jobs.executors.ray.session import CONNECT_S, has_cluster, ray_session
+from graphmill.jobs.planning.recipes import Recipes
+from graphmill.jobs.planning.task import Task
 from graphmill.jobs.spec.job import Job
-from graphmill.jobs.tasks.recipes import Recipes
-from graphmill.jobs.tasks.task import Task
 
 # Starting Ray takes about as much CPU time as optimizing this much. The number of models does
 # not count, because Ray adds about as much to each as a tiny model costs.

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from graphmill.engine.result import Cause, Result
 from graphmill.jobs.executors.admission import Admission
 from graphmill.jobs.executors.base import Executor, Needs, Outcome
+from graphmill.jobs.planning.plan import Plan
+from graphmill.jobs.planning.task import Task
 from graphmill.jobs.state.claim import LOOK_S, Heartbeat
+from graphmill.jobs.state.observer import Notify
 from graphmill.jobs.state.queue import Commit, Failure, Record
-from graphmill.jobs.tasks.entry import Assignment
-from graphmill.jobs.tasks.observer import Notify
-from graphmill.jobs.tasks.plan import Plan
-from graphmill.jobs.tasks.task import Task
 from graphmill.jobs.wording import duration_text
+from graphmill.jobs.worker.entry import Assignment
 
 _TICK_S = 1.0
 _COLLECT_S = 0.2

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from graphmill.jobs.executors import machine
 from graphmill.jobs.executors.base import Autoscaler, Needs, Node, Outcome, failure_of
-from graphmill.jobs.tasks.children import ForkServer
-from graphmill.jobs.tasks.entry import Assignment, work
+from graphmill.jobs.worker.children import ForkServer
+from graphmill.jobs.worker.entry import Assignment, work
 
 _END_S = 2.0
 

@@ -6,9 +6,9 @@ from graphmill.jobs.report.page import as_html_text
 from graphmill.jobs.report.tables import as_csv_text, as_json_text
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.spec.formats import format_of
+from graphmill.jobs.state.observer import Observer
 from graphmill.jobs.state.runs import Run
 from graphmill.jobs.stores import normalize, open_store
-from graphmill.jobs.tasks.observer import Observer
 
 _WRITERS = {"html": as_html_text, "json": as_json_text, "csv": as_csv_text}
 

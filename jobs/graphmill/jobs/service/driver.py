@@ -10,7 +10,12 @@ from posixpath import basename
 
 from graphmill.jobs.executors.choice import open_executor
 from graphmill.jobs.executors.dispatch import Dispatcher
+from graphmill.jobs.planning.plan import Plan, Scope
+from graphmill.jobs.planning.task import Task, group_variants
+from graphmill.jobs.planning.tidy import Leftovers
+from graphmill.jobs.planning.units import Units
 from graphmill.jobs.spec.job import Job
+from graphmill.jobs.state.observer import Observer, notifier
 from graphmill.jobs.state.queue import Failure, Record
 from graphmill.jobs.state.runs import (
     ModelResult,
@@ -20,11 +25,6 @@ from graphmill.jobs.state.runs import (
     outcome_of_record,
     save_run,
 )
-from graphmill.jobs.tasks.observer import Observer, notifier
-from graphmill.jobs.tasks.plan import Plan, Scope
-from graphmill.jobs.tasks.task import Task, group_variants
-from graphmill.jobs.tasks.tidy import Leftovers
-from graphmill.jobs.tasks.units import Units
 
 
 def run_job(

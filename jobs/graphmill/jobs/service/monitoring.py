@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 from graphmill.jobs.spec.job import Job
 from graphmill.jobs.spec.outlets import Outlets
 from graphmill.jobs.spec.ray_jobs import refuse_package_cache
+from graphmill.jobs.state.observer import Observer
 from graphmill.jobs.state.queue import state_location
 from graphmill.jobs.stores import normalize
-from graphmill.jobs.tasks.observer import Observer
 
 
 def fleet_name(job: Job) -> str:

@@ -16,10 +16,10 @@ from graphmill.jobs.executors.ray.internals import HEAD_RESOURCE, autoscaler_sta
 from graphmill.jobs.executors.ray.remote_calls import Plugins, do_assignment
 from graphmill.jobs.executors.ray.session import is_private
 from graphmill.jobs.executors.ray.survey import NODE_LABEL, unfit_nodes
+from graphmill.jobs.planning.recipes import Recipes
 from graphmill.jobs.spec.plugin_files import pack
 from graphmill.jobs.state.queue import Failure
-from graphmill.jobs.tasks.entry import Assignment
-from graphmill.jobs.tasks.recipes import Recipes
+from graphmill.jobs.worker.entry import Assignment
 
 _ASK_EVERY_S = 3.0
 _ANSWER_S = 10.0

@@ -13,9 +13,9 @@ from graphmill.jobs.spec.job import Limits
 from graphmill.jobs.spec.plugin_files import unpack
 from graphmill.jobs.state.queue import Record
 from graphmill.jobs.stores import use_plugin_files
-from graphmill.jobs.tasks.children import ForkServer
-from graphmill.jobs.tasks.entry import Assignment, work
-from graphmill.jobs.tasks.isolation import Isolator
+from graphmill.jobs.worker.children import ForkServer
+from graphmill.jobs.worker.entry import Assignment, work
+from graphmill.jobs.worker.isolation import Isolator
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import ray
 
 from graphmill.engine.errors import ConfigError
 from graphmill.jobs.executors.ray.remote_calls import Plugins, describe_node
+from graphmill.jobs.planning.recipes import Recipes
+from graphmill.jobs.planning.versions import differences
 from graphmill.jobs.redaction import redact
-from graphmill.jobs.tasks.recipes import Recipes
-from graphmill.jobs.tasks.versions import differences
 from graphmill.jobs.wording import duration_text
 
 NODE_LABEL = "ray.io/node-id"

@@ -4,8 +4,8 @@ import time
 from collections import Counter
 
 from graphmill.jobs.redaction import redact
+from graphmill.jobs.state.observer import Observer
 from graphmill.jobs.state.runs import ModelResult, Run
-from graphmill.jobs.tasks.observer import Observer
 from graphmill.jobs.wording import outcome_text, say, warnings_of
 
 

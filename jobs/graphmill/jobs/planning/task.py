@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 from graphmill.engine.result import Cause
 from graphmill.jobs.mirror.publish import Policy
+from graphmill.jobs.planning.samples import Samples
 from graphmill.jobs.spec.job import Terms
 from graphmill.jobs.state.history import Origin
 from graphmill.jobs.state.queue import Commit, Record
 from graphmill.jobs.stores.base import IN_REGISTRY
-from graphmill.jobs.tasks.samples import Samples
 
 PASSING_CAUSES = frozenset(
     {

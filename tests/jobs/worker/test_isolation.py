@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from graphmill.jobs import run
-from graphmill.jobs.tasks import entry
+from graphmill.jobs.worker import entry
 from tests.jobs.fleet import wait_for
 from tests.jobs.rig import is_alive
 

@@ -3,8 +3,8 @@
 import pytest
 
 from graphmill.jobs import Job
-from graphmill.jobs.tasks import cache_key, versions
-from graphmill.jobs.tasks.recipes import Recipes
+from graphmill.jobs.planning import cache_key, versions
+from graphmill.jobs.planning.recipes import Recipes
 
 PLUGIN = '''
 from graphmill.engine import Options, hookimpl

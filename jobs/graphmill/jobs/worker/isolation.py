@@ -17,8 +17,8 @@ from graphmill.jobs.redaction import redact
 from graphmill.jobs.scratch import used_bytes
 from graphmill.jobs.spec.job import Limits
 from graphmill.jobs.state.queue import Failure
-from graphmill.jobs.tasks.children import Answer, ForkedChild, ForkServer, private_bytes
 from graphmill.jobs.wording import size_text
+from graphmill.jobs.worker.children import Answer, ForkedChild, ForkServer, private_bytes
 
 _CHECK_S = 0.1
 _START_S = 600.0

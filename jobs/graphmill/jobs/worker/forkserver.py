@@ -24,8 +24,8 @@ import psutil
 from graphmill.engine.passes.registry import Registry, load_plugins
 from graphmill.engine.runtime.child import Child, kill_tree
 from graphmill.engine.runtime.isolation import without_isolation
-from graphmill.jobs.tasks.calls import CALLS, warm_up, went_wrong
-from graphmill.jobs.tasks.children import Answer, private_bytes
+from graphmill.jobs.worker.calls import CALLS, warm_up, went_wrong
+from graphmill.jobs.worker.children import Answer, private_bytes
 
 _PR_SET_PDEATHSIG = 1
 _FORK_SAFE = ("graphmill.", "numpy.", "onnx.", "onnx_ir.", "onnxruntime.", "ortools.")

@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 
 from graphmill.engine.result import Cause
+from graphmill.jobs.planning.task import Task
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.state.claim import Claim, ClaimLost, claimed
 from graphmill.jobs.state.queue import Failure, Queue, Record
-from graphmill.jobs.tasks.attempt import Attempt, Outgrown, Reported, Workspace
-from graphmill.jobs.tasks.children import ForkServer
-from graphmill.jobs.tasks.isolation import Isolator, Setback
-from graphmill.jobs.tasks.task import Task
+from graphmill.jobs.worker.attempt import Attempt, Outgrown, Reported, Workspace
+from graphmill.jobs.worker.children import ForkServer
+from graphmill.jobs.worker.isolation import Isolator, Setback
 
 _WORTH_REPEATING = frozenset(
     {Cause.CRASH, Cause.DISK_FULL, Cause.IO, Cause.SOURCE_CHANGED, Cause.WORKER_LOST}

@@ -9,16 +9,16 @@ from graphmill.engine.errors import ConfigError
 from graphmill.engine.result import Cause, Result
 from graphmill.jobs.mirror import places
 from graphmill.jobs.mirror.companions import Companion
+from graphmill.jobs.planning.discover import Found, Listing, split_location
+from graphmill.jobs.planning.recipes import Recipes
+from graphmill.jobs.planning.samples import SampleIndex, Samples
+from graphmill.jobs.planning.task import Task
 from graphmill.jobs.spec.job import Job, files_of, identity_of
 from graphmill.jobs.spec.plugin_files import local_copies
 from graphmill.jobs.state.history import Origin
 from graphmill.jobs.state.queue import Queue, Record, output_of, state_location
 from graphmill.jobs.state.stored import digest_of
 from graphmill.jobs.stores import Folder, ModelRegistry, normalize, open_output, use_plugin_files
-from graphmill.jobs.tasks.discover import Found, Listing, split_location
-from graphmill.jobs.tasks.recipes import Recipes
-from graphmill.jobs.tasks.samples import SampleIndex, Samples
-from graphmill.jobs.tasks.task import Task
 
 
 @dataclass(frozen=True)

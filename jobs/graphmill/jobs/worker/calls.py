@@ -16,8 +16,8 @@ from graphmill.engine.result import Cause, Result
 from graphmill.engine.runtime.isolation import without_isolation
 from graphmill.engine.runtime.sessions import open_session, runtime_message
 from graphmill.engine.settings import Settings
+from graphmill.jobs.planning.versions import differences, versions_of
 from graphmill.jobs.scratch import scratch_folder
-from graphmill.jobs.tasks.versions import differences, versions_of
 
 _RUNTIME_DOMAINS = ("ai.onnx", "com.microsoft")
 _WARM_UP = """<ir_version: 10, opset_import: ["": 18]>

@@ -15,14 +15,14 @@ from graphmill.jobs.mirror.content import Bundle
 from graphmill.jobs.mirror.delivery import open_delivery
 from graphmill.jobs.mirror.ownership import Foreign
 from graphmill.jobs.mirror.source import SourceChanged, SourceFiles, check_companions
+from graphmill.jobs.planning.task import Task
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.state.claim import Claim
 from graphmill.jobs.state.history import Holdings
 from graphmill.jobs.state.queue import Commit, Failure, Queue
 from graphmill.jobs.state.stored import digest_of
 from graphmill.jobs.stores import Folder, open_source
-from graphmill.jobs.tasks.isolation import Isolator, Setback, check_scratch
-from graphmill.jobs.tasks.task import Task
+from graphmill.jobs.worker.isolation import Isolator, Setback, check_scratch
 
 _TOO_COSTLY_TO_RUN = (Cause.TOO_LARGE, Cause.MEMORY, Cause.TIMEOUT)
 

@@ -12,12 +12,12 @@ from graphmill.engine.errors import ConfigError
 from graphmill.jobs.mirror.companions import Companion, choose_companions
 from graphmill.jobs.mirror.ownership import outputs_among
 from graphmill.jobs.mirror.places import Identity, identity, name_within
+from graphmill.jobs.planning.samples import SampleIndex, is_sample
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.spec.job import Source
 from graphmill.jobs.spec.patterns import WILDCARD, Patterns
 from graphmill.jobs.stores import Entry, Folder, Store, normalize, open_source
 from graphmill.jobs.stores.base import folders_above
-from graphmill.jobs.tasks.samples import SampleIndex, is_sample
 
 _HIDDEN = re.compile(r"(^|/)\.|\.graphmill/")
 _STATE = re.compile(r"(.+)\.graphmill/queue/")

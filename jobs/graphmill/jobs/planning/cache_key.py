@@ -12,9 +12,9 @@ from graphmill.engine.passes.chain import plan_chain
 from graphmill.engine.passes.registry import Registry
 from graphmill.engine.runtime.target import Target
 from graphmill.jobs.mirror.content import content_digest
+from graphmill.jobs.planning.versions import plugins_used, versions_of
 from graphmill.jobs.spec.job import Terms
 from graphmill.jobs.state.stored import digest_of
-from graphmill.jobs.tasks.versions import plugins_used, versions_of
 
 
 def cache_key(terms: Terms, registry: Registry, attached: list[str]) -> str:

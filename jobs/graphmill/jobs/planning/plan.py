@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from graphmill.engine.errors import ConfigError
 from graphmill.jobs.mirror.prune import Survey, find_orphans, follow_moves
+from graphmill.jobs.planning.inventory import Inventory
+from graphmill.jobs.planning.task import Task
 from graphmill.jobs.spec.job import Job
 from graphmill.jobs.spec.patterns import Patterns
 from graphmill.jobs.state.control import matches
 from graphmill.jobs.state.history import Origin
 from graphmill.jobs.state.queue import Record
-from graphmill.jobs.tasks.inventory import Inventory
-from graphmill.jobs.tasks.task import Task
 
 
 @dataclass(frozen=True)

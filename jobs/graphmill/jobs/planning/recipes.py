@@ -5,14 +5,14 @@ from pathlib import Path
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.passes.registry import load_plugins
 from graphmill.jobs.mirror.content import content_digest
+from graphmill.jobs.planning.cache_key import cache_key
+from graphmill.jobs.planning.task import Attachment, Recipe
+from graphmill.jobs.planning.versions import versions_needed, versions_of
 from graphmill.jobs.spec.job import Job, Terms
 from graphmill.jobs.spec.patterns import Patterns
 from graphmill.jobs.spec.plugin_files import local_copies
 from graphmill.jobs.state.stored import digest_of
 from graphmill.jobs.stores import normalize, open_source
-from graphmill.jobs.tasks.cache_key import cache_key
-from graphmill.jobs.tasks.task import Attachment, Recipe
-from graphmill.jobs.tasks.versions import versions_needed, versions_of
 
 
 class Recipes:

@@ -7,11 +7,11 @@ from posixpath import dirname
 from graphmill.jobs.mirror import prune
 from graphmill.jobs.mirror.content import Archive
 from graphmill.jobs.mirror.ownership import drop_reservations
+from graphmill.jobs.planning.plan import Plan
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.state.history import Origin
 from graphmill.jobs.stores import Folder, ModelRegistry, open_output
 from graphmill.jobs.stores.base import folders_above
-from graphmill.jobs.tasks.plan import Plan
 
 
 class Leftovers:

@@ -17,12 +17,12 @@ from graphmill.jobs.mirror.ownership import Foreign
 from graphmill.jobs.mirror.publish import Change, Mirror
 from graphmill.jobs.mirror.rollback import take
 from graphmill.jobs.mirror.source import SourceChanged, check_companions, fetch_companion
+from graphmill.jobs.planning.plan import Plan
+from graphmill.jobs.planning.task import Task
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.state.claim import ClaimLost
 from graphmill.jobs.state.queue import Failure, Record
 from graphmill.jobs.stores.base import folders_above
-from graphmill.jobs.tasks.plan import Plan
-from graphmill.jobs.tasks.task import Task
 
 Report = Callable[[Task, Record, Failure | None], None]
 """Takes a model's outcome, and why its result was not published, if it was not."""

@@ -1,0 +1,1 @@
+"""Doing one task with the engine in a child process."""
