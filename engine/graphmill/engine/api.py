@@ -61,6 +61,7 @@ from graphmill.engine.runtime.values import Run, runner
 from graphmill.engine.samples.dataset import Dataset, real_samples
 from graphmill.engine.samples.readers import Misfit, SampleFile, read_arrays
 from graphmill.engine.samples.scripts import Script, with_token_steps
+from graphmill.engine.samples.state import empty_cache
 from graphmill.engine.samples.workloads import Workload, workloads
 from graphmill.engine.settings import Group, Options, Settings, Verification
 from graphmill.engine.shapes.dims import Dim, at_least, factorize, product, size_at
@@ -141,6 +142,7 @@ __all__ = [
     "broadcast_shapes",
     "chunks",
     "constant",
+    "empty_cache",
     "evaluate",
     "expose",
     "factorize",

@@ -6,7 +6,7 @@ All that Graphmill knows of decoders, their caches and streaming models is in th
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -112,6 +112,20 @@ def find_state(
         return State(links, tokens)
     guessed = _by_shape(model, tensors, outputs, links) if model else {}
     return State(links | guessed, is_guess=not links and bool(guessed))
+
+
+def empty_cache(inputs: Iterable[ir.Value]) -> dict[str, Any]:
+    """A decoder's cache before its first token, with the switch of a merged one. Else nothing."""
+    cache, switches = {}, {}
+    for value in (value for value in inputs if value.shape is not None and value.dtype):
+        name, dims = str(value.name), list(value.shape or ())
+        if re.search("past|cache", name) and value.dtype == ir.DataType.BOOL:
+            switches[name] = np.zeros([1] * len(dims), bool)
+        elif re.search("past|cache", name) and len(dims) > 2:
+            batch = next((axis for axis, dim in enumerate(dims) if "batch" in str(dim)), 0)
+            sizes = [d if isinstance(d, int) else int(at == batch) for at, d in enumerate(dims)]
+            cache[name] = np.zeros(sizes, value.dtype and value.dtype.numpy())
+    return cache and cache | switches
 
 
 def end_tokens(model_folder: Path | None) -> list[int]:
