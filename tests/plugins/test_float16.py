@@ -1,10 +1,11 @@
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnx import TensorProto
 from onnx.numpy_helper import from_array
 
-from graphmill.engine import Settings, open_session, optimize
+from graphmill.engine import Settings, Target, optimize, with_fixed_noise
 from graphmill.engine.testing import parse_model
 
 WIDTH = 32
@@ -36,7 +37,8 @@ def convert(samples):
         )
         feeds = dict(np.load(samples))
         want, got = (
-            open_session(m.SerializeToString()).run(None, feeds)[0] for m in (model, done.model)
+            Target().open(with_fixed_noise(ir.from_proto(m))).run(None, feeds)[0]
+            for m in (model, done.model)
         )
         np.testing.assert_allclose(got, want, atol=0.01 * np.abs(want).max())
         return done
@@ -91,6 +93,50 @@ def test_branches_are_converted_and_keep_their_types(convert):
                    else_branch = e () => (float[N,{WIDTH}] q) {{ q = Softmax(a) }}> }}""")
     weights = [tensor for tensor in done.model.graph.initializer if tensor.dims]
     assert [tensor.data_type for tensor in weights] == [TensorProto.FLOAT16] * 2
+
+
+def test_a_branch_that_no_sample_takes_stays_in_float_with_the_weights_that_it_reads(convert):
+    done = convert(f"""{HEAD} <float limit = {{100}}> {{
+        a = MatMul(x, w) m = ReduceMax<keepdims=0>(x) c = Greater(m, limit)
+        y = If(c) <then_branch = t () => (float[N,{WIDTH}] p) {{ p = MatMul(a, v) }},
+                   else_branch = e () => (float[N,{WIDTH}] q) {{ q = Gemm(a, v) }}> }}""")
+    assert done.result.published == "lossy" and in_half(done) == ["MatMul"]
+    types = {tensor.name: tensor.data_type for tensor in done.model.graph.initializer}
+    assert types["v"] == TensorProto.FLOAT and "w" not in types
+
+
+def test_a_value_that_would_overflow_inside_a_loop_stays_in_float(convert):
+    text = f"""{HEAD} <int64 n = {{2}}> {{
+        y = Loop(n, , x) <body = b (int64 i, bool go, float[N,32] h) => (bool on, float[N,32] z) {{
+            on = Identity(go) a = MatMul(h, w) s = Mul(a, a) r = Sqrt(s)
+            t = LpNormalization(r) z = MatMul(t, v) }}> }}"""
+    body = convert(text, 200).model.graph.node[-1].attribute[0].g
+    (square,) = (node for node in body.node if node.op_type == "Mul")
+    assert [*square.input, *square.output] == ["a", "a", "s"]
+    assert "a" not in {node.output[0] for node in body.node if node.op_type == "MatMul"}
+
+
+def test_an_operator_that_does_not_run_in_float16_alone_stays_in_float(convert):
+    done = convert(f"""{HEAD} <int64[1] first = {{0}}, int64[1,1] at = {{0}}> {{
+        a = MatMul(x, w) r = Relu(a) row = Gather(a, first)
+        s = ScatterND<reduction="add">(r, at, row) y = MatMul(s, v) }}""")
+    assert in_half(done) == ["MatMul", "Relu", "Gather", "MatMul"]
+    assert "cannot run ScatterND in float16" in warnings(done)
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_model_that_draws_noise_is_converted_and_gets_no_seed(convert, weights_only):
+    text = f"{HEAD} {{ a = MatMul(x, w) n = RandomNormalLike(a) z = Add(a, n) y = MatMul(z, v) }}"
+    done = convert(text, options={"float16": {"weights_only": weights_only}})
+    assert done.result.bytes_after < 0.6 * done.result.bytes_before
+    assert bool(in_half(done)) != weights_only and b"seed" not in done.model.SerializeToString()
+
+
+def test_keep_takes_patterns_and_reports_one_that_matches_nothing(convert):
+    text = f"{HEAD} {{ [stem] a = MatMul(x, w) [head] y = Gemm(a, v) }}"
+    done = convert(text, options={"float16": {"keep": ["st*", "tail"]}})
+    assert in_half(done) == ["Gemm"]
+    assert warnings(done) == "float16.keep: 'tail' matches nothing"
 
 
 def test_arithmetic_that_loses_too_much_falls_back_on_weights_only(convert):

@@ -143,8 +143,9 @@ class Settings(Options):
     @field_validator("chain")
     @classmethod
     def _has_float16(cls, chain: tuple[str | Group, ...], given: ValidationInfo) -> Any:
-        if given.data.get("float16") and not any("float16" in stage_names(s) for s in chain):
-            raise ValueError("with float16, a chain of your own must name the pass float16")
+        needed = FLOAT16_CHAIN[-1]
+        if given.data.get("float16") and not any(needed in stage_names(s) for s in chain):
+            raise ValueError(f"with float16, a chain of your own must name the pass {needed}")
         return chain
 
     @property

@@ -1,44 +1,56 @@
 """The `float16` pass: half-precision weights and arithmetic behind a float interface."""
 
-from graphmill.engine import Context, Options, Registry, Shapes, hookimpl, real_samples
-from graphmill.plugins.float16.choice import choose_nodes
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from graphmill.engine import Context, Names, Options, Registry, hookimpl, unreached_nodes, walk
+from graphmill.plugins.float16.choice import Chosen, choose_nodes
 from graphmill.plugins.float16.conversion import convert
-from graphmill.plugins.float16.probes import find_overflows, rounding_loss
+from graphmill.plugins.float16.probes import Trials, find_overflows
 
 
 class Float16Options(Options):
-    keep: str = ""
-    """Operators or nodes to leave in float, by name, separated by commas."""
+    keep: Names = ()
+    """Operators or nodes to leave in float, as glob patterns."""
     weights_only: bool = False
     """Store the weights in float16, but compute in float."""
 
 
 def float16(ctx: Context, options: Float16Options) -> None:
     """Convert to float16, except for the inputs, the outputs and sensitive operators."""
-    keep = {name.strip() for name in options.keep.split(",")} - {""}
-    if not (layers := choose_nodes(ctx.model, ctx.shapes, keep)):
-        ctx.warn("the model has no constant float weights that can be converted")
-    elif not (options.weights_only or ctx.retries.refusals) and _convert_arithmetic(ctx, keep):
-        ctx.retries.is_offered = True
-    else:
-        if not options.weights_only:
-            ctx.warn("float16 arithmetic is not good enough, so only the weights are converted")
-        ctx.count("float16", convert(ctx.model, ctx.shapes, layers, weights_only=True))
+    nodes = list(walk(ctx.model.graph))
+    names = ctx.select("keep", options.keep, {n for x in nodes for n in (x.op_type, x.name) if n})
+    if shortage := ctx.samples.shortage:
+        ctx.warn(shortage)
+        return
+    unreached = unreached_nodes(ctx.model, ctx.samples, ctx.target)
+    kept = {node for node in nodes if {node.op_type, node.name} & names}
+    if not (layers := choose_nodes(ctx.model, ctx.shapes, kept, unreached)):
+        ctx.warn("the samples reach no constant float weights that can be converted")
+        return
+    chosen = None
+    if not (options.weights_only or ctx.retries.refusals):
+        chosen = _choose_arithmetic(ctx, kept | find_overflows(ctx, layers), unreached)
+    if not (chosen or options.weights_only):
+        ctx.warn("float16 arithmetic is not good enough, so only the weights are converted")
+    ctx.retries.is_offered = bool(chosen)
+    ctx.count("float16", convert(ctx.model, ctx.shapes, chosen or layers, weights_only=not chosen))
 
 
-def _convert_arithmetic(ctx: Context, keep: set[str]) -> bool:
-    """Convert the model, unless a trial on a copy shows that its rounding loses too much."""
-    dataset = real_samples(ctx.model, ctx.settings)
-    overflowing = find_overflows(ctx, dataset.calibration)
-    copy = ctx.model.clone()
-    shapes = Shapes(copy, extra_rules=ctx.registry.shape_rules())
-    if not convert(copy, shapes, choose_nodes(copy, shapes, keep, overflowing)):
-        return False
-    if rounding_loss(ctx, copy, dataset.tuning) > ctx.settings.max_loss:
-        return False
-    chosen = choose_nodes(ctx.model, ctx.shapes, keep, overflowing)
-    ctx.count("float16", convert(ctx.model, ctx.shapes, chosen))
-    return True
+def _choose_arithmetic(
+    ctx: Context, kept: set[ir.Node], unreached: Collection[ir.Node]
+) -> Chosen | None:
+    """The nodes to compute in float16, unless a trial shows that their rounding loses too much."""
+    if not (chosen := choose_nodes(ctx.model, ctx.shapes, kept, unreached)):
+        return None
+    trials = Trials(ctx)
+    if (loss := trials.loss(chosen)) is None and (failing := trials.failing_operators(chosen)):
+        ctx.warn(f"onnxruntime cannot run {', '.join(failing)} in float16, which stays in float")
+        kept = kept | {node for node in chosen if node.op_type in failing}
+        chosen = choose_nodes(ctx.model, ctx.shapes, kept, unreached)
+        loss = trials.loss(chosen)
+    return chosen if loss is not None and loss <= ctx.settings.max_loss else None
 
 
 @hookimpl

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphmill.engine import REDUCTIONS, Shapes, op_name, subgraphs
+from graphmill.engine import REDUCTIONS, Shapes, is_pure, op_name, subgraphs
 
 _HALF = np.finfo(np.float16)
 _PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
@@ -26,24 +26,36 @@ _SENSITIVE = (REDUCTIONS - {"ReduceMax", "ReduceMin"}) | {
 }
 
 
+Chosen = dict[ir.Node, list[int]]
+"""The nodes to convert, in order, each with the positions of its inputs that become float16."""
+SMALL_BYTES = 1024
+"""A constant up to this size is worth neither a Cast nor the rounding of its float readers."""
+
+
 def choose_nodes(
-    model: ir.Model, shapes: Shapes, keep: Collection[str], overflowing: Collection[str] = ()
-) -> dict[ir.Node, list[int]]:
-    """The nodes to convert, in order, each with the positions of its inputs that become float16."""
-    chosen: dict[ir.Node, list[int]] = {}
+    model: ir.Model, shapes: Shapes, kept: Collection[ir.Node], unreached: Collection[ir.Node]
+) -> Chosen:
+    """Leave out the `kept` nodes, and those that are `unreached` or share a weight with one."""
+    chosen: Chosen = {}
     opset = model.opset_imports.get("", 0)
+    untried = {
+        value
+        for node in unreached
+        for value in node.inputs
+        if value and (tensor := shapes.fact(value).tensor) is not None
+        if tensor.nbytes > SMALL_BYTES
+    }
 
     def visit(graph: ir.Graph) -> None:
         for node in graph:
             if op_name(node) in ("If", "Loop", "Scan"):
                 for inner in subgraphs(node):
                     visit(inner)
-            elif node.domain or node.op_type in _SENSITIVE or {node.op_type, node.name} & {*keep}:
+            elif node in kept or node in unreached or node.op_type in _SENSITIVE:
                 continue
             elif positions := _convertible_inputs(node, shapes, opset):
                 inputs = [value for at in positions if (value := node.inputs[at])]
-                overflows = any(value.name in overflowing for value in (*inputs, *node.outputs))
-                if not overflows and _should_convert(node, inputs, shapes, chosen):
+                if untried.isdisjoint(inputs) and _should_convert(node, inputs, shapes, chosen):
                     chosen[node] = positions
 
     visit(model.graph)
@@ -74,7 +86,12 @@ def _fits_float16(tensor: ir.TensorProtocol) -> bool:
 
 def _convertible_inputs(node: ir.Node, shapes: Shapes, opset: int) -> list[int]:
     """The inputs that decide the type of the node's float outputs, if that can be float16."""
-    if subgraphs(node) or not onnx.defs.has(node.op_type, opset):
+    if (
+        node.domain
+        or subgraphs(node)
+        or not is_pure(node)
+        or not onnx.defs.has(node.op_type, opset)
+    ):
         return []
     schema = onnx.defs.get_schema(node.op_type, opset)
     if any(value and value.name and shapes.dtype(value) is None for value in node.outputs):
