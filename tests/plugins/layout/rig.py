@@ -20,8 +20,8 @@ from graphmill.plugins.layout.executor import Rank, run_ranks
 from graphmill.plugins.layout.files import sharded_files
 from graphmill.plugins.layout.for_time import strategies_by_op
 from graphmill.plugins.layout.manifest import FILE_NAME, Manifest, stage_file
-from graphmill.plugins.layout.plan import Plan
-from graphmill.plugins.layout.program import Program
+from graphmill.plugins.layout.plan import LayoutPlan
+from graphmill.plugins.layout.program import LayoutProgram
 from graphmill.plugins.reshard.layouts import Mesh
 
 registry = cache(load_plugins)
@@ -81,7 +81,7 @@ def assert_close(got, expected, tolerance=1e-5):
 
 def program_for(model, dims, equal_dims=("*",)):
     ctx = Context(ir.serde.deserialize_model(model), Settings(), registry())
-    return Program(ctx, dims, equal_dims)
+    return LayoutProgram(ctx, dims, equal_dims)
 
 
 def all_strategies(program, mesh):
@@ -95,7 +95,7 @@ def forced(program, mesh, strategies, held=None):
         for op, strategy in strategies.items()
         for value in op.writes
     }
-    return Plan(program, mesh, strategies, made | (held or {}), "time", 0.0)
+    return LayoutPlan(program, mesh, strategies, made | (held or {}), "time", 0.0)
 
 
 def random_plan(model, mesh, seed, dims, equal_dims=("*",)):

@@ -27,7 +27,7 @@ _SPAN = struct.Struct("<QQB")
 
 
 @dataclass
-class Origin:
+class LoadedFrom:
     """The source's files, node names and value_info. Saving consults it in `model.meta`."""
 
     files: list[DataFile] = field(default_factory=list)
@@ -42,7 +42,7 @@ class Origin:
 def load_model(path: Path) -> ir.Model:
     """Load the model at `path`, leaving its large tensors on disk. Raises ModelError."""
     with _naming(path):
-        source, origin = _Source(Path(path).absolute()), Origin()
+        source, origin = _Source(Path(path).absolute()), LoadedFrom()
         for body in source.bodies:
             origin.node_names.update(node.name for node in body.node)
             origin.described.update(value.name for value in body.value_info)
@@ -75,7 +75,7 @@ def read_outline(path: Path) -> Outline:
 
 def source_files(model: ir.Model) -> list[DataFile]:
     """The files that `model` was loaded from."""
-    return list(model.meta.get(ORIGIN, Origin()).files)
+    return list(model.meta.get(ORIGIN, LoadedFrom()).files)
 
 
 def placeholder(payload: wire.Field) -> bytes:

@@ -14,7 +14,7 @@ from graphmill.engine.model.external import names_after
 from graphmill.engine.model.load import (
     MAX_FILE_BYTES,
     ORIGIN,
-    Origin,
+    LoadedFrom,
 )
 from graphmill.engine.model.protos import Body, Outline, proto_bodies, proto_tensors, reveal
 from graphmill.engine.model.tensors import DataFile, StoredTensor, chunks, replace_tensors
@@ -36,7 +36,7 @@ def write_model(model: ir.Model, path: Path) -> list[Path]:
     become external near protobuf's limit of 2 GiB.
     """
     proto, tensors = _outline(model)
-    origin: Origin = model.meta.get(ORIGIN) or Origin()
+    origin: LoadedFrom = model.meta.get(ORIGIN) or LoadedFrom()
     if origin.data or proto.ByteSize() + sum(t.nbytes for t in tensors) > MAX_INLINE_BYTES:
         data = _write_external(_inline_shape_operands(proto, _stubs(proto, tensors)), origin, path)
         path.write_bytes(proto.SerializeToString())
@@ -114,7 +114,7 @@ def _stays_in_proto(tensor: ir.TensorProtocol) -> bool:
     return bool(proto and (proto.int32_data or proto.int64_data or proto.uint64_data))
 
 
-def _drop_additions(body: Body, origin: Origin) -> None:
+def _drop_additions(body: Body, origin: LoadedFrom) -> None:
     """Remove the node names and value_info that onnx-ir adds, which can double a small file."""
     for node in body.node:
         if node.name not in origin.node_names and _GENERATED_NAME.fullmatch(node.name):
@@ -168,7 +168,7 @@ def _inline_shape_operands(proto: onnx.ModelProto, stubs: list[_Stub]) -> list[_
     return weights
 
 
-def _write_external(stubs: Sequence[_Stub], origin: Origin, path: Path) -> list[Path]:
+def _write_external(stubs: Sequence[_Stub], origin: LoadedFrom, path: Path) -> list[Path]:
     names = [f"{path.name}_data"]
     if origin.data:
         names = names_after(list(origin.data), origin.files[0].path.name, path.name)

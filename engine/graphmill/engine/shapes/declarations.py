@@ -10,7 +10,7 @@ from collections import Counter
 import onnx_ir as ir
 
 from graphmill.engine.model.graphs import bodies, has_unknown_subgraphs, op_name, subgraphs
-from graphmill.engine.model.load import ORIGIN, Origin
+from graphmill.engine.model.load import ORIGIN, LoadedFrom
 from graphmill.engine.shapes.dims import Dim, Symbol, named, origins, symbols, unknown
 from graphmill.engine.shapes.inference import Shapes
 from graphmill.engine.shapes.substitution import Substitution, by_name
@@ -38,7 +38,7 @@ class _Declarer:
         self._by_name = Substitution(
             lambda s: self._apart.get(s) or (named(s.name) if s.name else None)
         )
-        self._described: set[str] = model.meta.get(ORIGIN, Origin()).described
+        self._described: set[str] = model.meta.get(ORIGIN, LoadedFrom()).described
         self._names: dict[Dim, str] = {}
         for value in model.graph.inputs:
             for declared, dim in zip(value.shape or (), shapes.shape(value) or (), strict=False):

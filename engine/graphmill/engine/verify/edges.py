@@ -26,8 +26,8 @@ from graphmill.engine.verify.inputs.ranges import EXTREME_RANGES, RANGES, WHOLE_
 from graphmill.engine.verify.inputs.roles import COMPARISONS
 from graphmill.engine.verify.inputs.sizes import SCALES, Sizing, is_mask
 from graphmill.engine.verify.limits import Limit, unreached_limits
-from graphmill.engine.verify.network import Network, Step
-from graphmill.engine.verify.reference import Origin
+from graphmill.engine.verify.network import Network, NetworkStep
+from graphmill.engine.verify.reference import SampleOrigin
 from graphmill.engine.verify.search import SampleSearch
 
 SMALL_WEIGHT_BYTES, SMALL_INPUT_BYTES = 4 << 20, 1 << 18
@@ -123,7 +123,7 @@ class EdgeCases:
             sizing = origins[0].sizing.resized(dict.fromkeys(batch, rows))
             yield from (edge.make() for edge in self._sized("", origins[0], sizing) if rows > 4)
 
-    def _changed_steps(self) -> Iterator[tuple[int, Network, Step]]:
+    def _changed_steps(self) -> Iterator[tuple[int, Network, NetworkStep]]:
         """The steps that only the source has, marked -1, and those of the result, marked 1."""
         kept = self._comparison.segments.kept
         for side, network, same in (
@@ -169,7 +169,7 @@ class EdgeCases:
                 last = (-1,) * feeds[name].ndim
                 yield Edge(f"a NaN in {name!r}", partial(_with, feeds, name, last, np.nan))
 
-    def _empty(self, origin: Origin) -> Iterator[Edge]:
+    def _empty(self, origin: SampleOrigin) -> Iterator[Edge]:
         """Each dimension at 0. The others may then have sizes that they cannot have otherwise."""
         # LSTM and GRU abort on an empty input, which without a fork would end this process.
         if not (self._keeps_degenerate and isolation.CAN_FORK):
@@ -182,7 +182,7 @@ class EdgeCases:
             for symbol in _independent(sizing):
                 yield from self._sized(f"{symbol} at 0", origin, sizing.resized({symbol: 0}))
 
-    def _odd_sizes(self, origin: Origin) -> Iterator[Edge]:
+    def _odd_sizes(self, origin: SampleOrigin) -> Iterator[Edge]:
         """Sizes that strides do not divide, and 1, at which a dimension broadcasts."""
         sizer, sizing = self._search.sizer, origin.sizing
         symbols = _independent(sizing) if self.is_small else list(sizer.signals)
@@ -197,7 +197,7 @@ class EdgeCases:
         for symbol in symbols if self.is_small else ():
             yield from self._sized(f"{symbol} at 1", origin, sizing.resized({symbol: 1}))
 
-    def _past_limits(self, origin: Origin) -> Iterator[Edge]:
+    def _past_limits(self, origin: SampleOrigin) -> Iterator[Edge]:
         """Sizes just beyond each constant that a changed node holds a size against."""
         samples = [s for s in self._generated if s.origin and s.origin.switches == origin.switches]
         for limit in unreached_limits(self._comparison, samples[:2], self.is_small):
@@ -205,7 +205,7 @@ class EdgeCases:
                 sizes = {s: n for s, n in sizing.sizes.items() if n > origin.sizing.sizes.get(s, 0)}
                 yield from self._sized(_describe(sizes), origin, sizing)
 
-    def _split_names(self, origin: Origin) -> Iterator[Edge]:
+    def _split_names(self, origin: SampleOrigin) -> Iterator[Edge]:
         """Different sizes for axes that share a name, which onnxruntime does not enforce."""
         if self._generated[0].origin and not self._search.sizer.signals:
             origin = self._generated[0].origin  # its batch is not 1, where that runs
@@ -228,7 +228,7 @@ class EdgeCases:
                     if other != size:
                         yield from self._sized(label, origin, _with_axes_at(sizing, axes, other))
 
-    def _sized(self, label: str, origin: Origin, sizing: Sizing) -> Iterator[Edge]:
+    def _sized(self, label: str, origin: SampleOrigin, sizing: Sizing) -> Iterator[Edge]:
         shapes, roles = sizing.shapes(), self._search.roles
         if 4 * sum(map(math.prod, shapes.values())) <= _MAX_INPUT_BYTES:
             arguments = self._source, roles, shapes, origin.style, 0, origin.switches
@@ -249,7 +249,7 @@ def _with(feeds: Feeds, name: str, index: Any, value: Any) -> Feeds:
     return {**feeds, name: changed}
 
 
-def _constants(changed: Iterator[tuple[Network, Step]], source: Network) -> Array:
+def _constants(changed: Iterator[tuple[Network, NetworkStep]], source: Network) -> Array:
     """The moderate numbers in the changed steps and in the source's thresholds."""
     steps = [*changed, *((source, s) for s in source.steps if s.operator in _THRESHOLDS)]
     numbers = [n for network, step in steps for name in step.reads for n in network.numbers(name)]

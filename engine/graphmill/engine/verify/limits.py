@@ -12,7 +12,7 @@ from graphmill.engine.runtime.faults import RunError
 from graphmill.engine.runtime.values import Feeds
 from graphmill.engine.verify.comparison import Comparison
 from graphmill.engine.verify.inputs.roles import COMPARISONS
-from graphmill.engine.verify.network import Network, Step
+from graphmill.engine.verify.network import Network, NetworkStep
 from graphmill.engine.verify.reference import Sample
 
 MAX_LIMIT, MAX_SMALL_LIMIT = 2048, 1 << 16
@@ -50,12 +50,12 @@ def unreached_limits(
     return sorted(set(limits), key=lambda limit: (limit.value, limit.seen))
 
 
-def limited_values(network: Network, steps: Sequence[Step]) -> list[str]:
+def limited_values(network: Network, steps: Sequence[NetworkStep]) -> list[str]:
     """The values that `unreached_limits` will read for these steps."""
     return [name for step in steps for name, *_ in _bounds(network, step)]
 
 
-def _bounds(network: Network, step: Step) -> Iterator[tuple[str, int, Callable[[Any], int]]]:
+def _bounds(network: Network, step: NetworkStep) -> Iterator[tuple[str, int, Callable[[Any], int]]]:
     """Each value that `step` holds against a constant, the constant, and how to measure it."""
     found: list[tuple[str, Any, Callable[[Any], int]]] = []
     if step.operator == "Slice":

@@ -26,7 +26,7 @@ _MAX_SETTING_SIZE = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class NetworkStep:
     """A node, with the names of all that it reads and makes."""
 
     node: NodeProto
@@ -35,7 +35,7 @@ class Step:
     makes: tuple[str, ...]
 
     @classmethod
-    def of(cls, node: NodeProto) -> "Step":
+    def of(cls, node: NodeProto) -> "NetworkStep":
         outer = (name for body in _bodies(node) for name in outer_reads(body))
         return cls(node, (*node.input, *outer), tuple(node.output))
 
@@ -99,7 +99,7 @@ class Network:
         nested = (body for step in self.steps for body in step.bodies)
         return sum(tensor.nbytes for tensor in numeric) + sum(body.ByteSize() for body in nested)
 
-    def needed(self, wanted: Iterable[str], given: Container[str] = ()) -> list[Step]:
+    def needed(self, wanted: Iterable[str], given: Container[str] = ()) -> list[NetworkStep]:
         """The steps, in order, that make `wanted` afresh when they may read `given`."""
         pending, found = [self.maker[name] for name in wanted if name in self.maker], set()
         while pending:
@@ -142,7 +142,9 @@ class Network:
             name = output.name
             if name in inner.outputs or name not in made:  # each output needs a name of its own
                 name = f"{name} (output {index})"
-                steps.append(Step.of(onnx.helper.make_node("Identity", [output.name], [name])))
+                steps.append(
+                    NetworkStep.of(onnx.helper.make_node("Identity", [output.name], [name]))
+                )
             inner.outputs[name] = output.type
         inner.declared = {value.name: value.type for value in body.value_info} | inner.outputs
         inner._connect(steps)
@@ -162,14 +164,14 @@ class Network:
 
     def _read_graph(
         self, graph: GraphProto, read: Callable[[onnx.TensorProto], ir.TensorProtocol]
-    ) -> list[Step]:
+    ) -> list[NetworkStep]:
         """Add the graph's weights and Constant nodes to the constants, and return its steps."""
         self.constants |= {tensor.name: read(tensor) for tensor in graph.initializer}
         self.sparse |= {sparse.values.name: sparse for sparse in graph.sparse_initializer}
         steps = []
         for node in graph.node:
             if (value := _constant_attribute(node)) is None:
-                steps.append(Step.of(node))
+                steps.append(NetworkStep.of(node))
             elif value.name in LITERALS:
                 literal = np.array(onnx.helper.get_attribute_value(value), LITERALS[value.name])
                 self.constants[node.output[0]] = ir.Tensor(literal)
@@ -177,7 +179,7 @@ class Network:
                 self.constants[node.output[0]] = read(value.t)
         return steps
 
-    def _connect(self, steps: list[Step]) -> None:
+    def _connect(self, steps: list[NetworkStep]) -> None:
         self.maker = {name: step for step in steps for name in step.makes if name}
         self.steps = _in_order(steps, self.maker)
         self.steps = self.needed(self.outputs)
@@ -194,7 +196,7 @@ def outer_reads(graph: GraphProto) -> list[str]:
     own = {value.name for value in (*graph.input, *graph.initializer)}  # type: ignore[attr-defined]
     own.update(sparse.values.name for sparse in graph.sparse_initializer)
     own.update(name for inner in graph.node for name in inner.output)
-    used = [name for inner in graph.node for name in Step.of(inner).reads]
+    used = [name for inner in graph.node for name in NetworkStep.of(inner).reads]
     used += [value.name for value in graph.output]
     return list(dict.fromkeys(name for name in used if name and name not in own))
 
@@ -221,7 +223,7 @@ def _inline_control_flow(model: onnx.ModelProto) -> None:
             model.CopyFrom(inline_local_functions(model))
 
 
-def _in_order(steps: list[Step], maker: Mapping[str, Step]) -> list[Step]:
+def _in_order(steps: list[NetworkStep], maker: Mapping[str, NetworkStep]) -> list[NetworkStep]:
     earlier = {step: [maker[name] for name in step.reads if name in maker] for step in steps}
     place = {step: index for index, step in enumerate(steps)}
     if all(place[other] < place[step] for step in steps for other in earlier[step]):

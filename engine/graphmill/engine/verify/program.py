@@ -20,7 +20,7 @@ from graphmill.engine.runtime.faults import RunError, Unverifiable
 from graphmill.engine.runtime.sessions import open_session
 from graphmill.engine.runtime.submodel import submodel
 from graphmill.engine.runtime.values import Feeds, is_float, run_session, runtime_errors, type_of
-from graphmill.engine.verify.network import Network, Step
+from graphmill.engine.verify.network import Network, NetworkStep
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -54,9 +54,9 @@ class Program:
         source: Program | None = None,
     ) -> None:
         self.network, self.threads, self.libraries = network, threads, libraries
-        self.stood_in: set[Step] = set()
+        self.stood_in: set[NetworkStep] = set()
         """Steps that onnxruntime cannot run, whose outputs are made up from their inputs."""
-        self.opaque: list[Step] = []
+        self.opaque: list[NetworkStep] = []
         """The stand-ins that ran and whose outputs would not show a fault in their inputs."""
         self._source = source
         self._fed_bytes = {name: t.nbytes for name, t in network.constants.items() if _is_fed(t)}
@@ -105,7 +105,9 @@ class Program:
             yield from ((name, values.pop(name)) for name in outputs if name in wanted)
             start, max_steps = end, min(2 * max_steps, max_window)
 
-    def _window(self, steps: list[Step], wanted: Collection[str], max_values: int) -> list[Step]:
+    def _window(
+        self, steps: list[NetworkStep], wanted: Collection[str], max_values: int
+    ) -> list[NetworkStep]:
         weight_bytes = weights = values = 0
         for index, step in enumerate(steps):
             sizes = [self._fed_bytes.get(name, 0) for name in step.reads]
@@ -117,7 +119,7 @@ class Program:
             values += sum(name in wanted for name in step.makes)
         return steps
 
-    def _add_stand_in(self, step: Step, error: RunError) -> None:
+    def _add_stand_in(self, step: NetworkStep, error: RunError) -> None:
         known = {s.recipe: s for s in self._source.stood_in} if self._source else {}
         if self._source and step.recipe not in known:
             if gone := known.keys() - {other.recipe for other in self.network.steps}:
@@ -135,7 +137,7 @@ class Program:
             sparse = self.network.sparse[name]
             node = onnx.helper.make_node("Constant", [], ["dense"], sparse_value=sparse)
             copy = onnx.helper.make_node("Identity", ["dense"], [name])
-            steps = [Step(node, (), ("dense",)), Step(copy, ("dense",), (name,))]
+            steps = [NetworkStep(node, (), ("dense",)), NetworkStep(copy, ("dense",), (name,))]
             return self._run_window(steps, {}, [name], None)[name]
         tensor = self.network.constants[name]
         if tensor.dtype is ir.DataType.STRING:
@@ -144,7 +146,7 @@ class Program:
 
     def _run_window(
         self,
-        window: list[Step],
+        window: list[NetworkStep],
         known: Feeds,
         outputs: list[str],
         perturb: Callable[[Any], Any] | None,
@@ -180,7 +182,7 @@ class Program:
         results = run_session(self._session(model), feeds, network.has_loops)
         return dict(zip(outputs, results, strict=True))
 
-    def _run_stand_in(self, step: Step, known: Feeds) -> dict[str, Any]:
+    def _run_stand_in(self, step: NetworkStep, known: Feeds) -> dict[str, Any]:
         names = dict.fromkeys(filter(None, step.reads))
         inputs = [known[name] if name in known else self._constant(name) for name in names]
         values = stand_in(step, inputs, (self._source or self).network.declared)
@@ -216,7 +218,7 @@ def _is_fed(tensor: ir.TensorProtocol) -> bool:
     return not is_list or tensor.nbytes > 1 << 20
 
 
-def _small_weights(window: list[Step], constants: Mapping[str, Any]) -> list[str]:
+def _small_weights(window: list[NetworkStep], constants: Mapping[str, Any]) -> list[str]:
     """Those of `constants` that are float data, as opposed to scalars and other settings."""
     settings = {n for step in window if step.operator in _SIZED_BY_FLOATS for n in step.reads}
     dense = {n: t for n, t in constants.items() if not isinstance(t, onnx.SparseTensorProto)}
@@ -225,7 +227,7 @@ def _small_weights(window: list[Step], constants: Mapping[str, Any]) -> list[str
 
 
 def stand_in(
-    step: Step, inputs: Sequence[Any], types: Mapping[str, onnx.TypeProto]
+    step: NetworkStep, inputs: Sequence[Any], types: Mapping[str, onnx.TypeProto]
 ) -> dict[str, Any]:
     """Noise that depends smoothly on every input, so that it differs where they do.
 

@@ -17,7 +17,7 @@ _STORES = 4
 
 
 @dataclass(frozen=True)
-class Origin:
+class SampleOrigin:
     """How a sample was generated, so that others like it can be."""
 
     sizing: Sizing
@@ -32,7 +32,7 @@ class Sample:
     feeds: Feeds
     values: Store
     """The feeds, and the source's values as far as they were asked for."""
-    origin: Origin | None = None
+    origin: SampleOrigin | None = None
     edge: str | None = None
     """For an edge case, what is special about it, such as `N at 0`."""
 
@@ -49,7 +49,9 @@ class Reference:
     latest: Sample | None = None
     """The sample that was compared last. After a failure it is the one that shows the fault."""
 
-    def run(self, feeds: Feeds, origin: Origin | None = None, edge: str | None = None) -> Sample:
+    def run(
+        self, feeds: Feeds, origin: SampleOrigin | None = None, edge: str | None = None
+    ) -> Sample:
         """Run the source on `feeds`, without adding the sample to `samples`. Raises RunError."""
         sample = Sample(feeds, Store(self.cleanup), origin, edge)
         for name, value in feeds.items():

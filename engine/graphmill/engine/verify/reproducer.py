@@ -12,7 +12,7 @@ import onnx_ir as ir
 from graphmill.engine.runtime.faults import RunError
 from graphmill.engine.runtime.submodel import submodel
 from graphmill.engine.runtime.values import type_of
-from graphmill.engine.verify.network import Network, Step
+from graphmill.engine.verify.network import Network, NetworkStep
 from graphmill.engine.verify.reference import Reference
 from graphmill.engine.verify.segments import Segmenter
 
@@ -70,14 +70,16 @@ def _types(names: list[str], samples: Sequence[Mapping[str, Any]]) -> dict[str, 
     return types
 
 
-def _weights(network: Network, steps: list[Step], cuts: set[str]) -> dict[str, ir.TensorProtocol]:
+def _weights(
+    network: Network, steps: list[NetworkStep], cuts: set[str]
+) -> dict[str, ir.TensorProtocol]:
     reads = (name for step in steps for name in step.reads if name not in cuts)
     return {name: network.constants[name] for name in reads if name in network.constants}
 
 
 def _model(
     network: Network,
-    steps: list[Step],
+    steps: list[NetworkStep],
     cuts: set[str],
     types: Mapping[str, onnx.TypeProto],
     output: str,

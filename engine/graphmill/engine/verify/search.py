@@ -12,7 +12,7 @@ from graphmill.engine.settings import Settings
 from graphmill.engine.verify.inputs.generate import Style, generate, overrides, switch_settings
 from graphmill.engine.verify.inputs.roles import find_roles
 from graphmill.engine.verify.inputs.sizes import SCALES, Scale, Sizer, Sizing
-from graphmill.engine.verify.reference import Origin, Reference, Sample
+from graphmill.engine.verify.reference import Reference, Sample, SampleOrigin
 
 MAX_GUESSES = 24
 """Sizings tried for one sample, for each reading of the names and each style of values."""
@@ -133,11 +133,11 @@ class SampleSearch:
                 self._first_error = self._first_error or "its inputs would take more than 1 GiB"
                 continue
             feeds = generate(self._network, self.roles, shapes, style, seed, switches)
-            if sample := self._try(feeds, Origin(sizing, style, switches)):
+            if sample := self._try(feeds, SampleOrigin(sizing, style, switches)):
                 return sample
         return None
 
-    def _try(self, feeds: Feeds, origin: Origin | None = None) -> Sample | None:
+    def _try(self, feeds: Feeds, origin: SampleOrigin | None = None) -> Sample | None:
         try:
             return self.reference.run(feeds, origin)
         except TimedOut as error:

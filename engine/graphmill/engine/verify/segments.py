@@ -18,7 +18,7 @@ import onnx_ir as ir
 from graphmill.engine.model.tensors import chunks
 from graphmill.engine.model.wire import LARGE_BYTES
 from graphmill.engine.runtime.faults import Mismatch
-from graphmill.engine.verify.network import Network, Step
+from graphmill.engine.verify.network import Network, NetworkStep
 from graphmill.engine.verify.tolerance import Tolerance
 
 Pairs = dict[str, str]
@@ -93,11 +93,13 @@ class _Pairing:
                 self.add(zip(step.reads, old.reads, strict=True))
                 self.add(zip(step.makes, old.makes, strict=False))
 
-    def _open_steps(self, network: Network, paired: Iterable[str]) -> list[Step]:
+    def _open_steps(self, network: Network, paired: Iterable[str]) -> list[NetworkStep]:
         paired = set(paired)
         return [step for step in network.steps if paired.isdisjoint(step.makes)]
 
-    def _distinctive(self, network: Network, steps: list[Step]) -> dict[Hashable, Step]:
+    def _distinctive(
+        self, network: Network, steps: list[NetworkStep]
+    ) -> dict[Hashable, NetworkStep]:
         groups = defaultdict(list)
         for step in steps:
             if step.node.domain or step.bodies or any(n in network.constants for n in step.reads):
@@ -105,7 +107,10 @@ class _Pairing:
         return {key: group[0] for key, group in groups.items() if len(group) == 1}
 
     def _key(
-        self, network: Network, step: Step, identify: Callable[[str], Hashable] = lambda _: None
+        self,
+        network: Network,
+        step: NetworkStep,
+        identify: Callable[[str], Hashable] = lambda _: None,
     ) -> Hashable:
         """What a step does, with its constants, and with its other inputs as `identify` says."""
         operands = (
@@ -118,13 +123,15 @@ class _Pairing:
         return (step.operator if step.bodies else step.recipe, *operands)
 
 
-def partner(source: Network, step: Step, pairs: Mapping[str, str]) -> Step | None:
+def partner(source: Network, step: NetworkStep, pairs: Mapping[str, str]) -> NetworkStep | None:
     """The source's step that makes what a step of the result is taken to make."""
     olds = (source.maker.get(pairs[name]) for name in step.makes if name in pairs)
     return next(filter(None, olds), None)
 
 
-def _layer_key(network: Network, step: Step, identify: Callable[[str], Hashable]) -> Hashable:
+def _layer_key(
+    network: Network, step: NetworkStep, identify: Callable[[str], Hashable]
+) -> Hashable:
     """What a layer does to which input, whatever its weights hold. Other steps match nothing."""
     if step.operator not in _LAYERS or step.reads[1] not in network.constants:
         return step
@@ -145,7 +152,7 @@ class Segments:
     """The values at which the result is fed the source's value in place of its own."""
     changed: Pairs
     """The paired values that the result makes in another way than the source, in order."""
-    kept: dict[Step, Step]
+    kept: dict[NetworkStep, NetworkStep]
     """The source's step for each step of the result that does the same to the same values."""
     alike: Pairs
     """The cuts, and the outputs of the kept steps."""
@@ -213,7 +220,7 @@ class Segmenter:
         return None
 
     def _paired_numbers(
-        self, step: Step, pairs: Pairs, segments: Segments
+        self, step: NetworkStep, pairs: Pairs, segments: Segments
     ) -> list[tuple[float, float]]:
         """The source's and the result's small floats, where nothing else differs in a step."""
         old = partner(self.source, step, pairs)
@@ -245,7 +252,7 @@ class Segmenter:
                 yield *differing[0], 1.0 if is_cut else _STRAY_SHARE
             yield from ((name, name, _STRAY_SHARE) for name in step.reads)
 
-    def _same_operation(self, step: Step, pairs: Pairs) -> Step | None:
+    def _same_operation(self, step: NetworkStep, pairs: Pairs) -> NetworkStep | None:
         """The paired step of the source, if it does the same, perhaps to other inputs."""
         old = partner(self.source, step, pairs)
         if old is None or old.recipe != step.recipe or len(old.reads) != len(step.reads):
@@ -257,7 +264,9 @@ class Segmenter:
         may_call = step.node.domain or step.bodies
         return old if self._same_functions or not may_call else None
 
-    def _differing_reads(self, old: Step, new: Step, alike: Pairs) -> list[tuple[str, str]]:
+    def _differing_reads(
+        self, old: NetworkStep, new: NetworkStep, alike: Pairs
+    ) -> list[tuple[str, str]]:
         reads = zip(old.reads, new.reads, strict=True)
         return [(a, b) for a, b in reads if not self._is_same(a, b, alike)]
 

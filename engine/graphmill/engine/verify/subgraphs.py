@@ -16,7 +16,7 @@ from graphmill.engine.runtime.faults import RunError
 from graphmill.engine.runtime.isolation import Isolated
 from graphmill.engine.runtime.values import Feeds
 from graphmill.engine.verify.comparison import Comparison
-from graphmill.engine.verify.network import Network, Step
+from graphmill.engine.verify.network import Network, NetworkStep
 from graphmill.engine.verify.program import Program
 from graphmill.engine.verify.reference import Reference
 from graphmill.engine.verify.segments import partner
@@ -65,7 +65,7 @@ def check_subgraphs(reference: Reference, comparison: Comparison | None) -> Cove
 class _Subgraph:
     """One branch or body of a step."""
 
-    def __init__(self, outer: Network, step: Step, name: str) -> None:
+    def __init__(self, outer: Network, step: NetworkStep, name: str) -> None:
         self.outer, self.step, self.name = outer, step, name
         self.graph: GraphProto = step.attribute(name)
         self.network = outer.subgraph(self.graph)
@@ -110,7 +110,7 @@ class _Subgraph:
         return {name: own[name] if name in own else values[name] for name in self.network.inputs}
 
 
-def _is_control_flow(step: Step, network: Network) -> bool:
+def _is_control_flow(step: NetworkStep, network: Network) -> bool:
     is_batched_scan = step.operator == "Scan" and network.opsets.get("", 0) < 9
     return step.operator in _CONTROL_FLOW and not is_batched_scan
 
@@ -119,7 +119,7 @@ def _size(outer: Network, graph: GraphProto) -> int:
     return len(outer.subgraph(graph).flattened().steps)
 
 
-def _partners(comparison: Comparison, coverage: Coverage) -> dict[Step, Step]:
+def _partners(comparison: Comparison, coverage: Coverage) -> dict[NetworkStep, NetworkStep]:
     """The result's step for each of the source's whose subgraphs can be compared with its own."""
     source, result = comparison.reference.program.network, comparison.program.network
     partners = {}
@@ -138,7 +138,7 @@ def _partners(comparison: Comparison, coverage: Coverage) -> dict[Step, Step]:
     return partners
 
 
-def _has_same_signature(old: Step, new: Step, pairs: Mapping[str, str]) -> bool:
+def _has_same_signature(old: NetworkStep, new: NetworkStep, pairs: Mapping[str, str]) -> bool:
     if old.operator != new.operator:
         return False
     if old.operator == "If":
@@ -163,7 +163,7 @@ def _run_where_entered(reference: Reference, old: _Subgraph) -> Reference:
     return inner
 
 
-def _compare(outer: Comparison, old: _Subgraph, step: Step) -> Coverage:
+def _compare(outer: Comparison, old: _Subgraph, step: NetworkStep) -> Coverage:
     """Compare a subgraph of the source with that of the result's `step`."""
     reference = outer.reference
     olds = [reference.values(sample, old.operands) for sample in reference.samples]
@@ -193,7 +193,7 @@ def _compare(outer: Comparison, old: _Subgraph, step: Step) -> Coverage:
     return coverage
 
 
-def _counterpart(outer: Comparison, old: _Subgraph, step: Step, values: Feeds) -> str:
+def _counterpart(outer: Comparison, old: _Subgraph, step: NetworkStep, values: Feeds) -> str:
     """The result's name for the same subgraph. A negated condition swaps the branches."""
     if old.step.operator != "If":
         return old.name

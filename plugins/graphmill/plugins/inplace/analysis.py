@@ -9,17 +9,17 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from graphmill.engine import op_name
-from graphmill.plugins.inplace.dataflow import Dataflow, Flow, Step
+from graphmill.plugins.inplace.dataflow import Dataflow, DataflowStep, Flow
 from graphmill.plugins.inplace.kernels import carried
 
 Value = ir.Value
-Ordering = Callable[[Flow, Mapping[Value, str]], list[Step]]
+Ordering = Callable[[Flow, Mapping[Value, str]], list[DataflowStep]]
 """Orders a graph's steps, given the tensors that must stay intact to the graph's end."""
 
 
 @dataclass
 class Decision:
-    step: Step
+    step: DataflowStep
     takes: dict[int, int] = field(default_factory=dict)
     """By output position, the position of the input that it overwrites."""
     refused: dict[int, str] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class Analysis:
                 yield from body.walk()
 
 
-def file_order(flow: Flow, _: Mapping[Value, str]) -> list[Step]:
+def file_order(flow: Flow, _: Mapping[Value, str]) -> list[DataflowStep]:
     return flow.steps
 
 
@@ -60,7 +60,7 @@ def _analyse(data: Dataflow, flow: Flow, kept: dict[Value, str], ordering: Order
     order = ordering(flow, kept)
     last_reader = {owner: step for step in order for owner in step.reads}
 
-    def still_needed(step: Step, position: int) -> str | None:
+    def still_needed(step: DataflowStep, position: int) -> str | None:
         value = step.node.inputs[position]
         if value is None or value not in data.owner:
             return "it is a constant or a weight"
@@ -88,7 +88,7 @@ def _analyse(data: Dataflow, flow: Flow, kept: dict[Value, str], ordering: Order
     return analysis
 
 
-def _kept_in(data: Dataflow, step: Step, body: Flow, spent: set[int]) -> dict[Value, str]:
+def _kept_in(data: Dataflow, step: DataflowStep, body: Flow, spent: set[int]) -> dict[Value, str]:
     """Find the inputs that a loop's body may not overwrite, even if they are passed by reference.
 
     On the first iteration a carried value is the node's input, and later the body's own output.

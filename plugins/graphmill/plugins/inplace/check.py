@@ -20,7 +20,7 @@ from graphmill.plugins.inplace.kernels import (
     loop_counters,
 )
 from graphmill.plugins.inplace.options import Inplace
-from graphmill.plugins.inplace.plan import Plan, Sharing
+from graphmill.plugins.inplace.plan import MemoryPlan, Sharing
 
 Value = ir.Value
 
@@ -36,13 +36,13 @@ class _Contents:
     destroyed_by: str | None = None
 
 
-def check_plan(model: ir.Model, shapes: Shapes, options: Inplace, plan: Plan) -> None:
+def check_plan(model: ir.Model, shapes: Shapes, options: Inplace, plan: MemoryPlan) -> None:
     """Raise BadPlan unless every read finds what was written, in the plan's order and offsets."""
     _Replay(shapes, options, plan).graph(model.graph, "")
 
 
 class _Replay:
-    def __init__(self, shapes: Shapes, options: Inplace, plan: Plan) -> None:
+    def __init__(self, shapes: Shapes, options: Inplace, plan: MemoryPlan) -> None:
         self.shapes, self.options, self.plan = shapes, options, plan
         self.kernels = kernels_of(options)
         self.places = {(tensor.graph, tensor.name): tensor for tensor in plan.tensors}

@@ -22,7 +22,7 @@ Value = ir.Value
 
 
 @dataclass(eq=False)
-class Step:
+class DataflowStep:
     """A node that computes activations."""
 
     node: ir.Node
@@ -52,7 +52,7 @@ class Flow:
     path: str
     """Empty for the main graph; `/7.0` for the first subgraph of its node 7."""
     inputs: list[Value]
-    steps: list[Step] = field(default_factory=list)
+    steps: list[DataflowStep] = field(default_factory=list)
     captured: dict[Value, None] = field(default_factory=dict)
 
 
@@ -83,7 +83,9 @@ class Dataflow:
             inner = enumerate(subgraphs(node))
             self._single.update(loop_counters(node))
             bodies = [self._flow(body, f"{path}/{index}.{number}") for number, body in inner]
-            step = Step(node, index, bodies, {v: None for body in bodies for v in body.captured})
+            step = DataflowStep(
+                node, index, bodies, {v: None for body in bodies for v in body.captured}
+            )
             used = [value for value in (*node.inputs, *step.captured) if value is not None]
             flow.captured.update((value, None) for value in used if value not in local)
             local.update(node.outputs)
@@ -114,7 +116,7 @@ class Dataflow:
         dtype = self.shapes.dtype(value)
         return None if dtype in (None, ir.DataType.STRING) else dtype.bitwidth
 
-    def _add_outputs(self, step: Step) -> None:
+    def _add_outputs(self, step: DataflowStep) -> None:
         node, name = step.node, op_name(step.node)
         source = node.inputs[0] if name in VIEWS and name not in self.options.deny else None
         if source in self.owner and is_pure(node) and not self._against_policy(node, 0):
@@ -128,7 +130,7 @@ class Dataflow:
         for value in step.outputs[step.is_view :]:
             self._own(value)
 
-    def _find_candidates(self, step: Step) -> None:
+    def _find_candidates(self, step: DataflowStep) -> None:
         node, name = step.node, op_name(step.node)
         safe = dict.fromkeys(self._kernels.get(name, ()) if len(node.outputs) == 1 else (), 0)
         if name not in self.options.deny:

@@ -27,7 +27,7 @@ from graphmill.engine import (
 )
 from graphmill.plugins.inplace.check import BadPlan
 from graphmill.plugins.inplace.kernels import SHAPE_READERS, carried
-from graphmill.plugins.inplace.plan import Plan, Sharing
+from graphmill.plugins.inplace.plan import MemoryPlan, Sharing
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -41,7 +41,7 @@ class CannotRun(Exception):
 
 
 def run_in_arena(
-    model: ir.Model, plan: Plan, feeds: Mapping[str, Any], target: Target | None = None
+    model: ir.Model, plan: MemoryPlan, feeds: Mapping[str, Any], target: Target | None = None
 ) -> list[Any]:
     """Run the model inside the arena and return its outputs. Raises BadPlan or CannotRun."""
     given = [feeds.get(value.name or "") for value in model.graph.inputs]
@@ -49,7 +49,7 @@ def run_in_arena(
 
 
 class _Machine:
-    def __init__(self, model: ir.Model, plan: Plan, target: Target) -> None:
+    def __init__(self, model: ir.Model, plan: MemoryPlan, target: Target) -> None:
         self.model, self.target = model, target
         memory = np.full(plan.arena_bytes + plan.alignment, 0xA5, np.uint8)
         self.arena = memory[-memory.ctypes.data % plan.alignment :][: plan.arena_bytes]

@@ -2,13 +2,13 @@
 
 import re
 
-from graphmill.plugins.inplace.plan import Plan
+from graphmill.plugins.inplace.plan import MemoryPlan
 
 _LONGEST_NAME = 48
 _LONGEST_LITERAL_BYTES = 4095  # all that C99 promises
 
 
-def c_header(plan: Plan) -> str:
+def c_header(plan: MemoryPlan) -> str:
     """Write the plan as a header that is valid C99 and C++, whatever the tensors are called."""
     lines = [
         "/* A memory plan by Graphmill. Steps and offsets hold only for the plan's dimensions. */",

@@ -21,7 +21,7 @@ from graphmill.plugins.inplace.header import c_header
 from graphmill.plugins.inplace.options import Inplace
 from graphmill.plugins.inplace.packing.table import placed_csv
 from graphmill.plugins.inplace.picture import arena_svg
-from graphmill.plugins.inplace.plan import Plan
+from graphmill.plugins.inplace.plan import MemoryPlan
 from graphmill.plugins.inplace.planner import make_plan, sharing
 
 IN_PLACE_KEY, VIEW_KEY = "graphmill.in_place.v1", "graphmill.view.v1"
@@ -29,7 +29,7 @@ _ENTRY_BYTES = 6  # the framing of a metadata entry
 _NAMED_AT_PEAK = 8
 
 
-def plan_memory(ctx: Context, options: Inplace) -> Plan:
+def plan_memory(ctx: Context, options: Inplace) -> MemoryPlan:
     """Plan the model's memory, and mark the nodes that can run in place."""
     ctx.grow(0)  # the first call may rename values in subgraphs, so it precedes the plan
     shapes = ctx.shapes_at(options.dims) if options.dims else ctx.shapes
@@ -50,7 +50,7 @@ def plan_memory(ctx: Context, options: Inplace) -> Plan:
     return plan
 
 
-def _prove(ctx: Context, shapes: Shapes, options: Inplace, plan: Plan) -> None:
+def _prove(ctx: Context, shapes: Shapes, options: Inplace, plan: MemoryPlan) -> None:
     """Check the plan by simulation and, if the options ask for it, by running the model."""
     try:
         check_plan(ctx.model, shapes, options, plan)
@@ -65,7 +65,7 @@ def _prove(ctx: Context, shapes: Shapes, options: Inplace, plan: Plan) -> None:
         ctx.warn(f"the plan was not run: {' '.join(str(obstacle).split())[:400]}")
 
 
-def _enforce_budget(ctx: Context, plan: Plan, options: Inplace) -> None:
+def _enforce_budget(ctx: Context, plan: MemoryPlan, options: Inplace) -> None:
     if options.budget is None:
         return
     if plan.arena_bytes > options.budget:
@@ -85,7 +85,7 @@ def _enforce_budget(ctx: Context, plan: Plan, options: Inplace) -> None:
         ctx.warn("the arena is within the budget, but tensors of unknown size come on top")
 
 
-def _account(plan: Plan) -> str:
+def _account(plan: MemoryPlan) -> str:
     """Explain which tensors the arena leaves out, and why."""
     reasons = Counter(tensor.reason for tensor in plan.unplanned).most_common()
     parts = [f"{reason} ({count})" for reason, count in reasons[:3]]
@@ -96,7 +96,7 @@ def _account(plan: Plan) -> str:
     return f"the arena leaves out {len(plan.unplanned)} of {total} tensors: {'; '.join(parts)}"
 
 
-def _reorder(main: ir.Graph, plan: Plan) -> None:
+def _reorder(main: ir.Graph, plan: MemoryPlan) -> None:
     """Put every graph in the plan's order, and renumber the plan to match."""
     steps = defaultdict(list)
     for step in plan.steps:
@@ -142,7 +142,7 @@ def _annotate(ctx: Context, analysis: Analysis) -> None:
         node.metadata_props[key] = text
 
 
-def _publish(ctx: Context, plan: Plan) -> None:
+def _publish(ctx: Context, plan: MemoryPlan) -> None:
     buffers = [block.as_buffer(index) for index, block in enumerate(plan.buffers)]
     ctx.emit(".memory.json", plan.model_dump_json(indent=1) + "\n")
     ctx.emit(".memory.h", c_header(plan))

@@ -2,14 +2,14 @@
 
 from html import escape
 
-from graphmill.plugins.inplace.plan import Plan
+from graphmill.plugins.inplace.plan import MemoryPlan
 
 _LEFT, _TOP, _WIDTH, _HEIGHT = 76, 52, 864, 320
 _MOST_DRAWN = 1500
 _SINGLE, _SHARED, _PEAK = "#7fa8d6", "#3f9c78", "#c2410c"
 
 
-def arena_svg(plan: Plan) -> str:
+def arena_svg(plan: MemoryPlan) -> str:
     """Draw each buffer as a rectangle, with time running right and offsets up."""
     steps, arena = max(len(plan.steps), 1), max(plan.arena_bytes, 1)
     right, bottom = _LEFT + _WIDTH, _TOP + _HEIGHT

@@ -53,7 +53,7 @@ class Unplanned(BaseModel):
     reason: str
 
 
-class Plan(BaseModel):
+class MemoryPlan(BaseModel):
     version: Literal[1] = 1
     arena_bytes: int
     lower_bound_bytes: int

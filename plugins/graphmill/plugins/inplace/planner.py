@@ -12,7 +12,7 @@ from graphmill.plugins.inplace.dataflow import Dataflow
 from graphmill.plugins.inplace.options import Inplace
 from graphmill.plugins.inplace.packing.problem import MAX_TOTAL_BYTES
 from graphmill.plugins.inplace.packing.solve import Packing, pack
-from graphmill.plugins.inplace.plan import Block, Plan, Sharing, Tensor, Unplanned
+from graphmill.plugins.inplace.plan import Block, MemoryPlan, Sharing, Tensor, Unplanned
 from graphmill.plugins.inplace.schedule import low_peak_order
 from graphmill.plugins.inplace.unknowns import Unknowns
 
@@ -78,7 +78,7 @@ class _Timeline:
         return pack(buffers, effort, capacity_bytes)
 
 
-def make_plan(model: ir.Model, shapes: Shapes, options: Inplace, effort: Effort) -> Plan:
+def make_plan(model: ir.Model, shapes: Shapes, options: Inplace, effort: Effort) -> MemoryPlan:
     """Pack a few candidate plans and return the smallest.
 
     One is not enough, because a lower peak or more sharing can be harder to pack.
@@ -134,7 +134,7 @@ def sharing(analysis: Analysis) -> list[Sharing]:
     return described
 
 
-def _describe(model: ir.Model, timeline: _Timeline, packing: Packing) -> Plan:
+def _describe(model: ir.Model, timeline: _Timeline, packing: Packing) -> MemoryPlan:
     data, options, peak = timeline.data, timeline.data.options, timeline.peak_step
     blocks = timeline.blocks
     for block, offset in zip(blocks, packing.offsets, strict=True):
@@ -165,7 +165,7 @@ def _describe(model: ir.Model, timeline: _Timeline, packing: Packing) -> Plan:
         )
         if step <= peak < blocks[index].upper:
             at_peak[index] = name
-    return Plan(
+    return MemoryPlan(
         arena_bytes=packing.arena_bytes,
         lower_bound_bytes=packing.lower_bound_bytes,
         no_reuse_bytes=sum(t.bytes + -t.bytes % options.alignment for t in tensors),

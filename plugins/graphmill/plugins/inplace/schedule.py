@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import onnx_ir as ir
 
 from graphmill.engine import Effort
-from graphmill.plugins.inplace.dataflow import Dataflow, Flow, Step
+from graphmill.plugins.inplace.dataflow import Dataflow, DataflowStep, Flow
 
 MAX_STEPS = 20_000
 """Sets of steps are bit masks, whose memory is quadratic. Larger graphs keep their order."""
@@ -33,7 +33,7 @@ class _State(NamedTuple):
 
 def low_peak_order(
     data: Dataflow, effort: Effort, flow: Flow, kept: Mapping[ir.Value, str]
-) -> list[Step]:
+) -> list[DataflowStep]:
     """Return the order with the lowest peak that is found, preferring the file's."""
     if not 1 < len(flow.steps) <= MAX_STEPS or not effort.remains():
         return flow.steps

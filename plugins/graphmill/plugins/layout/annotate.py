@@ -6,7 +6,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from graphmill.plugins.layout.placement import WHOLE, Placement, Size
-from graphmill.plugins.layout.plan import Plan
+from graphmill.plugins.layout.plan import LayoutPlan
 from graphmill.plugins.layout.program import Symbols
 from graphmill.plugins.reshard.annotations import annotate
 
@@ -14,7 +14,7 @@ CONFIGURATION = "graphmill"
 FIRST_IR_VERSION = 11
 
 
-def annotate_model(plan: Plan) -> None:
+def annotate_model(plan: LayoutPlan) -> None:
     """Annotate the nodes that touch a split tensor. The others run whole on every device."""
     model = plan.program.model
     for old in [it for it in model.device_configurations if it.name == CONFIGURATION]:
@@ -37,7 +37,7 @@ def annotate_model(plan: Plan) -> None:
 
 
 def _annotate(
-    plan: Plan,
+    plan: LayoutPlan,
     node: ir.Node,
     configuration: ir.ModelConfiguration,
     placements: Mapping[ir.Value, Placement],

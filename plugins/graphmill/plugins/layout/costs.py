@@ -7,7 +7,7 @@ from graphmill.engine import size_at
 from graphmill.plugins.layout.dimensions import Strategy
 from graphmill.plugins.layout.options import DeviceFigures
 from graphmill.plugins.layout.placement import WHOLE
-from graphmill.plugins.layout.plan import Move, Plan, Run, Scales
+from graphmill.plugins.layout.plan import LayoutPlan, Move, Run, Scales
 from graphmill.plugins.layout.program import Op
 from graphmill.plugins.reshard.layouts import Mesh
 
@@ -50,11 +50,11 @@ class Costs:
             + self.scales.tile_bytes(move.value, move.target) / self.figures.memory_bandwidth
         )
 
-    def rounds(self, plan: Plan) -> int:
+    def rounds(self, plan: LayoutPlan) -> int:
         """How often the ranks wait for each other in one run."""
         return sum(self._traffic(step)[0] for step in plan.steps if isinstance(step, Move))
 
-    def plan_s(self, plan: Plan) -> float:
+    def plan_s(self, plan: LayoutPlan) -> float:
         """One run, from handing out the inputs to holding the whole outputs."""
         if plan.mesh.size == 1:
             return self.one_device_s()

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from graphmill.plugins.layout.equations import Factor
 from graphmill.plugins.layout.placement import Cut, Placement, Size, Split
-from graphmill.plugins.layout.program import Op, Program
+from graphmill.plugins.layout.program import LayoutProgram, Op
 from graphmill.plugins.reshard.layouts import Mesh
 
 MAX_CUTS = 6
@@ -82,7 +82,7 @@ def is_named(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
 
 
-def find_dimensions(program: Program) -> list[Dimension]:
+def find_dimensions(program: LayoutProgram) -> list[Dimension]:
     ways = _spread_cuts(program)
     touching: dict[Spot, list[Way]] = defaultdict(list)
     for way in ways:
@@ -121,7 +121,7 @@ def find_dimensions(program: Program) -> list[Dimension]:
     return dimensions
 
 
-def _spread_cuts(program: Program) -> list[Way]:
+def _spread_cuts(program: LayoutProgram) -> list[Way]:
     """List every factor's cuts, including those that it inherits from its neighbours.
 
     This is how the split into attention heads reaches the weights.

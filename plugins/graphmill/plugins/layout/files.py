@@ -12,8 +12,8 @@ from graphmill.engine import PLAIN_TYPES, walk
 from graphmill.plugins.layout import manifest as saved
 from graphmill.plugins.layout.localize import Draft, localize
 from graphmill.plugins.layout.placement import WHOLE, Cut, Placement
-from graphmill.plugins.layout.plan import Move, Plan, Run, Tile
-from graphmill.plugins.layout.program import Program
+from graphmill.plugins.layout.plan import LayoutPlan, Move, Run, Tile
+from graphmill.plugins.layout.program import LayoutProgram
 
 MAX_REPEATED_BYTES = 256
 """A weight up to this size is stored again in each stage that reads it."""
@@ -27,7 +27,7 @@ class Stage:
     writes: Sequence[Tile]
 
 
-def cut_stages(plan: Plan) -> list[tuple[Stage | Move, list[Tile]]]:
+def cut_stages(plan: LayoutPlan) -> list[tuple[Stage | Move, list[Tile]]]:
     """Group the steps that the outputs need, and list the tiles that can be freed after each."""
     makers = {tile: s for s in plan.steps if isinstance(s, Run) for tile in s.writes}
     needed = set(plan.results)
@@ -44,7 +44,7 @@ def cut_stages(plan: Plan) -> list[tuple[Stage | Move, list[Tile]]]:
     return steps[::-1]
 
 
-def shared_weights(plan: Plan, stages: Sequence[Stage]) -> list[Tile]:
+def shared_weights(plan: LayoutPlan, stages: Sequence[Stage]) -> list[Tile]:
     """The weights that a rank holds outside its stages: several read them, or the caller does."""
     program = plan.program
     readers = Counter(tile for stage in stages for tile in stage.reads)
@@ -65,7 +65,7 @@ def shared_weights(plan: Plan, stages: Sequence[Stage]) -> list[Tile]:
 
 
 def _stage(
-    program: Program, backwards: Sequence[Run], needed: set[Tile], makers: dict[Tile, Run]
+    program: LayoutProgram, backwards: Sequence[Run], needed: set[Tile], makers: dict[Tile, Run]
 ) -> Stage:
     wanted, runs = set(needed), []
     for run in backwards:
@@ -80,7 +80,9 @@ def _stage(
     return Stage(runs, list(reads), writes)
 
 
-def _repeated(program: Program, runs: Sequence[Run], makers: dict[Tile, Run]) -> Iterator[Run]:
+def _repeated(
+    program: LayoutProgram, runs: Sequence[Run], makers: dict[Tile, Run]
+) -> Iterator[Run]:
     """The earlier operations that a stage runs again, since their results cannot be passed in.
 
     Their types are unknown or not numpy's, or the runtime must see that they are constant.
@@ -102,7 +104,7 @@ def _repeated(program: Program, runs: Sequence[Run], makers: dict[Tile, Run]) ->
 
 
 def sharded_files(
-    plan: Plan, ir_version: int, predicted_s: float | None = None
+    plan: LayoutPlan, ir_version: int, predicted_s: float | None = None
 ) -> Iterator[tuple[str, str | ir.Model]]:
     """Yield the name and the content of each file in the folder."""
     steps = cut_stages(plan)
@@ -160,7 +162,7 @@ def sharded_files(
 class _Writer:
     """Builds the stages' models, and names the tiles that pass between them."""
 
-    def __init__(self, plan: Plan, ir_version: int, shared: Sequence[Tile]) -> None:
+    def __init__(self, plan: LayoutPlan, ir_version: int, shared: Sequence[Tile]) -> None:
         self.plan, self.program, self.shared = plan, plan.program, shared
         self.ir_version = max(ir_version, 4)  # before, weights had to be inputs too
         self.extents: dict[saved.Extent, str] = {}

@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from graphmill.engine import Effort
 from graphmill.plugins.layout.dimensions import Dimension, Strategy, Way
-from graphmill.plugins.layout.plan import Plan
-from graphmill.plugins.layout.program import Op, Program
+from graphmill.plugins.layout.plan import LayoutPlan
+from graphmill.plugins.layout.program import LayoutProgram, Op
 from graphmill.plugins.layout.solvers.least_memory import MemoryProblem, Tensor, least_memory
 from graphmill.plugins.layout.solvers.schedule import Operation
 from graphmill.plugins.reshard.layouts import Mesh
@@ -20,12 +20,12 @@ PADDED_FROM = 16
 
 
 def plan_for_memory(
-    program: Program,
+    program: LayoutProgram,
     dimensions: Sequence[Dimension],
     pins: Mapping[Dimension, str],
     meshes: Sequence[Mesh],
     effort: Effort,
-) -> Plan | None:
+) -> LayoutPlan | None:
     """Find the plan with the lowest peak on any of `meshes`. Returns None if the pins clash."""
     # All that is pinned to one axis counts as one dimension, though a tensor between two parts of
     # it may have to move, as a flattened mask does between two parts of the batch.
@@ -76,10 +76,10 @@ def plan_for_memory(
             wanted = {strategies[reader].placements[value] for reader in readers}
             made = replace(strategy.placements[value], partial=())
             held[value] = wanted.pop() if len(wanted) == 1 else made
-    return Plan(program, mesh, strategies, held, "memory", solution.gap)
+    return LayoutPlan(program, mesh, strategies, held, "memory", solution.gap)
 
 
-def _is_splittable(program: Program, dimension: Dimension) -> bool:
+def _is_splittable(program: LayoutProgram, dimension: Dimension) -> bool:
     """Say whether a dimension may be split throughout the graph.
 
     It may not if an operation has it twice or needs it whole, as Softmax does its axis. An
@@ -93,7 +93,7 @@ def _is_splittable(program: Program, dimension: Dimension) -> bool:
     return max(members.values()) == 1 and all(op in members or not op.factors for op in readers)
 
 
-def _graph(program: Program, ways: Mapping[Op, Mapping[str, Way]]) -> MemoryProblem:
+def _graph(program: LayoutProgram, ways: Mapping[Op, Mapping[str, Way]]) -> MemoryProblem:
     tensors: dict[str, Tensor] = {}
     names: dict[ir.Value, str] = {}
     operations, kept = [], set()

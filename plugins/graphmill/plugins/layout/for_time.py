@@ -15,8 +15,8 @@ from graphmill.engine import Effort
 from graphmill.plugins.layout.costs import Costs
 from graphmill.plugins.layout.dimensions import Dimension, Strategy, Way
 from graphmill.plugins.layout.placement import WHOLE, Placement
-from graphmill.plugins.layout.plan import Move, Plan
-from graphmill.plugins.layout.program import Op, Program
+from graphmill.plugins.layout.plan import LayoutPlan, Move
+from graphmill.plugins.layout.program import LayoutProgram, Op
 from graphmill.plugins.layout.solvers.choices import ChoiceProblem, Cost, Holding, Table
 from graphmill.plugins.layout.solvers.least_time import OverLimit, least_time
 from graphmill.plugins.reshard.layouts import Mesh
@@ -37,7 +37,7 @@ def plan_for_time(
     pins: Mapping[Dimension, str],
     budget_bytes: int,
     effort: Effort,
-) -> Plan:
+) -> LayoutPlan:
     """Find the fastest plan on one mesh. Raises OverLimit if none fits the budget."""
     program, mesh = costs.scales.program, costs.scales.mesh
     strategies = strategies_by_op(program, mesh, dimensions, pins)
@@ -48,11 +48,14 @@ def plan_for_time(
     solution = least_time(problem, budget_bytes, effort, fallback=[0] * len(problem.counts))
     chosen = {op: own[solution.choices[node]] for node, (op, own) in enumerate(strategies.items())}
     held = {v: port.placements[solution.choices[port.node]] for v, port in builder.held.items()}
-    return Plan(program, mesh, chosen, held, "time", solution.gap)
+    return LayoutPlan(program, mesh, chosen, held, "time", solution.gap)
 
 
 def strategies_by_op(
-    program: Program, mesh: Mesh, dimensions: Sequence[Dimension], pins: Mapping[Dimension, str]
+    program: LayoutProgram,
+    mesh: Mesh,
+    dimensions: Sequence[Dimension],
+    pins: Mapping[Dimension, str],
 ) -> dict[Op, list[Strategy]]:
     """List each operation's strategies.
 

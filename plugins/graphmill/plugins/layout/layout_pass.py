@@ -16,8 +16,8 @@ from graphmill.plugins.layout.files import sharded_files
 from graphmill.plugins.layout.for_memory import plan_for_memory
 from graphmill.plugins.layout.for_time import plan_for_time
 from graphmill.plugins.layout.options import LayoutOptions
-from graphmill.plugins.layout.plan import Plan, Scales
-from graphmill.plugins.layout.program import Program, declared_names
+from graphmill.plugins.layout.plan import LayoutPlan, Scales
+from graphmill.plugins.layout.program import LayoutProgram, declared_names
 from graphmill.plugins.layout.solvers.least_memory import mesh_shapes
 from graphmill.plugins.layout.solvers.least_time import OverLimit
 from graphmill.plugins.reshard import Sharded
@@ -35,7 +35,7 @@ def lay_out(ctx: Context, options: LayoutOptions) -> Sharded:
     # To pin a name is to say that the input dimensions of that name are equal.
     names = declared_names(ctx.model.graph)
     pinned = [name for name in names if any(is_named(name, pattern) for pattern in options.pin)]
-    program = Program(ctx, options.dims, equal_dims=pinned)
+    program = LayoutProgram(ctx, options.dims, equal_dims=pinned)
     dimensions = find_dimensions(program)
     for pattern in options.forbid:
         if len(rest := [d for d in dimensions if not d.matches(pattern)]) == len(dimensions):
@@ -107,13 +107,13 @@ def _pins(
 
 
 def _solve(
-    program: Program,
+    program: LayoutProgram,
     dimensions: Sequence[Dimension],
     pins: Mapping[Dimension, str],
     meshes: Sequence[Mesh],
     options: LayoutOptions,
     effort: Effort,
-) -> Plan:
+) -> LayoutPlan:
     budget = options.budget_bytes(program.weight_bytes)
     limit = _NO_LIMIT if budget is None else min(budget, _NO_LIMIT)
     if options.goal == "memory":
@@ -143,7 +143,9 @@ def _solve(
     raise _over_budget(limit, peaks, program, verdict)
 
 
-def _over_budget(limit: int, peaks: Sequence[int], program: Program, verdict: str) -> ModelError:
+def _over_budget(
+    limit: int, peaks: Sequence[int], program: LayoutProgram, verdict: str
+) -> ModelError:
     sizes = "".join(f", {name}={size}" for name, size in program.declared_dims.items())
     return ModelError(
         f"layout: a budget of {limit} bytes {verdict}; {min(peaks)} would do "
@@ -152,7 +154,7 @@ def _over_budget(limit: int, peaks: Sequence[int], program: Program, verdict: st
 
 
 def report_plan(
-    ctx: Context, plan: Plan, dimensions: Sequence[Dimension], options: LayoutOptions
+    ctx: Context, plan: LayoutPlan, dimensions: Sequence[Dimension], options: LayoutOptions
 ) -> None:
     """Record the plan's figures, and warn of what makes it less useful than it seems."""
     program, costs = plan.program, Costs(plan, options)
@@ -206,7 +208,7 @@ def report_plan(
         ctx.warn(f"nothing is split along {', '.join(idle)}: those devices repeat the same work")
 
 
-def _largest_weights(plan: Plan) -> list[dict[str, object]]:
+def _largest_weights(plan: LayoutPlan) -> list[dict[str, object]]:
     program = plan.program
     tiles = dict.fromkeys(t for step in plan.steps for t in step.reads if program.is_weight(t[0]))
     return [

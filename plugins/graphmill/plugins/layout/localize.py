@@ -11,7 +11,7 @@ import onnx_ir as ir
 from graphmill.engine import constant
 from graphmill.plugins.layout.dimensions import Way
 from graphmill.plugins.layout.placement import Cut, Placement, Split
-from graphmill.plugins.layout.plan import Plan, Run
+from graphmill.plugins.layout.plan import LayoutPlan, Run
 from graphmill.plugins.layout.rules import LOOKUP
 
 Inputs = list[ir.Value | None]
@@ -21,7 +21,7 @@ Inputs = list[ir.Value | None]
 class Draft:
     """The nodes of one rank's stage, as they are being written."""
 
-    plan: Plan
+    plan: LayoutPlan
     rank: int
     prefix: str
     """A prefix for new names, which no name in the model contains."""

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from graphmill.plugins.layout.dimensions import Strategy
 from graphmill.plugins.layout.placement import WHOLE, Placement
-from graphmill.plugins.layout.program import Op, Program
+from graphmill.plugins.layout.program import LayoutProgram, Op
 from graphmill.plugins.layout.rules import LOOKUP
 from graphmill.plugins.reshard.layouts import Mesh
 from graphmill.plugins.reshard.planner import plan_transfer
@@ -50,7 +50,7 @@ class Move:
 class Scales:
     """Computes tile sizes and traffic on one mesh, at the planned sizes."""
 
-    program: Program
+    program: LayoutProgram
     mesh: Mesh
 
     def tile_bytes(self, value: ir.Value, placement: Placement) -> int:
@@ -90,7 +90,7 @@ class Scales:
 
 
 @dataclass(frozen=True)
-class Plan(Scales):
+class LayoutPlan(Scales):
     strategies: Mapping[Op, Strategy]
     """Each operation's strategy, in the order of running."""
     held: Mapping[ir.Value, Placement]

@@ -120,7 +120,7 @@ class Op:
         return op_name(self.node) == "Shape"
 
 
-class Program:
+class LayoutProgram:
     def __init__(self, ctx: Context, dims: Dims, equal_dims: Sequence[str] = ()) -> None:
         self.model, graph = ctx.model, ctx.model.graph
         self.shapes = ctx.shapes_at({}, equal_dims)

@@ -8,7 +8,7 @@ from graphmill.engine import Effort
 from graphmill.plugins.inplace.packing import cpsat
 from graphmill.plugins.inplace.packing.first_fit import first_fit
 from graphmill.plugins.inplace.packing.overlap import placement_fault
-from graphmill.plugins.inplace.packing.problem import Buffer, Problem
+from graphmill.plugins.inplace.packing.problem import Buffer, PackingProblem
 from graphmill.plugins.inplace.packing.search import NoFit, search
 from graphmill.plugins.inplace.packing.skyline import greedy_rounds
 from graphmill.plugins.inplace.packing.solve import pack
@@ -64,7 +64,7 @@ def test_small_cases_agree_with_brute_force(seed):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_the_search_and_cp_sat_prove_the_same_optimum(seed):
-    problem = Problem.of(small(seed, 8))
+    problem = PackingProblem.of(small(seed, 8))
     offsets, best = cpsat.improve(problem, next(greedy_rounds(problem, 0, work())), 0, work(100))
     assert problem.height(offsets) == best
     assert problem.height(search(problem, best, work(), seed)) == best
@@ -95,7 +95,7 @@ def test_a_long_run_of_hard_layers_is_packed_window_by_window():
         for buffer in layer
     ]
     buffers.append(Buffer("held throughout", 0, 51_200, 7))
-    problem = Problem.of(buffers)
+    problem = PackingProblem.of(buffers)
     assert problem.height(next(greedy_rounds(problem, 0, work()))) > 1031
     packing = pack(buffers, work())
     assert_valid(buffers, packing)
@@ -106,7 +106,7 @@ def test_a_long_run_of_hard_layers_is_packed_window_by_window():
 def test_windows_and_first_fit_leave_a_valid_placement(seed):
     rng = random.Random(seed)
     buffers = [b._replace(alignment=rng.choice([1, 8])) for b in steady(seed, 150, 12_000)]
-    problem = Problem.of(buffers)
+    problem = PackingProblem.of(buffers)
     fitted = first_fit(problem, work())
     lowered = lower_by_windows(
         problem, fitted, problem.height(fitted) * 95 // 100, work(0.15), seed
@@ -118,7 +118,7 @@ def test_windows_and_first_fit_leave_a_valid_placement(seed):
 
 
 def test_equal_sizes_need_no_search():
-    problem = Problem.of([Buffer(str(i), i, i + 2 + 7 * (i % 2), 64) for i in range(300)])
+    problem = PackingProblem.of([Buffer(str(i), i, i + 2 + 7 * (i % 2), 64) for i in range(300)])
     assert problem.height(first_fit(problem, work())) == problem.per_section(problem.size).max()
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graphmill.engine.model.operators import MOVES
-from graphmill.engine.verify.network import Network, Step
+from graphmill.engine.verify.network import Network, NetworkStep
 
 _KEEPS_NUMBERS = MOVES | {"Cast", "CastLike", "Pad", "ai.onnx.ml.ArrayFeatureExtractor"}
 _KEEPS_SHAPE = {"Add", "Cast", "Div", "Identity", "Mul", "Relu", "Sub", "QuantizeLinear"}
@@ -103,13 +103,15 @@ class _Uses:
             for position, name in enumerate(step.node.input):
                 self._readers[name].append((step, position))
 
-    def of(self, name: str, through: Container[str]) -> Iterator[tuple[Step, int, list[int]]]:
+    def of(
+        self, name: str, through: Container[str]
+    ) -> Iterator[tuple[NetworkStep, int, list[int]]]:
         """Each reader of `name`, or of what the operators in `through` make of it.
 
         With it come the position at which it reads, and the columns of `name` that reach it,
         where only some do.
         """
-        pending, seen = deque([(name, list[int]())]), set[Step]()
+        pending, seen = deque([(name, list[int]())]), set[NetworkStep]()
         for _ in range(max(_MAX_STEPS, 4 * len(self._readers[name]))):
             if not pending:
                 return
@@ -121,7 +123,7 @@ class _Uses:
                     seen.add(step)
                     pending += [(made, self._columns(step, columns)) for made in step.makes if made]
 
-    def _columns(self, step: Step, columns: list[int]) -> list[int]:
+    def _columns(self, step: NetworkStep, columns: list[int]) -> list[int]:
         """The columns that are left after `step` has picked some of `columns`."""
         numbers, picked = self.network.numbers, []
         is_gather = step.operator == "Gather" and step.attribute("axis") in (1, -1)
@@ -165,7 +167,7 @@ def _read_sizes(graph: _Uses, name: str, role: Role) -> None:
             role.sizes |= _cache_sizes(graph, step)
 
 
-def _demanded_sizes(network: Network, step: Step) -> dict[int, int]:
+def _demanded_sizes(network: Network, step: NetworkStep) -> dict[int, int]:
     """The sizes, by axis, that a layer's weight demands of its first input."""
     if step.operator == "com.microsoft.MatMulNBits":
         return {-1: step.attribute("K")}
@@ -180,7 +182,7 @@ def _demanded_sizes(network: Network, step: Step) -> dict[int, int]:
     return {-1: weight[-1]} if step.operator in ("GRU", "LSTM", "RNN") else {}
 
 
-def _cache_sizes(graph: _Uses, attention: Step) -> dict[int, int]:
+def _cache_sizes(graph: _Uses, attention: NetworkStep) -> dict[int, int]:
     """The heads and head size of a key-value cache, from the layer that follows the attention."""
     heads = attention.attribute("num_heads") or 1
     sizes = {1: attention.attribute("kv_num_heads", heads)}

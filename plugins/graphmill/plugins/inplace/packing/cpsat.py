@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from graphmill.engine import Effort
-from graphmill.plugins.inplace.packing.problem import Ints, Problem
+from graphmill.plugins.inplace.packing.problem import Ints, PackingProblem
 
 MAX_BUFFERS = 500
 
@@ -13,7 +13,7 @@ _US_PER_DETERMINISTIC_SECOND = 1e7
 """This is large because CP-SAT undercounts its work on no-overlap constraints."""
 
 
-def improve(problem: Problem, offsets: Ints, bound: int, effort: Effort) -> tuple[Ints, int]:
+def improve(problem: PackingProblem, offsets: Ints, bound: int, effort: Effort) -> tuple[Ints, int]:
     """Minimize the height from `offsets` down to `bound`. Returns offsets and a proved bound.
 
     offset[b] = alignment[b] * slot[b];  offset[b] + size[b] <= height;

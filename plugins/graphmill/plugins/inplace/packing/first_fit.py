@@ -3,10 +3,10 @@
 import numpy as np
 
 from graphmill.engine import Effort
-from graphmill.plugins.inplace.packing.problem import Ints, Problem
+from graphmill.plugins.inplace.packing.problem import Ints, PackingProblem
 
 
-def first_fit(problem: Problem, effort: Effort) -> Ints | None:
+def first_fit(problem: PackingProblem, effort: Effort) -> Ints | None:
     """Put each buffer, largest first, in the lowest gap that fits it.
 
     Returns None if the effort runs out, since the cost grows with the pairs that are live together.

@@ -27,7 +27,7 @@ class Buffer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Problem:
+class PackingProblem:
     """A packing problem in compressed form: its nonempty buffers, sorted by their start.
 
     Time is counted in sections, one for each maximal set of buffers that are live together. Sizes
@@ -43,7 +43,7 @@ class Problem:
     unit_bytes: int
 
     @classmethod
-    def of(cls, buffers: Sequence[Buffer]) -> Problem:
+    def of(cls, buffers: Sequence[Buffer]) -> PackingProblem:
         rows = [(i, *b[1:]) for i, b in enumerate(buffers) if b.size and b.lower < b.upper]
         table = np.array(sorted(rows, key=lambda row: row[1]), np.int64).reshape(-1, 5)
         source, lower, upper, size, alignment = table.T

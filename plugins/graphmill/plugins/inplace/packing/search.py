@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphmill.engine import Effort
-from graphmill.plugins.inplace.packing.problem import Ints, Problem
+from graphmill.plugins.inplace.packing.problem import Ints, PackingProblem
 
 MAX_BUFFERS = 2000
 """The tables are quadratic in the number of buffers."""
@@ -73,7 +73,7 @@ class _Nogoods:
 
 
 def search(
-    problem: Problem, capacity: int, effort: Effort, seed: int, pins: Ints | None = None
+    problem: PackingProblem, capacity: int, effort: Effort, seed: int, pins: Ints | None = None
 ) -> Ints | None:
     """Find offsets that fit `capacity`. Returns None if the effort runs out, or raises NoFit.
 
@@ -100,7 +100,7 @@ def _luby() -> Iterator[int]:
 
 
 class _Search:
-    def __init__(self, problem: Problem, capacity: int, effort: Effort, pins: Ints) -> None:
+    def __init__(self, problem: PackingProblem, capacity: int, effort: Effort, pins: Ints) -> None:
         self.capacity, self.effort = capacity, effort
         self.start, self.end = problem.start, problem.end
         self.size, self.alignment = problem.size, problem.alignment

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphmill.engine import Effort
-from graphmill.plugins.inplace.packing.problem import Ints, Problem
+from graphmill.plugins.inplace.packing.problem import Ints, PackingProblem
 
 _LONGEST_SCAN = 8192
 """The most candidates compared for one place. It keeps a round linear when buffers overlap."""
 
 
-def greedy_rounds(problem: Problem, target: int, effort: Effort) -> Iterator[Ints]:
+def greedy_rounds(problem: PackingProblem, target: int, effort: Effort) -> Iterator[Ints]:
     """Yield greedy placements for ever. Each favours the sections where the last overshot."""
     load = problem.per_section(problem.size)
     weight = _squared(_squared(load / load.max())) + 1e-3
@@ -67,7 +67,7 @@ class _Skyline:
         return stretch
 
 
-def _place(problem: Problem, priority: NDArray[np.float64], effort: Effort) -> Ints:
+def _place(problem: PackingProblem, priority: NDArray[np.float64], effort: Effort) -> Ints:
     """Fill the lowest stretch with the buffer of highest priority that fits it, and repeat."""
     sections = problem.sections
     skyline = _Skyline(sections)

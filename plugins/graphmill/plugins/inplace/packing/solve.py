@@ -9,7 +9,7 @@ import numpy as np
 from graphmill.engine import Effort
 from graphmill.plugins.inplace.packing import cpsat, search
 from graphmill.plugins.inplace.packing.first_fit import first_fit
-from graphmill.plugins.inplace.packing.problem import Buffer, Ints, Problem
+from graphmill.plugins.inplace.packing.problem import Buffer, Ints, PackingProblem
 from graphmill.plugins.inplace.packing.skyline import greedy_rounds
 from graphmill.plugins.inplace.packing.windows import lower_by_windows
 
@@ -30,7 +30,7 @@ def pack(
     buffers: Sequence[Buffer], effort: Effort, capacity_bytes: int | None = None, seed: int = 0
 ) -> Packing:
     """Place `buffers` in the smallest arena found, or the first within `capacity_bytes`."""
-    problem = Problem.of(buffers)
+    problem = PackingProblem.of(buffers)
     offsets = np.zeros(len(buffers), np.int64)
     if not len(problem):
         return Packing(offsets.tolist(), 0, 0)
@@ -44,7 +44,9 @@ def pack(
 class _Race:
     """Holds the best placement and the best lower bound, and runs the solvers that improve them."""
 
-    def __init__(self, problem: Problem, capacity: int | None, effort: Effort, seed: int) -> None:
+    def __init__(
+        self, problem: PackingProblem, capacity: int | None, effort: Effort, seed: int
+    ) -> None:
         self.problem, self.capacity, self.effort, self.seed = problem, capacity, effort, seed
         self.bound = int(problem.per_section(problem.size).max())
         self.greedy = greedy_rounds(problem, self.goal, effort)

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphmill.engine import Effort
 from graphmill.plugins.inplace.packing import search
-from graphmill.plugins.inplace.packing.problem import Ints, Problem
+from graphmill.plugins.inplace.packing.problem import Ints, PackingProblem
 
 _REACH = 30
 """How many sections a window takes on each side of a buffer. It grows with each failure."""
@@ -15,7 +15,7 @@ _PATIENCE = 8
 
 
 def lower_by_windows(
-    problem: Problem, offsets: Ints, target: int, effort: Effort, seed: int
+    problem: PackingProblem, offsets: Ints, target: int, effort: Effort, seed: int
 ) -> Ints:
     """Repack around each buffer that lies above `target`, for as long as that works."""
     offsets, rng, failures = offsets.copy(), random.Random(seed), 0
@@ -38,7 +38,12 @@ def lower_by_windows(
 
 
 def _repack(
-    problem: Problem, offsets: Ints, window: tuple[int, int], target: int, effort: Effort, seed: int
+    problem: PackingProblem,
+    offsets: Ints,
+    window: tuple[int, int],
+    target: int,
+    effort: Effort,
+    seed: int,
 ) -> bool:
     """Move the buffers that live only inside `window`, around those that reach out of it."""
     start, end = window
@@ -49,7 +54,7 @@ def _repack(
     if len(rows) > search.MAX_BUFFERS:
         return False
     free, size = inside[rows], problem.size[rows]
-    part = Problem(
+    part = PackingProblem(
         rows,
         np.maximum(problem.start[rows], start) - start,
         np.minimum(problem.end[rows], end) - start,

@@ -12,14 +12,14 @@ US_PER_DETERMINISTIC_SECOND = 2.5e6
 
 
 @dataclass(frozen=True)
-class Search:
+class SolverOutcome:
     solver: cp_model.CpSolver
     found: bool
     proved: bool
     """The solution is optimal or, if none was found, there is none."""
 
 
-def search(model: cp_model.CpModel, effort: Effort) -> Search:
+def search(model: cp_model.CpModel, effort: Effort) -> SolverOutcome:
     """Solve on one thread, which keeps the result the same whatever the machine."""
     solver = cp_model.CpSolver()
     settings = solver.parameters
@@ -41,4 +41,4 @@ def search(model: cp_model.CpModel, effort: Effort) -> Search:
     effort.spend(solver.deterministic_time * US_PER_DETERMINISTIC_SECOND)
     effort.overdue()
     found = status in (cp_model.OPTIMAL, cp_model.FEASIBLE)
-    return Search(solver, found, status in (cp_model.OPTIMAL, cp_model.INFEASIBLE))
+    return SolverOutcome(solver, found, status in (cp_model.OPTIMAL, cp_model.INFEASIBLE))
