@@ -1,19 +1,24 @@
 """A model is done again when its result could change, and only then."""
 
+import onnx
 import pytest
 
-from graphmill.jobs import Job
+from graphmill.engine import ConfigError
+from graphmill.jobs import Job, run
 from graphmill.jobs.planning import cache_key, versions
 from graphmill.jobs.planning.recipes import Recipes
+from tests.jobs.fleet import tiny_model
 
 PLUGIN = '''
-from graphmill.engine import Options, hookimpl
+from graphmill.engine import File, Options, hookimpl
 
 class Table(Options):
-    file: str = ""
+    file: File | None = None
+    word: str = ""
 
 def look_up(ctx, options: Table):
-    """Do nothing."""
+    """Report what the file holds."""
+    ctx.detail(text=options.file.read_text(), path=str(options.file))
 
 @hookimpl
 def register_passes(registry):
@@ -81,3 +86,21 @@ def test_a_plugin_counts_only_where_it_is_used_and_so_does_a_file_that_it_reads(
         (tmp_path / "t").write_text(text)
         keys.append(key(**using))
     assert keys[0] == keys[2] != keys[1]
+    (tmp_path / "t").rename(tmp_path / "moved")
+    assert key(**using | {"options": {"look-up": {"file": tmp_path / "moved"}}}) == keys[0]
+    assert key(**using | {"chain": "fold"}) == key(chain="fold")
+    with pytest.raises(ConfigError, match="/t: not found"):
+        key(**using)
+
+
+def test_an_options_file_is_found_beside_the_job_and_sent_to_the_worker(tmp_path):
+    (tmp_path / "tables.py").write_text(PLUGIN)
+    (tmp_path / "t").write_text("one")
+    onnx.save(tiny_model(0), tmp_path / "m.onnx")
+    (tmp_path / "job.yaml").write_text(
+        "{sources: m.onnx, output: out, plugins: tables.py, chain: look-up, executor: local,"
+        " options: {look-up: {file: t}}}"
+    )
+    (model,) = run(tmp_path / "job.yaml").models
+    details = model.passes[0].details
+    assert details["text"] == "one" and details["path"] != str(tmp_path / "t")

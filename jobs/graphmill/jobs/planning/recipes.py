@@ -1,18 +1,24 @@
 """Turning a job's terms into recipes: checked against the plugins, and summed up in a digest."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from graphmill.engine.errors import ConfigError
+from graphmill.engine.option_types import file_options
+from graphmill.engine.passes.chain import plan_chain
 from graphmill.engine.passes.registry import load_plugins
 from graphmill.jobs.mirror.content import content_digest
 from graphmill.jobs.planning.cache_key import cache_key
 from graphmill.jobs.planning.task import Attachment, Recipe
 from graphmill.jobs.planning.versions import versions_needed, versions_of
-from graphmill.jobs.spec.job import Job, Terms
+from graphmill.jobs.spec.job import Job, Terms, folder_of
 from graphmill.jobs.spec.patterns import Patterns
 from graphmill.jobs.spec.plugin_files import local_copies
 from graphmill.jobs.state.stored import digest_of
 from graphmill.jobs.stores import normalize, open_source
+
+_MOST_SENT_BYTES = 4 << 20
 
 
 class Recipes:
@@ -50,7 +56,9 @@ class Recipes:
     def _make(self, terms: Terms) -> Recipe:
         needed = versions_needed(self._registry, terms.settings())
         self.needed |= needed.keys()
-        paths = (*terms.verify.inputs, *terms.verify.libraries)
+        files = self._option_files(terms)
+        named = [path for given in files.values() for path in _listed(given)]
+        paths = (*terms.verify.inputs, *terms.verify.libraries, *named)
         for path in paths:
             if path not in self._attached:
                 self._attached[path] = _attach(path)
@@ -58,9 +66,36 @@ class Recipes:
             terms,
             cache_key(terms, self._registry, [self._attached[path][1] for path in paths]),
             digest_of(terms.limits.model_dump(mode="json"), terms.on_failure),
-            {path: self._attached[path][0] for path in paths},
+            {path: self._attached[path][0] for path in paths}
+            | {path: _with_content(self._attached[path][0]) for path in named},
             needed,
+            files,
         )
+
+    def _option_files(self, terms: Terms) -> dict[tuple[str, str], str | list[str]]:
+        """The locations that the `File` options of the passes and gates in use name."""
+        stages = plan_chain(terms.settings(), self._registry)
+        kinds = {step.name: step.options for stage in stages for step, _ in stage.steps}
+        kinds |= {name: self._registry.gates[name].options for name in terms.gates}
+        locate = partial(normalize, base=folder_of(self._job))
+        return {
+            (owner, name): locate(given) if isinstance(given, str) else [*map(locate, given)]
+            for owner, kind in kinds.items()
+            for name in file_options(kind)
+            if (given := terms.options.get(owner, {}).get(name))
+        }
+
+
+def _listed(given: str | list[str]) -> list[str]:
+    return [given] if isinstance(given, str) else given
+
+
+def _with_content(attachment: Attachment) -> Attachment:
+    """Let small local files travel with the task, since a worker may not see this disk."""
+    files = {name: Path(attachment.root, name) for name in attachment.files}
+    if "://" in attachment.root or sum(f.stat().st_size for f in files.values()) > _MOST_SENT_BYTES:
+        return attachment
+    return replace(attachment, content={name: file.read_bytes() for name, file in files.items()})
 
 
 def _attach(path: str) -> tuple[Attachment, str]:

@@ -29,11 +29,13 @@ _COPIES = 3  # of the weights, at the peak of folding or of verifying
 
 @dataclass(frozen=True)
 class Attachment:
-    """A file or folder that verification reads: the user's inputs, or an operator library."""
+    """A file or folder to read: the user's inputs, an operator library, or an option's file."""
 
     root: str
     name: str
     files: tuple[str, ...]
+    content: Mapping[str, bytes] = field(default_factory=dict)
+    """Each file's bytes, if they are sent along."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Recipe:
     attachments: Mapping[str, Attachment]
     versions: Mapping[str, str] = field(default_factory=dict)
     """Those that a worker must have."""
+    option_files: Mapping[tuple[str, str], str | list[str]] = field(default_factory=dict)
+    """The attachments that options name, by pass and option."""
 
 
 @dataclass(frozen=True)

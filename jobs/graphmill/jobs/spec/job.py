@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -244,6 +245,11 @@ def identity_of(job: Job) -> str:
         return job.name or re.sub(r".*/working_dir_files/[^/]*/", "", job._file or "")
     names = [name for source in job.sources for name in (source.path, *source.include)]
     return UNNAMED + hashlib.sha256(repr(names).encode()).hexdigest()[:16]
+
+
+def folder_of(job: Job) -> Path | None:
+    """The folder of the job's file, at which its relative paths start."""
+    return Path(job._file).parent if job._file else None
 
 
 def files_of(job: Job) -> list[str]:

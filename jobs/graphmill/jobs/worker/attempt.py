@@ -173,14 +173,25 @@ class Attempt:
         settings = self._terms.settings().model_dump(mode="json")
         for kind in ("inputs", "libraries"):
             settings["verify"][kind] = [self._attachment(path) for path in settings["verify"][kind]]
+        for (owner, name), given in self._task.recipe.option_files.items():
+            settings["options"][owner][name] = (
+                self._attachment(given)
+                if isinstance(given, str)
+                else [*map(self._attachment, given)]
+            )
         return settings
 
     def _attachment(self, path: str) -> str:
         attachment = self._task.recipe.attachments[path]
+        folder = self._space.scratch / f"attached-{digest_of(path)}"
+        for name, content in attachment.content.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        if attachment.content:
+            return str(folder / attachment.name)
         store = open_source(attachment.root)
         if isinstance(store, Folder):
             return store.locate(attachment.name)
-        folder = self._space.scratch / f"attached-{digest_of(path)}"
         for name in (name for name in attachment.files if not (folder / name).exists()):
             store.fetch(name, folder)
         return str(folder / attachment.name)
