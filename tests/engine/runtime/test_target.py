@@ -19,7 +19,7 @@ FEEDS = {"x": np.ones((200, 256), np.float32), "c": np.array(True)}
         ("onnxruntime", (1, 20)),
         ("onnxruntime==1.22.1", (1, 22)),
         (" onnxruntime == 1.9 ", (1, 9)),
-        ("onnxruntime==1.22.0-dev.20250409", (1, 22)),
+        ("onnxruntime==1.22.0-dev.20250409", (1, 21)),
         ("onnxruntime==2.0.*", (2, 0)),
     ],
 )

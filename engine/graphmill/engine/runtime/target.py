@@ -16,6 +16,7 @@ from graphmill.engine.errors import ConfigError, unknown_name
 from graphmill.engine.goal import GOALS
 from graphmill.engine.runtime.memory import release_memory
 from graphmill.engine.runtime.profile import Profile, profile_session
+from graphmill.engine.runtime.releases import Version, parse_version, version_text
 from graphmill.engine.runtime.sessions import Mode, import_runtime, open_session
 from graphmill.engine.runtime.timing import FEWEST_ROUNDS, Action, cpu_clock, time_rounds
 from graphmill.engine.settings import Settings
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 
     from graphmill.engine.runtime.values import Feeds, Run
 
-Version = tuple[int, int]
 DEFAULT_VERSION: Version = (1, 20)
 """The oldest onnxruntime that a result must load in, unless the user names one."""
 
@@ -117,10 +117,9 @@ class Target:
     @property
     def fingerprint(self) -> str:
         """What of the target can change a result on any machine. Timings also need `threads`."""
-        oldest = "{}.{}".format(*self.version)
         # A cache key has onnxruntime's version anyway, and a scheduler need not import it.
         runtime = () if self.name in BUILT_IN_TARGETS else self.runtime()
-        return " ".join([self.name, oldest, *runtime])
+        return " ".join([self.name, version_text(self.version), *runtime])
 
     @staticmethod
     @contextmanager
@@ -140,12 +139,6 @@ class Target:
 
 
 BUILT_IN_TARGETS: Mapping[str, type[Target]] = dict.fromkeys(["standard", "onnxruntime"], Target)
-
-
-def parse_version(text: str) -> Version:
-    """The major and minor number of a version such as `1.20.1`."""
-    major, minor, *_ = re.findall(r"\d+", text)
-    return int(major), int(minor)
 
 
 def machine() -> dict[str, str]:
