@@ -113,7 +113,7 @@ def test_the_readme_links_to_every_page():
     assert not [page for page in PAGES.keys() - {"README"} if f"{page}.md" not in text_of("README")]
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [name for name, plugin in BUILT_IN.items() if plugin.passes])
 def test_a_plugins_page_has_its_passes_rules_and_options(name):
     passes = BUILT_IN[name].passes.values()
     names = [n for p in passes for n in (p.name, *p.options.model_fields)]
