@@ -1,67 +1,107 @@
-"""Measure what a model costs to serve, before and after: CPU time, peak memory and start-up."""
+"""Measure what a model costs to serve, before and after: CPU time, memory and start-up."""
 
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from graphmill.engine.edited_source import Source, open_source
+from graphmill.engine.errors import ConfigError, ModelError
+from graphmill.engine.gates.latency import MIX, time_traffic
 from graphmill.engine.model.load import load_model
-from graphmill.engine.passes.registry import load_plugins
-from graphmill.engine.result import Cost, Timing
-from graphmill.engine.runtime.footprint import measure_footprint
+from graphmill.engine.passes.registry import Registry
+from graphmill.engine.result import Cost, OperatorTimes, Result, Timing
+from graphmill.engine.runtime.footprint import Footprint, bare_session, measure_footprint
+from graphmill.engine.runtime.profile import Profile
 from graphmill.engine.runtime.sessions import runtime_message
 from graphmill.engine.runtime.target import Target
-from graphmill.engine.runtime.timing import compare_speed
+from graphmill.engine.runtime.timing import Speedup
 from graphmill.engine.samples.workloads import Workload
 from graphmill.engine.settings import Settings
 
-BUDGET_S = 2.0
-"""CPU time for each workload, unless the fewest rounds take longer."""
 
-
-def measure_cost(source: Path, result: Path, settings: Settings) -> Cost:
+def measure_cost(
+    source: Source, output: Path, target: Target, registry: Registry, result: Result
+) -> Cost:
     """Serve both files as users do. What cannot be measured is left out, and `problem` says why."""
-    with open_source(source, settings, load_plugins()) as opened:
-        return _measure(opened, result, settings)
-
-
-def _measure(opened: Source, result: Path, settings: Settings) -> Cost:
-    cost, target, samples = Cost(), Target.of(settings), opened.samples
+    cost = Cost()
     try:
-        if not (typical := [load for load in samples.workloads if load.size == "typical"]):
+        loads = source.samples.workloads
+        if not (typical := [load for load in loads if load.size == "typical"]):
             return Cost(problem="no inputs were found on which the model runs")
-        sample, loads = typical[0].feeds, [load.feeds for load in typical]
+        cost.has_real_inputs = source.samples.has_real_workloads
+        cost.inputs = typical[0].shapes
         # A source that cannot take the result's inputs is measured under the same cut.
-        inputs = (value for value in load_model(opened.path).graph.inputs)
-        is_fed = all(value.name in sample or value.is_initializer() for value in inputs)
-        source = opened.path if is_fed and not settings.cut_inputs else opened.reference
-        cost.has_real_inputs = samples.has_real_workloads
-        cost.inputs = {name: list(getattr(value, "shape", ())) for name, value in sample.items()}
-        cost.timings = _time(source, result, typical, target)
-        before, after = (
-            measure_footprint(path, loads, target.threads, target.libraries)
-            for path in (source, result)
-        )
-        cost.peak_bytes_before, cost.start_before_s = before
-        cost.peak_bytes_after, cost.start_after_s = after
+        before = source.path if _fed(source.path) == _fed(output) else source.reference
+        found = _gates_timing(result) if before == source.reference else None
+        found = found or time_traffic(target, before, target.load(output, "serving"), loads)
+        timings = {name: _timing(name, speedup) for name, speedup in found.items()}
+        cost.mix, cost.timings = timings.pop(MIX), [timings.pop(load.name) for load in typical]
+        cost.other_sizes = [*timings.values()]
+        # A new process would not find a target that came with `--plugin`.
+        if all(p.is_installed for p in registry.plugins.values() if target.name in p.targets):
+            cost.peak_bytes_before, cost.start_before_s = _footprint(target, before, typical)
+            cost.peak_bytes_after, cost.start_after_s = _footprint(target, output, typical)
+        cost.profiles = [_operator_times(target, before, output, load) for load in typical]
     except Exception as error:  # a result is worth having without its figures
         cost.problem = runtime_message(error)
     return cost
 
 
-def _time(source: Path, result: Path, loads: Sequence[Workload], target: Target) -> list[Timing]:
-    before, after = (target.load(path, "serving") for path in (source, result))
-    timings = []
-    for load in loads:
-        runs = partial(before, load.feeds), partial(after, load.feeds)
-        found = compare_speed(*runs, budget_s=BUDGET_S, threads=target.threads)
-        timings.append(
-            Timing(
-                workload=load.name,
-                before_s=found.before_s,
-                after_s=found.before_s / found.ratio,
-                speedup_low=found.low,
-                speedup_high=found.high,
-            )
-        )
-    return timings
+def profile_model(
+    path: Path, settings: Settings, registry: Registry
+) -> list[tuple[Workload, Profile]]:
+    """Where the time goes on each workload of a typical size."""
+    target = Target.of(settings, registry)
+    with open_source(path, settings, registry) as source:
+        loads = [load for load in source.samples.workloads if load.size == "typical"]
+        if settings.verify.inputs and not source.samples.has_real_workloads:
+            reasons = [f"{path} runs on none of the samples", *source.samples.misfits[:1]]
+            raise ModelError(": ".join(reasons))
+        if not loads:
+            raise ModelError(f"{path}: it runs on no generated inputs; give some as --inputs")
+    try:
+        return [(load, target.profile(path, load.feeds)) for load in loads]
+    except ConfigError:
+        raise
+    except Exception as error:  # runtimes' errors share no narrower base
+        raise ModelError(f"{path}: {runtime_message(error)}") from None
+
+
+def _fed(path: Path) -> set[str | None]:
+    return {value.name for value in load_model(path).graph.inputs if not value.is_initializer()}
+
+
+def _gates_timing(result: Result) -> dict[str, Speedup] | None:
+    """What the latency gate measured of the published model, so that it has only one speed."""
+    for judgement in reversed(result.gates):
+        if judgement.passed and (judgement.gate, judgement.phase) == ("latency", result.published):
+            return {name: Speedup(**one) for name, one in judgement.evidence["over_source"].items()}
+    return None
+
+
+def _timing(name: str, found: Speedup) -> Timing:
+    return Timing(
+        workload=name,
+        before_s=found.before_s,
+        after_s=found.after_s,
+        speedup_low=found.low,
+        speedup_high=found.high,
+    )
+
+
+def _footprint(target: Target, model: Path, loads: Sequence[Workload]) -> Footprint:
+    feeds = [load.feeds for load in loads]
+    if type(target) is not Target:
+        return measure_footprint(partial(target.load, model, "serving"), feeds)
+    return measure_footprint(partial(bare_session, model, target.threads, target.libraries), feeds)
+
+
+def _operator_times(target: Target, source: Path, output: Path, load: Workload) -> OperatorTimes:
+    before, after = (target.profile(path, load.feeds) for path in (source, output))
+    return OperatorTimes(
+        workload=load.name,
+        before_s=before.by_operator,
+        after_s=after.by_operator,
+        matrix_share_before=before.matrix_share,
+        matrix_share_after=after.matrix_share,
+    )

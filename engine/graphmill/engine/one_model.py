@@ -84,10 +84,6 @@ def optimize(
         if result.status == "failed":
             reason = (result.error or "").removeprefix(f"{source.name}: ")
             raise ModelError(f"{result.source}: {reason}")
-        if settings.is_measured:
-            from graphmill.engine.cost import measure_cost
-
-            result.cost = measure_cost(source, target, settings)
         if output is not None:
             return Optimized(target, result, {})
         emitted = {

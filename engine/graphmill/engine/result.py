@@ -2,6 +2,7 @@
 
 import errno
 from enum import StrEnum, auto
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -105,7 +106,7 @@ class Timing(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     workload: str
-    """`sample`, or for a decoder `prompt` and `token`."""
+    """A workload's name, such as `sample`, `large prompt` or `token`, or else `mix`."""
     before_s: float
     after_s: float
     speedup_low: float
@@ -122,12 +123,30 @@ class Timing(BaseModel):
         return 0.0 if self.speedup_low <= 1 <= self.speedup_high else self.before_s - self.after_s
 
 
-class Cost(BaseModel):
-    """What the source and the result cost to serve in onnxruntime."""
+class OperatorTimes(BaseModel):
+    """Where the time of one workload goes, by the operators that the runtime really runs."""
 
     model_config = ConfigDict(defer_build=True)
 
+    workload: str
+    before_s: dict[str, float]
+    after_s: dict[str, float]
+    matrix_share_before: float
+    matrix_share_after: float
+    """The share in matrix products. The rest is all that rewriting the graph could still save."""
+
+
+class Cost(BaseModel):
+    """What the source and the result cost to serve in the target."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    mix: Timing | None = None
+    """An average call of the whole traffic."""
     timings: list[Timing] = Field(default_factory=list)
+    """The workloads of a typical size."""
+    other_sizes: list[Timing] = Field(default_factory=list)
+    profiles: list[OperatorTimes] = Field(default_factory=list)
     peak_bytes_before: int | None = None
     peak_bytes_after: int | None = None
     """Resident memory of a process that serves only this model."""
@@ -142,8 +161,8 @@ class Cost(BaseModel):
 
     @property
     def timing(self) -> Timing | None:
-        """The figure that totals use: for a decoder, that of one new token."""
-        return self.timings[-1] if self.timings else None
+        """The model's one figure, which totals use. Records before 0.3.0 have no `mix`."""
+        return self.mix or (self.timings[-1] if self.timings else None)
 
 
 class Result(BaseModel):
@@ -193,3 +212,11 @@ class Result(BaseModel):
         """Whether the source went out unchanged, because no change to it could be verified."""
         is_unverified = self.verification == "unverified" and self.coverage is not None
         return self.status != "failed" and self.published == "source" and is_unverified
+
+
+def unmeasured_result(receipt: Path, problem: str) -> Result | None:
+    """The result of a build that ended while it measured the cost. None if it ended before."""
+    if not receipt.exists():
+        return None
+    result = Result.model_validate_json(receipt.read_bytes())
+    return result.model_copy(update={"cost": Cost(problem=problem)})

@@ -80,10 +80,9 @@ def speedup_text(timing: Timing) -> str:
 
 
 def _cost_texts(cost: Cost) -> Iterator[str]:
-    for timing in cost.timings:
-        use = "" if timing.workload == "sample" else f" a {timing.workload}"
+    if timing := cost.timing:
         times = f"{time_text(timing.before_s)} -> {time_text(timing.after_s)}"
-        yield f"CPU time{use} {times} ({speedup_text(timing)}), "
+        yield f"CPU time {times} ({speedup_text(timing)}), "
     if cost.peak_bytes_before and cost.peak_bytes_after:
         before, after = size_text(cost.peak_bytes_before), size_text(cost.peak_bytes_after)
         yield f"peak memory {before} -> {after}, "

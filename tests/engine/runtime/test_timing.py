@@ -3,7 +3,7 @@ import time
 import numpy as np
 import pytest
 
-from graphmill.engine.runtime.timing import compare_speed, speedup
+from graphmill.engine.runtime.timing import Speedup, mixed, speedup, time_rounds
 from graphmill.engine.samples.workloads import typical_index, workloads
 
 
@@ -25,11 +25,17 @@ def test_too_few_rounds_prove_nothing():
     assert speedup([1] * 8, [2] * 8).is_slower
 
 
+def test_a_mix_weighs_time_and_not_ratios():
+    prompt, token = Speedup(90, 9, 10, 9, 10, 8), Speedup(1, 1, 1, 0.5, 2, 20)
+    found = mixed([(prompt, 1), (token, 9), (Speedup(1000, 4000, 0.25, 0, 1, 8), 0)])
+    assert found == Speedup(9.9, 1.8, 5.5, 99 / 28, 99 / 13.5, 8)
+
+
 def test_waiting_costs_nothing():
     def work():
         return sum(range(200_000))
 
-    measured = compare_speed(work, lambda: time.sleep(0.01), budget_s=0)
+    measured = speedup(*time_rounds([work, lambda: time.sleep(0.01)], budget_s=0))
     assert measured.is_faster and measured.rounds == 8
 
 

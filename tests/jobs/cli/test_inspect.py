@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import onnx
 from click.testing import CliRunner
 
@@ -51,3 +52,19 @@ def test_a_zip_maps_type_is_told_in_words(tmp_path):
     }""")
     onnx.save(model, path := tmp_path / "a.onnx")
     assert "sequence of map from int64 to float" in inspect(path).stdout
+
+
+def test_a_profile_shows_the_time_by_operator(fleet, tmp_path):
+    np.savez(tmp_path / "s.npz", x=np.ones((64, 32), np.float32))
+    words = fleet.add("a"), "--profile", "--inputs", tmp_path / "s.npz"
+    (model,) = json.loads(inspect(*words, "--json").stdout)["models"]
+    found = model["profiles"]["sample"]
+    assert found["inputs"] == {"x": [64, 32]} and found["matrix_share"] > 0
+    assert "Identity" not in found["by_operator"]  # the runtime has removed it
+    assert "in matrix products" in inspect(*words, fleet.add("b", layers=2)).stdout
+
+
+def test_a_profile_is_not_taken_on_other_inputs_than_those_given(fleet, tmp_path):
+    np.savez(tmp_path / "s.npz", z=np.ones(3))
+    outcome = inspect(fleet.add("a"), "--profile", "--inputs", tmp_path / "s.npz")
+    assert outcome.exit_code and "runs on none of the samples" in outcome.output

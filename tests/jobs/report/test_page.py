@@ -3,7 +3,6 @@
 import pytest
 
 from graphmill.engine.build import optimize_file
-from graphmill.engine.cost import measure_cost
 from graphmill.engine.result import PassReport
 from graphmill.engine.settings import Settings
 from graphmill.jobs.report.fleet import fleet_of
@@ -56,9 +55,8 @@ def open_detail(page, link):
 def test_a_real_result_shows_operators_rules_plans_and_times(show, fleet):
     source, output = fleet.add("team/a", layers=2), fleet.output / "team/a.onnx"
     chain = ("fold", "layout", "reshard", "inplace")
-    settings = Settings(chain=chain, options={"layout": {"devices": 2}}, strict=True)
+    settings = Settings(chain=chain, options={"layout": {"devices": 2}}, strict=True, measure=True)
     result = optimize_file(source, output, settings)
-    result.cost = measure_cost(source, output, settings)
     model = ModelResult(**dict(result), name="team/a.onnx")
     page = show(run_of(model, failed("z.onnx", "timeout"), output=str(fleet.output)))
 

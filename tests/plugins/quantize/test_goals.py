@@ -27,7 +27,7 @@ from tests.plugins.quantize.models import normal, relative_error, run, save_samp
 
 @pytest.fixture(autouse=True)
 def brief_timings(monkeypatch):
-    monkeypatch.setattr("graphmill.engine.gates.latency._BUDGET_S", 0.1)
+    monkeypatch.setattr("graphmill.engine.gates.latency.BUDGET_S", 0.1)
     monkeypatch.setattr("graphmill.plugins.quantize.kernel_times._BUDGET_S", 0.01)
 
 

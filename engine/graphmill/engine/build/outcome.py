@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from graphmill.engine.build.loop import Build
+from graphmill.engine.cost import measure_cost
 from graphmill.engine.edited_source import open_source
 from graphmill.engine.errors import ConfigError, ModelError, UnverifiedError, WrongResultError
+from graphmill.engine.files import atomic_write
 from graphmill.engine.gates.verdict import explain_verdict
 from graphmill.engine.model.load import load_model
 from graphmill.engine.model.publish import publish, staging
@@ -38,6 +40,7 @@ def optimize_file(
     *,
     requires_samples: bool = False,
     gates: Sequence[Gate] = (),
+    receipt: Path | None = None,
 ) -> Result:
     """Optimize the model at `source` and publish it at `output`, unless it fails.
 
@@ -45,12 +48,17 @@ def optimize_file(
     Calls that are given the same private folder as `shared`, one after another, run the exact phase
     only once for each source and settings. Without enough real samples a lossy phase is left out,
     or with `requires_samples` is a ConfigError. `gates` judge after the user's own.
+
+    The cost is measured last. Before that the result is saved at any `receipt`, so that a caller
+    loses only the figures if measuring crashes or passes a limit.
     """
     source, output, registry = Path(source), Path(output), registry or load_plugins()
     chains, start = split_chain(settings, registry), time.perf_counter()
-    target = chains[0].target.name
-    result = Result(source=str(source), status="done", goal=settings.goal, target=target)
+    target = chains[0].target
+    result = Result(source=str(source), status="done", goal=settings.goal, target=target.name)
     try:
+        if receipt:
+            receipt.unlink(missing_ok=True)
         if output.is_dir():
             raise ConfigError(f"{output} is a folder; name the file to write")
         if output.exists() and source.exists() and output.samefile(source):
@@ -65,6 +73,12 @@ def optimize_file(
             finally:
                 _record(build, result)
             _publish(build, output, result)
+            result.seconds = time.perf_counter() - start
+            if settings.is_measured:
+                if receipt:
+                    with atomic_write(receipt) as draft:
+                        draft.write_bytes(result.model_dump_json().encode())
+                result.cost = measure_cost(opened, output, target, registry, result)
     except ConfigError:
         raise
     except Exception as error:

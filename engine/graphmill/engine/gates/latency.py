@@ -1,6 +1,6 @@
 """The gates that hold a candidate to its goal: less CPU time, or fewer bytes at no more time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -9,11 +9,16 @@ from typing import Any
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.model.load import load_model, source_files
 from graphmill.engine.result import Judgement
-from graphmill.engine.runtime.timing import Speedup, speedup
+from graphmill.engine.runtime.target import Target
+from graphmill.engine.runtime.timing import Speedup, mixed, speedup
 from graphmill.engine.runtime.values import Run
+from graphmill.engine.samples.workloads import Workload
 
-_BUDGET_S = 2.0
-_SECOND_BUDGET_S = 8.0
+MIX = "mix"
+"""Stands beside the workloads' names for an average call of the whole traffic."""
+BUDGET_S = 1.5
+"""CPU time for a typical workload, unless the fewest rounds take longer. Others get half."""
+_LONGER_TRY = 4
 _WIDEST_CLEAR_BOUND = 1.16
 """A bound that includes 1, and whose ends are further apart than this, says too little."""
 _LEAST_LOWERING_GAIN = 1.01
@@ -21,54 +26,76 @@ _MOST_GROWTH = 1.01  # of a candidate that is only there to be faster
 
 
 def judge_latency(trial: Trial) -> Judgement:
-    """Accept a candidate that is measurably faster than its baseline and than the source.
+    """Accept a candidate that serves the traffic faster than its baseline and than the source.
 
-    For the goal `size`, a smaller candidate need only be no slower than the source.
+    No workload may be slower than in the source, however rare it is. For the goal `size`, a smaller
+    candidate need not be faster.
     """
-    if not (inputs := {load.name: load.feeds for load in trial.samples.workloads}):
+    target, loads = trial.target, trial.samples.workloads
+    if not loads:
         return Judgement(passed=False, reason="no inputs were found to time the model on")
-    run = trial.target.load(trial.candidate, "serving")
-    must_gain = trial.settings.goal != "size" or trial.phase == "lower"
-    rival = trial.baseline if must_gain else trial.source
-    speedups = _compare(trial, rival, run, inputs)
-    passed, finding = _weigh(speedups, must_gain)
-    evidence = {
-        **trial.target.machine(),
-        "threads": trial.target.threads,
+    run, for_size = target.load(trial.candidate, "serving"), trial.settings.goal == "size"
+    evidence: dict[str, Any] = {
+        **target.machine(),
+        "threads": target.threads,
         "inputs": "real" if trial.samples.has_real_workloads else "generated",
-        "over_baseline": _as_json(speedups),
     }
-    if rival != trial.source:
-        if not passed and not _is_likely_better(trial, speedups):
-            reason = f"{finding} than the candidate before it: {_describe(speedups)}"
+    has_to_improve = trial.phase == "lower" or not for_size
+    if has_to_improve and trial.baseline != trial.source:
+        found = time_traffic(target, trial.baseline, run, [load for load in loads if load.weight])
+        evidence["over_baseline"], mix = _as_json(found), found[MIX]
+        # Lowering costs no accuracy, so the best estimate may choose between it and its parent.
+        if not (mix.ratio >= _LEAST_LOWERING_GAIN if trial.phase == "lower" else mix.is_faster):
+            reason = f"{_finding(mix)} than the candidate before it: {mix}{_by_workload(found)}"
             return Judgement(passed=False, reason=reason, evidence=evidence)
-        speedups = _compare(trial, trial.source, run, inputs)
-        passed, finding = _weigh(speedups, trial.settings.goal != "size")
+        has_to_improve = not for_size
+    found = time_traffic(target, trial.source, run, loads)
+    evidence["over_source"], mix = _as_json(found), found[MIX]
+    evidence.setdefault("over_baseline", evidence["over_source"])
+    slower = [load.name for load in loads if found[load.name].is_slower]
+    passed = not slower and (mix.is_faster or not has_to_improve)
+    finding = "not slower" if passed and not mix.is_faster else _finding(mix)
+    if slower and not mix.is_slower:
+        finding = f"slower for a {slower[0]}"
     return Judgement(
         passed=passed,
-        reason=f"{finding}: {_describe(speedups)} the source's speed, "
-        f"on {evidence['cpu']} with {' '.join(trial.target.runtime())}",
-        evidence=evidence | {"over_source": _as_json(speedups)},
+        reason=f"{finding}: {mix} the source's speed{_by_workload(found)}, "
+        f"on {evidence['cpu']} with {' '.join(target.runtime())}",
+        evidence=evidence,
     )
 
 
-def _weigh(speedups: Mapping[str, Speedup], must_gain: bool) -> tuple[bool, str]:
-    """Whether these timings pass, and the finding in words."""
-    if any(speedup.is_slower for speedup in speedups.values()):
-        return False, "slower"
-    if any(speedup.is_faster for speedup in speedups.values()):
-        return True, "faster"
-    return not must_gain, "not measurably faster" if must_gain else "not slower"
+def time_traffic(
+    target: Target, rival: Path, run: Run, loads: Sequence[Workload]
+) -> dict[str, Speedup]:
+    """How much faster `run` is than `rival` on each workload, by name, and on their `MIX`."""
+    run_rival = target.load(rival, "serving")
+
+    def compare(load: Workload) -> Speedup:
+        """On a busy machine the first try may say too little, and a longer one replaces it."""
+        actions = partial(run_rival, load.feeds), partial(run, load.feeds)
+        first_s = BUDGET_S if load.size == "typical" else BUDGET_S / 2
+        for budget_s in (first_s, first_s * _LONGER_TRY):
+            found = speedup(*target.time_rounds(actions, budget_s=budget_s))
+            if found.is_faster or found.is_slower or found.high <= _WIDEST_CLEAR_BOUND * found.low:
+                break
+        return found
+
+    found = {load.name: compare(load) for load in loads}
+    return {MIX: mixed([(found[load.name], load.weight) for load in loads]), **found}
 
 
-def _is_likely_better(trial: Trial, speedups: Mapping[str, Speedup]) -> bool:
-    """Lowering costs no accuracy, so the best estimate may choose between it and its parent.
+def _finding(found: Speedup) -> str:
+    return "faster" if found.is_faster else "slower" if found.is_slower else "not measurably faster"
 
-    The last workload is the one that counts most: for a decoder, a new token.
-    """
-    *_, main = speedups.values()
-    is_slower = any(speedup.is_slower for speedup in speedups.values())
-    return trial.phase == "lower" and main.ratio >= _LEAST_LOWERING_GAIN and not is_slower
+
+def _by_workload(found: Mapping[str, Speedup]) -> str:
+    parts = [f"{one.ratio:.2f}x for a {name}" for name, one in found.items() if name != MIX]
+    return f", with {', '.join(parts)}" if len(parts) > 1 else ""
+
+
+def _as_json(found: Mapping[str, Speedup]) -> dict[str, Any]:
+    return {name: asdict(one) for name, one in found.items()}
 
 
 def judge_size(trial: Trial) -> Judgement:
@@ -80,32 +107,6 @@ def judge_size(trial: Trial) -> Judgement:
         reason=f"{'' if passed else 'no smaller: '}{size / source:.3f} of the source's bytes",
         evidence={"source_bytes": source, "baseline_bytes": baseline, "bytes": size},
     )
-
-
-def _compare(trial: Trial, rival: Path, run: Run, inputs: Mapping[str, Any]) -> dict[str, Speedup]:
-    run_rival = trial.target.load(rival, "serving")
-
-    def compare(feeds: Any) -> Speedup:
-        """On a busy machine the first try may say too little, and a longer one replaces it."""
-        actions = partial(run_rival, feeds), partial(run, feeds)
-        for budget_s in (_BUDGET_S, _SECOND_BUDGET_S):
-            found = speedup(*trial.target.time_rounds(actions, budget_s=budget_s))
-            if found.is_faster or found.is_slower or found.high <= _WIDEST_CLEAR_BOUND * found.low:
-                break
-        return found
-
-    return {name: compare(feeds) for name, feeds in inputs.items()}
-
-
-def _describe(speedups: Mapping[str, Speedup]) -> str:
-    uses = {"sample": "", "prompt": " for a prompt", "token": " for a new token"}
-    return " and ".join(
-        f"{speedup}{uses.get(name, f' for a {name}')}" for name, speedup in speedups.items()
-    )
-
-
-def _as_json(speedups: Mapping[str, Speedup]) -> dict[str, Any]:
-    return {name: asdict(speedup) for name, speedup in speedups.items()}
 
 
 def _size_bytes(path: Path) -> int:

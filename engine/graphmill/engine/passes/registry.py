@@ -127,6 +127,10 @@ class Plugin:
     def is_built_in(self) -> bool:
         return self.origin == BUILT_IN
 
+    @property
+    def is_installed(self) -> bool:
+        return self.is_built_in or self.origin.startswith("package ")
+
     def claims(self) -> dict[tuple[str, str], str]:
         """The kind of thing that each name stands for, by namespace and name."""
         rules = [rule.name for step in self.passes.values() for rule in step.rules]

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,29 +21,34 @@ class Footprint(NamedTuple):
 
 
 def measure_footprint(
-    model: Path, feeds: Sequence[Mapping[str, Any]], threads: int, libraries: Sequence[str]
+    load: Callable[[], Callable[[Any], object]], feeds: Sequence[Mapping[str, Any]]
 ) -> Footprint:
-    """Serve `model` on each of `feeds` in a new process."""
-    return in_child(partial(_serve, model, [*map(dict, feeds)], threads, libraries), fresh=True)
+    """Serve each of `feeds` in a new process, with the function that `load` makes there."""
+    return in_child(partial(_serve, load, [*map(dict, feeds)]), fresh=True)
+
+
+def bare_session(model: Path, threads: int, libraries: Sequence[str]) -> Callable[[Any], object]:
+    """Serve with onnxruntime alone, so that Graphmill's other imports take no memory."""
+    return partial(open_session(model, threads, libraries, "serving").run, None)
 
 
 def _serve(
-    model: Path, feeds: Sequence[Mapping[str, Any]], threads: int, libraries: Sequence[str]
+    load: Callable[[], Callable[[Any], object]], feeds: Sequence[Mapping[str, Any]]
 ) -> Footprint:
     starts: list[float] = []
 
-    def start() -> Any:
+    def start() -> Callable[[Any], object]:
         began = time.process_time()
-        session = open_session(model, threads, libraries, "serving")
+        run = load()
         starts.append(time.process_time() - began)
-        return session
+        return run
 
     import_runtime()
-    session = start()
+    run = start()
     for given in [*feeds] * _RUNS:
-        session.run(None, given)
+        run(given)
     peak_bytes = _peak_bytes()
-    del session
+    del run
     while sum(starts) < _START_BUDGET_S and len(starts) < 10:
         start()
     return Footprint(peak_bytes, min(starts))

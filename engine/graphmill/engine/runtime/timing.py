@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from statistics import median
 
 Action = Callable[[], object]
@@ -49,13 +50,6 @@ class Speedup:
 
     def __str__(self) -> str:
         return f"{self.ratio:.2f}x ({self.low:.2f} to {self.high:.2f})"
-
-
-def compare_speed(
-    before: Action, after: Action, *, budget_s: float = 2.0, threads: int = 1
-) -> Speedup:
-    """Time two actions against each other, for about `budget_s` of CPU time."""
-    return speedup(*time_rounds([before, after], budget_s=budget_s, threads=threads))
 
 
 def cpu_clock(threads: int) -> Callable[[], float]:
@@ -99,12 +93,25 @@ def speedup(before: Sequence[float], after: Sequence[float]) -> Speedup:
     noise = LARGE_SESSION_NOISE if median(after) > _LARGE_RUN_S else SESSION_NOISE
     return Speedup(
         before_s=median(before),
-        after_s=median(after),
+        after_s=median(before) / median(ratios),
         ratio=median(ratios),
         low=low / (1 + noise),
         high=high * (1 + noise),
         rounds=len(ratios),
     )
+
+
+def mixed(parts: Sequence[tuple[Speedup, float]]) -> Speedup:
+    """The speed-up of an average call, where calls of several kinds come with these weights."""
+    spent = [(found, found.before_s * weight) for found, weight in parts if weight]
+    total_s, calls = sum(seconds for _, seconds in spent), sum(weight for _, weight in parts)
+
+    def overall(ratio: Callable[[Speedup], float]) -> float:
+        return total_s / sum(seconds / ratio(found) for found, seconds in spent)
+
+    ratio, low, high = (overall(attrgetter(name)) for name in ("ratio", "low", "high"))
+    rounds = min(found.rounds for found, _ in spent)
+    return Speedup(total_s / calls, total_s / calls / ratio, ratio, low, high, rounds)
 
 
 def _rounds_outside_bound(rounds: int) -> int:

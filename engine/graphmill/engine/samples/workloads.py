@@ -33,6 +33,10 @@ class Workload:
     """How many such calls an average request makes. With 0, it only must not get slower."""
 
     @property
+    def shapes(self) -> dict[str, list[int]]:
+        return {name: list(getattr(value, "shape", ())) for name, value in self.feeds.items()}
+
+    @property
     def name(self) -> str:
         return self.kind if self.size == "typical" else f"{self.size} {self.kind}"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -29,7 +30,7 @@ from graphmill.jobs.spec.ray_jobs import refuse_package_cache
 from graphmill.jobs.wording import outcome_text, print_json, say, warnings_of
 
 if TYPE_CHECKING:
-    from graphmill.engine.result import Cost, Result
+    from graphmill.engine.result import Result
     from graphmill.engine.settings import Settings
 
 
@@ -80,29 +81,24 @@ def _optimize_in_child(
     source: Path, output: Path, settings: Settings, plugins: Sequence[str]
 ) -> Result:
     """Optimize one file. A crash is a failed result, and leaves the earlier output as it was."""
-    from graphmill.engine.result import Cause, Cost, Result
+    from graphmill.engine.result import Cause, Result, unmeasured_result
 
-    try:
-        result = in_child(partial(_optimize, source, output, settings, plugins))
-    except Crashed as crash:
-        return Result(source=str(source), status="failed", cause=Cause.CRASH, error=str(crash))
-    finally:
-        remove_abandoned(output.parent, STAGING_PREFIX)
-    if settings.is_measured and result.status == "done":
+    with tempfile.TemporaryDirectory(prefix="graphmill-") as folder:
+        receipt = Path(folder, "result.json")
         try:
-            result.cost = in_child(partial(_measure, source, output, settings))
+            return in_child(partial(_optimize, source, output, settings, plugins, receipt))
         except Crashed as crash:
-            result.cost = Cost(problem=str(crash))
-    return result
+            return unmeasured_result(receipt, str(crash)) or Result(
+                source=str(source), status="failed", cause=Cause.CRASH, error=str(crash)
+            )
+        finally:
+            remove_abandoned(output.parent, STAGING_PREFIX)
 
 
-def _measure(source: Path, output: Path, settings: Settings) -> Cost:
-    from graphmill.engine.cost import measure_cost
-
-    return measure_cost(source, output, settings)
-
-
-def _optimize(source: Path, output: Path, settings: Settings, plugins: Sequence[str]) -> Result:
+def _optimize(
+    source: Path, output: Path, settings: Settings, plugins: Sequence[str], receipt: Path
+) -> Result:
     from graphmill.engine.build import optimize_file
 
-    return optimize_file(source, output, settings, registry_with(plugins), requires_samples=True)
+    registry = registry_with(plugins)
+    return optimize_file(source, output, settings, registry, requires_samples=True, receipt=receipt)

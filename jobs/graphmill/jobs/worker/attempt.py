@@ -10,7 +10,7 @@ from typing import Any
 
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.model.external import names_after
-from graphmill.engine.result import Cause, Cost, Result
+from graphmill.engine.result import Cause, Result, unmeasured_result
 from graphmill.jobs.mirror.content import Bundle
 from graphmill.jobs.mirror.delivery import open_delivery
 from graphmill.jobs.mirror.ownership import Foreign
@@ -142,14 +142,17 @@ class Attempt:
         settings["verify"]["inputs"] += found_inputs
         output = folder / basename(self._task.origin.target)
         request = {"source": str(self._source.path), "output": str(output), "settings": settings}
-        versions = self._task.recipe.versions
-        reply = self._call(
-            call="optimize", versions=versions, shared=shared and str(shared), **request
-        )
-        result = Result.model_validate(reply)
+        receipt = folder.with_name(f"{folder.name}.json")
+        request |= {"shared": shared and str(shared), "receipt": str(receipt)}
+        try:
+            reply = self._call(call="optimize", versions=self._task.recipe.versions, **request)
+            result = Result.model_validate(reply)
+        except Setback as setback:  # while measuring, it costs the figures and not the model
+            unmeasured = unmeasured_result(receipt, str(setback))
+            if not unmeasured or setback.failure.cause == Cause.SCRATCH:
+                raise
+            result = unmeasured
         result.source = self._task.source
-        if self._terms.is_measured and result.status == "done":
-            result.cost = self._measure(**request)
         result.error = self._shown(result.error)
         result.verification_reason = self._shown(result.verification_reason)
         for report in result.passes:
@@ -161,13 +164,6 @@ class Attempt:
         """A message with the source's own location in place of our download's."""
         download = str(self._space.scratch / "in")
         return text and redact(text.replace(download, self._task.origin.root))
-
-    def _measure(self, **request: Any) -> Cost:
-        """In a child of its own, so that a crash or a limit costs the figures and not the model."""
-        try:
-            return Cost.model_validate(self._call(call="measure", **request))
-        except Setback as setback:
-            return Cost(problem=str(setback))
 
     def _settings(self) -> dict[str, Any]:
         settings = self._terms.settings().model_dump(mode="json")

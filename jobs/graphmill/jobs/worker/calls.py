@@ -37,20 +37,13 @@ def _optimize(request: dict[str, Any], registry: Registry) -> Any:
         if wrong := differences(needed, versions_of(registry), needed):
             raise ConfigError("; ".join([f"on {os.uname().nodename}, {wrong}", *registry.faults]))
         source, output = Path(request["source"]), Path(request["output"])
-        shared = Path(request["shared"]) if request.get("shared") else None
-        result = optimize_file(source, output, settings, registry, shared)
+        shared, receipt = (request.get(key) and Path(request[key]) for key in ("shared", "receipt"))
+        result = optimize_file(source, output, settings, registry, shared, receipt=receipt)
     except ConfigError as error:  # the driver accepted these settings, so this node differs
         result = Result(
             source=request["source"], status="failed", cause=Cause.CONFIG, error=str(error)
         )
     return result.model_dump(mode="json")
-
-
-def _measure(request: dict[str, Any], _: Registry) -> Any:
-    from graphmill.engine.cost import measure_cost
-
-    settings = Settings.model_validate(request["settings"])
-    return measure_cost(Path(request["source"]), Path(request["output"]), settings).model_dump()
 
 
 def _try_loading(request: dict[str, Any], _: Registry) -> Any:
@@ -80,7 +73,6 @@ def _describe(_: dict[str, Any], registry: Registry) -> Any:
 
 CALLS = {
     "optimize": _optimize,
-    "measure": _measure,
     "try_loading": _try_loading,
     "describe": _describe,
 }
