@@ -11,6 +11,7 @@ spec:
   enableInTreeAutoscaling: true
   autoscalerOptions:
     idleTimeoutSeconds: 120
+    securityContext: &restricted {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
   headGroupSpec:
     rayStartParams:
       num-cpus: "0"
@@ -19,9 +20,11 @@ spec:
         securityContext: &unprivileged
           runAsNonRoot: true
           runAsUser: 1000
+          seccompProfile: {type: RuntimeDefault}
         containers:
           - name: head
             image: graphmill:0.2.0
+            securityContext: *restricted
             envFrom: &storage
               - secretRef: {name: graphmill-storage, optional: true}
             resources:
@@ -44,6 +47,7 @@ spec:
           containers:
             - name: worker
               image: graphmill:0.2.0
+              securityContext: *restricted
               envFrom: *storage
               resources:
                 limits: {cpu: "4", memory: 16Gi, ephemeral-storage: 40Gi}
