@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphmill.engine.errors import ModelError
+from graphmill.engine.gates.output_shapes import Reported
 from graphmill.engine.model.tensors import DataFile
 from graphmill.engine.result import Blame, PassReport, Verdict
 from graphmill.engine.settings import Phase
@@ -38,6 +39,9 @@ class Candidate:
     coverage: float | None = None
     blamed: Sequence[Blame] = ()
     left_out: Sequence[Blame] = ()
+    output_shapes: Reported | None = None
+    """As a session reports them, unless verification is off."""
+    shape_change: str = ""
     is_passed_through: bool = False
     """Whether it is its parent unchanged, because no change to it could be verified."""
     error: ModelError | None = None

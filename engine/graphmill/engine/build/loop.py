@@ -108,6 +108,7 @@ class Build:
             has_lossy_parent=any(made.phase == "lossy" for made in self.lineage),
             memo=self._memo,
             _difference=str(candidate.error or ""),
+            _shape_change=candidate.shape_change,
         )
 
     def _passes(self, trial: Trial, gates: Sequence[Gate]) -> bool:
@@ -116,8 +117,8 @@ class Build:
 
     def _make(self, chain: Chain, retries: Retries | None = None) -> Candidate:
         if self.lineage:
-            parent = self.lineage[-1].path
-            return make_candidate(chain, parent, parent, self._new_path(self.folder), retries)
+            last, path = self.lineage[-1], self._new_path(self.folder)
+            return make_candidate(chain, last.path, last.path, path, retries, last.output_shapes)
         source, reference = self.source.path, self.source.reference
         if self.shared is None:
             return make_candidate(chain, source, reference, self._new_path(self.folder))

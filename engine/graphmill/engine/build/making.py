@@ -16,11 +16,18 @@ import onnx_ir as ir
 from graphmill.engine.build.candidate import Candidate, Contents
 from graphmill.engine.edited_source import freezing_advice
 from graphmill.engine.errors import ModelError, UnverifiedError, WrongResultError
+from graphmill.engine.gates.output_shapes import (
+    Reported,
+    changed_shapes,
+    keep_reported_shapes,
+    reported_shapes,
+)
 from graphmill.engine.model.graphs import count_operators
 from graphmill.engine.model.load import load_model, source_files
 from graphmill.engine.model.save import write_model
 from graphmill.engine.passes.chain import Chain
 from graphmill.engine.passes.context import Context, Retries
+from graphmill.engine.passes.prepare import RESIZED
 from graphmill.engine.verify.blame import Fault, find_fault, report_of
 from graphmill.engine.verify.check import Report, Verifier
 from graphmill.engine.verify.inputs.sizes import tensor_type
@@ -31,10 +38,16 @@ _REMEDY = "give sample --inputs or the model's --custom-ops, or pass --accept-un
 
 
 def make_candidate(
-    chain: Chain, parent: Path, reference: Path, path: Path, retries: Retries | None = None
+    chain: Chain,
+    parent: Path,
+    reference: Path,
+    path: Path,
+    retries: Retries | None = None,
+    parent_shapes: Reported | None = None,
 ) -> Candidate:
     """Run `chain` on `parent` and save the model at `path`. It is verified against `reference`."""
     maker = _Maker(chain, parent, reference, path, retries)
+    maker.parent_shapes = parent_shapes
     try:
         maker.make()
     except ModelError as error:
@@ -45,6 +58,7 @@ def make_candidate(
 class _Maker:
     ctx: Context
     verifier: Verifier
+    parent_shapes: Reported | None
 
     def __init__(
         self, chain: Chain, parent: Path, reference: Path, path: Path, retries: Retries | None
@@ -96,8 +110,24 @@ class _Maker:
             else:
                 file.write_bytes(content.encode() if isinstance(content, str) else content)
                 emitted.append(file)
-        files, operators = write_model(self.ctx.model, path), count_operators(self.ctx.model)
+        files = write_model(self.ctx.model, path)
+        if self.settings.verify.enabled:
+            files = self._keep_output_shapes(files)
+        operators = count_operators(self.ctx.model)
         self._learn(model_files=files, emitted=emitted, operators=operators, **verdict)
+
+    def _keep_output_shapes(self, files: list[Path]) -> list[Path]:
+        """Edit the model and save it again, if a session reports other shapes than the parent's."""
+        model, path, libraries = self.ctx.model, self.made.path, self.settings.verify.libraries
+        shapes = reported_shapes(path, libraries)
+        if self.parent_shapes is None:  # with other inputs, the outputs' sizes are meant to follow
+            is_resized = RESIZED in model.meta or self.settings.cut_inputs
+            self.parent_shapes = {} if is_resized else reported_shapes(self.parent, libraries)
+        if keep_reported_shapes(model, self.parent, self.parent_shapes, shapes):
+            files, shapes = write_model(model, path), reported_shapes(path, libraries)
+        changes = changed_shapes(self.parent_shapes, shapes).values()
+        self._learn(output_shapes=shapes, shape_change=next(iter(changes), ""))
+        return files
 
     def _write_verified(self) -> None:
         policy = self.settings.verify

@@ -11,6 +11,8 @@ from graphmill.engine.verify.network import Network
 
 def judge_interface(trial: Trial) -> Judgement:
     """Refuse other names, order, types or defaults, and a dynamic dimension that became fixed."""
+    if trial._shape_change:
+        return Judgement(passed=False, reason=trial._shape_change)
     before = Network(read_outline(trial.baseline))
     after = Network(read_outline(trial.candidate), like=before)
     try:

@@ -7,10 +7,12 @@ lets it infer more, and Triton then refuses the result under the source's config
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import onnx_ir as ir
 
+from graphmill.engine.model.load import ORIGIN, load_model
 from graphmill.engine.rewrite.graph_editor import GraphEditor
 from graphmill.engine.runtime.faults import RunError
 from graphmill.engine.runtime.isolation import Isolated
@@ -22,6 +24,7 @@ Reported = Mapping[str, Sequence[int]]
 """Sizes by output name. They are empty for a scalar, an unknown rank, and what is no tensor."""
 
 _OLDEST_OPSET = 9
+_PREFIX = "reported_shape"
 
 
 def reported_shapes(model: Path, libraries: Sequence[str] = ()) -> Reported:
@@ -53,27 +56,33 @@ def changed_shapes(before: Reported, after: Reported) -> dict[str, str]:
     }
 
 
-def keep_reported_shapes(model: ir.Model, before: Reported, after: Reported) -> bool:
-    """Make a model that reports `after` report `before`, and return whether it was edited."""
+def keep_reported_shapes(model: ir.Model, parent: Path, before: Reported, after: Reported) -> bool:
+    """Make a model that reports `after` report what its parent does. Return whether it changed."""
     changed = changed_shapes(before, after)
-    shapes = Shapes(model) if changed else None
     outputs = [v for v in dict.fromkeys(model.graph.outputs) if v.name in changed]
-    outputs = [value for value in outputs if not value.is_graph_input()]
+    if not (outputs := [value for value in outputs if not value.is_graph_input()]):
+        return False
+    shapes, theirs = Shapes(model), {v.name: v.shape for v in load_model(parent).graph.outputs}
     for value in outputs:
-        assert shapes and value.name
-        wanted, now, proved = before[value.name], after[value.name], shapes.shape(value)
-        names = value.shape if value.shape is not None and len(value.shape) == len(wanted) else None
-        if any(len(sizes) not in (0, len(wanted)) for sizes in (now, proved or ())):
+        name = str(value.name)
+        wanted, now = before[name], after[name]
+        unknown = [None] * len(wanted)
+        proved, declared = shapes.shape(value) or unknown, theirs[name] or unknown
+        if {len(now) or len(wanted), len(proved), len(declared)} != {len(wanted)}:
             continue  # another rank is a fault, for the interface gate to report
+        # Exporters leave false sizes behind. One is declared again only if the parent declared it.
+        unproved = [at for at, size in enumerate(wanted) if size not in (DYNAMIC, proved[at])]
+        inferred = [at for at in unproved if declared[at] != wanted[at]]
         infers_more = any(new not in (old, DYNAMIC) for old, new in zip(wanted, now, strict=False))
-        # onnxruntime believes a declared size, so no node may read one that could be false.
-        is_proved = proved and all(s in (DYNAMIC, p) for s, p in zip(wanted, proved, strict=True))
-        if infers_more or (value.uses() and not is_proved):
+        if inferred:
+            value = _suggest_sizes(model, value, wanted)
+        elif infers_more or (unproved and value.uses()):  # a reader would believe a false size
             value = _hide_sizes(model, value, len(wanted))
-        declared = [None if isinstance(dim, int) else dim for dim in names or [None] * len(wanted)]
-        pairs = zip(wanted, declared, strict=True)
-        value.shape = ir.Shape([name if size == DYNAMIC else size for size, name in pairs])
-    return bool(outputs)
+        names = [None if isinstance(dim, int) else dim for dim in declared]
+        value.shape = ir.Shape(
+            [names[at] if n == DYNAMIC or at in inferred else n for at, n in enumerate(wanted)]
+        )
+    return True
 
 
 def _hide_sizes(model: ir.Model, output: ir.Value, rank: int) -> ir.Value:
@@ -82,15 +91,40 @@ def _hide_sizes(model: ir.Model, output: ir.Value, rank: int) -> ir.Value:
     A Reshape to zeros keeps every size. Its zeros are a product with an input's size, because
     constant ones would be seen through.
     """
-    graph, out = model.graph, GraphEditor(model, "hide_sizes")
+    if _is_made_by_our(output, "Reshape"):
+        return output
+    out, inputs = GraphEditor(model, _PREFIX), model.graph.inputs
     model.opset_imports.setdefault("", _OLDEST_OPSET)
-    fed = (v for v in graph.inputs if isinstance(v.type, ir.TensorType) and not v.is_initializer())
+    fed = (v for v in inputs if isinstance(v.type, ir.TensorType) and not v.is_initializer())
     zeros = out.constant(np.zeros(rank, np.int64), "zeros")
     copy = out.op("Reshape", output, out.op("Mul", out.op("Size", next(fed, output)), zeros))
+    return _replace_output(out, output, copy)
+
+
+def _suggest_sizes(model: ir.Model, output: ir.Value, sizes: Sequence[int]) -> ir.Value:
+    """Have onnxruntime infer sizes that the output must not declare, from a value before it."""
+    if not _is_made_by_our(output, "Identity"):
+        hidden, out = _hide_sizes(model, output, len(sizes)), GraphEditor(model, _PREFIX)
+        output = _replace_output(out, hidden, out.op("Identity", hidden))
+    (copied,) = cast(ir.Node, output.producer()).inputs
+    assert copied and copied.name
+    copied.type, copied.shape = output.type, ir.Shape([None if n == DYNAMIC else n for n in sizes])
+    model.meta[ORIGIN].described.add(copied.name)
+    return output
+
+
+def _is_made_by_our(value: ir.Value, operator: str) -> bool:
+    """An earlier phase has added it, and a plan that names the graph's nodes must stay true."""
+    node = value.producer()
+    return node is not None and (node.name or "").startswith(f"{_PREFIX}/{operator}")
+
+
+def _replace_output(out: GraphEditor, old: ir.Value, new: ir.Value) -> ir.Value:
+    graph = out.model.graph
     graph.extend(out.take())
-    name, output.name = output.name, out.name("output")
-    copy.name, copy.type, copy.doc_string = name, output.type, output.doc_string
-    copy.metadata_props.update(output.metadata_props)
-    output.shape = output.shape if output.is_initializer() else None
-    graph.outputs[:] = [copy if value is output else value for value in graph.outputs]
-    return copy
+    name, old.name = old.name, out.name(str(old.name))
+    new.name, new.type, new.doc_string = name, old.type, old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    old.shape = old.shape if old.is_initializer() else None
+    graph.outputs[:] = [new if value is old else value for value in graph.outputs]
+    return new

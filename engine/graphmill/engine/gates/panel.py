@@ -25,7 +25,8 @@ def _is_lossy(trial: Trial) -> bool:
 _Judge = Callable[[Trial], Judgement]
 _REQUIRED: dict[str, tuple[_Judge, Callable[[Trial], bool]]] = {
     "equivalence": (_judge_equivalence, lambda trial: True),
-    "interface": (judge_interface, _is_lossy),  # verification checks that of the other candidates
+    # Verification checks the declared interface of the candidates that are not lossy.
+    "interface": (judge_interface, lambda trial: _is_lossy(trial) or bool(trial._shape_change)),
     "coverage": (judge_coverage, lambda trial: trial.phase == "lossy"),
     "accuracy": (judge_accuracy, _is_lossy),
 }

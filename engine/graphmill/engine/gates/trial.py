@@ -35,6 +35,8 @@ class Trial:
     """Lasts for all of one model's candidates. Key it by your gate's name."""
     _difference: str = ""
     """What verification found wrong with the candidate, and could not repair."""
+    _shape_change: str = ""
+    """How a session reports an output unlike the baseline's, where that could not be repaired."""
 
     @cached_property
     def samples(self) -> Dataset:
