@@ -36,9 +36,29 @@ def test_the_nearest_samples_are_taken(find, places):
         found = (
             index.beside(MODEL)
             if find == "beside"
-            else index.by_name(MODEL, ["ranker/1/other.onnx"])
+            else index.by_name(MODEL, frozenset(["ranker/1/other.onnx"]))
         )
         assert (list(found.stamps) if found else []) == places[at : at + 1]
+
+
+@pytest.mark.parametrize(
+    ("files", "of_a", "of_b"),
+    [
+        ("samples.txt labels.txt a.txt", "samples.txt", "samples.txt"),
+        ("samples.txt samples/1.npz a.samples.csv", "a.samples.csv", "samples/1.npz"),
+        ("samples/cats/1.jpg samples/notes.md", "samples/cats/1.jpg", "samples/cats/1.jpg"),
+        ("samples/a/1.jpg", "samples/a/1.jpg", ""),
+        ("samples/srv/a/1.npz samples/srv/old/a/2.npz", "samples/srv/a/1.npz", ""),
+        ("samples/one/a/1.npz samples/two/a/1.npz", "", ""),
+    ],
+)
+def test_raw_and_recorded_samples_go_to_their_own_models(files, of_a, of_b):
+    index = SampleIndex(
+        "root", dict.fromkeys(files.split(), Entry(1, "")), [".txt", ".csv", ".jpg"]
+    )
+    models = frozenset(["a.onnx", "b.onnx", "old/a.onnx"])
+    found = [index.beside(model, models) for model in ("a.onnx", "b.onnx")]
+    assert [" ".join(samples.stamps) if samples else "" for samples in found] == [of_a, of_b]
 
 
 @pytest.fixture

@@ -92,7 +92,7 @@ settings_flags = _together(
         help="What rules may assume about values.  [default: safe]",
     ),
     click.option("--no-verify", is_flag=True, help="Do not compare the result with its source."),
-    click.option("--inputs", multiple=True, metavar="FILE.npz", help="Verify on these inputs."),
+    click.option("--inputs", multiple=True, metavar="SAMPLES", help="A file or folder of samples."),
     click.option("--require-verified", is_flag=True, help="Fail a model that is not verified."),
     click.option("--accept-unverified", is_flag=True, help="Keep changes that cannot be checked."),
     click.option("--tolerance", type=float, help="The difference that verification allows."),
@@ -114,6 +114,7 @@ run_flags = _together(
         type=click.Choice(["auto", "local", "ray"]),
         help="Run models on Ray, or without it.  [default: auto, which is local for a small run]",
     ),
+    click.option("--samples", metavar="ROOT", help="A folder of samples under the models' names."),
     plugin_flag,
     state_flag,
     click.option(

@@ -16,6 +16,7 @@ from graphmill.engine.errors import ConfigError
 from graphmill.engine.settings import Settings, parse_options
 from graphmill.jobs.cli.flags import given, take_outlets
 from graphmill.jobs.cli.progress import Display
+from graphmill.jobs.cli.samples import account_of_task
 from graphmill.jobs.planning.plan import Plan, Scope
 from graphmill.jobs.planning.tidy import Leftovers
 from graphmill.jobs.report.savings import savings_of
@@ -122,12 +123,16 @@ def _show_plan(plan: Plan, prune: bool, as_json: bool) -> None:
     for action, name, why in lines:
         if why != "unchanged":
             click.echo(printable(f"{action:8} {name}: {why}"), err=as_json)
+    accounts = {task.name: account_of_task(task, plan.recipes.registry) for task in plan.to_do}
+    for name, text in accounts.items():
+        click.echo(printable(f"{'samples':8} {name}: {text}"), err=as_json)
     for note in plan.notes:
         say(note)
     say(f"Dry run: {len(plan.to_do)} of {len(plan.models)} model(s) would be optimized")
     if as_json:
         models = [
             {"name": task.name, "source": task.source, "action": action, "reason": reason}
+            | ({"samples": accounts[task.name]} if task.name in accounts else {})
             for task, action, reason in rows
         ]
         print_json(models, orphans=orphans)

@@ -26,6 +26,7 @@ from graphmill.jobs.cli.flags import (
 from graphmill.jobs.cli.plugins import registry_with
 from graphmill.jobs.platforms import require_linux
 from graphmill.jobs.redaction import redact
+from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.spec.ray_jobs import refuse_package_cache
 from graphmill.jobs.wording import outcome_text, print_json, say, warnings_of
 
@@ -60,9 +61,16 @@ def command(sources: tuple[str, ...], output: str, **flags: Any) -> None:
     for name in ("address", "executor", "on_failure", "prune", "state"):
         if flags[name]:
             say(f"--{name.replace('_', '-')} has no effect on one file")
-    if flags["dry_run"]:
-        say(f"{source}: would be optimized into {target}")
-        return
+    if flags["dry_run"] or flags["samples"] or settings.goal != "exact" or settings.float16:
+        from graphmill.jobs.cli.samples import account, find_for_file
+
+        registry = registry_with(flags["plugins"])
+        scratch = click.get_current_context().with_resource(scratch_folder())
+        settings, place = find_for_file(source, flags["samples"], settings, registry, scratch)
+        if flags["dry_run"]:
+            say(f"{source}: would be optimized into {target}")
+            say(f"{source}: {account(source, place, settings, registry)}")
+            return
     optimize = partial(_optimize_in_child, source, target, settings, flags["plugins"])
     if outlets := take_outlets(flags):
         from graphmill.jobs.metrics.export import export_one

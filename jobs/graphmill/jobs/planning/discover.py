@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
-from itertools import count, takewhile
+from itertools import takewhile
 from pathlib import Path
 from posixpath import basename, dirname, join, splitext
 
@@ -12,7 +12,7 @@ from graphmill.engine.errors import ConfigError
 from graphmill.jobs.mirror.companions import Companion, choose_companions
 from graphmill.jobs.mirror.ownership import outputs_among
 from graphmill.jobs.mirror.places import Identity, identity, name_within
-from graphmill.jobs.planning.samples import SampleIndex, is_sample
+from graphmill.jobs.planning.samples import is_sample
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.spec.job import Source
 from graphmill.jobs.spec.patterns import WILDCARD, Patterns
@@ -57,19 +57,7 @@ class Listing:
             if not name.startswith(inside) and not _HIDDEN.search(name)
         }
         self.names = sorted(self.entries)
-
-    @cached_property
-    def samples(self) -> SampleIndex:
-        return SampleIndex(self.root, self.entries)
-
-    @cached_property
-    def common_samples(self) -> dict[str, Entry]:
-        """The files at the top that are samples for any model there."""
-        entries = {name: self.entries[name] for name in self.starting_with("samples.npz")}
-        entries |= self.store.list("samples")
-        for found in takewhile(bool, (self.store.list(f"test_data_set_{n}") for n in count())):
-            entries |= found
-        return entries
+        self.models = frozenset(filter(_is_model, self.names))
 
     def entry(self, name: str) -> Entry | None:
         return self.entries.get(name) or self.store.stat(name)
@@ -141,23 +129,8 @@ class Found:
         return join(self.source.into, path)
 
     @cached_property
-    def samples(self) -> SampleIndex:
-        """The samples beside the models, whose folders a listing of one level has not entered."""
-        if self.listing.is_recursive:
-            return self.listing.samples
-        entries = {
-            name: self.listing.entries[name]
-            for model in self.models
-            for name in self.listing.starting_with(f"{splitext(model)[0]}.")
-        }
-        store, folders = self.listing.store, [f"{splitext(m)[0]}.samples" for m in self.models]
-        for found in store.each(store.list, folders):
-            entries |= found
-        return SampleIndex(self.root, entries | self.listing.common_samples)
-
-    @cached_property
-    def output_names(self) -> set[str]:
-        return {*map(self.output_name, self.models)}
+    def output_names(self) -> frozenset[str]:
+        return frozenset(map(self.output_name, self.models))
 
     def companions(self, private: Collection[str]) -> tuple[list[Companion], list[str]]:
         """Return the chosen models' companions, and the files that are left behind.

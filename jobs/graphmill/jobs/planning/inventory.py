@@ -11,7 +11,7 @@ from graphmill.jobs.mirror import places
 from graphmill.jobs.mirror.companions import Companion
 from graphmill.jobs.planning.discover import Found, Listing, split_location
 from graphmill.jobs.planning.recipes import Recipes
-from graphmill.jobs.planning.samples import SampleIndex, Samples
+from graphmill.jobs.planning.sample_search import SampleSearch
 from graphmill.jobs.planning.task import Task
 from graphmill.jobs.spec.job import Job, files_of, identity_of
 from graphmill.jobs.spec.plugin_files import local_copies
@@ -83,7 +83,7 @@ class Inventory:
         """The locations of the files beside the models that are not companions."""
         self.refused: dict[str, Result] = {}
         """What fails before it reaches the queue, by name."""
-        self._sample_roots: dict[str, SampleIndex] = {}
+        self._samples = SampleSearch(self.recipes.registry.sample_readers())
         for found in self._found:
             self._add_source(found)
         data = self.data_of(self.models)
@@ -190,9 +190,8 @@ class Inventory:
             entries[n].size_bytes for n in namesakes if "data" in n[len(path) - 5 :] and n != path
         )
         recipe = self.recipes.for_model(plain, destination.variant)
-        samples = (
-            None if recipe.terms.verify.inputs else self._samples(found, path, recipe.terms.samples)
-        )
+        given = [file for at in recipe.terms.verify.inputs for file in recipe.attachments[at].files]
+        samples = self._samples.find(found, path, recipe.terms.samples, given)
         return Task(name, origin, size_bytes, recipe, destination.location, self.state, samples)
 
     def _origin(self, found: Found, path: str, destination: Destination, target: str) -> Origin:
@@ -207,16 +206,6 @@ class Inventory:
             target=target,
             variant=destination.variant,
         )
-
-    def _samples(self, found: Found, path: str, root: str | None) -> Samples | None:
-        if root and root not in self._sample_roots:
-            listing = Listing(normalize(root), True, ())
-            if not listing.entries:
-                raise ConfigError(f"samples: {root} is missing or empty")
-            self._sample_roots[root] = listing.samples
-        name, models = found.output_name(path), found.output_names
-        named = self._sample_roots[root].by_name(name, models) if root else None
-        return named or found.samples.beside(path)
 
     def _other_output(self, name: str, origin: Origin) -> str | None:
         """The output of another job that keeps a model of this name in our state, if any."""

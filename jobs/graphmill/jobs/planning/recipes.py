@@ -27,9 +27,9 @@ class Recipes:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.plugin_files = local_copies(job.plugins)
-        self._registry = load_plugins(files=self.plugin_files)
-        self.plugin_faults = self._registry.faults
-        self.versions = versions_of(self._registry)
+        self.registry = load_plugins(files=self.plugin_files)
+        self.plugin_faults = self.registry.faults
+        self.versions = versions_of(self.registry)
         self.needed: set[str] = set()
         """Those of `versions` on which some recipe depends."""
         self._patterns = [Patterns(override.match) for override in job.overrides]
@@ -54,7 +54,7 @@ class Recipes:
         return [", ".join(o.match) for at, o in enumerate(self._job.overrides) if at not in used]
 
     def _make(self, terms: Terms) -> Recipe:
-        needed = versions_needed(self._registry, terms.settings())
+        needed = versions_needed(self.registry, terms.settings())
         self.needed |= needed.keys()
         files = self._option_files(terms)
         named = [path for given in files.values() for path in _listed(given)]
@@ -64,7 +64,7 @@ class Recipes:
                 self._attached[path] = _attach(path)
         return Recipe(
             terms,
-            cache_key(terms, self._registry, [self._attached[path][1] for path in paths]),
+            cache_key(terms, self.registry, [self._attached[path][1] for path in paths]),
             digest_of(terms.limits.model_dump(mode="json"), terms.on_failure),
             {path: self._attached[path][0] for path in paths}
             | {path: _with_content(self._attached[path][0]) for path in named},
@@ -74,9 +74,9 @@ class Recipes:
 
     def _option_files(self, terms: Terms) -> dict[tuple[str, str], str | list[str]]:
         """The locations that the `File` options of the passes and gates in use name."""
-        stages = plan_chain(terms.settings(), self._registry)
+        stages = plan_chain(terms.settings(), self.registry)
         kinds = {step.name: step.options for stage in stages for step, _ in stage.steps}
-        kinds |= {name: self._registry.gates[name].options for name in terms.gates}
+        kinds |= {name: self.registry.gates[name].options for name in terms.gates}
         locate = partial(normalize, base=folder_of(self._job))
         return {
             (owner, name): locate(given) if isinstance(given, str) else [*map(locate, given)]

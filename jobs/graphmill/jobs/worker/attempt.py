@@ -2,7 +2,7 @@
 
 import stat
 import tempfile
-from functools import reduce
+from functools import partial, reduce
 from operator import and_
 from pathlib import Path
 from posixpath import basename, dirname, join
@@ -55,8 +55,38 @@ class Workspace:
         if not task.samples:
             return [], ""
         if task.samples.stamp not in self._samples:
-            self._samples[task.samples.stamp] = task.samples.fetch(self.new_folder())
+            self._samples[task.samples.stamp] = task.samples.fetch(
+                self.new_folder(), self.source.path.parent
+            )
         return self._samples[task.samples.stamp]
+
+    def settings(self, task: Task) -> dict[str, Any]:
+        """The task's settings as JSON data, with local paths."""
+        local = partial(self._attachment, task)
+        settings = task.recipe.terms.settings().model_dump(mode="json")
+        for kind in ("inputs", "libraries"):
+            settings["verify"][kind] = [local(path) for path in settings["verify"][kind]]
+        for (owner, name), given in task.recipe.option_files.items():
+            settings["options"][owner][name] = (
+                local(given) if isinstance(given, str) else [*map(local, given)]
+            )
+        return settings
+
+    def _attachment(self, task: Task, path: str) -> str:
+        """The local path of a file or folder that the settings name."""
+        attachment = task.recipe.attachments[path]
+        folder = self.scratch / f"attached-{digest_of(path)}"
+        for name, content in attachment.content.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        if attachment.content:
+            return str(folder / attachment.name)
+        store = open_source(attachment.root)
+        if isinstance(store, Folder):
+            return store.locate(attachment.name)
+        for name in (name for name in attachment.files if not (folder / name).exists()):
+            store.fetch(name, folder)
+        return str(folder / attachment.name)
 
 
 class Attempt:
@@ -138,7 +168,7 @@ class Attempt:
         admit(self._source.size_bytes)
 
     def _optimize(self, folder: Path, found_inputs: list[str]) -> Result:
-        settings, shared = self._settings(), self._space.exact_phase
+        settings, shared = self._space.settings(self._task), self._space.exact_phase
         settings["verify"]["inputs"] += found_inputs
         output = folder / basename(self._task.origin.target)
         request = {"source": str(self._source.path), "output": str(output), "settings": settings}
@@ -165,33 +195,6 @@ class Attempt:
         download = str(self._space.scratch / "in")
         return text and redact(text.replace(download, self._task.origin.root))
 
-    def _settings(self) -> dict[str, Any]:
-        settings = self._terms.settings().model_dump(mode="json")
-        for kind in ("inputs", "libraries"):
-            settings["verify"][kind] = [self._attachment(path) for path in settings["verify"][kind]]
-        for (owner, name), given in self._task.recipe.option_files.items():
-            settings["options"][owner][name] = (
-                self._attachment(given)
-                if isinstance(given, str)
-                else [*map(self._attachment, given)]
-            )
-        return settings
-
-    def _attachment(self, path: str) -> str:
-        attachment = self._task.recipe.attachments[path]
-        folder = self._space.scratch / f"attached-{digest_of(path)}"
-        for name, content in attachment.content.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
-        if attachment.content:
-            return str(folder / attachment.name)
-        store = open_source(attachment.root)
-        if isinstance(store, Folder):
-            return store.locate(attachment.name)
-        for name in (name for name in attachment.files if not (folder / name).exists()):
-            store.fetch(name, folder)
-        return str(folder / attachment.name)
-
     def _call(self, **request: Any) -> Any:
         limits, scratch = self._terms.limits, self._space.scratch
         return self._isolator.call(request, limits, scratch, self._claim.check)
@@ -207,7 +210,7 @@ class Attempt:
 
     def _copy_of_source(self, cause: str) -> dict[str, Path]:
         self._fetch(None)
-        request = {"source": str(self._source.path), "settings": self._settings()}
+        request = {"source": str(self._source.path), "settings": self._space.settings(self._task)}
         if problem := self._call(
             call="try_loading", run=cause not in _TOO_COSTLY_TO_RUN, **request
         ):
