@@ -31,6 +31,14 @@ BATCH = 100
 MODES = ("literal", "optimized")
 """Results are run with onnxruntime's own optimizations off and on."""
 SPECIALS = [np.nan, np.inf, -np.inf, -0.0]
+EXCUSES = {
+    "invalid": 0.06,
+    "constant outputs": 0.15,
+    "unverified": 0.01,
+    "ill-conditioned outputs": 0.02,
+    "sources that crash onnxruntime": 0.01,
+}
+"""Why a graph may go unjudged, and how often at most, as a share of the graphs."""
 TOLERANCE = {2: 2e-2, 4: 2e-4, 8: 1e-5}
 
 
@@ -117,16 +125,14 @@ class Fuzzer:
         context = (
             f"{settings.model_dump(exclude_defaults=True)}, after {', '.join(self.last_fired)}"
         )
-        if result.cause == "unverified":  # as it must be, if a request's result proves nothing
-            self.tally["unverified"] += 1
-            return None
-        if result.cause == "verification" and "re-use buffer" in result.error:  # a true alarm
-            self.tally["namesakes in one buffer, caught by verification"] += 1
-            return None
-        if result.status != "done":
+        if result.status != "done" and result.cause != "unverified":
             return f"{context}: {result.error}"
-        self.tally[result.verification] += self.verify.enabled
-        sizes, feeds = {}, {}
+        if self.verify.enabled:
+            is_constant = "outputs are constant" in f"{result.error} {result.verification_reason}"
+            self.tally["constant outputs" if is_constant else result.verification] += 1
+        if result.cause == "unverified":  # as it must be, if a request's result proves nothing
+            return None
+        sizes = {}
         try:
             onnx.checker.check_model(self.result)
             sessions = {
@@ -141,9 +147,6 @@ class Fuzzer:
                 if found := self.difference(source, feeds, expected, got, sketch, rng):
                     return f"{context}: {found} at {sizes}, {mode}"
         except Exception as error:
-            if "re-use buffer" in str(error) and not keeps_names_or_avoids_ones(model, feeds):
-                self.tally["namesakes that broadcast, in one buffer"] += 1  # see docs/patterns.md
-                return None
             return f"{context}: {str(error)[-300:]} at {sizes}"
         return None
 
@@ -193,17 +196,6 @@ def keeps_promises(model, feeds, settings):
             if is_tied and sizes.setdefault(dim.dim_param, size) != size:
                 return False
     return True
-
-
-def keeps_names_or_avoids_ones(model, feeds):
-    """False where namesakes differ and one of them is 0 or 1, so that they may broadcast."""
-    sizes = {}
-    for value in model.graph.input:
-        for dim, size in zip(
-            value.type.tensor_type.shape.dim, feeds[value.name].shape, strict=True
-        ):
-            sizes.setdefault(dim.dim_param, set()).add(size)
-    return not any(name and len(seen) > 1 and min(seen) < 2 for name, seen in sizes.items())
 
 
 def runs(model, data, sketch, rng, settings):
@@ -311,6 +303,14 @@ def batches(seeds, verify):
         )
 
 
+def overused_excuses(tally):
+    return [
+        f"{tally[excuse]} times {excuse} in {tally['graphs']} graphs"
+        for excuse, share in EXCUSES.items()
+        if tally[excuse] > share * tally["graphs"]
+    ]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--graphs", type=int, default=1000, help="valid graphs to try")
@@ -329,7 +329,8 @@ def main():
     print(
         "rarest rules:", {name: fired[name] for name in sorted(names, key=fired.__getitem__)[:12]}
     )
-    return int(total["wrong"] > 0)
+    print(*(overused := overused_excuses(total)), sep="\n")
+    return int(bool(total["wrong"] or overused))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ def run(seeds, verify):
         total += tally
     assert not problems, "\n\n".join(problems)
     assert total["graphs"] > 0.9 * len(seeds)
+    assert not fuzzer.overused_excuses(total)
+    assert not verify or total["verified"] > 0.8 * total["graphs"]
 
 
 def test_random_graphs_keep_their_answers():
@@ -26,6 +28,10 @@ def test_random_graphs_keep_their_answers():
 @pytest.mark.slow
 def test_verification_raises_no_false_alarm_on_random_graphs():
     run(range(1200, 1500), verify=True)
+
+
+def test_a_verifier_that_gives_up_is_no_excuse():
+    assert fuzzer.overused_excuses(Counter(graphs=300, unverified=30))
 
 
 def test_a_wrong_rule_is_found_and_shown_in_small(tmp_path):

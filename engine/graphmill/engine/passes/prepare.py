@@ -9,6 +9,7 @@ from graphmill.engine.model.graphs import sort_model
 from graphmill.engine.passes.interface import edit_interface
 from graphmill.engine.passes.opsets import OpsetBlocked, raise_opset
 from graphmill.engine.settings import Settings
+from graphmill.engine.shapes.buffers import separate_buffers
 from graphmill.engine.shapes.declarations import declare_proved_shapes
 from graphmill.engine.shapes.inference import Shapes
 
@@ -50,6 +51,7 @@ def prepare(load: Callable[[], ir.Model], settings: Settings) -> tuple[ir.Model,
 def finish(model: ir.Model, shapes: Shapes) -> None:
     """Make the model ready to be saved."""
     declare_proved_shapes(model, shapes, refine_outputs=RESIZED in model.meta)
+    separate_buffers(model, shapes)
     list_weights_as_inputs(model)
 
 
