@@ -12,6 +12,8 @@ from graphmill.plugins.quantize.workbench import Workbench
 def model(text, opset=18, dtype=np.float32, **weights):
     """`weights` are arrays, or the shapes of random ones."""
     proto, rng = parse_model(text, opset=opset), np.random.default_rng(0)
+    for node in proto.graph.node:
+        node.name = node.output[0]
     for name, given in weights.items():
         if isinstance(given, tuple):
             given = (rng.standard_normal(given) / np.sqrt(np.prod(given) / given[0])).astype(dtype)
@@ -86,7 +88,7 @@ def save_samples(folder, make, count=32):
 def workbench(proto, folder, make, target="onnxruntime"):
     loaded = ir.from_proto(proto)
     dataset = real_samples(loaded, Settings(verify=save_samples(folder, make)))
-    return Workbench(loaded, Target(target), dataset, ())
+    return Workbench(loaded, Target(target), dataset, {})
 
 
 def with_forms(proto, bench, forms):

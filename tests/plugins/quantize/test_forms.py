@@ -38,12 +38,12 @@ def test_every_form_is_close_and_keeps_the_interface(quantized):
     feeds = normal(2, 5, 80)(np.random.default_rng(99))
     for form, result in results.items():
         error = relative_error(run(result, feeds), run(source, feeds))
-        assert 0 < error < (0.2 if form.bits == 4 else 0.04), form
+        assert 0 < error < {4: 0.2, 8: 0.04, 16: 1e-4}[form.bits], form
         assert (result.graph.input, result.graph.output) == (
             source.graph.input,
             source.graph.output,
         )
-        assert result.ByteSize() < 0.45 * source.ByteSize()
+        assert result.ByteSize() < (0.55 if form.bits == 16 else 0.45) * source.ByteSize()
         assert target == "onnxruntime" or not any(node.domain for node in result.graph.node)
 
 
@@ -64,17 +64,21 @@ def test_a_scale_for_the_batch_is_offered_only_on_request(tmp_path):
     assert relative_error(quiet, run(source, {"x": x})[0]) < 0.04 < relative_error(loud, quiet)
 
 
-def largest_sum_of_two_products(proto):
+def largest_sum_of_two_products(proto, largest_input=255):
     weights = {t.name: onnx.numpy_helper.to_array(t) for t in proto.graph.initializer}
     nodes = [node for node in proto.graph.node if node.op_type in INTEGER_WEIGHTS]
-    peaks = [np.abs(weights[n.input[INTEGER_WEIGHTS[n.op_type]]].astype(int)).max() for n in nodes]
-    return 2 * 255 * max(peaks, default=0)
+    used = [weights[node.input[INTEGER_WEIGHTS[node.op_type]]] for node in nodes]
+    signed = [array for array in used if array.dtype == np.int8]  # other kernels add in 32 bits
+    return 2 * largest_input * max((np.abs(array.astype(int)).max() for array in signed), default=0)
 
 
 def test_no_sum_can_saturate_without_vnni(quantized, tmp_path):
     source = models.residual_block()
     convs = with_forms(source, workbench(source, tmp_path, normal(1, 3, 12, 12)), [STATIC] * 5)
-    sums = [largest_sum_of_two_products(result) for result in (convs, *quantized[2].values())]
+    sums = [largest_sum_of_two_products(convs)] + [
+        largest_sum_of_two_products(result, 127 if form.kernel == "split" else 255)
+        for form, result in quantized[2].items()
+    ]
     assert 30_000 < sums[0] <= max(sums) <= np.iinfo(np.int16).max
 
 
@@ -161,7 +165,7 @@ def test_what_calibration_keeps_does_not_grow_with_the_samples(tmp_path):
 
     def rows_kept(count):
         verify = models.save_samples(tmp_path / str(count), normal(1, 200, 64), count)
-        bench = Workbench(loaded, Target(), real_samples(loaded, Settings(verify=verify)), ())
+        bench = Workbench(loaded, Target(), real_samples(loaded, Settings(verify=verify)), {})
         return len(bench.seen[0].typical_rows())
 
     assert rows_kept(32) == pytest.approx(rows_kept(128), rel=0.05)
@@ -235,11 +239,10 @@ def test_layers_that_must_stay_say_why():
     source = models.model(text, given=(64, 64), own=(64, 64), count=np.array(2), **weights)
     for node in (*source.graph.node, *source.graph.node[-1].attribute[0].g.node):
         node.name = node.output[0]
-    found = find_layers(ir.from_proto(source), keep=["k*"])
-    assert [layer.name for layer in found.layers] == ["c"]
+    found = find_layers(ir.from_proto(source), {3: "it is kept"})
+    assert [type(layer).__name__ for layer in found.layers] == ["Dense", "StoredWeights"]
     assert {name: why.split()[2] for name, why in found.passed_over.items()} == {
         "a": "quantized",
         "b": "override",
-        "kept": "`keep`",
-        "u": "inside",
+        "kept": "kept",
     }

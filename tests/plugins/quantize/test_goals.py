@@ -57,7 +57,7 @@ def test_the_goal_latency_gives_a_faster_model_whose_choice_can_be_repeated(tmp_
     feeds = make(np.random.default_rng(99))
     assert relative_error(run(fast, feeds), run(source, feeds)) < 0.14
     record = json.loads((path := tmp_path / "out.quantize.json").read_text())
-    assert record["version"] == 1 and record["layers"][0]["offers"][0]["seconds"]["sample"] > 0
+    assert record["version"] == 2 and record["layers"][0]["offers"][0]["seconds"]["sample"] > 0
     options = {"quantize": {"repeat": str(path)}}
     assert build(tmp_path, source, make, "again", goal="latency", options=options)[1] == fast
     path.write_text("{}")
@@ -104,8 +104,6 @@ def test_the_latency_gate_refuses_a_model_that_quantizing_slows_down(tmp_path):
     body = " ".join(f"m{a} = MatMul({a}, w{a})  {b} = Tanh(m{a})" for a, b in pairwise(names))
     weights = {f"w{name}": (48, 48) for name in names[:-1]}
     source = models.model(f"g (float[1, 48] x) => (float[1, 48] t11) {{ {body} }}", **weights)
-    for node in source.graph.node:
-        node.name = node.output[0]
     chosen = {"kernel": "rows", "is_centred": True, "smoothing": "peak"}
     layers = [{"layer": f"m{name}", "chosen": chosen} for name in names[:-1]]
     (path := tmp_path / "forced.json").write_text(json.dumps({"version": 1, "layers": layers}))

@@ -21,7 +21,7 @@ def test_the_solver_matches_brute_force(seed):
     offers[0].append(Offer(SHARED, 1.0, 0, 0.05))
     links = [Link(i, tuple(range(max(i - 2, 0), i)), rng.uniform(0, 0.4)) for i in range(5)]
     weights = {(0, 4): 100, (1,): 100, (2,): 100}
-    problem = Knapsack(offers, weights, 0.2, rng.choice([1e-4, 1e-2]), links, {0: 4})
+    problem = Knapsack(offers, weights, links, {0: 4}, size_price=rng.choice([0.03, 3]))
     fitting = [c for c in product(*offers) if sum(offer.loss for offer in c) <= 1]
     fitting = [c for c in fitting if c[0].form != SHARED or c[4].form != FLOAT]
     choice = tuple(solve(problem, 1.0))

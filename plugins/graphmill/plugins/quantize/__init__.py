@@ -1,27 +1,29 @@
 """The `quantize` pass: the fastest or smallest mix of layer forms within the accuracy budget.
 
-`find` lists the layers; `dense`, `conv` and `table` say what forms each kind can take; `workbench`
-calibrates them; `study` measures them; `solver` chooses; `search` confirms the choice on the whole
-model; and `edit` puts it into the graph. `quantize_pass` runs these in turn.
+`find` lists the layers; `dense`, `conv`, `table` and `stored` say what forms each kind can take;
+`workbench` calibrates them; `study` measures them; `solver` chooses; `search` confirms the choice
+on the whole model; and `edit` puts it into the graph. `quantize_pass` runs these in turn.
 """
 
-from graphmill.engine import Context, Options, Registry, hookimpl
+from graphmill.engine import Context, File, Names, Options, Registry, hookimpl
 
 
 class QuantizeOptions(Options):
-    keep: tuple[str, ...] = ()
+    keep: Names = ()
     """Layers to leave in float, as glob patterns for their nodes' names."""
     batch_independent: bool = True
     """False also offers one run-time scale for a batch, so that its rows affect each other."""
-    repeat: str | None = None
+    repeat: File | None = None
     """The path of an earlier result's `.quantize.json`, whose choice is taken without measuring."""
+    remember: bool = True
+    """False times each layer afresh, and keeps no timings in the user's cache folder."""
 
 
 def quantize(ctx: Context, options: QuantizeOptions) -> None:
     """Quantize each layer in the form that measures best within the accuracy budget."""
     from graphmill.plugins.quantize.quantize_pass import run
 
-    run(ctx, options.keep, options.batch_independent, options.repeat)
+    run(ctx, options)
 
 
 @hookimpl

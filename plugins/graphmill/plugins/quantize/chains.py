@@ -51,7 +51,7 @@ def plan_equalization(layers: Sequence[Layer], seen: Sequence[Statistics]) -> Di
             continue
         divisor = np.sqrt(np.maximum(peaks / typical, 0.25)).astype(np.float32)
         for found in ranges:
-            found.low, found.high = found.low / divisor, found.high / divisor
+            found.lows, found.highs = found.lows / divisor, found.highs / divisor
         for index in makers:
             divisors[index] = divisors.get(index, (None, None))[0], divisor
         for index in readers:

@@ -14,18 +14,20 @@ from graphmill.plugins.quantize import rounding
 from graphmill.plugins.quantize.layers import (
     FIRST_INT8_OPSET,
     STATIC,
-    STORED,
     Allowed,
     Emitter,
     Form,
     Layer,
     Occurrence,
+    Operands,
     Tensors,
+    common_count,
     weight_tensor,
 )
-from graphmill.plugins.quantize.rounding import HEADROOM, SAFE_LIMIT
-from graphmill.plugins.quantize.statistics import Range, Statistics
+from graphmill.plugins.quantize.rounding import SAFE_LIMIT
+from graphmill.plugins.quantize.statistics import Statistics
 
+_LARGEST_BATCH_TO_TIME = 4
 _MOST_BIAS_STEPS = 2**28  # the bias is an int32, to which the products are added
 
 
@@ -38,6 +40,8 @@ class Conv(Layer):
     ceiling: float | None
     """Where the activation clips from above: infinity for Relu, and None if there is none."""
 
+    channel_axis = 1
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(weight_tensor(self.weights[0]).shape.numpy())
@@ -47,19 +51,21 @@ class Conv(Layer):
         return int(self.attributes.get("group", 1))
 
     def forms(self, allowed: Allowed) -> list[Form]:
-        return [STATIC] * (allowed.opset >= FIRST_INT8_OPSET) + [STORED] * allowed.for_size
+        has_int8 = allowed.opset >= FIRST_INT8_OPSET
+        return [STATIC] * has_int8 + self.stored_forms() * allowed.for_size
 
     def size_bytes(self, form: Form) -> int:
-        return math.prod(self.shape) + 4 * self.shape[0]
+        return math.prod(self.shape) * form.bits // 8 + 4 * self.shape[0]
 
     def observed(self, site: Occurrence) -> list[ir.Value]:
         return [site.input, site.outputs[0]]
 
     def observe(self, seen: Statistics, arrays: Sequence[Array]) -> None:
         x, y = arrays
-        if not seen.is_testing:
-            seen.inputs.add(x, 1)
-            seen.outputs.add(y, 1)
+        seen.inputs.add(x, 1, seen.sample)
+        seen.outputs.add(y, 1, seen.sample)
+        if not seen.rows_wanted:
+            return
         # A row is what the kernel covers at one position.
         kernel = self.shape[2:]
         dilations = self.attributes.get("dilations", [1] * len(kernel))
@@ -77,6 +83,9 @@ class Conv(Layer):
     def signature(self) -> Hashable:
         return self.shape, repr(self.attributes), self.ceiling
 
+    def shape_to_time(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return common_count(shape[0], _LARGEST_BATCH_TO_TIME), *shape[1:]
+
     def emit_overhead(self, out: Emitter, x: ir.Value) -> ir.Value:
         """onnxruntime's int8 convolutions take their channels last."""
         quantized = out.op("QuantizeLinear", x, out.constant(np.float32(0.1), "scale"))
@@ -85,14 +94,16 @@ class Conv(Layer):
     def encode(self, form: Form, seen: Statistics, is_rough: bool = False) -> dict[str, Array]:
         matrix = weight_tensor(self.weights[0]).numpy().reshape(self.shape[0], -1).T
         rows, arrays = seen.typical_rows(), {}
-        mean, limit = rows.mean(0), SAFE_LIMIT if form == STATIC else 127
+        mean = rows.mean(0)
+        limit = SAFE_LIMIT if form == STATIC else rounding.largest_integer(form.bits)
         steps = rounding.block_steps(matrix, len(matrix), limit)
         if form == STATIC:
-            arrays["scale"], arrays["zero"] = _range(seen.inputs, math.inf)
-            arrays["out_scale"], arrays["out_zero"] = _range(seen.outputs, self.ceiling or math.inf)
+            arrays["scale"], arrays["zero"] = map(np.asarray, seen.inputs.uint8())
+            outputs = seen.outputs.uint8(self.ceiling or math.inf)
+            arrays["out_scale"], arrays["out_zero"] = map(np.asarray, outputs)
             least = np.abs(self.bias) / (arrays["scale"] * _MOST_BIAS_STEPS)
             steps = np.maximum(steps, least).astype(np.float32)
-        is_careful = self.groups == 1 and not is_rough
+        is_careful = self.groups == 1 and form.bits == 8 and not is_rough
         feedback = rounding.error_feedback(rows - mean) if is_careful else []
         integers = rounding.round_weights(matrix, steps, len(matrix), limit, feedback)
         # The bias takes up what rounding does to the mean input.
@@ -105,8 +116,10 @@ class Conv(Layer):
             "bias": (self.bias + correction.ravel()).astype(np.float32),
         }
 
-    def emit(self, out: Emitter, x: ir.Value, form: Form, tensors: Tensors) -> list[ir.Value]:
-        if form == STORED:
+    def emit(self, out: Emitter, xs: Operands, form: Form, tensors: Tensors) -> list[ir.Value]:
+        x = xs[0]
+        assert x
+        if form.kernel == "stored":
             weights = out.expanded(tensors["weights"], tensors["steps"])
             bias = out.constant(tensors["bias"], "bias")
             return [self._activate(out, out.op("Conv", x, weights, bias, **self.attributes))]
@@ -140,9 +153,3 @@ class Conv(Layer):
         if out.opset < 11:
             return out.op("Clip", y, min=0.0, max=self.ceiling)
         return out.op("Clip", y, *(out.constant(np.float32(v), "limit") for v in (0, self.ceiling)))
-
-
-def _range(seen: Range, ceiling: float) -> tuple[Array, Array]:
-    low, high = HEADROOM * float(seen.low.min()), HEADROOM * float(seen.high.max())
-    scale, zero = rounding.uint8_range(low, min(high, ceiling))
-    return np.asarray(scale), np.asarray(zero)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Self
 
 import numpy as np
@@ -19,15 +20,18 @@ from graphmill.plugins.quantize.layers import (
     Form,
     Layer,
     Occurrence,
+    Operands,
     Tensors,
+    common_count,
 )
-from graphmill.plugins.quantize.rounding import HEADROOM, SAFE_LIMIT, TINY
+from graphmill.plugins.quantize.rounding import SAFE_LIMIT, TINY
 from graphmill.plugins.quantize.statistics import Statistics
 
 _F32 = ir.DataType.FLOAT
 _OUTLIERS = 16
 _COLUMNS_TO_TEST, _COLUMNS_FOR_PEAKS = 96, 1024
-_WEIGHTS_TO_TIME = 6 << 20
+_WEIGHTS_TO_TIME, _MOST_ROWS_TO_TIME = 6 << 20, 256
+_SMALL_BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,10 @@ class _Inputs:
 
     def outliers(self, form: Form) -> Array:
         """The channels that the form multiplies in float."""
-        low, high = self.prepare(self._range.low, form), self.prepare(self._range.high, form)
-        return np.sort(np.argsort(-np.maximum(high, -low), kind="stable")[: form.outliers])
+        if not form.outliers:
+            return np.zeros(0, np.int64)
+        peaks = self._range.mapped(partial(self.prepare, form=form)).peak
+        return np.sort(np.argsort(-peaks, kind="stable")[: form.outliers])
 
     def divisor(self, form: Form) -> Array:
         if (key := (form.smoothing, form.is_centred)) not in self._divisors:
@@ -76,7 +82,7 @@ class _Inputs:
         """Share the size of each outlier channel between the input and the weights."""
         centre = self.mean * form.is_centred
         if form.smoothing == "peak":
-            sizes = np.maximum(self._range.high - centre, centre - self._range.low)
+            sizes = self._range.mapped(lambda values: values - centre).peak
         else:
             sizes = np.sqrt(self._variance + np.square(self.mean - centre))
         # A channel that was quiet in the samples may not stay so.
@@ -94,24 +100,23 @@ class _Inputs:
 
     def uint8_range(self, form: Form) -> tuple[np.float32, np.uint8]:
         outliers = self.outliers(form)
-        low, high = self.prepare(self._range.low, form), self.prepare(self._range.high, form)
-        low[outliers], high[outliers] = 0, 0
-        return rounding.uint8_range(HEADROOM * float(low.min()), HEADROOM * float(high.max()))
+        return self._range.mapped(lambda v: np.delete(self.prepare(v, form), outliers, 1)).uint8()
 
-    def rounded(self, rows: Array, form: Form) -> Array:
-        """The rows as the form's kernel sees them."""
+    def rounding_errors(self, rows: Array, form: Form) -> Array:
+        """How far the rows that the form's kernel sees are from the true ones."""
         rows = self.prepare(rows, form)
-        if form.kernel == "static":
-            return rounding.through_uint8(rows, *self.uint8_range(form))
-        if form.kernel == "batch":
-            return rounding.through_uint8(rows, *rounding.uint8_range(rows.min(), rows.max()))
-        if form.kernel == "stored":
-            return rows
-        block = form.block or rows.shape[1]
-        padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % block))).reshape(len(rows), -1, block)
-        steps = np.abs(padded).max(-1, keepdims=True) / 127 + np.float32(TINY)
-        rounded = (np.rint(padded / steps) * steps).reshape(len(rows), -1)
-        return np.asarray(rounded[:, : rows.shape[1]])
+        rows[:, self.outliers(form)] = 0
+        if form.kernel in ("static", "pairs"):
+            rounded = rounding.through_uint8(rows, *self.uint8_range(form))
+        elif form.kernel == "batch":
+            rounded = rounding.through_uint8(rows, *rounding.uint8_range(rows.min(), rows.max()))
+        else:
+            block, width = form.block or rows.shape[1], rows.shape[1]
+            blocks = np.pad(rows, ((0, 0), (0, -width % block))).reshape(len(rows), -1, block)
+            limit = dense_kernels.SPLIT_LIMIT if form.kernel == "split" else 127
+            steps = np.abs(blocks).max(-1, keepdims=True) / limit + np.float32(TINY)
+            rounded = (np.rint(blocks / steps) * steps).reshape(len(rows), -1)[:, :width]
+        return np.asarray((rounded - rows) * self.divisor(form))
 
 
 @dataclass(eq=False)
@@ -129,27 +134,30 @@ class Dense(Layer):
         return sum(product.shape[1] for product in self.products)
 
     def forms(self, allowed: Allowed) -> list[Form]:
-        kernels = []
-        if allowed.opset >= FIRST_INT8_OPSET:
-            kernels.append(STATIC)
-        if allowed.opset > FIRST_INT8_OPSET:  # which has no negative axes
-            kernels.append(Form("rows"))
-        if allowed.opset > FIRST_INT8_OPSET and self.width >= 16 * _OUTLIERS:
-            kernels.append(Form("static", outliers=_OUTLIERS))
-        if allowed.opset > FIRST_INT8_OPSET and not allowed.batch_independent:
+        kernels = [STATIC] if allowed.opset >= FIRST_INT8_OPSET else []
+        has_negative_axes = allowed.opset > FIRST_INT8_OPSET
+        kernels += [Form("rows")] * has_negative_axes
+        if has_negative_axes and self.width >= 16 * _OUTLIERS:
+            kernels += [replace(kernel, outliers=_OUTLIERS) for kernel in kernels]
+        kernels += [replace(kernel, is_unsigned=True) for kernel in kernels]
+        kernels += [Form("split")] * has_negative_axes
+        if has_negative_axes and not allowed.batch_independent:
             kernels.append(Form("batch"))
         if allowed.may_fuse:
             # Larger blocks are faster, unless much of the last one is padding.
             large = [size for size in (64, 128, 256) if -self.width % size <= self.width / 8]
-            kernels += [Form("blocks", 8, size) for size in (32, *large[-2:])]
-            kernels.append(Form("blocks", 4, 32))
+            kernels += [Form("blocks", 8, size) for size in (_SMALL_BLOCK, *large[-2:])]
+            kernels.append(Form("blocks", 4, _SMALL_BLOCK))
+        elif allowed.opset >= 13:  # which has a step for each channel
+            kernels.append(Form("pairs"))
         prepared = [
             replace(kernel, smoothing=smoothing, is_centred=is_centred)
             for kernel in kernels
             for smoothing in (None, "peak", "spread")
             for is_centred in (False, True)
         ]
-        return [*prepared, STORED]
+        in_blocks = [replace(STORED, block=_SMALL_BLOCK)] * (self.width % _SMALL_BLOCK == 0)
+        return prepared + (self.stored_forms() + in_blocks) * allowed.for_size
 
     def size_bytes(self, form: Form) -> int:
         blocks = math.ceil(self.width / self._block(form))
@@ -162,16 +170,21 @@ class Dense(Layer):
 
     def observe(self, seen: Statistics, arrays: Sequence[Array]) -> None:
         rows = arrays[0].reshape(-1, self.width)
-        seen.add_rows(rows[seen.pick(*rows.shape)])
-        if not seen.is_testing:
-            seen.inputs.add(rows, -1)
+        seen.inputs.add(rows, -1, seen.sample)
+        if seen.rows_wanted:
+            seen.add_rows(rows[seen.pick(*rows.shape)])
 
     def signature(self) -> Hashable:
-        return self.dtype, *((product.shape, product.bias is None) for product in self.products)
+        return self.dtype.name, *(
+            (product.shape, product.bias is None) for product in self.products
+        )
 
     def for_timing(self) -> tuple[Self, float]:
         narrow = self._narrowed(_WEIGHTS_TO_TIME // self.width + 1)
         return narrow, self.columns / narrow.columns
+
+    def shape_to_time(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return 1, common_count(math.prod(shape[:-1]), _MOST_ROWS_TO_TIME), self.width
 
     def emit_overhead(self, out: Emitter, x: ir.Value) -> ir.Value:
         factors = np.full(self.width, 0.5, self.dtype.numpy())
@@ -181,25 +194,34 @@ class Dense(Layer):
         """Rows larger than the median count by their relative error, so that few cannot rule."""
         matrix = np.hstack([p.matrix() for p in self._narrowed(_COLUMNS_TO_TEST).products])
         inputs, rows = self._inputs(seen), seen.test_rows()
-        expected = rows @ matrix
-        powers = np.square(expected).sum(1)
+        deviations, powers = rows - inputs.mean, np.square(rows @ matrix).sum(1)
         powers = np.maximum(powers, max(np.median(powers), TINY))
 
-        def rounded_weights(form: Form) -> Array:
-            scaled, block = matrix * inputs.divisor(form)[:, None], self._block(form)
-            scaled[inputs.outliers(form)] = 0
-            steps = rounding.block_steps(scaled, block, _limit(form))
-            integers = rounding.round_weights(scaled, steps, block, _limit(form))
-            return rounding.expand(integers, steps, block)
+        def relative(errors: Array) -> float:
+            return float((np.square(errors).sum(1) / powers).mean())
 
-        errors = {}
-        for form in forms:
-            weights, outliers = rounded_weights(form), inputs.outliers(form)
-            correction = inputs.mean @ matrix - inputs.prepare(inputs.mean, form) @ weights
-            actual = inputs.rounded(rows, form) @ weights + correction
-            actual += (rows - inputs.mean)[:, outliers] @ matrix[outliers]
-            errors[form] = float((np.square(actual - expected).sum(1) / powers).mean())
-        return errors
+        @cache
+        def of_weights(form: Form, limit: int) -> float:
+            divisor, block = inputs.divisor(form)[:, None], self._block(form)
+            scaled = matrix * divisor
+            scaled[inputs.outliers(form)] = 0
+            steps = rounding.block_steps(scaled, block, limit)
+            integers = rounding.round_weights(scaled, steps, block, limit)
+            return relative(
+                deviations @ ((rounding.expand(integers, steps, block) - scaled) / divisor)
+            )
+
+        @cache
+        def of_inputs(form: Form) -> float:
+            is_exact = form.kernel == "stored"
+            return 0.0 if is_exact else relative(inputs.rounding_errors(rows, form) @ matrix)
+
+        # The two errors are independent, and each is the same in several forms.
+        return {
+            form: of_weights(replace(form, kernel="stored", is_unsigned=False), _limit(form))
+            + of_inputs(replace(form, bits=8, is_unsigned=False))
+            for form in forms
+        }
 
     def encode(self, form: Form, seen: Statistics, is_rough: bool = False) -> dict[str, Array]:
         inputs, block, limit = self._inputs(seen), self._block(form), _limit(form)
@@ -208,15 +230,15 @@ class Dense(Layer):
             arrays["centre"] = inputs.mean
         if form.smoothing:
             arrays["factors"] = 1 / divisor
-        if form.kernel == "static":
+        if form.kernel in ("static", "pairs"):
             arrays["scale"], arrays["zero"] = map(np.asarray, inputs.uint8_range(form))
         mean, outliers = inputs.prepare(inputs.mean, form), inputs.outliers(form)
         # A bias is free in some kernels. In the others it is not worth a node for that alone.
-        is_biased = form.is_centred or form.kernel not in ("stored", "rows")
+        is_biased = form.is_centred or form.kernel not in ("stored", "rows", "split")
         is_biased |= any(product.bias is not None for product in self.products)
         deviations = (inputs.rows - inputs.mean * is_biased) / divisor
         deviations[:, outliers] = 0
-        feedback = [] if is_rough else rounding.error_feedback(deviations)
+        feedback = [] if is_rough or form.bits > 8 else rounding.error_feedback(deviations)
         for index, product in enumerate(self.products):
             matrix = product.matrix()
             bias = inputs.mean @ matrix
@@ -234,22 +256,21 @@ class Dense(Layer):
             for start, step in zip(range(0, self.width, block), steps, strict=True):
                 rows = slice(start, start + block)
                 bias -= np.einsum("i,ij->j", mean[rows], integers[rows]) * step
-            if form.kernel == "blocks":
-                integers, steps = dense_kernels.pack_blocks(integers, form), steps.T
-            arrays[f"weights{index}"] = integers
-            arrays[f"steps{index}"] = steps if form.kernel == "blocks" else steps[0]
+            arrays[f"weights{index}"], arrays[f"steps{index}"] = dense_kernels.arrange(
+                integers, steps, form
+            )
             if is_biased:
                 arrays[f"bias{index}"] = bias
         return arrays
 
-    def emit(self, out: Emitter, x: ir.Value, form: Form, tensors: Tensors) -> list[ir.Value]:
-        x = out.cast(x, self.dtype, _F32)
+    def emit(self, out: Emitter, xs: Operands, form: Form, tensors: Tensors) -> list[ir.Value]:
+        assert xs[0]
+        x = out.cast(xs[0], self.dtype, _F32)
         if form.is_centred:
             x = out.op("Sub", x, out.constant(tensors["centre"], "centre"))
         if form.smoothing:
             x = out.op("Mul", x, out.constant(tensors["factors"], "factors"))
-        is_integer = form.kernel in ("static", "rows", "batch")
-        quantized = dense_kernels.quantize_input(out, x, form, tensors) if is_integer else None
+        multiply = dense_kernels.multiplier(out, x, form, tensors, self.width)
         results = []
         if form.outliers:
             outliers = out.op("Gather", x, out.constant(tensors["outliers"], "outliers"), axis=-1)
@@ -257,14 +278,7 @@ class Dense(Layer):
             weights, steps = tensors[f"weights{index}"], tensors[f"steps{index}"]
             role = f"bias{index}"
             bias = out.constant(tensors[role], "bias") if role in tensors else None
-            if quantized:
-                y = dense_kernels.integer_product(out, quantized, weights, steps, bias)
-            elif form.kernel == "blocks":
-                y = dense_kernels.block_product(out, x, form, self.width, weights, steps, bias)
-            else:
-                y = dense_kernels.biased(
-                    out, out.op("MatMul", x, out.expanded(weights, steps)), bias
-                )
+            y = multiply(weights, steps, bias)
             if form.outliers:
                 floats = out.constant(tensors[f"floats{index}"], "floats")
                 y = out.op("Add", y, out.op("MatMul", outliers, floats))
@@ -284,5 +298,6 @@ class Dense(Layer):
 
 
 def _limit(form: Form) -> int:
-    """onnxruntime's block kernels widen their products, so those may use the whole range."""
-    return 2 ** (form.bits - 1) - 1 if form.kernel in ("blocks", "stored") else SAFE_LIMIT
+    """Only a full uint8 input times signed weights can saturate; other kernels use every bit."""
+    can_saturate = form.kernel in ("static", "pairs", "rows", "batch") and not form.is_unsigned
+    return SAFE_LIMIT if can_saturate else rounding.largest_integer(form.bits)

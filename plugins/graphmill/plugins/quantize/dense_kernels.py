@@ -1,6 +1,8 @@
 """The nodes that multiply by quantized weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -9,76 +11,124 @@ from graphmill.engine import Array
 from graphmill.plugins.quantize.layers import MICROSOFT, Emitter, Form, Tensors
 from graphmill.plugins.quantize.rounding import TINY
 
+_PART_LIMIT = 63
+SPLIT_LIMIT = _PART_LIMIT * 2 * _PART_LIMIT
+"""The largest integer of an input in two parts of seven bits."""
 
-def pack_blocks(integers: Array, form: Form) -> Array:
-    """MatMulNBits' layout: `[outputs, blocks, bytes]`, unsigned, with the low half byte first."""
-    padded = np.pad(integers.T, ((0, 0), (0, -len(integers) % form.block)))
-    unsigned = padded.view(np.uint8) + np.uint8(2 ** (form.bits - 1))
-    blocks = unsigned.reshape(len(padded), -1, form.block)
-    return np.asarray(blocks if form.bits == 8 else blocks[..., ::2] | blocks[..., 1::2] << 4)
+_Tensor = ir.TensorProtocol
+Multiply = Callable[[_Tensor, _Tensor, ir.Value | None], ir.Value]
+"""Makes the product with weights and their steps, and adds any bias."""
+
+
+def arrange(integers: Array, steps: Array, form: Form) -> tuple[Array, Array]:
+    """`[inputs, outputs]` weights and their `[blocks, outputs]` steps, as the kernel takes them."""
+    if form.kernel == "blocks":  # [outputs, blocks, bytes], with the low half byte first
+        padded = np.pad(integers.T, ((0, 0), (0, -len(integers) % form.block)))
+        blocks = _unsigned(padded, form).reshape(len(padded), -1, form.block)
+        return blocks if form.bits == 8 else blocks[..., ::2] | blocks[..., 1::2] << 4, steps.T
+    if form.block:
+        return integers.reshape(len(steps), form.block, -1), steps[:, None]
+    return _unsigned(integers, form) if form.is_unsigned else integers, steps[0]
+
+
+def _unsigned(integers: Array, form: Form) -> Array:
+    return np.asarray(integers.view(np.uint8) + np.uint8(2 ** (form.bits - 1)))
+
+
+def multiplier(out: Emitter, x: ir.Value, form: Form, tensors: Tensors, width: int) -> Multiply:
+    """Prepare `x` once for all the products that read it."""
+    if form.kernel == "blocks":
+        return partial(_block_product, out, x, form, width)
+    if form.kernel == "stored":
+        return partial(_stored_product, out, x, width)
+    if form.kernel == "batch":
+        quantized = _Quantized(*out.node("DynamicQuantizeLinear", 3, x).outputs)
+    elif form.kernel in ("rows", "split"):
+        quantized = _scaled_by_row(out, x, form, tensors, width)
+    else:
+        scale, zero = out.constant(tensors["scale"], "scale"), out.constant(tensors["zero"], "zero")
+        quantized = _Quantized(out.op("QuantizeLinear", x, scale, zero), scale, zero)
+    if form.kernel == "pairs":
+        return partial(_product_of_pairs, out, quantized)
+    return partial(_integer_product, out, quantized, form)
 
 
 @dataclass(frozen=True)
-class Quantized:
+class _Quantized:
     values: ir.Value
     scale: ir.Value
     zero: ir.Value
     row_peaks: ir.Value | None = None
 
 
-def quantize_input(out: Emitter, x: ir.Value, form: Form, tensors: Tensors) -> Quantized:
-    if form.kernel == "batch":
-        return Quantized(*out.node("DynamicQuantizeLinear", 3, x).outputs)
-    peaks = None
+def _scaled_by_row(
+    out: Emitter, x: ir.Value, form: Form, tensors: Tensors, width: int
+) -> _Quantized:
+    sizes = out.op("Abs", x)
+    if form.outliers:
+        counted = np.isin(np.arange(width), tensors["outliers"].numpy(), invert=True)
+        sizes = out.op("Mul", sizes, out.constant(counted.astype(np.float32), "counted"))
+    peaks = out.along_axis("ReduceMax", sizes, -1, input_since=18)
+    peaks = out.op("Add", peaks, out.constant(np.float32(TINY), "tiny"))
+    x, limit = out.op("Div", x, peaks), 127 if form.kernel == "rows" else _PART_LIMIT
+    scale = out.constant(np.float32(1 / limit), "scale")
+    zero = out.constant(np.uint8(limit + 1), "zero")
     if form.kernel == "rows":
-        sizes = out.op("Abs", x)
-        if out.opset >= 18:
-            peaks = out.op("ReduceMax", sizes, out.constant(np.array([-1], np.int64), "axes"))
-        else:
-            peaks = out.op("ReduceMax", sizes, axes=[-1])
-        peaks = out.op("Add", peaks, out.constant(np.float32(TINY), "tiny"))
-        x = out.op("Div", x, peaks)
-        scale, zero = (
-            out.constant(np.float32(1 / 127), "scale"),
-            out.constant(np.uint8(128), "zero"),
-        )
-    else:
-        scale, zero = out.constant(tensors["scale"], "scale"), out.constant(tensors["zero"], "zero")
-    return Quantized(out.op("QuantizeLinear", x, scale, zero), scale, zero, peaks)
+        return _Quantized(out.op("QuantizeLinear", x, scale, zero), scale, zero, peaks)
+    # What rounding leaves of each row becomes a row of its own, so the weights are read only once.
+    x = out.along_axis("Unsqueeze", x, -2, input_since=13)
+    high = out.op("QuantizeLinear", x, scale, zero)
+    rest = out.op("Sub", x, out.op("DequantizeLinear", high, scale, zero))
+    low = out.op("QuantizeLinear", rest, out.constant(np.float32(1 / SPLIT_LIMIT), "scale"), zero)
+    return _Quantized(out.op("Concat", high, low, axis=-2), scale, zero, peaks)
 
 
-def integer_product(
-    out: Emitter,
-    x: Quantized,
-    weights: ir.TensorProtocol,
-    steps: ir.TensorProtocol,
-    bias: ir.Value | None,
+def _integer_product(
+    out: Emitter, x: _Quantized, form: Form, weights: _Tensor, steps: _Tensor, bias: ir.Value | None
 ) -> ir.Value:
     w, w_steps = out.constant(weights, "weights"), out.constant(steps, "steps")
+    zeros = [x.zero, out.constant(np.uint8(128), "zero") if form.is_unsigned else None]
     if out.may_fuse:
-        operands = (x.values, w, x.scale, w_steps, x.zero)
+        operator, operands = f"{MICROSOFT}.MatMulIntegerToFloat", (x.values, w, x.scale, w_steps)
         if not x.row_peaks:
-            return out.op(f"{MICROSOFT}.MatMulIntegerToFloat", *operands, None, bias)
-        y = out.op(f"{MICROSOFT}.MatMulIntegerToFloat", *operands)
+            return out.op(operator, *operands, *zeros, bias)
+        y = out.op(operator, *operands, *zeros)
     else:
-        sums = out.op(
-            "Cast", out.op("MatMulInteger", x.values, w, x.zero), to=int(ir.DataType.FLOAT)
-        )
-        y = out.op("Mul", sums, out.op("Mul", x.scale, w_steps))
-    return biased(out, out.op("Mul", y, x.row_peaks) if x.row_peaks else y, bias)
+        sums = out.op("MatMulInteger", x.values, w, *filter(None, zeros))
+        floats = out.op("Cast", sums, to=int(ir.DataType.FLOAT))
+        y = out.op("Mul", floats, out.op("Mul", x.scale, w_steps))
+    if form.kernel == "split":
+        shares = np.array([1, _PART_LIMIT / SPLIT_LIMIT], np.float32)
+        y = out.op("MatMul", out.constant(shares, "shares"), y)
+    return _biased(out, out.op("Mul", y, x.row_peaks) if x.row_peaks else y, bias)
 
 
-def biased(out: Emitter, y: ir.Value, bias: ir.Value | None) -> ir.Value:
-    return out.op("Add", y, bias) if bias else y
+def _product_of_pairs(
+    out: Emitter, x: _Quantized, weights: _Tensor, steps: _Tensor, bias: ir.Value | None
+) -> ir.Value:
+    """A float MatMul of dequantized values, which is all that some runtimes compute in int8."""
+    zeros = out.constant(np.zeros(steps.size, np.int8), "zeros")
+    w = out.constant(weights, "weights"), out.constant(steps, "steps"), zeros
+    floats = out.op("DequantizeLinear", x.values, x.scale, x.zero)
+    return _biased(out, out.op("MatMul", floats, out.op("DequantizeLinear", *w, axis=1)), bias)
 
 
-def block_product(
+def _stored_product(
+    out: Emitter, x: ir.Value, width: int, weights: _Tensor, steps: _Tensor, bias: ir.Value | None
+) -> ir.Value:
+    matrix = out.expanded(weights, steps)
+    if len(weights.shape) > 2:
+        matrix = out.op("Reshape", matrix, out.constant(np.array([width, -1], np.int64), "shape"))
+    return _biased(out, out.op("MatMul", x, matrix), bias)
+
+
+def _block_product(
     out: Emitter,
     x: ir.Value,
     form: Form,
     width: int,
-    weights: ir.TensorProtocol,
-    steps: ir.TensorProtocol,
+    weights: _Tensor,
+    steps: _Tensor,
     bias: ir.Value | None,
 ) -> ir.Value:
     w, w_steps = out.constant(weights, "weights"), out.constant(steps, "steps")
@@ -86,3 +136,7 @@ def block_product(
     # Level 4 rounds the input to int8 too, block by block. Without it the kernel is very slow.
     operator = f"{MICROSOFT}.MatMulNBits"
     return out.op(operator, x, w, w_steps, None, None, bias, accuracy_level=4, **sizes)
+
+
+def _biased(out: Emitter, y: ir.Value, bias: ir.Value | None) -> ir.Value:
+    return out.op("Add", y, bias) if bias else y

@@ -21,7 +21,7 @@ def apply_forms(model: ir.Model, target: Target, changes: Iterable[Change]) -> N
         for site in layer.sites:
             if graph is not (graph := site.nodes[0].graph):
                 out.quantized.clear()  # one graph cannot read another's values
-            results = layer.emit(out, site.input, form, tensors)
+            results = layer.emit(out, site.nodes[0].inputs, form, tensors)
             out.insert_before(site.nodes[0])
             for old, new in zip(site.outputs, results, strict=True):
                 out.replace(old, new)
@@ -39,11 +39,12 @@ def add_switches(model: ir.Model, target: Target, changes: Iterable[Change]) -> 
         switches.append(str(switch.name))
         for site in layer.sites:
             out.quantized.clear()
-            on = _branch(out, layer.emit(out, site.input, form, tensors), layer.dtype)
+            on = _branch(out, layer.emit(out, site.nodes[0].inputs, form, tensors), layer.dtype)
             node = out.node("If", len(site.outputs), switch, then_branch=on)
             out.insert_before(site.nodes[0])
             for old, new in zip(site.outputs, node.outputs, strict=True):
                 out.replace(old, new)
+            node.name = out.name("If")  # the float node stays, and keeps its name
             off = _branch(out, [out.op("Identity", old) for old in site.outputs], layer.dtype)
             node.attributes["else_branch"] = ir.AttrGraph("else_branch", off)
     model.graph.sort()

@@ -1,22 +1,27 @@
 """Find the layers that can be quantized, and say why others cannot."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine import BROADCASTING, UNARY, Array, constant, op_name, subgraphs
+from graphmill.engine import BROADCASTING, UNARY, Array, constant, op_name, subgraphs, walk
 from graphmill.plugins.quantize.conv import Conv
 from graphmill.plugins.quantize.dense import Dense, Product
-from graphmill.plugins.quantize.layers import Layer, Occurrence, weight_tensor
+from graphmill.plugins.quantize.layers import MICROSOFT, Layer, Occurrence, weight_tensor
+from graphmill.plugins.quantize.stored import StoredWeights
 from graphmill.plugins.quantize.table import Table
 
 FEWEST_WEIGHTS = 2048
-"""In a product or a table. A convolution of any size may have to join its int8 neighbours."""
+"""Smaller tensors stay, but a convolution of any size may have to join its int8 neighbours."""
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+_WEIGHT_INPUTS = {
+    **dict.fromkeys(["LSTM", "GRU", "RNN"], (1, 2)),
+    **dict.fromkeys(["MatMul", "Gemm", "Einsum", f"{MICROSOFT}.FusedMatMul"], (0, 1)),
+    **dict.fromkeys(["Conv", "ConvTranspose", "DeformConv", f"{MICROSOFT}.Attention"], (1,)),
+}
 _MOST_STEPS_BACK = 100
 _KEEPS_RANK = {*UNARY, *BROADCASTING, "Cast", "MatMul", "ai.onnx.ml.Scaler"}
 
@@ -32,22 +37,24 @@ class Found:
     """Why each other node with weights stays as it is, by its name."""
 
 
-def find_layers(model: ir.Model, keep: Sequence[str] = ()) -> Found:
-    """The layers in graph order. The same model always gives the same list."""
+def find_layers(model: ir.Model, left: Mapping[int, str] | None = None) -> Found:
+    """The layers in graph order. The same model always gives the same list.
+
+    `left` says why some nodes must stay. It knows them by their place in `walk`, as copies do.
+    """
     found, by_key = Found(), dict[Hashable, Layer]()
+    reasons = {node: (left or {}).get(place) for place, node in enumerate(walk(model.graph))}
     for graph, is_in_loop in _graphs(model.graph, False):
         singles = []
         for node in graph:
             try:
-                if (layer := _layer(node)) is None:
+                if (layer := _layer(node, is_in_loop)) is None:
                     continue
-                if is_in_loop:
-                    raise _Unsuited("it is inside a loop")
-                if any(fnmatchcase(layer.name, pattern) for pattern in keep):
-                    raise _Unsuited("the option `keep` names it")
+                if reason := reasons[node]:
+                    raise _Unsuited(reason)
                 singles.append(layer)
             except _Unsuited as why:
-                found.passed_over[_name(node)] = str(why)
+                found.passed_over[layer_name(node)] = str(why)
         for layer in _join_products(singles):
             # The branches of a merged decoder use the same weights, which are stored once.
             if (first := by_key.setdefault(_key(layer), layer)) is not layer:
@@ -64,13 +71,30 @@ def _graphs(graph: ir.Graph, is_in_loop: bool) -> Iterator[tuple[ir.Graph, bool]
             yield from _graphs(inner, is_in_loop or op_name(node) != "If")
 
 
-def _name(node: ir.Node) -> str:
+def layer_name(node: ir.Node) -> str:
     return node.name or node.outputs[0].name or node.op_type
 
 
-def _layer(node: ir.Node) -> Layer | None:
-    kinds = {"MatMul": _dense, "Gemm": _dense, "Conv": _conv, "Gather": _table}
-    return kind(node) if (kind := kinds.get(op_name(node))) else None
+def _layer(node: ir.Node, is_in_loop: bool) -> Layer | None:
+    """Calibration cannot look into a loop, so there only the weights can change."""
+    calibrated = {} if is_in_loop else {"MatMul": _dense, "Gemm": _dense, "Conv": _conv}
+    kind = {"Gather": _table, **calibrated}.get(op_name(node))
+    return (kind(node) if kind else None) or _stored(node)
+
+
+def _stored(node: ir.Node) -> StoredWeights | None:
+    weights = {
+        place: found[0]
+        for place in _WEIGHT_INPUTS.get(op_name(node), ())
+        if place < len(node.inputs)
+        and (found := _weight(node.inputs[place], may_transpose=False))
+        and weight_tensor(found[0]).size >= FEWEST_WEIGHTS
+    }
+    if not (values := list(weights.values())):
+        return None
+    site = Occurrence([node], [value for value in node.outputs if value.name])
+    dtype = weight_tensor(values[0]).dtype
+    return StoredWeights(layer_name(node), values, dtype, node, list(weights), sites=[site])
 
 
 def _weight(value: ir.Value | None, may_transpose: bool) -> tuple[ir.Value, bool] | None:
@@ -126,10 +150,10 @@ def _dense(node: ir.Node) -> Dense | None:
     columns = tensor.shape.numpy()[0 if is_transposed else 1]
     nodes, bias = [node], None
     if attributes.get_int("transA", 0):
-        raise _Unsuited("it transposes its input")
+        return None
     if len(node.inputs) > 2 and node.inputs[2] is not None:
         if (bias := _vector(node.inputs[2], columns, 2)) is None:
-            raise _Unsuited("its bias is not a constant vector")
+            return None
         bias = bias * attributes.get_float("beta", 1.0)
     elif (add := _only_reader(node.outputs[0])) and op_name(add) == "Add":
         other = add.inputs[add.inputs[0] is node.outputs[0]]
@@ -138,7 +162,7 @@ def _dense(node: ir.Node) -> Dense | None:
             nodes.append(add)
     product = Product(tensor, is_transposed, attributes.get_float("alpha", 1.0), bias)
     site = Occurrence(nodes, [nodes[-1].outputs[0]])
-    return Dense(_name(node), [weight[0]], tensor.dtype, [product], sites=[site])
+    return Dense(layer_name(node), [weight[0]], tensor.dtype, [product], sites=[site])
 
 
 def _least_rank(value: ir.Value | None) -> int:
@@ -160,19 +184,21 @@ def _conv(node: ir.Node) -> Conv | None:
         return None
     tensor = weight_tensor(weight[0])
     if tensor.dtype is not ir.DataType.FLOAT:
-        raise _Unsuited(f"its weights are {tensor.dtype.name.lower()}")
+        return None
     channels = tensor.shape.numpy()[0]
     bias: Array | None = np.zeros(channels, np.float32)
     if len(node.inputs) > 2 and node.inputs[2] is not None:
         bias = _vector(node.inputs[2], channels, 1)
     if bias is None:
-        raise _Unsuited("its bias is not a constant vector")
+        return None
     reader = _only_reader(node.outputs[0])
     ceiling = _ceiling(reader) if reader else None
     nodes = [node, reader] if reader and ceiling else [node]
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     site = Occurrence(nodes, [nodes[-1].outputs[0]])
-    return Conv(_name(node), [weight[0]], tensor.dtype, bias, attributes, ceiling, sites=[site])
+    return Conv(
+        layer_name(node), [weight[0]], tensor.dtype, bias, attributes, ceiling, sites=[site]
+    )
 
 
 def _ceiling(node: ir.Node) -> float | None:
@@ -194,8 +220,10 @@ def _ceiling(node: ir.Node) -> float | None:
 def _table(node: ir.Node) -> Table | None:
     if node.attributes.get_int("axis", 0) not in (0, -2) or not (weight := _matrix(node.inputs[0])):
         return None
-    site = Occurrence([node], [node.outputs[0]], input_index=1)
-    return Table(_name(node), [weight[0]], weight_tensor(weight[0]).dtype, weight[1], sites=[site])
+    site = Occurrence([node], [node.outputs[0]])
+    return Table(
+        layer_name(node), [weight[0]], weight_tensor(weight[0]).dtype, weight[1], sites=[site]
+    )
 
 
 def _join_products(layers: Sequence[Layer]) -> list[Layer]:
@@ -229,5 +257,8 @@ def _key(layer: Layer) -> Hashable:
         return *layer.weights, *((p.is_transposed, p.factor) for p in layer.products), *biases
     if isinstance(layer, Table):
         return *layer.weights, layer.is_transposed
+    if isinstance(layer, StoredWeights):
+        node, used = layer.node, [bool(value.name) for value in layer.node.outputs]
+        return *layer.weights, *layer.places, op_name(node), repr(dict(node.attributes)), *used
     assert isinstance(layer, Conv)
     return *layer.weights, layer.signature(), layer.bias.tobytes()

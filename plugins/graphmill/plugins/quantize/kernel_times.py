@@ -1,60 +1,59 @@
-"""Time each distinct layer in each of its forms, on the target and at the samples' sizes."""
+"""Time each distinct layer in each of its forms, on the target and at the samples' sizes.
 
+Timings are remembered in the user's cache folder, so a machine times an architecture only once.
+"""
+
+import hashlib
 import math
+import os
+import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 import numpy as np
 import onnx_ir as ir
+from pydantic import TypeAdapter, ValidationError
 
-from graphmill.engine import Array, Run, Target, time_rounds
-from graphmill.plugins.quantize.layers import STORED, Emitter, Form, Layer, weight_tensor
+from graphmill.engine import Array, Run, Target, atomic_write
+from graphmill.plugins.quantize.layers import FLOAT, STORED, Emitter, Form, Layer, weight_tensor
 from graphmill.plugins.quantize.statistics import Statistics
+from graphmill.plugins.quantize.workbench import Workbench
 
-_BUDGET_S = 0.12
+_BUDGET_S, _FEWEST_ROUNDS = 0.15, 5
 _WEIGHTS_IN_A_SESSION = 4 << 20
 _MOST_COPIES = 8
+_VERSION = 1  # raise it when a form's nodes or the way of timing them change
+_REMEMBERED_S = 30 * 24 * 3600
+_STORED_TIMES = TypeAdapter(dict[str, float])
 
-Shapes = Mapping[str, Sequence[tuple[int, ...]]]
-"""For each workload, the shape of a layer's input at each site that it runs."""
+OVERHEAD = "overhead"
+"""The step that some forms add to their kernel."""
+Times = Mapping[str, float]
+"""A layer's seconds for the overhead, and for each bare form that the target can run, by name."""
 _Build = Callable[[Emitter, ir.Value], list[ir.Value]]
 
 
-@dataclass
-class Times:
-    """One layer's CPU seconds on one workload. Stored weights take the same time as floats."""
-
-    kernels: dict[Form, float] = field(default_factory=lambda: defaultdict(float))
-    overhead_s: float = 0.0
-
-
 def time_layers(
-    layers: Sequence[Layer],
-    forms: Sequence[Sequence[Form]],
-    shapes: Sequence[Shapes],
-    seen: Sequence[Statistics],
-    target: Target,
-    opset: int,
+    bench: Workbench, forms: Sequence[Sequence[Form]], remembers: bool
 ) -> list[dict[str, Times]]:
-    """For each layer, its times by workload."""
+    """For each layer, its times by workload. They are 0 in a workload that does not run it."""
     alike: dict[Hashable, list[int]] = defaultdict(list)
-    for index, layer in enumerate(layers):
-        if set(forms[index]) - {STORED} and layer.signature() is not None:
-            alike[layer.signature(), repr(shapes[index])].append(index)
-    times: list[dict[str, Times]] = [{name: Times() for name in found} for found in shapes]
-    for first, *others in alike.values():
-        kernels = list(dict.fromkeys([STORED, *(form.bare for form in forms[first])]))
-        bench = _Bench(layers[first], kernels, seen[first], 1 + len(others), target, opset)
-        measured = {name: bench.time(found) for name, found in shapes[first].items()}
-        for index in (first, *others):
-            times[index] = measured
+    for index, layer in enumerate(bench.layers):
+        alike[layer.signature(), *forms[index]].append(index)
+    times: list[dict[str, Times]] = [{} for _ in bench.layers]
+    for indices in alike.values():
+        layer, seen = bench.layers[indices[0]], bench.seen[indices[0]]
+        timer = _LayerTimer(layer, forms[indices[0]], seen, len(indices), bench, remembers)
+        for index in indices:
+            times[index] = {name: timer.time(found) for name, found in bench.shapes[index].items()}
     return times
 
 
-class _Bench:
+class _LayerTimer:
     """A session for each form of a layer.
 
     A session holds several copies, so that small weights do not stay in the CPU's caches as they
@@ -64,52 +63,103 @@ class _Bench:
     def __init__(
         self,
         layer: Layer,
-        kernels: Sequence[Form],
+        forms: Sequence[Form],
         seen: Statistics,
         count: int,
-        target: Target,
-        opset: int,
+        bench: Workbench,
+        remembers: bool,
     ) -> None:
         weights = sum(weight_tensor(value).size for value in layer.weights)
         self._copies = min(count, math.ceil(_WEIGHTS_IN_A_SESSION / weights), _MOST_COPIES)
         self._layer, self._factor = layer.for_timing()
-        self._kernels, self._target, self._opset = kernels, target, opset
-        builds: list[_Build] = [
-            lambda out, x: [out.op("Shape", x)],  # what any call costs
-            lambda out, x: [self._layer.emit_overhead(out, x)],
-        ]
-        self._runs = [self._open(build) for build in builds]
-        for form in kernels:
-            arrays = self._layer.encode(form, seen, is_rough=True)
-            self._runs.append(self._open(partial(self._emit, form, arrays)))
+        self._kernels = list(dict.fromkeys(form.bare for form in (FLOAT, *forms)))
+        self._seen, self._target, self._remembers = seen, bench.target, remembers
+        self._opset = bench.model.opset_imports[""]
+        self._by_shape: dict[tuple[int, ...], Times] = {}
+        self._runs: dict[str, Run] = {}
 
     def time(self, shapes: Sequence[tuple[int, ...]]) -> Times:
-        times = Times()
-        for shape in dict.fromkeys(shapes):
-            x = np.random.default_rng(0).standard_normal(shape).astype(self._layer.dtype.numpy())
-            feeds = {f"x{copy}": x for copy in range(self._copies)}
-            actions = [partial(run, feeds) for run in self._runs]
-            threads = self._target.threads
-            rounds = time_rounds(actions, budget_s=_BUDGET_S, threads=threads, warm=False)
-            idle, *others = map(median, rounds)
-            share = shapes.count(shape) / self._copies
-            overhead, *kernels = (max(seconds - idle, seconds / 20) * share for seconds in others)
-            times.overhead_s += overhead
-            for form, seconds in zip(self._kernels, kernels, strict=True):
-                times.kernels[form] += seconds * self._factor
+        """The time of one call on each of `shapes`."""
+        if not shapes or self._kernels == [FLOAT]:
+            return dict.fromkeys([OVERHEAD, *map(str, self._kernels)], 0.0)
+        total = defaultdict[str, float](float)
+        for shape in shapes:
+            if (timed := self._layer.shape_to_time(shape)) not in self._by_shape:
+                self._by_shape[timed] = self._recall_or_measure(timed)
+            for name, seconds in self._by_shape[timed].items():
+                total[name] += seconds * math.prod(shape) / math.prod(timed)
+        return total
+
+    def _recall_or_measure(self, shape: tuple[int, ...]) -> Times:
+        if not self._remembers:
+            return self._measure(shape)
+        layer = self._layer.signature(), self._factor, self._kernels, self._copies, shape
+        try:
+            path = _cache_file(self._target, (self._opset, *layer))
+        except RuntimeError:  # this user has no home folder
+            return self._measure(shape)
+        with suppress(OSError, ValidationError):
+            if time.time() - path.stat().st_mtime < _REMEMBERED_S:
+                return _STORED_TIMES.validate_json(path.read_bytes())
+        times = self._measure(shape)
+        with suppress(OSError), atomic_write(path) as draft:  # a home folder may be read-only
+            draft.write_bytes(_STORED_TIMES.dump_json(times))
         return times
+
+    def _measure(self, shape: tuple[int, ...]) -> dict[str, float]:
+        x = np.random.default_rng(0).standard_normal(shape).astype(self._layer.dtype.numpy())
+        self._runs = self._runs or self._open_all(shape)
+        feeds = {f"x{copy}": x for copy in range(self._copies)}
+        actions = [partial(run, feeds) for run in self._runs.values()]
+        rounds = self._target.time_rounds(
+            actions, budget_s=_BUDGET_S, fewest_rounds=_FEWEST_ROUNDS, warm=False
+        )
+        medians = dict(zip(self._runs, map(median, rounds), strict=True))
+        idle = medians.pop("idle")
+        return {
+            name: max(s - idle, s / 20) / self._copies * (1 if name == OVERHEAD else self._factor)
+            for name, s in medians.items()
+        }
+
+    def _open_all(self, shape: tuple[int, ...]) -> dict[str, Run]:
+        dims: list[int | None] = [None] * len(shape)
+        dims[self._layer.channel_axis] = shape[self._layer.channel_axis]
+        load = partial(self._load, dims)
+        runs = {
+            "idle": load(lambda out, x: [out.op("Shape", x)]),  # what any call costs
+            OVERHEAD: load(lambda out, x: [self._layer.emit_overhead(out, x)]),
+        }
+        floats = self._layer.encode(STORED, self._seen, is_rough=True)
+        floats = {role: array.astype(np.float32) for role, array in floats.items()}
+        runs[str(FLOAT)] = load(partial(self._emit, STORED, floats))
+        for form in self._kernels[1:]:
+            arrays = self._layer.encode(form, self._seen, is_rough=True)
+            try:
+                runs[str(form)] = load(partial(self._emit, form, arrays))
+            except MemoryError:
+                raise
+            except Exception:  # the runtime has no kernel for this form, so it is not offered
+                continue
+        return runs
 
     def _emit(
         self, form: Form, arrays: Mapping[str, Array], out: Emitter, x: ir.Value
     ) -> list[ir.Value]:
         tensors = {role: ir.Tensor(array) for role, array in arrays.items()}
-        return self._layer.emit(out, x, form, tensors)
+        return self._layer.emit(out, [x], form, tensors)
 
-    def _open(self, build: _Build) -> Run:
-        inputs = [ir.val(f"x{copy}", self._layer.dtype) for copy in range(self._copies)]
+    def _load(self, dims: Sequence[int | None], build: _Build) -> Run:
+        dtype = self._layer.dtype
+        inputs = [ir.val(f"x{copy}", dtype, ir.Shape(dims)) for copy in range(self._copies)]
         graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": self._opset}, name="layer")
         out = Emitter(ir.Model(graph, ir_version=10), self._target)
         graph.outputs.extend([y for x in inputs for y in build(out, x)])
         graph.extend(out.take())
-        session = self._target.open(ir.to_proto(out.model).SerializeToString(), "serving")
-        return partial(session.run, None)
+        return self._target.load(ir.to_proto(out.model).SerializeToString(), "serving")
+
+
+def _cache_file(target: Target, layer: object) -> Path:
+    key = repr((_VERSION, target.name, target.machine(), target.threads, layer))
+    folder = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    name = hashlib.sha256(key.encode()).hexdigest()
+    return Path(folder, "graphmill", "kernel-times", f"{name}.json")

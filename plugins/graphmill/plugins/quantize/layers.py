@@ -1,10 +1,12 @@
 """What every kind of layer has in common."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
+import numpy as np
 import onnx_ir as ir
 
 from graphmill.engine import Array, GraphEditor, Target
@@ -15,13 +17,20 @@ MICROSOFT = "com.microsoft"
 
 Tensors = Mapping[str, ir.TensorProtocol]
 """A layer's weights in one form, by their role."""
+Operands = Sequence[ir.Value | None]
+
+
+Kernel = Literal[
+    "float", "stored", "static", "pairs", "rows", "split", "batch", "blocks", "shared"
+]  # fmt: skip
+_BLOCKS_SINCE = {4: "1.19", 8: "1.22"}
 
 
 @dataclass(frozen=True)
 class Form:
     """One way to compute a layer."""
 
-    kernel: Literal["float", "stored", "static", "rows", "batch", "blocks", "shared"]
+    kernel: Kernel
     bits: int = 8
     block: int = 0
     smoothing: Literal["peak", "spread"] | None = None
@@ -29,33 +38,50 @@ class Form:
     is_centred: bool = False
     outliers: int = 0
     """How many input channels, those of the widest range, are multiplied in float."""
+    is_unsigned: bool = False
+    """Whether the weights are uint8, whose slower kernel lets them use all eight bits."""
 
     def __str__(self) -> str:
         words = {
             "float": "float",
-            "stored": "int8 weights",
+            "stored": f"int{self.bits} weights" + f" in blocks of {self.block}" * bool(self.block),
             "static": "int8 with ranges from samples",
+            "pairs": "int8 with ranges from samples, as QDQ pairs",
             "rows": "int8 scaled by row",
+            "split": "int8 with the input in two parts",
             "batch": "int8 scaled by batch",
             "blocks": f"{self.bits}-bit blocks of {self.block}",
             "shared": "read from the tied layer",
         }
-        smoothed = [f"smoothed by {self.smoothing}"] if self.smoothing else []
-        split = [f"{self.outliers} channels in float"] if self.outliers else []
-        return ", ".join([words[self.kernel], *split, *["centred"] * self.is_centred, *smoothed])
+        details = {
+            "unsigned weights": self.is_unsigned,
+            f"{self.outliers} channels in float": self.outliers,
+            "centred": self.is_centred,
+            f"smoothed by {self.smoothing}": self.smoothing,
+        }
+        return ", ".join([words[self.kernel], *(text for text, has in details.items() if has)])
+
+    @property
+    def since(self) -> str | None:
+        """The onnxruntime from which this form loads and runs fast, if that is a recent one."""
+        return _BLOCKS_SINCE[self.bits] if self.kernel == "blocks" else None
 
     @property
     def is_shareable(self) -> bool:
         """Whether a tied table can look its rows up in the weights of a layer in this form."""
-        return self.kernel != "float" and self.bits == 8 and not self.outliers
+        is_blocked_in_float = self.kernel == "stored" and self.block
+        return self.kernel != "float" and self.bits >= 8 and not is_blocked_in_float
 
     @property
     def bare(self) -> "Form":
-        """This form without what it does to its input first."""
+        """The form that is timed for this one. Stored weights are floats once they are loaded."""
+        if self.kernel in ("stored", "shared"):
+            return FLOAT
         return replace(self, smoothing=None, is_centred=False)
 
 
 FLOAT, STORED, STATIC, SHARED = Form("float"), Form("stored"), Form("static"), Form("shared")
+STORED_16 = Form("stored", 16)
 
 
 @dataclass(frozen=True)
@@ -86,19 +112,24 @@ class Emitter(GraphEditor):
         floats = self.op("Cast", self.constant(weights, "weights"), to=int(ir.DataType.FLOAT))
         return self.op("Mul", floats, self.constant(steps, "steps"))
 
+    def along_axis(self, operator: str, x: ir.Value, axis: int, input_since: int) -> ir.Value:
+        """An operator whose `axes` are an attribute before the opset `input_since`."""
+        if self.opset < input_since:
+            return self.op(operator, x, axes=[axis])
+        return self.op(operator, x, self.constant(np.array([axis], np.int64), "axes"))
+
 
 @dataclass
 class Occurrence:
     """One place in the graph where a layer is computed."""
 
     nodes: list[ir.Node]
-    """The nodes that a form replaces. The first reads the input."""
+    """The nodes that a form replaces. The first reads the operands."""
     outputs: list[ir.Value]
-    input_index: int = 0
 
     @property
     def input(self) -> ir.Value:
-        value = self.nodes[0].inputs[self.input_index]
+        value = self.nodes[0].inputs[0]
         assert value is not None
         return value
 
@@ -112,6 +143,8 @@ class Layer(ABC):
     dtype: ir.DataType
     sites: list[Occurrence] = field(default_factory=list, kw_only=True)
 
+    channel_axis: ClassVar[int] = -1
+
     @abstractmethod
     def forms(self, allowed: Allowed) -> list[Form]:
         """The forms other than float that suit this layer."""
@@ -124,8 +157,8 @@ class Layer(ABC):
         """The tensors of a form. Rough ones skip the careful rounding, and serve for timing."""
 
     @abstractmethod
-    def emit(self, out: Emitter, x: ir.Value, form: Form, tensors: Tensors) -> list[ir.Value]:
-        """Make the nodes that compute a site's outputs from its input `x`."""
+    def emit(self, out: Emitter, xs: Operands, form: Form, tensors: Tensors) -> list[ir.Value]:
+        """Make the nodes that compute a site's outputs from the inputs of its first node."""
 
     def observed(self, site: Occurrence) -> list[ir.Value]:
         """The values that calibration shows to `observe`."""
@@ -139,6 +172,10 @@ class Layer(ABC):
         """The relative error of the layer's own output in each form, where it can be told."""
         return {}
 
+    def stored_forms(self) -> list[Form]:
+        """The forms that only make the file smaller."""
+        return [STORED, STORED_16] if self.dtype is ir.DataType.FLOAT else [STORED]
+
     def signature(self) -> Hashable | None:
         """Equal for layers that take the same time on the same input; None if it takes none."""
         return None
@@ -146,6 +183,10 @@ class Layer(ABC):
     def for_timing(self) -> tuple[Self, float]:
         """A layer that is quick to time, and how many times longer this one takes."""
         return self, 1.0
+
+    def shape_to_time(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """A common input shape, whose time for each element stands for that of `shape`."""
+        return shape
 
     def emit_overhead(self, out: Emitter, x: ir.Value) -> ir.Value:
         """Make the step that some forms add to their kernel, so that it can be timed."""
@@ -156,3 +197,8 @@ def weight_tensor(value: ir.Value) -> ir.TensorProtocol:
     tensor = ir.convenience.get_const_tensor(value)
     assert tensor is not None
     return tensor
+
+
+def common_count(count: int, most: int) -> int:
+    """The power of two that is nearest to `count`, up to `most`."""
+    return min(int(2 ** round(math.log2(count))), most)

@@ -1,19 +1,22 @@
 """The `.quantize.json` file: what was measured and chosen, so that it can be read and repeated."""
 
 import json
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from graphmill.engine import ModelError, machine
-from graphmill.plugins.quantize.layers import Form, Layer
-from graphmill.plugins.quantize.search import BudgetSearch
+from graphmill.engine import ModelError
+from graphmill.plugins.quantize.layers import FLOAT, Form, Layer
+from graphmill.plugins.quantize.search import TriedChoice
 from graphmill.plugins.quantize.study import Study
+from graphmill.plugins.quantize.workbench import Workbench
 
 SUFFIX = ".quantize.json"
-VERSION = 1
+VERSION = 2
+"""Version 1 has fewer forms, and lists no layer that can only have its weights stored."""
 
 
 class _Chosen(BaseModel):
@@ -26,7 +29,9 @@ class _ChoiceFile(BaseModel):
     layers: list[_Chosen]
 
 
-def write_record(study: Study, search: BudgetSearch, forms: Sequence[Form]) -> str:
+def write_record(
+    bench: Workbench, study: Study, tried: Sequence[TriedChoice], forms: Sequence[Form]
+) -> str:
     layers = [
         {
             "layer": layer.name,
@@ -42,31 +47,39 @@ def write_record(study: Study, search: BudgetSearch, forms: Sequence[Form]) -> s
             ],
         }
         for layer, form, offers, seconds in zip(
-            search.bench.layers, forms, study.problem.offers, study.seconds, strict=True
+            bench.layers, forms, study.problem.offers, study.seconds, strict=True
         )
     ]
     steps = [
-        {"allowance": s.allowance, "predicted_loss": s.predicted_loss, "loss": min(s.loss, 1.0)}
-        for s in search.steps
+        {"allowance": s.allowance, "predicted_loss": s.predicted_loss, "loss": s.loss}
+        for s in tried
     ]
-    return json.dumps({"version": VERSION, **machine(), "steps": steps, "layers": layers}) + "\n"
+    weights = {load.name: load.weight for load in bench.workloads}
+    head = {"version": VERSION, **bench.target.machine(), "workloads": weights}
+    return json.dumps({**head, "steps": steps, "layers": layers}) + "\n"
 
 
-def read_forms(path: str, layers: Sequence[Layer], offered: Sequence[Sequence[Form]]) -> list[Form]:
+def read_forms(
+    path: Path, layers: Sequence[Layer], offered: Sequence[Sequence[Form]]
+) -> list[Form]:
     """The forms that a record chose, which must be among those `offered` to the same layers."""
     try:
-        record = _ChoiceFile.model_validate_json(Path(path).read_bytes())
+        record = _ChoiceFile.model_validate_json(path.read_bytes())
     except OSError as error:
         raise ModelError(f"quantize.repeat: {path} cannot be read: {error.strerror}") from None
     except ValidationError:
         raise ModelError(f"quantize.repeat: {path} is not a {SUFFIX} file") from None
-    if record.version != VERSION:
+    if record.version > VERSION:
         raise ModelError(f"quantize.repeat: {path} was written by a newer Graphmill")
-    if [entry.layer for entry in record.layers] != [layer.name for layer in layers]:
+    entries, forms = deque(record.layers), []
+    for layer in layers:
+        if entries and entries[0].layer == layer.name:
+            forms.append(entries.popleft().chosen)
+        elif record.version == 1:
+            forms.append(FLOAT)
+    if entries or len(forms) < len(layers):
         raise ModelError(f"quantize.repeat: {path} lists other layers than this model has")
-    for entry, forms in zip(record.layers, offered, strict=True):
-        if entry.chosen not in forms:
-            raise ModelError(
-                f"quantize.repeat: these settings do not offer {entry.layer} as {entry.chosen}"
-            )
-    return [entry.chosen for entry in record.layers]
+    for layer, form, own in zip(layers, forms, offered, strict=True):
+        if form not in own:
+            raise ModelError(f"quantize.repeat: these settings do not offer {layer.name} as {form}")
+    return forms

@@ -12,8 +12,6 @@ SAFE_LIMIT = 64
 
 Without VNNI, x86 adds two such products in 16 bits, and 2 * 255 * 64 is the most that fits.
 """
-HEADROOM = 1.25
-"""How far a range from samples reaches beyond what they showed."""
 TINY = 1e-20
 _FEEDBACK_SPAN = 1152  # inputs whose errors may offset each other; the cost grows with its square
 _BATCH = 64
@@ -32,11 +30,23 @@ def through_uint8(values: Array, scale: np.float32, zero: np.uint8) -> Array:
     return np.asarray(np.clip(np.rint(values / scale), -int(zero), 255 - int(zero)) * scale)
 
 
+def largest_integer(bits: int) -> int:
+    return (1 << bits - 1) - 1
+
+
 def block_steps(matrix: Array, block: int, limit: int) -> Array:
-    """The step for each column of each block of rows, at which its largest weight is `limit`."""
-    blocks = (matrix[start : start + block] for start in range(0, len(matrix), block))
-    peaks = np.array([np.maximum(rows.max(0), -rows.min(0)) for rows in blocks])
-    return np.asarray(np.maximum(peaks / limit, TINY), np.float32)
+    """The step for each column of each block of rows, at which its largest weight is `limit`.
+
+    With a limit of 7 that weight becomes -8, so that all sixteen values of four bits are used.
+    """
+    blocks = [matrix[start : start + block] for start in range(0, len(matrix), block)]
+    highs, lows = (np.array([extreme(b, 0) for b in blocks], "f") for extreme in (np.max, np.min))
+    steps = np.maximum(np.maximum(highs, -lows) / -_lowest(limit), TINY)
+    return np.where((highs > -lows) & (_lowest(limit) < -limit), -steps, steps)
+
+
+def _lowest(limit: int) -> int:
+    return -8 if limit == 7 else -limit
 
 
 def expand(integers: Array, steps: Array, block: int) -> Array:
@@ -65,8 +75,8 @@ def error_feedback(rows: Array) -> list[Array]:
 def round_weights(
     matrix: Array, steps: Array, block: int, limit: int, feedback: Sequence[Array] = ()
 ) -> Array:
-    """The `[inputs, outputs]` matrix in whole `steps`, as int8 within `limit`."""
-    integers = np.empty(matrix.shape, np.int8)
+    """The `[inputs, outputs]` matrix in whole `steps`, as integers within `limit`."""
+    integers = np.empty(matrix.shape, np.min_scalar_type(-limit))
     for start in range(0, matrix.shape[1], _COLUMNS_AT_ONCE):
         columns = slice(start, start + _COLUMNS_AT_ONCE)
         weights = np.array(matrix[:, columns], np.float32, order="C")
@@ -75,18 +85,18 @@ def round_weights(
         for factor in feedback:
             span = slice(first, first := first + len(factor))
             _compensate(weights[span], by_row[span], limit, factor)
-        integers[:, columns] = np.clip(np.rint(weights / by_row), -limit, limit)
+        integers[:, columns] = np.clip(np.rint(weights / by_row), _lowest(limit), limit)
     return integers
 
 
 def _compensate(weights: Array, steps: Array, limit: int, factor: Array) -> None:
     """Round the rows in place and in turn, each after taking up the errors of those before."""
-    errors = weights.copy()
+    errors, lowest = weights.copy(), _lowest(limit)
     for start in range(0, len(weights), _BATCH):
         batch = slice(start, start + _BATCH)
         weights[batch] += factor[batch, :start] @ errors[:start]
         for row in range(start, min(start + _BATCH, len(weights))):
             wanted = weights[row] + factor[row, start:row] @ errors[start:row]
-            whole = np.minimum(np.maximum(np.rint(wanted / steps[row]), -limit), limit)
+            whole = np.minimum(np.maximum(np.rint(wanted / steps[row]), lowest), limit)
             np.multiply(whole, steps[row], out=weights[row])
             errors[row] -= weights[row]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from graphmill.plugins.quantize.layers import FLOAT, SHARED, STATIC, Form
@@ -12,8 +13,8 @@ if TYPE_CHECKING:
     from ortools.sat.python.cp_model import CpModel, IntVar
 
 _UNITS = 1_000_000
+_LEAST_TIME_SAVED, _LEAST_SIZE_SAVED = 0.02, 0.004  # bytes have no noise, so less of them counts
 _WORK = 2.0  # in CP-SAT's deterministic seconds
-_PRICE_OF_LOSS = 0.02  # of the float model's cost for the whole allowance, so none is spent idly
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,12 @@ class Offer:
     size_bytes: int
     """Of the tensors that the form adds. Float weights are counted apart, as layers share them."""
     loss: float = 0.0
+    delays: tuple[float, ...] = ()
+    """For each workload, the time that the form adds, as a share of all float layers' time."""
+
+
+Choice = Sequence[Offer]
+"""One offer for each layer."""
 
 
 @dataclass(frozen=True)
@@ -42,14 +49,41 @@ class Knapsack:
     """For each layer. The first is float."""
     weights: Mapping[tuple[int, ...], int]
     """The bytes of float weights, by the layers that read them."""
-    per_second: float
-    per_byte: float
-    """Prices, at which the float model costs about 1."""
     links: Sequence[Link] = field(default_factory=list)
     heads: Mapping[int, int] = field(default_factory=dict)
     """For each tied table, the layer whose weights it can share."""
+    other_s: float = 0.0
+    """The time that a request spends outside the layers."""
+    time_price: float = 1.0
+    size_price: float = 1.0
+    """What the float model's whole time and all its weights count for."""
 
-    def cost(self, choice: Sequence[Offer]) -> tuple[float, int]:
+    @cached_property
+    def float_s(self) -> float:
+        return sum(own[0].seconds for own in self.offers)
+
+    @cached_property
+    def per_second(self) -> float:
+        return self.time_price / ((self.other_s + self.float_s) or 1)
+
+    @cached_property
+    def per_byte(self) -> float:
+        return self.size_price / (sum(self.weights.values()) or 1)
+
+    @property
+    def price_of_loss(self) -> float:
+        """What the whole allowance costs, so that none of it is spent for next to nothing."""
+        return _LEAST_TIME_SAVED * self.time_price + _LEAST_SIZE_SAVED * self.size_price
+
+    def only(self, is_kept: Callable[[Offer], bool]) -> Knapsack:
+        """The same problem with fewer offers. Float stays."""
+        return replace(self, offers=[[own[0], *filter(is_kept, own[1:])] for own in self.offers])
+
+    def pick(self, forms: Sequence[Form]) -> Choice:
+        pairs = zip(self.offers, forms, strict=True)
+        return [next(offer for offer in own if offer.form == form) for own, form in pairs]
+
+    def cost(self, choice: Choice) -> tuple[float, int]:
         """The seconds and the bytes of a choice."""
         seconds = sum(offer.seconds for offer in choice)
         for link in self.links:
@@ -60,10 +94,10 @@ class Knapsack:
         )
         return seconds, sum(offer.size_bytes for offer in choice) + sum(kept)
 
-    def price(self, choice: Sequence[Offer], allowance: float) -> float:
+    def price(self, choice: Choice, allowance: float) -> float:
         """What `solve` makes least."""
         seconds, size_bytes = self.cost(choice)
-        loss = _PRICE_OF_LOSS * sum(offer.loss for offer in choice) / allowance
+        loss = self.price_of_loss * sum(offer.loss for offer in choice) / allowance
         return self.per_second * seconds + self.per_byte * size_bytes + loss
 
 
@@ -81,12 +115,13 @@ def solve(problem: Knapsack, allowance: float) -> list[Offer]:
     _share_only_int8(model, problem, picks)
     every = [(offer, chosen) for pick in picks for offer, chosen in pick.items()]
     model.add(sum(round(_UNITS * o.loss / allowance) * chosen for o, chosen in every) <= _UNITS)
+    _slow_no_workload(model, every)
     seconds = [(o.seconds, chosen) for o, chosen in every] + _conversions(model, problem, picks)
     sizes = [(o.size_bytes, chosen) for o, chosen in every] + _kept_weights(model, problem, picks)
     prices = [
         *((problem.per_second * amount, chosen) for amount, chosen in seconds),
         *((problem.per_byte * amount, chosen) for amount, chosen in sizes),
-        *((_PRICE_OF_LOSS * offer.loss / allowance, chosen) for offer, chosen in every),
+        *((problem.price_of_loss * offer.loss / allowance, chosen) for offer, chosen in every),
     ]
     model.minimize(sum(round(_UNITS * price) * chosen for price, chosen in prices))
     solver = cp_model.CpSolver()
@@ -108,6 +143,13 @@ def _share_only_int8(
         shareable = sum(chosen for o, chosen in picks[head].items() if o.form.is_shareable)
         for chosen in (chosen for o, chosen in picks[table].items() if o.form == SHARED):
             model.add(chosen <= shareable)
+
+
+def _slow_no_workload(model: CpModel, every: Sequence[tuple[Offer, IntVar]]) -> None:
+    """The sum of the chosen offers' delays <= 0, for each workload."""
+    for workload in range(max((len(offer.delays) for offer, _ in every), default=0)):
+        delays = ((offer.delays[workload], chosen) for offer, chosen in every if offer.delays)
+        model.add(sum(round(_UNITS * delay) * chosen for delay, chosen in delays) <= 0)
 
 
 def _conversions(

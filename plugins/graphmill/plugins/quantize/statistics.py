@@ -1,33 +1,62 @@
 """What calibration has seen of one layer. Its memory does not grow with the number of samples."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from graphmill.engine import Array
+from graphmill.plugins.quantize.rounding import TINY, uint8_range
 
 ROWS_TO_FIT, ROWS_TO_TEST = 2048, 192
 _OUTLIER_ROW = 4.0
 _WIDEST_ROW = 8192
+_SAMPLES_APART = 24
+_LEAST_HEADROOM, _MOST_HEADROOM = 1.15, 16.0
+_USUAL_SPREAD = 1.25  # the greatest peak over the upper quartile, where no sample stands out
 
 
 @dataclass
 class Range:
-    """The least and greatest value of each channel."""
+    """The least and greatest value of each channel, in a row for each of the first samples.
 
-    low: Array = field(default_factory=lambda: np.array(np.inf, np.float32))
-    high: Array = field(default_factory=lambda: np.array(-np.inf, np.float32))
+    The last row takes in all further samples.
+    """
 
-    def add(self, values: Array, channel_axis: int) -> None:
+    lows: Array = field(default_factory=lambda: np.full((_SAMPLES_APART + 1, 1), np.inf, "f"))
+    highs: Array = field(default_factory=lambda: np.full((_SAMPLES_APART + 1, 1), -np.inf, "f"))
+
+    def add(self, values: Array, channel_axis: int, sample: int) -> None:
         others = tuple(a for a in range(values.ndim) if a != channel_axis % values.ndim)
-        self.low = np.minimum(self.low, values.min(others))
-        self.high = np.maximum(self.high, values.max(others))
+        if self.lows.shape[1] < (channels := values.shape[channel_axis]):
+            self.lows, self.highs = self.lows.repeat(channels, 1), self.highs.repeat(channels, 1)
+        row = min(sample, _SAMPLES_APART)
+        self.lows[row] = np.minimum(self.lows[row], values.min(others))
+        self.highs[row] = np.maximum(self.highs[row], values.max(others))
+
+    def mapped(self, change: Callable[[Array], Array]) -> "Range":
+        """The range after a change that keeps the order of each channel's values."""
+        return Range(change(self.lows), change(self.highs))
 
     @property
     def peak(self) -> Array:
-        return np.asarray(np.maximum(self.high, -self.low))
+        return np.asarray(np.maximum(self.highs.max(0), -self.lows.min(0)))
+
+    def uint8(self, ceiling: float = math.inf) -> tuple[np.float32, np.uint8]:
+        """The scale and zero point that cover every sample, with headroom for later requests.
+
+        Where one sample reaches far beyond the usual ones, a later request may well reach as far
+        beyond that, so the headroom grows with the ratio.
+        """
+        peaks = np.maximum(self.highs.max(1), -self.lows.min(1))
+        usual = np.quantile(peaks[peaks >= 0], 0.75, method="lower")
+        ratio = float(peaks.max()) / max(_USUAL_SPREAD * float(usual), TINY)
+        headroom = min(max(ratio, _LEAST_HEADROOM), _MOST_HEADROOM)
+        low, high = headroom * float(self.lows.min()), headroom * float(self.highs.max())
+        return uint8_range(low, min(high, ceiling))
 
 
 class Statistics:
@@ -38,8 +67,11 @@ class Statistics:
 
     def __init__(self, stem: Path) -> None:
         self.inputs, self.outputs = Range(), Range()
-        self.is_testing = False
-        self.rows_per_sample = 1
+        self.sample = 0
+        """The number of the sample that is being observed."""
+        self.use: Literal["fit", "test"] = "fit"
+        self.rows_wanted = 0
+        """How many rows to keep of the call that is being observed."""
         self.row_divisor: Array | float = 1.0
         """What the rows have been divided by since they were seen."""
         self._stem, self._width = stem, 0
@@ -47,32 +79,29 @@ class Statistics:
 
     @property
     def is_usable(self) -> bool:
-        """Whether samples reached the layer, and with finite values."""
-        has_rows = self._file(False).exists() and self._file(True).exists()
+        """Whether there are rows to fit and to test on, and only finite values."""
+        has_rows = all(self._stem.with_suffix(use).exists() for use in (".fit", ".test"))
         return has_rows and bool(np.isfinite(self.inputs.peak).all())
 
     def pick(self, count: int, width: int) -> Array:
-        """Which of a sample's `count` rows to keep. Of very wide rows, fewer are kept."""
-        wanted = math.ceil(self.rows_per_sample * min(_WIDEST_ROW / width, 1))
+        """Which of a call's `count` rows to keep. Of very wide rows, fewer are kept."""
+        wanted = math.ceil(self.rows_wanted * min(_WIDEST_ROW / width, 1))
         return np.sort(self._rng.permutation(count)[:wanted])
 
     def add_rows(self, rows: Array) -> None:
         self._width = rows.shape[1]
-        with self._file(self.is_testing).open("ab") as file:
+        with self._stem.with_suffix(f".{self.use}").open("ab") as file:
             file.write(rows.astype(np.float32).tobytes())
 
     def test_rows(self) -> Array:
-        return self._rows(True)
+        return self._rows(".test")
 
     def typical_rows(self) -> Array:
-        """The rows to fit on, less huge ones, such as a decoder's first token gives."""
-        rows = self._rows(False)
+        """The rows to fit on, less huge ones, which would rule the fit."""
+        rows = self._rows(".fit")
         norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))
         return np.asarray(rows[norms <= _OUTLIER_ROW * np.median(norms)])
 
-    def _rows(self, is_testing: bool) -> Array:
-        rows = np.fromfile(self._file(is_testing), np.float32).reshape(-1, self._width)
+    def _rows(self, suffix: str) -> Array:
+        rows = np.fromfile(self._stem.with_suffix(suffix), np.float32).reshape(-1, self._width)
         return np.asarray(rows / self.row_divisor, np.float32)
-
-    def _file(self, is_testing: bool) -> Path:
-        return self._stem.with_suffix(".test" if is_testing else ".fit")

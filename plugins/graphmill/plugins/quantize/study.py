@@ -12,12 +12,13 @@ import onnx_ir as ir
 from graphmill.engine import Answers, Array, walk
 from graphmill.plugins.quantize.chains import upstream_convs
 from graphmill.plugins.quantize.conv import Conv
-from graphmill.plugins.quantize.kernel_times import Times, time_layers
+from graphmill.plugins.quantize.kernel_times import OVERHEAD, Times, time_layers
 from graphmill.plugins.quantize.layers import (
     FLOAT,
     SHARED,
     STATIC,
     STORED,
+    STORED_16,
     Allowed,
     Form,
     weight_tensor,
@@ -26,13 +27,12 @@ from graphmill.plugins.quantize.solver import Knapsack, Link, Offer
 from graphmill.plugins.quantize.table import Table
 from graphmill.plugins.quantize.workbench import Workbench
 
-TOKENS_PER_PROMPT = 32
-"""A decoder's cost is that of one prompt and this many new tokens."""
-_OTHER_GOAL = 0.05  # the price of bytes under the goal latency, and of time under the goal size
-_LEAST_GAIN = 0.03
+_TIMING_NOISE = 0.03
 _PROBING_S = 30.0
-_MOST_SAMPLES_A_PROBE = 8
+MOST_SAMPLES_A_PROBE = 8
 _LEAST_LOSS = 1e-9
+_FAINT = 1e-4  # of a layer's worst loss: a measure that it moves less is one that it does not reach
+_LOSS_OF_16_BITS = 1e-3  # of the best other form's; the true share is too small to measure
 _LINEAR_RANGE = 30.0  # how much worse than a layer's best form its probe may be
 
 
@@ -43,41 +43,39 @@ class Study:
     """For each layer and each form that was timed, the CPU time by workload."""
 
 
-def study_layers(bench: Workbench, answers: Answers, allowed: Allowed) -> Study:
+def study_layers(bench: Workbench, answers: Answers, allowed: Allowed, remembers: bool) -> Study:
     layers = bench.layers
     forms = [
         layer.forms(allowed) if bench.is_calibrated(index) else []
         for index, layer in enumerate(layers)
     ]
-    times = time_layers(layers, forms, bench.shapes, bench.seen, bench.target, allowed.opset)
+    times = time_layers(bench, forms, remembers)
     links = _links(bench, times)
-    seconds = [
-        {form: {name: _seconds(t, form) for name, t in found.items()} for form in (FLOAT, *own)}
-        for own, found in zip(forms, times, strict=True)
-    ]
-    offers = [_offers(bench, index, seconds[index], links, allowed) for index in range(len(layers))]
+    seconds = [_seconds(own, found) for own, found in zip(forms, times, strict=True)]
+    totals = {w.name: sum(own[FLOAT][w.name] for own in seconds) for w in bench.workloads}
+    offers = [_offers(bench, i, own, totals, links, allowed) for i, own in enumerate(seconds)]
     heads = {i: t.head for i, t in enumerate(layers) if isinstance(t, Table) and t.head is not None}
     for table, head in heads.items():
-        if not offers[head][-1].loss or not _anchor(offers[head][1:]).form.is_shareable:
+        if not any(offer.form.is_shareable and offer.loss for offer in _probed(offers[head])):
             offers[table] = [offer for offer in offers[table] if offer.form != SHARED]
     offers = _with_losses(bench, answers, offers)
-    weights = _float_weights(bench)
-    total_s = sum(own[0].seconds for own in offers)
-    per_second, per_byte = 1 / (total_s or 1), 1 / (sum(weights.values()) or 1)
-    if allowed.for_size:
-        per_second *= _OTHER_GOAL
-    else:
-        per_byte *= _OTHER_GOAL
-    return Study(Knapsack(offers, weights, per_second, per_byte, links, heads), seconds)
+    return Study(Knapsack(offers, _float_weights(bench), links, heads), seconds)
 
 
-def _seconds(times: Times, form: Form) -> float:
-    steps_before = form.is_centred + bool(form.smoothing)
-    return times.kernels[STORED if form == FLOAT else form.bare] + steps_before * times.overhead_s
+def _seconds(forms: Sequence[Form], times: Mapping[str, Times]) -> dict[Form, dict[str, float]]:
+    """For each form that the target can run, its time in each workload."""
+    return {
+        form: {
+            name: own[str(form.bare)] + (form.is_centred + bool(form.smoothing)) * own[OVERHEAD]
+            for name, own in times.items()
+        }
+        for form in (FLOAT, *forms)
+        if all(str(form.bare) in own for own in times.values())
+    }
 
 
-def _weighted(by_workload: Mapping[str, float]) -> float:
-    return sum(s * (TOKENS_PER_PROMPT if name == "token" else 1) for name, s in by_workload.items())
+def _weighted(bench: Workbench, by_workload: Mapping[str, float]) -> float:
+    return sum(load.weight * by_workload[load.name] for load in bench.workloads)
 
 
 def _links(bench: Workbench, times: Sequence[Mapping[str, Times]]) -> list[Link]:
@@ -88,7 +86,7 @@ def _links(bench: Workbench, times: Sequence[Mapping[str, Times]]) -> list[Link]
             downstream[other].append(index)
     for index, layer in enumerate(bench.layers):
         if isinstance(layer, Conv):
-            entry_s = _weighted({name: t.overhead_s for name, t in times[index].items()})
+            entry_s = _weighted(bench, {name: own[OVERHEAD] for name, own in times[index].items()})
             links.append(Link(index, tuple(upstream.get(index, ())), entry_s))
             links.append(Link(index, tuple(downstream[index]), entry_s * bench.growth[index]))
     return links
@@ -98,22 +96,28 @@ def _offers(
     bench: Workbench,
     index: int,
     seconds: Mapping[Form, Mapping[str, float]],
+    totals: Mapping[str, float],
     links: Sequence[Link],
     allowed: Allowed,
 ) -> list[Offer]:
     """Float, then the forms worth having. As yet `loss` is the layer's own error, if known."""
     layer, offers = bench.layers[index], []
-    float_s = _weighted(seconds[FLOAT])
+    float_s = _weighted(bench, seconds[FLOAT])
     for form in (form for form in seconds if form != FLOAT):
-        form_s = _weighted(seconds[form])
-        if isinstance(layer, Conv) and form == STATIC:  # it was timed with both conversions
-            form_s = max(form_s - sum(x.seconds for x in links if x.layer == index), form_s / 5)
-        elif form in (STORED, SHARED):
-            if float_s and not allowed.for_size:
-                continue
-        elif form_s >= (1 - _LEAST_GAIN) * float_s:
+        form_s, margin = _weighted(bench, seconds[form]), 1 + _TIMING_NOISE
+        if form.bare == FLOAT:
+            offers.append(Offer(form, form_s, layer.size_bytes(form)))
             continue
-        offers.append(Offer(form, form_s, layer.size_bytes(form)))
+        if isinstance(layer, Conv) and form == STATIC:  # it was timed with both conversions
+            alone_s = max(form_s - sum(x.seconds for x in links if x.layer == index), form_s / 5)
+            form_s, margin = alone_s, margin * alone_s / (form_s or 1)
+        elif margin * form_s >= float_s and not (allowed.for_size and form.bits < 8):
+            continue
+        delays = (
+            (margin * seconds[form][name] - seconds[FLOAT][name]) / (total or 1)
+            for name, total in totals.items()
+        )
+        offers.append(Offer(form, form_s, layer.size_bytes(form), delays=tuple(delays)))
     errors = layer.local_errors([o.form for o in offers], bench.seen[index]) if offers else {}
     if errors:
         offers = [replace(o, loss=errors[o.form]) for o in offers if math.isfinite(errors[o.form])]
@@ -122,8 +126,20 @@ def _offers(
 
 
 def _beats(first: Offer, second: Offer) -> bool:
-    a, b = ((offer.seconds, offer.size_bytes, offer.loss) for offer in (first, second))
+    """Whether `first` is better, and can take the place of `second` in any choice."""
+
+    def traits(offer: Offer) -> tuple[Any, ...]:
+        form, is_slow = offer.form, max(offer.delays, default=0) > 0
+        limits = form.since or "", not form.is_shareable, is_slow, form.bare != FLOAT
+        return offer.seconds, offer.size_bytes, offer.loss, *limits
+
+    a, b = traits(first), traits(second)
     return a != b and all(x <= y for x, y in zip(a, b, strict=True))
+
+
+def _probed(offers: Sequence[Offer]) -> list[Offer]:
+    """The offers whose losses are large enough to measure."""
+    return [offer for offer in offers if offer.form not in (FLOAT, STORED_16)]
 
 
 def _with_losses(
@@ -134,15 +150,18 @@ def _with_losses(
     Of a layer whose own errors are known, only the likeliest form is run. The loss of each other
     form is taken to be in proportion to its error.
     """
-    anchors = {index: _anchor(own[1:]) for index, own in enumerate(offers) if own[-1].loss}
+    probed = [_probed(own) for own in offers]
+    anchors = {i: _anchor(own) for i, own in enumerate(probed) if any(o.loss for o in own)}
     options = [
         (index, offer.form)
-        for index, own in enumerate(offers)
-        for offer in ([anchors[index]] if index in anchors else own[1:])
+        for index, own in enumerate(probed)
+        for offer in ([anchors[index]] if index in anchors else own)
     ]
     losses = dict(zip(options, _probe(bench, answers, options), strict=True))
 
     def loss(index: int, offer: Offer) -> float:
+        if offer.form == STORED_16:
+            return _LOSS_OF_16_BITS * min((loss(index, o) for o in probed[index]), default=1.0)
         if anchor := anchors.get(index):
             return losses[index, anchor.form] * offer.loss / anchor.loss
         return losses[index, offer.form]
@@ -154,7 +173,9 @@ def _with_losses(
 
 
 def _anchor(offers: Sequence[Offer]) -> Offer:
+    """The form to run: a likely choice, and one in which a tied table can be tried."""
     offers = [offer for offer in offers if offer.loss]
+    offers = [offer for offer in offers if offer.form.is_shareable] or offers
     least = min(offer.loss for offer in offers)
     sound = [offer for offer in offers if offer.loss <= _LINEAR_RANGE * least]
     fastest = min(offer.seconds for offer in sound)
@@ -167,7 +188,7 @@ def _probe(bench: Workbench, answers: Answers, options: Sequence[tuple[int, Form
         return []
     run, switches = bench.open_switched(options)
     runs = max(int(_PROBING_S / answers.run_s), 8)
-    samples = min(max(runs // len(options), 2), _MOST_SAMPLES_A_PROBE)
+    samples = min(max(runs // len(options), 2), MOST_SAMPLES_A_PROBE)
     by_form: dict[bool, list[int]] = defaultdict(list)  # two forms of a layer are never together
     for number, (_, form) in enumerate(options):
         by_form[form == STORED].append(number)
@@ -189,11 +210,15 @@ def _blend(losses: Array) -> list[float]:
     """One loss for each row, from a column for each measure.
 
     The worst measure decides, but on a few samples it may have missed what the others saw. So the
-    others are scaled up to its usual size, and all have a say.
+    others are scaled up to its usual size, and all have a say. A measure has none on a layer that
+    does not reach its output.
     """
     worst = losses.max(1, keepdims=True)
-    scaled = losses * np.median(worst / losses, axis=0)
-    return [float(loss) for loss in np.minimum((worst[:, 0] + scaled.mean(1)) / 2, 1.0)]
+    reaches = (losses == worst) | (losses > np.maximum(_FAINT * worst, _LEAST_LOSS))
+    ratios = zip((worst / losses).T, reaches.T, strict=True)
+    scales = [np.median(ratio[rows]) if rows.any() else 0 for ratio, rows in ratios]
+    mean = np.mean(losses * scales, axis=1, where=reaches)
+    return [float(loss) for loss in np.minimum((worst[:, 0] + mean) / 2, 1.0)]
 
 
 def _float_weights(bench: Workbench) -> dict[tuple[int, ...], int]:

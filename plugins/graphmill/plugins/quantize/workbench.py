@@ -3,22 +3,16 @@
 import math
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine import (
-    Array,
-    Dataset,
-    Run,
-    Target,
-    expose,
-    runner,
-    with_token_steps,
-    workloads,
-)
+from graphmill.engine import Array, Dataset, Mode, Run, Script, Target, expose, runner
 from graphmill.plugins.quantize import edit
 from graphmill.plugins.quantize.chains import equalize, plan_equalization
 from graphmill.plugins.quantize.find import find_layers
@@ -28,17 +22,21 @@ from graphmill.plugins.quantize.table import Table
 
 _SAMPLES_TO_TEST = 8
 _RESIDENT_BYTES = 1 << 14
+_SMALL_SHARE = 0.3
+_TIMING_S = 0.3
 
 
 class Workbench:
     """Holds `model`, whose convolutions it equalizes. Layers are known by their index."""
 
     def __init__(
-        self, model: ir.Model, target: Target, dataset: Dataset, keep: Sequence[str]
+        self, model: ir.Model, target: Target, dataset: Dataset, left: Mapping[int, str]
     ) -> None:
-        self.model, self.target, self._keep = model.clone(), target, keep
+        self.model, self.target, self._left = model.clone(), target, left
         self.model.ir_version = max(model.ir_version, 4)  # initializers need not be inputs
-        self.layers = find_layers(self.model, keep).layers
+        self.workloads = dataset.workloads
+        self.found = find_layers(self.model, left)
+        self.layers = self.found.layers
         self._folder = tempfile.TemporaryDirectory(prefix="graphmill-")
         self._tensors: dict[tuple[int, Form], Tensors] = {}
         self.seen = [Statistics(Path(self._folder.name, str(i))) for i in range(len(self.layers))]
@@ -46,6 +44,8 @@ class Workbench:
         """For each layer and workload, the shape of its input at each site that runs."""
         self.growth = [1.0] * len(self.layers)
         """For each layer, the size of the last value that it shows over that of the first."""
+        self.later_calls_matter = True
+        """False if a script's first call gives the layers far more input than all its others."""
         self._calibrate(dataset)
         self._divisors = plan_equalization(self.layers, self.seen)
         equalize(self.layers, self._divisors)
@@ -54,16 +54,21 @@ class Workbench:
         layer = self.layers[index]
         return not layer.observed(layer.sites[0]) or self.seen[index].is_usable
 
+    def shortened(self, scripts: Sequence[Script]) -> list[Script]:
+        """The scripts with only one later call each, if the others would add little."""
+        return [s if self.later_calls_matter else replace(s, later=s.later[:1]) for s in scripts]
+
     def apply(self, model: ir.Model, forms: Sequence[Form]) -> None:
         """Give the layers of `model`, which is as this workbench's first was, these forms."""
-        layers = find_layers(model, self._keep).layers
+        layers = find_layers(model, self._left).layers
         equalize(layers, self._divisors)
         edit.apply_forms(model, self.target, self._changes(layers, enumerate(forms)))
 
-    def open(self, forms: Sequence[Form] = ()) -> Run:
+    def load(self, forms: Sequence[Form] = (), mode: Mode = "optimized") -> Run:
+        """The model with these forms, in the target's runtime."""
         model, layers = self._copy()
         edit.apply_forms(model, self.target, self._changes(layers, enumerate(forms)))
-        return runner(self.target.open(model, "optimized"))
+        return self.target.load(model, mode)
 
     def open_switched(self, options: Sequence[tuple[int, Form]]) -> tuple[Run, list[str]]:
         """The float model, and for each option the name of the input that switches it on."""
@@ -71,9 +76,20 @@ class Workbench:
         switches = edit.add_switches(model, self.target, self._changes(layers, options))
         return runner(self.target.open(model, "optimized")), switches
 
+    def request_seconds(self, runs: Sequence[Run], fewest_rounds: int) -> list[float]:
+        """What an average request takes in each of `runs`, which are timed in turns."""
+        totals = np.zeros(len(runs))
+        for load in (load for load in self.workloads if load.weight):
+            actions = [partial(run, load.feeds) for run in runs]
+            times = self.target.time_rounds(
+                actions, budget_s=_TIMING_S * (len(runs) - 1), fewest_rounds=fewest_rounds
+            )
+            totals += [load.weight * median(rounds) for rounds in times]
+        return [float(total) for total in totals]
+
     def _copy(self) -> tuple[ir.Model, list[Layer]]:
         model = self.model.clone()
-        return model, find_layers(model, self._keep).layers
+        return model, find_layers(model, self._left).layers
 
     def _changes(
         self, layers: Sequence[Layer], options: Iterable[tuple[int, Form]]
@@ -105,39 +121,60 @@ class Workbench:
         )
 
     def _calibrate(self, dataset: Dataset) -> None:
-        model, layers = self._copy()
-        places = [(i, site) for i, layer in enumerate(layers) for site in layer.sites]
-        wanted = [[(s.nodes[0], v) for v in layers[i].observed(s)] for i, s in places]
-        flat = iter(expose(model, [pair for pairs in wanted for pair in pairs]))
-        names = [[next(flat) for _ in pairs] for pairs in wanted]
-        run_all = runner(self.target.open(model, "optimized"))
-        own = [str(value.name) for value in self.model.graph.outputs]
-        latest: dict[str, Any] = {}
-
-        def run(feeds: Mapping[str, Any]) -> dict[str, Any]:
-            latest.clear()
-            latest.update(run_all(feeds))
-            return {name: latest[name] for name in own}
-
-        def shown() -> Iterator[tuple[int, list[Array]]]:
-            for (index, _), site_names in zip(places, names, strict=True):
-                if site_names and all(latest[name].size for name in site_names):
-                    yield index, [latest[name] for name in site_names]
-
-        tests = dataset.tuning[:_SAMPLES_TO_TEST]
-        for samples, rows in ((dataset.calibration, ROWS_TO_FIT), (tests, ROWS_TO_TEST)):
-            for seen in self.seen:
-                seen.is_testing = samples is tests
-                seen.rows_per_sample = math.ceil(rows / len(samples))
-            for sample in samples:
-                for _ in with_token_steps(self.model, sample, run):
-                    for index, arrays in shown():
-                        self.layers[index].observe(self.seen[index], arrays)
-        assert dataset.typical is not None
-        for name, feeds in workloads(dataset.typical, run).items():
-            run(feeds)
+        """Held-out samples give no rows. They only widen the ranges, so that none is clipped."""
+        spy = _Spy(*self._copy(), self.target)
+        fit, test = dataset.calibration.scripts, dataset.tuning.scripts[:_SAMPLES_TO_TEST]
+        sizes = np.zeros(2)  # of the layers' inputs, in first calls and in later ones
+        for sample, script in enumerate(fit):
+            sizes += self._observe(spy, script, sample, math.ceil(ROWS_TO_FIT / len(fit)))
+        self.later_calls_matter = not 0 < sizes[1] < _SMALL_SHARE * sizes[0]
+        for seen in self.seen:
+            seen.use = "test"
+        for number, script in enumerate(self.shortened(dataset.tuning.scripts)):
+            rows = math.ceil(ROWS_TO_TEST / len(test)) if number < len(test) else 0
+            self._observe(spy, script, len(fit) + number, rows)
+        for script in self.shortened(dataset.held_out.scripts):
+            self._observe(spy, script, len(fit) + len(dataset.tuning), 0)
+        for load in self.workloads:
+            spy(load.feeds)
             for shapes in self.shapes:
-                shapes[name] = []
-            for index, arrays in shown():
-                self.shapes[index][name].append(arrays[0].shape)
+                shapes[load.name] = []
+            for index, arrays in spy.shown():
+                self.shapes[index][load.name].append(arrays[0].shape)
                 self.growth[index] = arrays[-1].size / arrays[0].size
+
+    def _observe(self, spy: "_Spy", script: Script, sample: int, rows: int) -> Array:
+        """Play a script. Returns how much input the layers got in its first call and its others."""
+        sizes = np.zeros(2)
+        for call, _ in enumerate(script.play(spy)):
+            for index, arrays in spy.shown():
+                seen = self.seen[index]
+                seen.sample = sample
+                seen.rows_wanted = math.ceil(rows / (len(script.steps) - 1)) if call else rows
+                self.layers[index].observe(seen, arrays)
+                sizes[min(call, 1)] += arrays[0].size
+        return sizes
+
+
+class _Spy:
+    """Runs a model, and shows the values that each of its layers observes."""
+
+    def __init__(self, model: ir.Model, layers: Sequence[Layer], target: Target) -> None:
+        self._outputs = [str(value.name) for value in model.graph.outputs]
+        sites = [(index, site) for index, layer in enumerate(layers) for site in layer.sites]
+        wanted = [(i, [(s.nodes[0], v) for v in layers[i].observed(s)]) for i, s in sites]
+        names = iter(expose(model, [pair for _, pairs in wanted for pair in pairs]))
+        self._names = [(index, [next(names) for _ in pairs]) for index, pairs in wanted if pairs]
+        self._run = runner(target.open(model, "optimized"))
+        self._latest: Mapping[str, Any] = {}
+
+    def __call__(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        self._latest = {}  # so that two calls' values are not held at once
+        self._latest = self._run(feeds)
+        return {name: self._latest[name] for name in self._outputs}
+
+    def shown(self) -> Iterator[tuple[int, list[Array]]]:
+        """For each site that the last call ran, its layer's index and the observed values."""
+        for index, names in self._names:
+            if all(self._latest[name].size for name in names):
+                yield index, [self._latest[name] for name in names]
