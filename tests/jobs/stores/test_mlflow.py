@@ -13,6 +13,7 @@ from graphmill.engine.result import Cost, Result, Timing
 from graphmill.jobs import run, stores
 from graphmill.jobs.stores import open_output, open_source, open_store
 from tests.jobs.fleet import WIDTH, answers, files_in, tiny_model
+from tests.jobs.mirror.site import seed_of
 from tests.jobs.stores.servers import mlflow_server, proxy_to
 
 pytestmark = pytest.mark.slow
@@ -185,8 +186,8 @@ def test_a_model_from_a_folder_is_registered_once_and_loads(mlflow, client, tmp_
     np.testing.assert_array_equal(loaded.predict({"x": X})["y0"], answers(tmp_path / "a.onnx"))
 
 
-@pytest.mark.parametrize("fault", ["empty", "unavailable"])
-def test_a_version_that_cannot_be_listed_fails_and_is_not_pruned(
+@pytest.mark.parametrize("fault", ["empty", "unlisted", "unread"])
+def test_a_version_that_cannot_be_read_fails_and_is_not_pruned(
     mlflow, client, proxy, server_folder, fleet, local_executor, fault
 ):
     good, bad = f"good-{fault}", f"bad-{fault}"
@@ -200,7 +201,8 @@ def test_a_version_that_cannot_be_listed_fails_and_is_not_pruned(
     if fault == "empty":
         shutil.rmtree(next(server_folder.glob(f"artifacts/*/models/{logged.model_id}")))
     else:
-        proxy.fail("GET", 503, containing=logged.model_id, times=100)
+        file = "/artifacts/requirements.txt" if fault == "unread" else ""
+        proxy.fail("GET", 503, containing=logged.model_id + file, times=100)
     outcome = night(fleet, prune=True, sources=f"mlflow://@{fault}")
     assert outcome == {f"{good}/model.onnx": "cached", f"{bad}/model.onnx": "io"}
     assert files_in(fleet.output) == served
@@ -227,6 +229,8 @@ def test_a_redo_adds_no_twin_and_leaves_an_alias_that_was_moved_back(
     assert after(2, opset=19) == (6, 4)  # another result of the source that was turned down
     assert after(3) == (7, 7)
     assert after(1) == (7, 4)
+    served = open_output(output).fetch("redone/model.onnx", fleet.desk)
+    assert seed_of(served) == 1
 
 
 def test_an_alias_that_was_moved_back_before_an_upgrade_stays(
@@ -274,6 +278,19 @@ def test_no_request_is_registered(mlflow, client, fleet, local_executor, tmp_pat
     environment = {"conda.yaml", "python_env.yaml", "requirements.txt", "registered_model_meta"}
     assert files_in(version) - environment == {"MLmodel", "model.onnx"}
     assert mlflow.pyfunc.load_model(version).predict({"x": X})["y0"].shape == X.shape
+
+
+def test_the_signature_follows_an_edit(mlflow, fleet, local_executor):
+    signature = mlflow.models.infer_signature({"x": X}, {"y0": X})
+    log(mlflow, "edited", 1, signature=signature)
+    edits = {"sources": "mlflow://edited", "cut_inputs": "a0", "outputs": "y0,a0"}
+    assert night(fleet, **edits) == {"edited/model.onnx": "config"}  # a folder gets only copies
+    output = "mlflow-output://cpu@fast"
+    fleet.folder.joinpath("state").rename(fleet.folder / "earlier")
+    assert night(fleet, **edits, output=output) == {"edited/model.onnx": "done"}
+    loaded = mlflow.pyfunc.load_model("models:/edited@fast")
+    np.testing.assert_allclose(loaded.predict({"a0": X})["y0"], np.tanh(X), atol=1e-6)
+    assert loaded.metadata.get_output_schema().input_names() == ["y0", "a0"]
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -94,7 +94,7 @@ class Registration:
     ) -> Holdings:
         paths = dict(bundle.paths)
         for origin in companions.values():
-            paths |= fetch_companion(origin, self._scratch)[0].paths
+            paths = {**fetch_companion(origin, self._scratch)[0].paths, **paths}
         self._claim.confirm()
         model = self._claim.record.origin.target
         about = result.model_copy(update={"source_digest": bundle.version.source_digest})

@@ -9,6 +9,7 @@ from posixpath import basename, dirname, join, normpath
 from typing import Any
 
 from graphmill.engine.errors import ConfigError
+from graphmill.jobs.mirror.interface import DYNAMIC, Interface
 from graphmill.jobs.state.history import Origin
 from graphmill.jobs.stores.base import folders_above
 
@@ -38,6 +39,12 @@ _NAMING_FIELDS = (
     ("", "runtime"),
 )
 """The fields that name a file, each with the folder in which Triton looks for it."""
+_INPUT_FIELDS = (
+    "input.name",
+    "batch_input.target_name",
+    "sequence_batching.control_input.name",
+    "sequence_batching.state.input_name",
+)
 
 
 def version_of(name: str) -> tuple[str, int] | None:
@@ -122,6 +129,90 @@ def _files_named(config: Message) -> Iterator[str]:
             yield from ("/".join(parts[at:]) for at in range(len(parts)))
 
 
+def configures(name: str, model: str) -> bool:
+    """Whether the file is a configuration of the Triton model that `model` is a version of."""
+    return _within_version(name, model) is not None
+
+
+def _within_version(config_name: str, model: str) -> str | None:
+    """The model's path in its version folder, if that belongs to this configuration."""
+    config = _CONFIG_PATH.fullmatch(config_name)
+    found = config and re.fullmatch(re.escape(join(config[1] or "", "")) + r"\d+/(.+)", model)
+    return found[1] if found else None
+
+
+def refusal(
+    name: str, content: bytes, model: str, before: Interface, after: Interface
+) -> str | None:
+    """Why Triton would refuse a result under a configuration with which it loads the source."""
+    checked = _texts(_parse(content), "model_repository_agents.agents.parameters.key")
+    if any(key.startswith("MD5:") and f"/{model}".endswith(f"/{key[4:]}") for key in checked):
+        return "it holds the source's checksum"
+    if after != before and (reason := mismatch(name, content, model, after)):
+        # The user may have written it for the edited model, so only the same fault is the source's.
+        return reason if reason != mismatch(name, content, model, before) else None
+    return None
+
+
+def mismatch(name: str, content: bytes, model: str, interface: Interface) -> str | None:
+    """The first thing that Triton's onnxruntime backend would refuse, if it loads this file."""
+    config = _parse(content)
+    loaded = _texts(config, "default_model_filename") or ["model.onnx"]
+    loaded += _texts(config, "cc_model_filenames.value")
+    backends = _texts(config, "backend") + _texts(config, "platform")
+    is_loaded = any(_within_version(name, model) in (f, f"{f}/model.onnx") for f in loaded)
+    if not is_loaded or not all(backend.startswith("onnxruntime") for backend in backends):
+        return None
+    return next(_mismatches(config, interface), None)
+
+
+def _mismatches(config: Message, interface: Interface) -> Iterator[str]:
+    inputs = {**interface.inputs, **interface.optional_inputs}
+    fed = {name for field in _INPUT_FIELDS for name in _texts(config, field)}
+    # Triton completes a configuration that lists no inputs, or no outputs, from the model.
+    if config["input"] and (missing := [name for name in interface.inputs if name not in fed]):
+        yield f"it does not list the input {missing[0]!r}"
+    batch = [DYNAMIC] if _is_batched(config) else []
+    reshaped = _texts(config, "batch_output.target_name")
+    for side, tensors in (("input", inputs), ("output", interface.outputs)):
+        for name, tensor in tensors.items() if batch and not config[side] else ():
+            if name not in interface.optional_inputs and list(tensor.shape[:1]) != batch:
+                yield f"max_batch_size needs a dynamic first dimension in the {side} {name!r}"
+        for entry in _messages(config, side):
+            name, kind = "".join(_texts(entry, "name")), "".join(_texts(entry, "data_type"))
+            if name not in tensors:
+                yield f"the model has no {side} {name!r}"
+                continue
+            dtype, shape = tensors[name].dtype, list(tensors[name].shape)
+            if _dtype(kind) != dtype:
+                yield f"the {side} {name!r} is {dtype}, not {kind}"
+            sizes = _texts(entry, "reshape.shape" if entry["reshape"] else "dims")
+            wanted = [*map(str, batch), *sizes]
+            if _texts(entry, "allow_ragged_batch") in (["true"], ["True"], ["1"]):
+                wanted = [str(DYNAMIC)]
+            # An input's dynamic dimension takes any size, but outputs are compared exactly.
+            fits = len(shape) == len(wanted) and all(
+                str(size) == want or (size == DYNAMIC and side == "input")
+                for size, want in zip(shape, wanted, strict=True)
+            )
+            if not (fits or name in reshaped) if shape else set(sizes) - {"1"}:
+                yield f"the {side} {name!r} has the shape {shape}, not [{', '.join(wanted)}]"
+    for field, tensors in (("input_name", inputs), ("output_name", interface.outputs)):
+        for name in _texts(config, f"sequence_batching.state.{field}"):
+            if name not in tensors:
+                yield f"the model lacks the state {name!r}"
+
+
+def _is_batched(config: Message) -> bool:
+    return config["max_batch_size"] not in ([], ["0"])
+
+
+def _dtype(kind: str) -> str:
+    """NumPy's name for a type such as `TYPE_FP32`."""
+    name = kind.removeprefix("TYPE_").lower()
+    return {"string": "str", "bf16": "bfloat16"}.get(name, name.replace("fp", "float"))
+
+
 def warm_up_requests(config_name: str, files: Mapping[str, Path]) -> Iterator[dict[str, Any]]:
     """Yield the arrays of each warm-up request that holds real data.
 
@@ -131,7 +222,7 @@ def warm_up_requests(config_name: str, files: Mapping[str, Path]) -> Iterator[di
         _parse(files[config_name].read_bytes()),
         join(dirname(config_name), WARM_UP, ""),
     )
-    batch = [] if config["max_batch_size"] in ([], ["0"]) else [1]
+    batch = [1] if _is_batched(config) else []
     data = {name.removeprefix(folder): path for name, path in files.items()}
     for number, request in enumerate(_messages(config, "model_warmup"), 1):
         inputs = {
@@ -181,13 +272,13 @@ def _warm_up_array(value: Message, batch: list[int], files: Mapping[str, Path]) 
     """A warm-up file holds one row of a batch, as raw bytes. Inputs without a file get zeros."""
     import numpy as np
 
-    kind, shape = value["data_type"][0].removeprefix("TYPE_"), [*batch, *map(int, value["dims"])]
+    kind, shape = _dtype(value["data_type"][0]), [*batch, *map(int, value["dims"])]
     data = files[value["input_data_file"][0]].read_bytes() if value["input_data_file"] else None
-    if kind == "STRING":
+    if kind == "str":
         return np.array([""] * math.prod(shape) if data is None else [*_strings(data)]).reshape(
             shape
         )
-    dtype = np.dtype(kind.lower().replace("fp", "float"))
+    dtype = np.dtype(kind)
     if data is None:
         return np.zeros(shape, dtype)
     return np.frombuffer(data, dtype, math.prod(shape)).reshape(shape)

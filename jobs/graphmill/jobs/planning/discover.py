@@ -9,6 +9,7 @@ from pathlib import Path
 from posixpath import basename, dirname, join, splitext
 
 from graphmill.engine.errors import ConfigError
+from graphmill.jobs.mirror import mlmodel
 from graphmill.jobs.mirror.companions import Companion, choose_companions
 from graphmill.jobs.mirror.ownership import outputs_among
 from graphmill.jobs.mirror.places import Identity, identity, name_within
@@ -116,6 +117,8 @@ class Found:
             if not self._exclude.match(join(name, "model.onnx"))
         }
         """The folders and files that may hold models of this source, but could not be listed."""
+        self.runtimes: dict[str, str | None] = {}
+        """For each model that MLflow has saved, the onnxruntime that its requirements name."""
         if not self.models and not self.unreadable:
             missing = "://" not in self.root and not Path(self.root).exists()
             raise ConfigError(f"{source.path}: {'not found' if missing else 'no .onnx file found'}")
@@ -153,15 +156,33 @@ class Found:
             and not self._exclude.match(name)
         ]
         more = Patterns(() if self.source.companions is True else self.source.companions)
-        taken, left = choose_companions(candidates, models, self.models, more, self.read)
+        taken, left = choose_companions(candidates, models, self.models, more, self._read)
         return [one for one in taken if not self.listing.links_to_ours(one.path)], left
 
-    def read(self, name: str) -> bytes:
-        """The content of a configuration file."""
+    def read_requirements(self) -> None:
+        """Fill in `runtimes`."""
+
+        def runtime_of(model: str) -> str | None:
+            files = [join(dirname(model), name) for name in mlmodel.REQUIREMENTS]
+            texts = (self._read(name) for name in files if name in self.listing.entries)
+            return mlmodel.oldest_runtime(b"\n".join(texts))
+
+        saved = [m for m in self.models if join(dirname(m), mlmodel.FILE) in self.listing.entries]
+        self.runtimes = dict(zip(saved, self.listing.store.each(runtime_of, saved), strict=True))
+
+    def _read(self, name: str) -> bytes:
+        """Read a configuration file. If the store fails, so do the models in that folder."""
         with scratch_folder() as scratch:
             try:
                 return self.listing.store.fetch(name, scratch).read_bytes()
             except (FileNotFoundError, PermissionError):  # copying it will report that
+                return b""
+            except OSError as error:
+                failed = {m: error for m in self.models if dirname(name) in folders_above(m)}
+                if not failed:
+                    raise
+                self.unreadable.update(failed)
+                self.listing.unreadable.update(failed)
                 return b""
 
 

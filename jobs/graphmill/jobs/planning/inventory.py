@@ -7,8 +7,10 @@ from posixpath import splitext
 
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.result import Cause, Result
+from graphmill.engine.settings import INTERFACE_EDITS
 from graphmill.jobs.mirror import places
 from graphmill.jobs.mirror.companions import Companion
+from graphmill.jobs.mirror.configurations import configurations_of
 from graphmill.jobs.planning.discover import Found, Listing, split_location
 from graphmill.jobs.planning.recipes import Recipes
 from graphmill.jobs.planning.sample_search import SampleSearch
@@ -117,11 +119,12 @@ class Inventory:
         for path in filter(lambda path: not _is_text(path), found.models):
             name = found.listing.store.locate(path).encode(errors="backslashreplace").decode()
             self._refuse(name, name, Cause.BAD_MODEL, "its name is not UTF-8; rename it")
+        companions, left = found.companions([*map(normalize, files_of(self._job))])
+        found.read_requirements()
         for folder, error in found.unreadable.items():
             self._refuse_unreadable(found, folder, error)
-        companions, left = found.companions([*map(normalize, files_of(self._job))])
         self.left_behind += map(found.listing.store.locate, left)
-        models = [*filter(_is_text, found.models)]
+        models = [m for m in found.models if _is_text(m) and m not in found.unreadable]
         for destination in self._destinations:
             tasks = {
                 path: task for path in models if (task := self._task(found, path, destination))
@@ -152,6 +155,15 @@ class Inventory:
         self, task: Task, beside: Mapping[str, Origin], destination: Destination
     ) -> Task:
         stamps = {origin.path: self.stamp_of(origin) for origin in beside.values()}
+        by_target = {origin.target: origin for origin in beside.values()}
+        configurations = [by_target[n] for n in configurations_of(task.origin.target, by_target)]
+        task = replace(task, configurations=tuple(configurations))
+        terms = task.recipe.terms
+        is_edited = terms.dims or any(getattr(terms, edit) for edit in INTERFACE_EDITS)
+        if configurations and is_edited and not destination.is_registry:
+            # A configuration that suits the source may not suit this result, so check each new one.
+            digest = digest_of(task.recipe.digest, [stamps[c.path] for c in configurations])
+            task = replace(task, recipe=replace(task.recipe, digest=digest))
         if destination.is_registry:  # each version has its own copies, so a change makes a new one
             recipe = replace(task.recipe, digest=digest_of(task.recipe.digest, stamps))
             return replace(task, recipe=recipe, companions=beside)
@@ -189,7 +201,7 @@ class Inventory:
         size_bytes = entries[path].size_bytes + sum(
             entries[n].size_bytes for n in namesakes if "data" in n[len(path) - 5 :] and n != path
         )
-        recipe = self.recipes.for_model(plain, destination.variant)
+        recipe = self.recipes.for_model(plain, destination.variant, found.runtimes.get(path))
         given = [file for at in recipe.terms.verify.inputs for file in recipe.attachments[at].files]
         samples = self._samples.find(found, path, recipe.terms.samples, given)
         return Task(name, origin, size_bytes, recipe, destination.location, self.state, samples)

@@ -8,6 +8,7 @@ from graphmill.engine.errors import ConfigError
 from graphmill.engine.option_types import file_options
 from graphmill.engine.passes.chain import plan_chain
 from graphmill.engine.passes.registry import load_plugins
+from graphmill.engine.runtime.target import BUILT_IN_TARGETS, Target
 from graphmill.jobs.mirror.content import content_digest
 from graphmill.jobs.planning.cache_key import cache_key
 from graphmill.jobs.planning.task import Attachment, Recipe
@@ -33,24 +34,29 @@ class Recipes:
         self.needed: set[str] = set()
         """Those of `versions` on which some recipe depends."""
         self._patterns = [Patterns(override.match) for override in job.overrides]
-        self._made: dict[tuple[str, tuple[int, ...]], Recipe] = {}
+        self._made: dict[tuple[str, str | None, tuple[int, ...]], Recipe] = {}
         self._attached: dict[str, tuple[Attachment, str]] = {}
 
-    def for_model(self, name: str, variant: str = "") -> Recipe:
+    def for_model(self, name: str, variant: str = "", runtime: str | None = None) -> Recipe:
+        """`runtime` is the version of onnxruntime that serves the model, if its files name one."""
         overrides = self._job.overrides
         matched = tuple(
             at
             for at, patterns in enumerate(self._patterns)
             if patterns.match(name) and variant in (overrides[at].variants or [variant])
         )
-        if (variant, matched) not in self._made:
+        if (key := (variant, runtime, matched)) not in self._made:
             layers: list[Terms] = [self._job.variants[variant]] if variant else []
             layers += [overrides[at] for at in matched]
-            self._made[variant, matched] = self._make(self._job.terms(tuple(layers)))
-        return self._made[variant, matched]
+            terms = self._job.terms(tuple(layers))
+            target = terms.target or Target.of(terms).name
+            if runtime and target in BUILT_IN_TARGETS:  # so not if the job gives a version
+                terms = terms.model_copy(update={"target": f"{target}=={runtime}"})
+            self._made[key] = self._make(terms)
+        return self._made[key]
 
     def unused_overrides(self) -> list[str]:
-        used = {at for _, matched in self._made for at in matched}
+        used = {at for *_, matched in self._made for at in matched}
         return [", ".join(o.match) for at, o in enumerate(self._job.overrides) if at not in used]
 
     def _make(self, terms: Terms) -> Recipe:

@@ -70,6 +70,8 @@ class Task:
     """The changed companions to publish with the model, by the names of their records."""
     companion_stamps: Mapping[str, str] = field(default_factory=dict)
     """Those of all its companions when the run was planned, by name in the source."""
+    configurations: tuple[Origin, ...] = ()
+    """Its companions that describe its inputs and outputs to a server."""
     is_staged: bool = False
     """Leave the result in the state, for the driver to publish with the model's neighbours."""
     displaces: tuple[str, ...] = ()

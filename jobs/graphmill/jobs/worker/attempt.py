@@ -11,10 +11,16 @@ from typing import Any
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.model.external import names_after
 from graphmill.engine.result import Cause, Result, unmeasured_result
+from graphmill.jobs.mirror.configurations import check_configurations
 from graphmill.jobs.mirror.content import Bundle
-from graphmill.jobs.mirror.delivery import open_delivery
+from graphmill.jobs.mirror.delivery import Registration, open_delivery
 from graphmill.jobs.mirror.ownership import Foreign
-from graphmill.jobs.mirror.source import SourceChanged, SourceFiles, check_companions
+from graphmill.jobs.mirror.source import (
+    SourceChanged,
+    SourceFiles,
+    check_companions,
+    fetch_companion,
+)
 from graphmill.jobs.planning.task import Task
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.state.claim import Claim
@@ -154,7 +160,26 @@ class Attempt:
             raise Reported(result)
         self._copy_modes(folder, result.files)
         above = dirname(self._task.origin.target)
-        return self._deliver(result, {join(above, file): folder / file for file in result.files})
+        paths = {join(above, file): folder / file for file in result.files}
+        return self._deliver(result, self._fit_configurations(result, paths) | paths)
+
+    def _fit_configurations(self, result: Result, paths: dict[str, Path]) -> dict[str, Path]:
+        """Check the result against its server's files, and return any that had to be rewritten."""
+        task, files = self._task, dict[str, Path]()
+        for origin in task.configurations:
+            files |= fetch_companion(origin, self._space.new_folder())[0].paths
+        if not files:
+            return {}
+        before, after = self._call(
+            call="interfaces",
+            models=[str(self._source.path), str(paths[task.origin.target])],
+            libraries=self._settings()["verify"]["libraries"],
+        )
+        is_registry = isinstance(self._delivery, Registration)
+        warnings = check_configurations(task.origin.target, files, before, after, is_registry)
+        for report in result.passes[:1]:
+            report.warnings += warnings
+        return files if is_registry and before != after else {}
 
     def _fetch(self, admitted_bytes: int | None) -> None:
         def admit(size_bytes: int) -> None:

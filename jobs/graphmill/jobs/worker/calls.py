@@ -1,14 +1,17 @@
 """The calls that a worker makes in a child process: everything that opens a model."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 
 from graphmill.engine.build import optimize_file
 from graphmill.engine.errors import ConfigError, ModelError
+from graphmill.engine.gates.output_shapes import reported_shapes
 from graphmill.engine.model.graphs import count_operators
 from graphmill.engine.model.load import load_model
 from graphmill.engine.passes.registry import Registry
@@ -16,6 +19,7 @@ from graphmill.engine.result import Cause, Result
 from graphmill.engine.runtime.isolation import without_isolation
 from graphmill.engine.runtime.sessions import open_session, runtime_message
 from graphmill.engine.settings import Settings
+from graphmill.jobs.mirror.interface import DYNAMIC, Interface, Tensor
 from graphmill.jobs.planning.versions import differences, versions_of
 from graphmill.jobs.scratch import scratch_folder
 
@@ -67,6 +71,27 @@ def _try_loading(request: dict[str, Any], _: Registry) -> Any:
     return None
 
 
+def _interfaces(request: dict[str, Any], _: Registry) -> list[Interface]:
+    return [_interface(Path(model), request["libraries"]) for model in request["models"]]
+
+
+def _interface(model: Path, libraries: list[str]) -> Interface:
+    """The declared inputs and outputs, with the shapes that a session reports if it loads."""
+    graph, reported = load_model(model).graph, reported_shapes(model, libraries)
+
+    def tensors(values: Iterable[ir.Value]) -> dict[str, Tensor]:
+        described = {}
+        for value in values:
+            name, dtype = str(value.name), value.dtype.numpy().name if value.dtype else ""
+            sizes = [n if isinstance(n, int) and n >= 0 else DYNAMIC for n in value.shape or ()]
+            described[name] = Tensor(dtype.replace("object", "str"), reported.get(name, sizes))
+        return described
+
+    required = [value for value in graph.inputs if not value.is_initializer()]
+    optional = [value for value in graph.inputs if value.is_initializer()]
+    return Interface(tensors(required), tensors(optional), tensors(graph.outputs))
+
+
 def _describe(_: dict[str, Any], registry: Registry) -> Any:
     return {"versions": versions_of(registry), "faults": registry.faults}
 
@@ -74,6 +99,7 @@ def _describe(_: dict[str, Any], registry: Registry) -> Any:
 CALLS = {
     "optimize": _optimize,
     "try_loading": _try_loading,
+    "interfaces": _interfaces,
     "describe": _describe,
 }
 

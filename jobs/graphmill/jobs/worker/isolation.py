@@ -23,7 +23,7 @@ from graphmill.jobs.worker.children import Answer, ForkedChild, ForkServer, priv
 _CHECK_S = 0.1
 _START_S = 600.0
 _LOG_TAIL_BYTES = 16_000
-_REUSING_CALLS = frozenset({"optimize"})
+_REUSING_CALLS = frozenset({"optimize", "interfaces"})
 
 
 class Setback(Exception):

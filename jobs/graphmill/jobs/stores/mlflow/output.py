@@ -62,12 +62,27 @@ class NewVersions(ModelRegistry):
         version = self._newest(registered_name(name)).get(name) if is_model else None
         return version and self._entry(version)
 
+    def fetch(self, name: str, scratch: Path) -> Path:
+        """Download the result that was registered last, with the files beside it."""
+        model = registered_name(name)
+        if not (ours := [v for v in self._ours(model) if v.tags[_FILE_TAG] == name]):
+            raise FileNotFoundError(f"{self.locate(name)} does not exist")
+        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+        with errors(self.locate(name)):
+            placed = self._client.get_registered_model(model).tags.get(_ALIAS_TAG + self._alias, "")
+            current = [v for v in ours if placed.endswith(f" {_source_key(v.tags)}")] or ours
+            artifacts = artifacts_of(self._client, current[-1])
+            artifacts.download_artifacts("", str((scratch / name).parent))
+        return scratch / name
+
     def register(self, name: str, files: Mapping[str, Path], result: Result) -> None:
         origin, digest = _origin(result), _digest(files)
         earlier = [v for v in self._ours(registered_name(name)) if v.tags[_FILE_TAG] == name]
         with errors(self.locate(name)):
             # A redo, or a source that has gone back to an earlier version, must not add a twin.
-            twins = (v for v in reversed(earlier) if v.tags.get(_DIGEST_TAG) == digest)
+            # But without an alias, servers can only follow the newest version.
+            candidates = earlier if self._alias else earlier[-1:]
+            twins = (v for v in reversed(candidates) if v.tags.get(_DIGEST_TAG) == digest)
             version = next(filter(self._has_files, twins), None)
             if version is None:
                 tags = {OUTPUT_TAG: self._label, _FILE_TAG: name, _DIGEST_TAG: digest}
@@ -83,7 +98,7 @@ class NewVersions(ModelRegistry):
         A tag of the registered model says where we last put the alias, and for which source.
         """
         model, tag = self._client.get_registered_model(version.name), _ALIAS_TAG + self._alias
-        source = f"{origin.get(SOURCE_VERSION_TAG, '')}-{origin[_SOURCE_DIGEST_TAG]}"
+        source = _source_key(origin)
         placed, _, placed_for = model.tags.get(tag, "").partition(" ")
         if not placed and earlier and _SOURCE_DIGEST_TAG not in (last := earlier[-1]).tags:
             # Release 0.2 kept no such tag, and left the alias on its newest version.
@@ -175,6 +190,10 @@ def _origin(result: Result) -> dict[str, str]:
         if version:
             tags |= {SOURCE_NAME_TAG: version.name, SOURCE_VERSION_TAG: str(version.version)}
     return tags
+
+
+def _source_key(tags: Mapping[str, str]) -> str:
+    return f"{tags.get(SOURCE_VERSION_TAG, '')}-{tags.get(_SOURCE_DIGEST_TAG, '')}"
 
 
 def _figures(result: Result) -> dict[str, str]:
