@@ -173,7 +173,7 @@ class Attempt:
         before, after = self._call(
             call="interfaces",
             models=[str(self._source.path), str(paths[task.origin.target])],
-            libraries=self._settings()["verify"]["libraries"],
+            libraries=self._space.settings(task)["verify"]["libraries"],
         )
         is_registry = isinstance(self._delivery, Registration)
         warnings = check_configurations(task.origin.target, files, before, after, is_registry)
