@@ -6,6 +6,7 @@ import onnx_ir as ir
 import pytest
 
 from graphmill.engine import ConfigError, Settings, sample_inputs
+from graphmill.engine.verify import program
 from tests.engine.verify.models import build, compare, encoder
 
 
@@ -231,3 +232,19 @@ def test_text_generation_gets_valid_settings(operator, beams, shape, tmp_path):
 def test_an_axis_grows_until_the_model_accepts_it(tmp_path, body):
     report = compare(tmp_path, f"g (float[B, T] x) => (float[B, ?] y) {body}")
     assert (report.verdict, report.reason) == ("verified", None)
+
+
+def test_only_the_first_generated_input_can_show_a_lack_of_memory(tmp_path, monkeypatch):
+    text = "g (float[B, T] x) => (float[B, T] y) { y = Relu(x) }"
+    run_session, most = program.run_session, 1000
+
+    def run(session, feeds, *rest):
+        if not 3 < feeds["x"].size <= most:
+            raise MemoryError("std::bad_alloc")
+        return run_session(session, feeds, *rest)
+
+    monkeypatch.setattr(program, "run_session", run)
+    assert compare(tmp_path, text).verdict == "verified"
+    most = 0
+    with pytest.raises(MemoryError):
+        compare(tmp_path, text)

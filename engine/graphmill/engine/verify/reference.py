@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from graphmill.engine.runtime.faults import RunError
 from graphmill.engine.runtime.values import Array, Feeds, Store, is_float, subset
 from graphmill.engine.verify.inputs.generate import Style
 from graphmill.engine.verify.inputs.sizes import Sizing
@@ -48,6 +49,7 @@ class Reference:
     stores: int = _STORES
     latest: Sample | None = None
     """The sample that was compared last. After a failure it is the one that shows the fault."""
+    _has_run: bool = False
 
     def run(
         self, feeds: Feeds, origin: SampleOrigin | None = None, edge: str | None = None
@@ -56,7 +58,14 @@ class Reference:
         sample = Sample(feeds, Store(self.cleanup), origin, edge)
         for name, value in feeds.items():
             sample.values.add(name, value)
-        self.fill(sample, [*self.taps, *self.program.network.outputs])
+        try:
+            self.fill(sample, [*self.taps, *self.program.network.outputs])
+        except MemoryError as error:
+            # Once the source has run, it is the made-up input that is at fault, not the machine.
+            if not (self._has_run and (origin or edge)):
+                raise
+            raise RunError(f"the source asks for too much memory: {error}") from None
+        self._has_run = True
         return sample
 
     def fill(self, sample: Sample, names: Iterable[str]) -> None:
