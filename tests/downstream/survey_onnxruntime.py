@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from graphmill.engine.runtime.releases import TABLE, opset_name
+from graphmill.engine.runtime.releases import MICROSOFT, OPSETS, TABLE
 
 ASK = """
 import os, pickle, sys, numpy
@@ -37,7 +37,6 @@ schemas = [(s.domain, s.name, s.since_version, list(s.attributes),
     formal(s.inputs), formal(s.outputs)) for s in state.get_all_operator_schema()]
 pickle.dump((ort.__version__, probes, kernels, schemas), sys.stdout.buffer)
 """
-MICROSOFT = "com.microsoft"
 
 
 def probe(node, ir_version=8, opsets=(), weights=()):
@@ -55,7 +54,7 @@ def probes():
         yield f"IR version {number}", "", probe(neg, number)
     for domain, newest in (("", onnx.defs.onnx_opset_version()), ("ai.onnx.ml", 9)):
         for number in range(3 if domain else 13, newest + 1):
-            yield opset_name(domain, number), "", probe(neg, opsets={domain: number})
+            yield f"{OPSETS[domain]} {number}", "", probe(neg, opsets={domain: number})
     for bits in (2, 8):
         arrays = {"b": np.zeros((4, 1, 4 * bits), np.uint8), "s": np.ones(4, np.float32)}
         weights = [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()]
@@ -127,7 +126,7 @@ def main(pythons):
         domain = operator.rpartition(".")[0]
         implied = [min(since.values())]
         if operator:
-            implied.append(since.get((opset_name(domain, int(opset)), ""), (0, 0)))
+            implied.append(since.get((f"{OPSETS.get(domain)} {opset}", ""), (0, 0)))
             implied.append(since.get((subject, ""), (0, 0)) if trait else (0, 0))
         if release > max(implied) and is_listed.get((subject, trait)):
             table[subject][trait] = "{}.{}".format(*release)

@@ -177,6 +177,8 @@ class Result(BaseModel):
     status: Status
     goal: GoalName = "exact"
     target: str = "standard"
+    min_onnxruntime: str | None = None
+    """The oldest onnxruntime that is known to load the result, such as `1.18`."""
     published: Literal["source"] | Phase = "exact"
     """The phase whose candidate was chosen, or `source` if the gates accepted none."""
     gates: list[Judgement] = Field(default_factory=list)

@@ -21,10 +21,7 @@ class OpenVino(Target):
     domains = ("",)
 
     def runtime(self) -> tuple[str, str]:
-        try:
-            return "openvino", metadata.version("openvino")
-        except metadata.PackageNotFoundError:
-            raise ConfigError("the target openvino needs the extra graphmill[openvino]") from None
+        return "openvino", _installed_version()
 
     def load(self, model: Path | bytes | ir.Model, mode: Mode = "optimized") -> Run:
         if mode == "literal":  # OpenVINO always rewrites the graph
@@ -76,6 +73,14 @@ def _output_name(port: Any) -> str:
     """A tensor also takes the names of the values that OpenVINO merged into it."""
     name: str = port.node.friendly_name.removesuffix("/sink_port_0")
     return name if name in port.names else port.any_name
+
+
+@cache
+def _installed_version() -> str:
+    try:
+        return metadata.version("openvino")
+    except metadata.PackageNotFoundError:
+        raise ConfigError("the target openvino needs the extra graphmill[openvino]") from None
 
 
 @cache

@@ -33,6 +33,9 @@ class Candidate:
     """Any external data, then the model. There are none if no candidate was saved."""
     emitted: Sequence[Path] = ()
     """Plans and other files that go beside the model."""
+    min_onnxruntime: str | None = None
+    unsupported: Sequence[str] = ()
+    """What its passes have added that the target lacks, in words."""
     passes: Sequence[PassReport] = ()
     verification: Verdict = "unverified"
     verification_reason: str | None = None

@@ -107,6 +107,7 @@ class Build:
             registry=chain.registry,
             has_lossy_parent=any(made.phase == "lossy" for made in self.lineage),
             memo=self._memo,
+            _unsupported=candidate.unsupported,
             _difference=str(candidate.error or ""),
             _shape_change=candidate.shape_change,
         )
@@ -142,5 +143,5 @@ class Build:
             ([(s.name, o) for s, o in stage.steps], stage.max_rounds) for stage in chain.stages
         ]
         settings = chain.settings.model_dump(exclude=_LATER_SETTINGS)
-        facts = self.source.path, stages, settings, chain.target
+        facts = self.source.path, stages, settings, chain.target, chain.settings.goal == "exact"
         return hashlib.sha256(repr(facts).encode()).hexdigest()

@@ -28,10 +28,13 @@ from graphmill.engine.model.save import write_model
 from graphmill.engine.passes.chain import Chain
 from graphmill.engine.passes.context import Context, Retries
 from graphmill.engine.passes.prepare import RESIZED
+from graphmill.engine.runtime.releases import MICROSOFT, minimum_version, model_needs, version_text
+from graphmill.engine.runtime.target import unmet_needs
 from graphmill.engine.verify.blame import Fault, find_fault, report_of
 from graphmill.engine.verify.check import Report, Verifier
 from graphmill.engine.verify.inputs.sizes import tensor_type
 
+MIN_VERSION_KEY = "graphmill.min_onnxruntime"
 MAX_FAULTS = 5
 """How many wrong rules or passes may be left out, and how many that cannot be checked."""
 _REMEDY = "give sample --inputs or the model's --custom-ops, or pass --accept-unverified"
@@ -99,6 +102,7 @@ class _Maker:
     def _write(self, **verdict: Any) -> None:
         """Save the model, and the files that passes have emitted, in place of any earlier try."""
         path, emitted = self.made.path, []
+        self._note_needs()
         if self.made.model_files:
             shutil.rmtree(path.parent)
             path.parent.mkdir()
@@ -128,6 +132,26 @@ class _Maker:
         changes = changed_shapes(self.parent_shapes, shapes).values()
         self._learn(output_shapes=shapes, shape_change=next(iter(changes), ""))
         return files
+
+    def _note_needs(self) -> None:
+        """Work out which onnxruntime the model needs, and say so in its metadata."""
+        model, target = self.ctx.model, self.ctx.target
+        needs = model_needs(model, self.ctx.shapes)
+        oldest = version_text(minimum_version(needs))
+        unsupported = [
+            f"{name} needs onnxruntime {version_text(since)}, "
+            f"and the target is {version_text(target.version)}"
+            for name, since in unmet_needs(target, needs).items()
+        ]
+        if self.settings.target and not target.allows(MICROSOFT):
+            added = {name for name in needs if name.startswith(MICROSOFT)}
+            if added and not any(name.startswith(MICROSOFT) for name in self.ctx._source_needs):
+                unsupported.append(f"the target {target.name} has no {min(added)}")
+        self._learn(min_onnxruntime=oldest, unsupported=unsupported)
+        # The goal `exact` adds nothing to a model, and only keeps an earlier statement true.
+        is_stated = self.settings.goal != "exact" or self.chain.phase == "lossy"
+        if self.made.is_edited and (is_stated or MIN_VERSION_KEY in model.metadata_props):
+            model.metadata_props[MIN_VERSION_KEY] = oldest
 
     def _write_verified(self) -> None:
         policy = self.settings.verify

@@ -18,6 +18,8 @@ from graphmill.engine.model.save import write_model
 from graphmill.engine.passes.chain import Chain, PassFailed, split_chain
 from graphmill.engine.passes.registry import Gate, Registry, load_plugins
 from graphmill.engine.result import Cause, Result
+from graphmill.engine.runtime.releases import OLDEST_KNOWN, parse_version
+from graphmill.engine.runtime.target import Target
 from graphmill.engine.samples.dataset import Dataset
 from graphmill.engine.settings import Settings
 
@@ -73,6 +75,7 @@ def optimize_file(
             finally:
                 _record(build, result)
             _publish(build, output, result)
+            _explain(build, target, result)
             result.seconds = time.perf_counter() - start
             if settings.is_measured:
                 if receipt:
@@ -138,10 +141,9 @@ def _publish(build: Build, output: Path, result: Result) -> None:
     result.output, result.bytes_after = str(output), size_bytes
     result.files = [file.relative_to(output.parent).as_posix() for file in published]
     result.operators_after, result.nodes_after = dict(chosen.operators), chosen.operators.total()
-    _explain(build, result)
 
 
-def _explain(build: Build, result: Result) -> None:
+def _explain(build: Build, target: Target, result: Result) -> None:
     """Say which candidate went out, and how far it can be trusted."""
     lineage = build.lineage
     last = [made for made in lineage if made.phase != "plan"][-1]
@@ -154,4 +156,17 @@ def _explain(build: Build, result: Result) -> None:
     kept = {report.name for made in lineage for report in made.passes}
     for report in result.passes:
         report.is_discarded = report.name not in kept
-    result.verification_reason = explain_verdict(result)
+    result.min_onnxruntime = lineage[-1].min_onnxruntime
+    reasons = [explain_verdict(result), _version_note(result, target)]
+    result.verification_reason = "; ".join(filter(None, reasons)) or None
+
+
+def _version_note(result: Result, target: Target) -> str | None:
+    """Name the oldest onnxruntime, unless the result is exact and the user named no version."""
+    note = f"it loads in onnxruntime {result.min_onnxruntime} and newer"
+    needed = parse_version(result.min_onnxruntime or "")
+    if target.is_pinned and needed > max(target.version, OLDEST_KNOWN):
+        return f"like its source, it needs onnxruntime {result.min_onnxruntime}, not the target's"
+    is_lossy = result.verification == "approximate"
+    has_news = target.is_pinned or is_lossy or result.goal != "exact"
+    return note if has_news and result.published != "source" else None

@@ -7,6 +7,7 @@ from graphmill.engine.gates.accuracy.gate import judge_accuracy
 from graphmill.engine.gates.coverage import judge_coverage
 from graphmill.engine.gates.interface import judge_interface
 from graphmill.engine.gates.latency import judge_latency, judge_size
+from graphmill.engine.gates.target import judge_target
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.passes.registry import Gate
 from graphmill.engine.result import Judgement
@@ -26,6 +27,7 @@ _Judge = Callable[[Trial], Judgement]
 _REQUIRED: dict[str, tuple[_Judge, Callable[[Trial], bool]]] = {
     "equivalence": (_judge_equivalence, lambda trial: True),
     # Verification checks the declared interface of the candidates that are not lossy.
+    "target": (judge_target, lambda trial: trial.phase != "plan"),
     "interface": (judge_interface, lambda trial: _is_lossy(trial) or bool(trial._shape_change)),
     "coverage": (judge_coverage, lambda trial: trial.phase == "lossy"),
     "accuracy": (judge_accuracy, _is_lossy),

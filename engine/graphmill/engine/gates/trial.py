@@ -1,5 +1,6 @@
 """What a gate is given."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -35,6 +36,8 @@ class Trial:
     """Lasts for all of one model's candidates. Key it by your gate's name."""
     _difference: str = ""
     """What verification found wrong with the candidate, and could not repair."""
+    _unsupported: Sequence[str] = ()
+    """What the candidate has gained that the target lacks."""
     _shape_change: str = ""
     """How a session reports an output unlike the baseline's, where that could not be repaired."""
 

@@ -15,6 +15,7 @@ from graphmill.engine.passes.prepare import finish, prepare
 from graphmill.engine.passes.registry import Pass, Registry
 from graphmill.engine.result import PassReport
 from graphmill.engine.runtime.memory import rare_collections
+from graphmill.engine.runtime.releases import model_needs
 from graphmill.engine.runtime.target import Target
 from graphmill.engine.settings import (
     PHASES,
@@ -94,7 +95,9 @@ class Chain:
         while True:
             model, notes = prepare(load, edits)
             ctx = Context(model, self.settings, self.registry, retries=retries or Retries())
-            ctx._left_out = self.left_out
+            ctx._left_out, ctx._source_needs = self.left_out, model_needs(model, ctx.shapes)
+            if not all(step.rules for step in self.passes[:1]):  # it may edit before it looks
+                ctx._shapes = None
             reports = {
                 s.name: PassReport(name=s.name, error=errors.get(s.name)) for s in self.passes
             }

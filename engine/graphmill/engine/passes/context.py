@@ -16,7 +16,8 @@ from graphmill.engine.model.operators import OperatorFacts
 from graphmill.engine.result import Judgement, PassReport
 from graphmill.engine.rewrite.driver import rewrite
 from graphmill.engine.rewrite.editor import Ledger
-from graphmill.engine.runtime.target import Target
+from graphmill.engine.runtime.releases import Needs
+from graphmill.engine.runtime.target import Target, for_source
 from graphmill.engine.samples.dataset import Dataset, real_samples
 from graphmill.engine.settings import MATH_LEVELS, Options, Settings
 from graphmill.engine.shapes.inference import Shapes
@@ -59,6 +60,7 @@ class Context:
     _files: dict[str, str | bytes | ir.Model] = field(default_factory=dict)
     _runners: dict[str, Runner] = field(default_factory=dict)
     _shapes: Shapes | None = None
+    _source_needs: Needs = field(default_factory=dict)
     _left_out: frozenset[str] = frozenset()
 
     @cached_property
@@ -69,9 +71,9 @@ class Context:
     def goal(self) -> Goal:
         return GOALS[self.settings.goal]
 
-    @property
+    @cached_property
     def target(self) -> Target:
-        return Target.of(self.settings, self.registry)
+        return for_source(Target.of(self.settings, self.registry), self._source_needs)
 
     @cached_property
     def samples(self) -> Dataset:

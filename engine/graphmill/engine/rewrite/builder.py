@@ -15,7 +15,8 @@ from graphmill.engine.model.internals import use_count
 from graphmill.engine.model.operators import RESHAPES, OperatorFacts, check_spelling, signature
 from graphmill.engine.rewrite.calls import instantiate
 from graphmill.engine.rewrite.editor import Effect, Ledger, discard, effect
-from graphmill.engine.runtime.target import Target
+from graphmill.engine.runtime.releases import node_needs
+from graphmill.engine.runtime.target import Target, unmet_needs
 from graphmill.engine.settings import MATH_LEVELS, Math, Settings
 from graphmill.engine.shapes.dims import Dim
 from graphmill.engine.shapes.inference import Shapes
@@ -252,7 +253,8 @@ class Builder:
     ) -> Sequence[Value]:
         """A node's outputs. A keyword becomes an attribute or an input, as the opset has it.
 
-        Declines if the opset lacks the operator, a keyword or one of the inputs' types.
+        Declines if the opset lacks the operator, a keyword or one of the inputs' types, or if the
+        target's onnxruntime is too old for the node.
         `domain.Op` makes an operator of another domain, which the model then imports.
         """
         domain, _, op_type = op_type.rpartition(".")
@@ -284,7 +286,11 @@ class Builder:
             raise Unknown
         if op_type not in _CONVERSIONS and any(map(_is_narrow, dtypes)):
             raise Unknown  # the standard allows much that runtimes have no kernel for
-        return self._add(ir.Node(domain, op_type, operands, attributes, num_outputs=outputs))
+        node = ir.Node(domain, op_type, operands, attributes, num_outputs=outputs)
+        made = self._add(node)
+        if unmet_needs(self.target, node_needs(node, self._opsets, self._shapes.dtype)):
+            raise Unknown
+        return made
 
     def copy(self, of: ir.Node | Value, *inputs: Value | None, **settings: Any) -> Value:
         """The first output of a node like this one, with other inputs and some other attributes."""

@@ -25,6 +25,8 @@ Needs = dict[str, Version]
 TABLE = Path(__file__).with_suffix(".json")
 OLDEST_KNOWN: Version = (1, 16)
 """The first release that lists its kernels. What it has may be older still."""
+OPSETS = {"": "opset", "ai.onnx.ml": "ai.onnx.ml opset"}
+MICROSOFT = "com.microsoft"
 _KERNELS = {"CastLike": "Cast", "GreaterOrEqual": "Greater", "LessOrEqual": "Less"}
 """Operators that onnxruntime runs by another's kernel."""
 
@@ -39,24 +41,25 @@ def version_text(version: Version) -> str:
     return "{}.{}".format(*version)
 
 
-def opset_name(domain: str, number: int) -> str:
-    return f"{domain} opset {number}".strip()
-
-
 def minimum_version(needs: Needs) -> Version:
     return max(needs.values(), default=OLDEST_KNOWN)
 
 
 def model_needs(model: ir.Model, shapes: Shapes | None = None) -> Needs:
-    """All that `model` uses and that some known release of onnxruntime lacks."""
+    """All that `model` uses and that some release of onnxruntime lacks."""
     dtype = (shapes or Shapes(model)).dtype
     needs = _numbered("IR version", model.ir_version)
     for body in bodies(model):
-        for domain, number in body.opset_imports.items():
-            needs |= _numbered(opset_name(domain, number).rpartition(" ")[0], number)
+        for domain, kind in OPSETS.items():
+            if domain in body.opset_imports:
+                needs |= _numbered(kind, body.opset_imports[domain])
         for node in walk(body):
             needs |= node_needs(node, body.opset_imports, dtype)
     return needs
+
+
+def opset_version(opset: int) -> Version:
+    return minimum_version(_numbered(OPSETS[""], opset))
 
 
 def node_needs(
@@ -66,7 +69,10 @@ def node_needs(
     name = op_name(node)
     kernel = _KERNELS.get(name, name)
     known = signature(node.domain, kernel.rpartition(".")[2], opsets.get(node.domain))
-    if not (since := _table().get(f"{kernel}-{known.schema.since_version if known else 1}")):
+    since = _table().get(f"{kernel}-{known.schema.since_version if known else 1}", {})
+    if node.domain == MICROSOFT:
+        since = {"": OLDEST_KNOWN} | since
+    if not since:
         return {}
     traits = (trait for trait in _traits(node, dtype) if trait in since)
     return {f"{name} with {trait}" if trait else name: since[trait] for trait in traits}
@@ -94,7 +100,7 @@ def _numbered(kind: str, number: int) -> Needs:
     if any(f"{kind} {older}" in table for older in range(min(number, 100))):
         major, minor = max(version for traits in table.values() for version in traits.values())
         return {subject: (major, minor + 1)}
-    return {}
+    return {subject: OLDEST_KNOWN}
 
 
 @cache

@@ -7,7 +7,7 @@ import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Protocol
@@ -16,7 +16,16 @@ from graphmill.engine.errors import ConfigError, unknown_name
 from graphmill.engine.goal import GOALS
 from graphmill.engine.runtime.memory import release_memory
 from graphmill.engine.runtime.profile import Profile, profile_session
-from graphmill.engine.runtime.releases import Version, parse_version, version_text
+from graphmill.engine.runtime.releases import (
+    MICROSOFT,
+    OLDEST_KNOWN,
+    Needs,
+    Version,
+    minimum_version,
+    opset_version,
+    parse_version,
+    version_text,
+)
 from graphmill.engine.runtime.sessions import Mode, import_runtime, open_session
 from graphmill.engine.runtime.timing import FEWEST_ROUNDS, Action, cpu_clock, time_rounds
 from graphmill.engine.settings import Settings
@@ -52,8 +61,11 @@ class Target:
     """Shared libraries of custom operators."""
     version: Version = DEFAULT_VERSION
     """The oldest onnxruntime that must load the result."""
+    is_pinned: bool = False
+    """Whether the user named that version. Otherwise it rises to what a source needs."""
+    _source_needs: frozenset[str] = frozenset()
 
-    domains: ClassVar[tuple[str, ...]] = (*_STANDARD_DOMAINS, "com.microsoft")
+    domains: ClassVar[tuple[str, ...]] = (*_STANDARD_DOMAINS, MICROSOFT)
     """The domains of the operators that the runtime has."""
 
     @staticmethod
@@ -66,11 +78,22 @@ class Target:
         if version and name not in BUILT_IN_TARGETS:
             raise ConfigError(f"the target {name} takes no version; the installed one is used")
         oldest = parse_version(version) if version else DEFAULT_VERSION
-        return kinds[name](name, settings.threads, settings.verify.libraries, oldest)
+        if (
+            version
+            and settings.opset
+            and (since := opset_version(settings.opset)) > max(oldest, OLDEST_KNOWN)
+        ):
+            raise ConfigError(f"opset {settings.opset} needs onnxruntime {version_text(since)}")
+        libraries = settings.verify.libraries
+        target = kinds[name](name, settings.threads, libraries, oldest, is_pinned=bool(version))
+        if name not in BUILT_IN_TARGETS:
+            target.runtime()  # which raises if it is not installed
+        return target
 
     def allows(self, domain: str = "", since: str | None = None) -> bool:
         """Whether a pass may add operators of `domain` that need onnxruntime `since`."""
-        has_domain = domain in (_STANDARD_DOMAINS if self.name == "standard" else self.domains)
+        is_standard = self.name == "standard" or self.version < OLDEST_KNOWN
+        has_domain = domain in (_STANDARD_DOMAINS if is_standard else self.domains)
         return has_domain and (since is None or parse_version(since) <= self.version)
 
     def open(self, model: Path | bytes | ir.Model, mode: Mode = "literal") -> InferenceSession:
@@ -119,7 +142,8 @@ class Target:
         """What of the target can change a result on any machine. Timings also need `threads`."""
         # A cache key has onnxruntime's version anyway, and a scheduler need not import it.
         runtime = () if self.name in BUILT_IN_TARGETS else self.runtime()
-        return " ".join([self.name, version_text(self.version), *runtime])
+        oldest = f"{'==' if self.is_pinned else '>='}{version_text(self.version)}"
+        return " ".join([self.name, oldest, *runtime])
 
     @staticmethod
     @contextmanager
@@ -139,6 +163,18 @@ class Target:
 
 
 BUILT_IN_TARGETS: Mapping[str, type[Target]] = dict.fromkeys(["standard", "onnxruntime"], Target)
+
+
+def for_source(target: Target, needs: Needs) -> Target:
+    """The target of a model with these needs, which its server evidently meets."""
+    version = target.version if target.is_pinned else max(target.version, minimum_version(needs))
+    return replace(target, version=version, _source_needs=frozenset(needs))
+
+
+def unmet_needs(target: Target, needs: Needs) -> Needs:
+    """Those of `needs` that the target's version lacks, and that the source did not have."""
+    late = {name: since for name, since in needs.items() if since > target.version}
+    return {name: since for name, since in late.items() if name not in target._source_needs}
 
 
 def machine() -> dict[str, str]:
