@@ -13,7 +13,8 @@ from graphmill.jobs import Observer, load_job, run
 from graphmill.jobs.executors import admission, choice, dispatch, machine
 from graphmill.jobs.executors.base import Needs, Node
 from graphmill.jobs.executors.local import LocalExecutor
-from graphmill.jobs.planning.plan import Plan
+from graphmill.jobs.planning.plan import make_plan
+from graphmill.jobs.planning.snapshot import Snapshot
 from graphmill.jobs.state import claim
 from graphmill.jobs.state.queue import Queue
 from graphmill.jobs.stores import Folder
@@ -202,7 +203,7 @@ def test_only_a_small_run_without_a_cluster_does_without_ray(
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     os.truncate(fleet.add("m"), size_bytes)
     job = load_job(fleet.job_file(chain="fold", **keys))
-    assert choice.uses_ray(job, Plan(job).to_do) == on_ray
+    assert choice.uses_ray(job, make_plan(Snapshot.of(job)).to_do) == on_ray
 
 
 @pytest.mark.parametrize(

@@ -17,10 +17,11 @@ from graphmill.engine.settings import Settings, parse_options
 from graphmill.jobs.cli.flags import given, take_outlets
 from graphmill.jobs.cli.progress import Display
 from graphmill.jobs.cli.samples import account_of_task
-from graphmill.jobs.planning.plan import Plan, Scope
-from graphmill.jobs.planning.tidy import Leftovers
+from graphmill.jobs.planning.plan import make_plan
+from graphmill.jobs.planning.snapshot import Scope, Snapshot
 from graphmill.jobs.report.savings import savings_of
 from graphmill.jobs.service.driver import run_job
+from graphmill.jobs.service.leftovers import Leftovers
 from graphmill.jobs.service.monitoring import monitoring
 from graphmill.jobs.spec.job import Job, Source
 from graphmill.jobs.spec.outlets import Outlets
@@ -64,7 +65,9 @@ def run_and_exit(
     plugins = (*job.plugins, *flags.pop("plugins"))
     job = job.model_copy(update={**given(flags), "metrics": metrics, "plugins": plugins})
     if dry_run:
-        _show_plan(Plan(job, Scope(patterns, prune=prune, **scope)), prune or job.prune, as_json)
+        _show_plan(
+            Snapshot.of(job, Scope(patterns, prune=prune, **scope)), prune or job.prune, as_json
+        )
         raise SystemExit(0)
     with (
         stop_on_signals() as (stop, signals),
@@ -105,30 +108,31 @@ def stop_on_signals() -> Iterator[tuple[threading.Event, list[int]]]:
             signal.signal(number, handler)
 
 
-def _show_plan(plan: Plan, prune: bool, as_json: bool) -> None:
-    rows = [(task, "optimize", plan.why(task)) for task in plan.to_do]
+def _show_plan(now: Snapshot, prune: bool, as_json: bool) -> None:
+    plan, inventory = make_plan(now), now.inventory
+    rows = [(task, "optimize", now.why(task)) for task in plan.to_do]
     rows += [(task, "wait", "beyond the limit") for task in plan.put_off]
-    rows += [(task, "skip", _why_skipped(plan.record(task))) for task in plan.settled]
+    rows += [(task, "skip", _why_skipped(now.record(task.name))) for task in plan.settled]
     lines = [(action, task.name, why) for task, action, why in rows]
     lines += [("fail", name, result.error) for name, result in plan.refused.items()]
     chosen = {task.name for task in (*plan.to_do, *plan.settled)}
-    for name, file in plan.companions.items():
-        if not chosen.isdisjoint(file.owners) and (changed := plan.why_copy(name)):
+    for name, file in inventory.companions.items():
+        if not chosen.isdisjoint(file.owners) and (changed := now.why_copy(name)):
             lines.append(("copy", name, changed))
-    lines += [("ignore", path, "a model server does not need it") for path in plan.left_behind]
-    leftovers = Leftovers(plan)
+    lines += [("ignore", path, "a model server does not need it") for path in inventory.left_behind]
+    leftovers = Leftovers(now)
     orphans = [name for name in leftovers.orphans if name not in leftovers.needed]
     lines += [("remove" if prune else "leave", name, leftovers.orphans[name]) for name in orphans]
     lines += [("leave", name, why) for name, why in leftovers.needed.items()]
     for action, name, why in lines:
         if why != "unchanged":
             click.echo(printable(f"{action:8} {name}: {why}"), err=as_json)
-    accounts = {task.name: account_of_task(task, plan.recipes.registry) for task in plan.to_do}
+    accounts = {task.name: account_of_task(task, inventory.recipes.registry) for task in plan.to_do}
     for name, text in accounts.items():
         click.echo(printable(f"{'samples':8} {name}: {text}"), err=as_json)
-    for note in plan.notes:
+    for note in inventory.notes:
         say(note)
-    say(f"Dry run: {len(plan.to_do)} of {len(plan.models)} model(s) would be optimized")
+    say(f"Dry run: {len(plan.to_do)} of {len(inventory.models)} model(s) would be optimized")
     if as_json:
         models = [
             {"name": task.name, "source": task.source, "action": action, "reason": reason}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from graphmill.engine.result import Cause, Result
 from graphmill.jobs.executors.admission import Admission
 from graphmill.jobs.executors.base import Executor, Needs, Outcome
-from graphmill.jobs.planning.plan import Plan
+from graphmill.jobs.planning.inventory import Inventory
 from graphmill.jobs.planning.task import Task
 from graphmill.jobs.state.claim import LOOK_S, Heartbeat
 from graphmill.jobs.state.observer import Notify
@@ -31,6 +31,8 @@ class _Pending:
 
     task: Task
     rank: int
+    record: Record
+    """The record from which it was last routed."""
     needs: Needs = field(default_factory=Needs)
     lost_workers: int = 0
     seen: Record | None = None
@@ -48,7 +50,7 @@ class Dispatcher:
     def __init__(
         self,
         executor: Executor,
-        plan: Plan,
+        inventory: Inventory,
         run: str,
         notify: Notify,
         settle: Callable[[Task, Record], None],
@@ -58,8 +60,8 @@ class Dispatcher:
         urgent: bool = False,
     ) -> None:
         """An `urgent` run has one task at a time start without waiting for a free CPU."""
-        self._executor, self._plan, self._queue, self._run = executor, plan, plan.queue, run
-        self._notify, self._settle = notify, settle
+        self._executor, self._inventory, self._queue = executor, inventory, inventory.queue
+        self._run, self._notify, self._settle = run, notify, settle
         self._workers, self._max_wait_s, self._urgent = workers, max_wait_s, urgent
         self._admission = Admission(executor, max_wait_s, self._note)
         self._pending: dict[str, _Pending] = {}
@@ -73,12 +75,15 @@ class Dispatcher:
         self._saw_cancel = False
         self._progress_at, self._told_of_wait = time.monotonic(), False
 
-    def run(self, tasks: Sequence[Task], stop: threading.Event) -> None:
+    def run(self, tasks: Sequence[Task], records: Iterable[Record], stop: threading.Event) -> None:
         """Settle every task, in about this order, or as many as there is time for before `stop`."""
-        self._pending = {task.name: _Pending(task, rank) for rank, task in enumerate(tasks)}
+        self._pending = {
+            task.name: _Pending(task, rank, record)
+            for rank, (task, record) in enumerate(zip(tasks, records, strict=True))
+        }
         followers = {follower.name for task in tasks for follower in task.followers}
         for job in [job for name, job in self._pending.items() if name not in followers]:
-            self._route(job, self._plan.record(job.task))
+            self._route(job, job.record)
         ticked_at = time.monotonic()
         try:
             while self._pending and not stop.is_set():
@@ -95,7 +100,7 @@ class Dispatcher:
     def _route(self, job: _Pending, record: Record) -> None:
         """Settle, watch or queue a task that is not submitted, as its latest record says."""
         task = job.task
-        self._plan.records[task.name] = job.seen = record
+        job.record = job.seen = record
         self._watched.pop(task.name, None)
         if record.state == "running":
             job.heartbeat = Heartbeat(record.number, _FIRST_LOOK_S)
@@ -121,7 +126,7 @@ class Dispatcher:
         if record.run == self._run:
             return True
         same = record.commit.recipe == task.recipe.digest
-        return same and self._plan.read_the_same(task, record)
+        return same and self._inventory.was_read(task.origin, record)
 
     def _submit_waiting(self) -> None:
         while self._waiting:
@@ -132,7 +137,7 @@ class Dispatcher:
 
     def _place(self, job: _Pending) -> bool:
         """Submit or park the first waiting task. Returns False if it has to go on waiting."""
-        task, record = job.task, self._plan.record(job.task)
+        task, record = job.task, job.record
         needs = _needs_of(task, record)
         exhausted = record.attempts >= task.recipe.terms.limits.attempts
         refusal = (record.setback if exhausted else None) or self._admission.refusal(needs)
@@ -177,12 +182,12 @@ class Dispatcher:
         self._progress_at, self._told_of_wait = time.monotonic(), False
         if isinstance(outcome, Failure) and outcome.cause == Cause.TOO_LARGE:
             self._admission.rule_out(job.needs)
-            self._route(job, self._plan.record(job.task))
+            self._route(job, job.record)
             self._unpark()
         elif isinstance(outcome, Failure):
             self._recover(job, outcome)
         else:
-            attempts = self._plan.record(job.task).attempts
+            attempts = job.record.attempts
             if outcome and outcome.state == "queued" and outcome.attempts > attempts:
                 self._tell_retry(job, outcome)
             self._route(job, outcome or self._queue.get(job.task.name))
@@ -281,7 +286,7 @@ class Dispatcher:
             self._route(self._withdraw(job), record)
 
     def _has_started(self, job: _Pending) -> bool:
-        return bool(job.seen and job.seen.number != self._plan.record(job.task).number)
+        return bool(job.seen and job.seen.number != job.record.number)
 
     def _limit_wait_for_cpus(self) -> None:
         """Say so when others keep the cluster busy, and raise TimeoutError after `max_wait`."""
@@ -302,7 +307,7 @@ class Dispatcher:
     def _report_queue(self) -> None:
         running = min(len(self._runnable()), self._admission.cpus) + len(self._watched)
         waiting = len(self._pending) - running
-        oldest = min((self._plan.records[name].queued_at for name in self._pending), default=0.0)
+        oldest = min((job.record.queued_at for job in self._pending.values()), default=0.0)
         wait_s = max(0.0, time.time() - oldest) if waiting else 0.0
         self._notify(lambda observer: observer.queue_changed(waiting, running, wait_s))
 

@@ -1,14 +1,14 @@
 """What a worker may do to the output for the one model that it has claimed."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from graphmill.engine.result import Result
 from graphmill.jobs.mirror.content import Bundle
 from graphmill.jobs.mirror.ownership import Foreign
 from graphmill.jobs.mirror.publish import Change, Mirror, Policy, SharedClaim
-from graphmill.jobs.mirror.rollback import undo_interrupted
+from graphmill.jobs.mirror.rollback import take, undo_interrupted
 from graphmill.jobs.mirror.source import fetch_companion
 from graphmill.jobs.state.claim import Claim
 from graphmill.jobs.state.history import File, Holdings, Origin
@@ -144,9 +144,8 @@ def publish_unit(
         last = record.holdings.current
         if only_if_unchanged and not (last and last.fingerprint == bundle.version.fingerprint):
             continue
-        about = {"origin": origin, "source": origin.source, "companion": True, "state": "finished"}
         changes.append(
-            Change(SharedClaim(mirror.queue, record, **about), bundle, Policy(adopt=adopt))
+            Change(SharedClaim(mirror.queue, record, origin), bundle, Policy(adopt=adopt))
         )
         result = Result(source=origin.source, status="done")
         commits.append(Commit(result=result, run="", recipe="copy", allowance="", read=read))
@@ -154,6 +153,38 @@ def publish_unit(
     for change, commit, holdings in zip(changes, commits, held[len(models) :], strict=True):
         change.claim.advance(commit=commit, holdings=holdings)
     return held[: len(models)]
+
+
+def publish_staged(
+    mirror: Mirror,
+    models: Iterable[tuple[Record, Policy]],
+    companions: Mapping[str, Origin],
+    adopt: bool,
+    displaced: Iterable[str],
+) -> list[Record]:
+    """Publish the results that workers have left in the state, and return the models' records."""
+    with ExitStack() as stack:
+        changes, states = [], []
+        for record, policy in models:
+            staged = record.holdings.staged
+            bundle = staged and mirror.archive.bundle(staged, mirror.scratch)
+            changes.append(Change(take(stack, mirror, record), bundle, policy))
+            states.append(record.state)
+        held = publish_unit(mirror, changes, companions, adopt, displaced)
+        return [
+            change.claim.advance(state=state, holdings=holdings)
+            for change, state, holdings in zip(changes, states, held, strict=True)
+        ]
+
+
+def differ_in_output(mirror: Mirror, companions: Iterable[Origin]) -> bool:
+    """Whether the output holds other content than the source for any of these companions."""
+    for origin in companions:
+        files = fetch_companion(origin, mirror.new_folder())[0].version.files
+        seen = mirror.ownership.inspect(Record(name=origin.target), files)
+        if any(old.file.digest != files[name].digest for name, old in seen.items()):
+            return True
+    return False
 
 
 def _is_current(mirror: Mirror, record: Record, origin: Origin) -> bool:

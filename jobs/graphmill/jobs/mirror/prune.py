@@ -4,13 +4,12 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from posixpath import dirname
 
 from graphmill.engine.files import DRAFT_SUFFIX
 from graphmill.jobs.mirror import triton
 from graphmill.jobs.mirror.places import looks_unreachable
-from graphmill.jobs.mirror.publish import Mirror, companion_record
+from graphmill.jobs.mirror.publish import companion_record, open_mirror
 from graphmill.jobs.spec.job import UNNAMED
 from graphmill.jobs.state.history import Origin
 from graphmill.jobs.state.queue import Queue, Record
@@ -37,8 +36,6 @@ class Survey:
     """The locations of the folders that could not be listed."""
     selects: Callable[[Origin], bool]
     """Whether the job's patterns would take this file."""
-    claims: Callable[[Record], bool]
-    """Whether the user has declared a record of some other job or source to be this job's."""
 
 
 def follow_moves(survey: Survey, records: Mapping[str, Record]) -> dict[str, Origin]:
@@ -60,20 +57,23 @@ def follow_moves(survey: Survey, records: Mapping[str, Record]) -> dict[str, Ori
     }
 
 
-def find_orphans(survey: Survey, records: Mapping[str, Record]) -> dict[str, str]:
-    """Return the job's records that it no longer wants, by name, each with the reason."""
+def find_orphans(survey: Survey, records: Mapping[str, Record], takes_over: bool) -> dict[str, str]:
+    """Return the job's records that it no longer wants, by name, each with the reason.
+
+    With `takes_over` the user has declared all these records to be this job's.
+    """
     orphans = {}
     for name, record in sorted(records.items()):
-        if name not in survey.wanted and (reason := _why_orphan(survey, record)):
+        if name not in survey.wanted and (reason := _why_orphan(survey, record, takes_over)):
             orphans[name] = reason
     return orphans
 
 
-def _why_orphan(survey: Survey, record: Record) -> str | None:
+def _why_orphan(survey: Survey, record: Record, takes_over: bool) -> str | None:
     origin, is_ours = record.origin, record.origin.job == survey.job
     if origin.output not in survey.outputs and not (is_ours and origin.variant):
         return None
-    if survey.claims(record):
+    if takes_over:
         return LEFT_OUT
     is_below = is_ours and origin.source.startswith(tuple(f"{root}/" for root in survey.roots))
     if not (origin.root in survey.roots or is_below) or origin.source.startswith(survey.unreadable):
@@ -134,7 +134,6 @@ def tidy(
     records: Mapping[str, Record],
     leaving: Collection[str],
     output_of: Callable[[Origin], str | None],
-    scratch: Path,
     wait: Callable[[float], bool],
 ) -> list[Record]:
     """Remove the `leaving` records with their files, and the files of replaced versions.
@@ -148,13 +147,14 @@ def tidy(
     def drop(record: Record) -> None:
         if (output := output_of(record.origin)) and queue.is_latest(record):
             if not isinstance(open_output(output), ModelRegistry):
-                Mirror(output, queue, scratch).remove(record, in_use[record.origin.output])
+                with open_mirror(output, queue) as mirror:
+                    mirror.remove(record, in_use[record.origin.output])
             queue.forget(record)
 
     # Models go first, so that a server never finds one without its configuration.
     for companions in (False, True):
         queue.store.each(drop, [records[n] for n in leaving if records[n].companion == companions])
-    remove_superseded(queue, [*staying.values()], output_of, scratch, wait)
+    remove_superseded(queue, [*staying.values()], output_of, wait)
     return [*staying.values()]
 
 
@@ -162,7 +162,6 @@ def remove_superseded(
     queue: Queue,
     records: Collection[Record],
     output_of: Callable[[Origin], str | None],
-    scratch: Path,
     wait: Callable[[float], bool | None],
 ) -> None:
     """Remove the files of replaced versions, once their readers have had time to finish."""
@@ -171,8 +170,9 @@ def remove_superseded(
     def remove(record: Record) -> None:
         if not (output := output_of(record.origin)) or not queue.is_latest(record):
             return
-        if Mirror(output, queue, scratch).remove(record, in_use[record.origin.output]):
-            queue.advance(record, holdings=record.holdings.replace(superseded={}))
+        with open_mirror(output, queue) as mirror:
+            if mirror.remove(record, in_use[record.origin.output]):
+                queue.advance(record, holdings=record.holdings.replace(superseded={}))
 
     due = [r for r in records if r.state == "finished" and r.holdings.superseded]
     due = [record for record in due if not record.holdings.writing]

@@ -3,7 +3,8 @@
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from posixpath import basename, dirname, join
@@ -12,8 +13,9 @@ from typing import Any
 from graphmill.engine.model.external import content_name, data_files, load_time_s, relocate
 from graphmill.jobs.mirror.content import Archive, Bundle, describe
 from graphmill.jobs.mirror.ownership import Ownership, Seen
+from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.state.claim import Claim
-from graphmill.jobs.state.history import File, Holdings, Version
+from graphmill.jobs.state.history import File, Holdings, Origin, Version
 from graphmill.jobs.state.queue import Queue, Record
 from graphmill.jobs.stores import Folder, open_store
 
@@ -66,9 +68,10 @@ class Change:
 class SharedClaim(Claim):
     """A companion's record, which the workers of all its models may update with the same file."""
 
-    def __init__(self, queue: Queue, record: Record, **changes: Any) -> None:
-        super().__init__(queue, record.model_copy(update=changes), None)
-        self._changes = changes
+    def __init__(self, queue: Queue, record: Record, origin: Origin) -> None:
+        about = {"origin": origin, "source": origin.source}
+        self._changes = {**about, "companion": True, "state": "finished"}
+        super().__init__(queue, record.model_copy(update=self._changes), None)
 
     def advance(self, **changes: Any) -> Record:
         record = self.record
@@ -346,6 +349,12 @@ class Mirror:
         versions = ([seen.file for seen in change.seen.values()], change.files.values())
         size_bytes = max(sum(file.size_bytes for file in files) for files in versions)
         return load_time_s(size_bytes, remote=not isinstance(self.store, Folder))
+
+
+@contextmanager
+def open_mirror(output: str, queue: Queue) -> Iterator[Mirror]:
+    with scratch_folder() as scratch:
+        yield Mirror(output, queue, scratch)
 
 
 def companion_record(model: Record, name: str) -> str:

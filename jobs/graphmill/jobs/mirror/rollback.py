@@ -157,8 +157,7 @@ def _companion_change(
 ) -> Change:
     record = mirror.queue.get(companion_record(model, name))
     origin = _companion_origin(mirror, model, name)
-    about = {"origin": origin, "source": origin.source, "companion": True, "state": "finished"}
-    return Change(SharedClaim(mirror.queue, record, **about), bundle, policy)
+    return Change(SharedClaim(mirror.queue, record, origin), bundle, policy)
 
 
 def _commit_companions(changes: Sequence[Change], held: Sequence[Holdings]) -> None:

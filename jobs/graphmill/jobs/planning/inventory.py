@@ -1,5 +1,6 @@
 """What a job asks for: its models and companions, each with its place in an output."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from graphmill.engine.settings import INTERFACE_EDITS
 from graphmill.jobs.mirror import places
 from graphmill.jobs.mirror.companions import Companion
 from graphmill.jobs.mirror.configurations import configurations_of
+from graphmill.jobs.mirror.prune import Survey, follow_moves
 from graphmill.jobs.planning.discover import Found, Listing, split_location
 from graphmill.jobs.planning.recipes import Recipes
 from graphmill.jobs.planning.sample_search import SampleSearch
@@ -61,7 +63,7 @@ class Inventory:
         self.state = state_location(job.output, job.state)
         self._destinations = _destinations_of(job)
         outputs = [*dict.fromkeys(destination.location for destination in self._destinations)]
-        self._roots = roots = {split_location(source.path)[0] for source in job.sources}
+        roots = {split_location(source.path)[0] for source in job.sources}
         places.check_places(outputs, self.state, roots)
         self.queue = Queue(self.state)
         self.recipes = Recipes(job)
@@ -71,12 +73,11 @@ class Inventory:
         self._listings = {root: listings[root, deep] for root, deep in sorted(listings)}
         # Records come before the output, so that what another run commits meanwhile looks whole.
         self.records = self.queue.records()
-        self.pinned = {
-            (record.origin.output, record.origin.target): record
-            for record in self.records.values()
-            if record.holdings.pinned
-        }
-        """By their output and their name there."""
+        self.pinned: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        """The pinned models, by the output and the name there of each and of its companions."""
+        for record in (record for record in self.records.values() if record.holdings.pinned):
+            for name in (record.origin.target, *record.origin.companions):
+                self.pinned[record.origin.output, name].append(record.name)
         self.output_stamps = {location: _stamps_in(location) for location in outputs}
 
         self.models: dict[str, Task] = {}
@@ -88,16 +89,23 @@ class Inventory:
         self._samples = SampleSearch(self.recipes.registry.sample_readers())
         for found in self._found:
             self._add_source(found)
-        data = self.data_of(self.models)
+        data = self.data_of(self.models, self.records)
         self.left_behind = [location for location in self.left_behind if location not in data]
         self.companions = {n: f for n, f in self.companions.items() if f.origin.source not in data}
         self._check_targets(roots)
         self.notes += [
             f"no model matches the override {m}" for m in self.recipes.unused_overrides()
         ]
+        self.survey = self._survey(roots)
+        self.moved = follow_moves(self.survey, self.records)
+        """New origins for the records that a moved source has left behind."""
 
-    def record(self, task: Task) -> Record:
-        return self.records.get(task.name) or Record(name=task.name)
+    def was_read(self, origin: Origin, record: Record) -> bool:
+        """Whether the record's commit was made from the files that were listed."""
+        read = record.commit.read if record.commit else {}
+        entries = {name: self._listings[origin.root].entry(name) for name in read}
+        stamps = {name: entry.stamp if entry else "" for name, entry in entries.items()}
+        return origin.path in read and stamps == read
 
     def location_of(self, origin: Origin) -> str:
         return output_of(origin, self.state)
@@ -106,12 +114,12 @@ class Inventory:
         """The stamp with which a model or companion was listed."""
         return self._listings[origin.root].entries[origin.path].stamp
 
-    def data_of(self, models: Iterable[str]) -> set[str]:
+    def data_of(self, models: Iterable[str], records: Mapping[str, Record]) -> set[str]:
         """The locations of these models' files, as far as workers have found them."""
         return {
             f"{self.models[name].origin.root.rstrip('/')}/{path}"
             for name in models
-            if (commit := self.record(self.models[name]).commit)
+            if name in records and (commit := records[name].commit)
             for path in commit.read
         }
 
@@ -192,8 +200,8 @@ class Inventory:
             self._refuse(name, origin.source, Cause.CONFIG, error)
             return None
         # A record's name changes with its variant's, and the pin stays with the old name.
-        if (pinned := self.pinned.get((origin.output, origin.target))) and pinned.name != name:
-            error = f"it is pinned under its earlier name; unpin {pinned.name} to update it"
+        if (pinned := self.pinned.get((origin.output, origin.target))) and name not in pinned:
+            error = f"it is pinned under its earlier name; unpin {pinned[0]} to update it"
             self._refuse(name, origin.source, Cause.CONFIG, error)
             return None
         # A guess at its external data, until a worker has read the model.
@@ -246,6 +254,20 @@ class Inventory:
 
     def _refuse(self, name: str, source: str, cause: Cause, error: str) -> None:
         self.refused[name] = Result(source=source, status="failed", cause=cause, error=error)
+
+    def _survey(self, roots: set[str]) -> Survey:
+        wanted = {name: task.origin for name, task in self.models.items()}
+        wanted |= {name: file.origin for name, file in self.companions.items()}
+        listings = self._listings.values()
+        return Survey(
+            job=self._identity,
+            outputs={*self.output_stamps, *(origin.output for origin in wanted.values())},
+            wanted=wanted,
+            roots=roots,
+            listed={one.store.locate(name) for one in listings for name in one.names},
+            unreadable=tuple(one.store.locate(name) for one in listings for name in one.unreadable),
+            selects=lambda o: any(f.root == o.root and f.selects(o.path) for f in self._found),
+        )
 
     def _check_targets(self, roots: set[str]) -> None:
         origins = [task.origin for task in self.models.values()]

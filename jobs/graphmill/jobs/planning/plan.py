@@ -1,132 +1,117 @@
-"""Deciding, from listings and records alone, what a run has to do and why."""
+"""What a run has to do, and which of its results must go out together.
 
-from collections.abc import Sequence
+A worker publishes its model with its changed companions when no other model depends on them. When
+several published models share a companion that has changed, they form one staged unit: their
+workers leave their results in the state, and the driver publishes all of them at once, or none.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs.mirror.prune import Survey, find_orphans, follow_moves
-from graphmill.jobs.planning.inventory import Inventory
+from graphmill.engine.result import Result
+from graphmill.jobs.planning.snapshot import Snapshot
 from graphmill.jobs.planning.task import Task
-from graphmill.jobs.spec.job import Job
-from graphmill.jobs.spec.patterns import Patterns
-from graphmill.jobs.state.control import matches
 from graphmill.jobs.state.history import Origin
-from graphmill.jobs.state.queue import Record
+from graphmill.jobs.stores.base import folders_above
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """Models and changed companions that are tied together. All are the names of records."""
+
+    models: frozenset[str]
+    companions: frozenset[str] = frozenset()
+    is_staged: bool = False
 
 
 @dataclass(frozen=True)
-class Scope:
-    """What one run does with a job."""
+class Plan:
+    snapshot: Snapshot
+    to_do: Sequence[Task]
+    """In the order of their turns. Each says what its worker is to publish."""
+    settled: Sequence[Task]
+    put_off: Sequence[Task]
+    """Those beyond the run's limit."""
+    refused: Mapping[str, Result]
+    units: Sequence[Unit]
+    displaced: Mapping[str, Sequence[str]]
+    """The orphans in a wanted file's way, because a file has become a folder or the reverse."""
 
-    patterns: Sequence[str] = ()
-    """Work only on the models that match."""
-    limit: int | None = None
-    force: bool = False
-    adopt: bool = False
-    prune: bool = False
-    """Whether this run was asked to prune, whatever the job file says."""
+
+def make_plan(now: Snapshot) -> Plan:
+    """Decide a run's work. This writes nothing."""
+    scope, inventory = now.scope, now.inventory
+    chosen = [task for task in inventory.models.values() if scope.has(task.name, task.origin)]
+    if scope.force or scope.adopt:
+        chosen = [replace(task, force=scope.force, adopt=scope.adopt) for task in chosen]
+    refused = {n: r for n, r in inventory.refused.items() if scope.has(n, Origin())}
+    if scope.patterns and not (chosen or refused or now.orphans()):
+        raise ConfigError(f"no model matches {' or '.join(scope.patterns)}")
+    due = {task.name: task for task in chosen if now.why(task)}
+    settled = {task.name: task for task in chosen if task.name not in due}
+    turns = sorted(due.values(), key=lambda t: (-t.recipe.terms.priority, -t.size_bytes, t.source))
+    sources = {*[*dict.fromkeys(task.source for task in turns)][: scope.limit]}
+    to_do = {task.name: task for task in turns if task.source in sources}
+
+    units = _form_units(now, [name for name in settled if now.record(name).holdings.staged])
+    for unit in units:
+        # A staged unit needs an outcome for each of its models, unless all its work is put off.
+        if unit.is_staged and (unit.models & to_do.keys() or not unit.models & due.keys()):
+            for name in sorted(n for n in unit.models if n not in to_do and n not in settled):
+                task = due.get(name, inventory.models[name])
+                (to_do if now.why(task) else settled)[name] = task
+
+    unit_of, displaced = {name: u for u in units for name in u.models}, _find_displaced(now)
+
+    def instruct(task: Task) -> Task:
+        unit = unit_of.get(task.name)
+        if unit and unit.is_staged:
+            return replace(task, is_staged=True)
+        names = [name for name in task.companion_records if unit and name in unit.companions]
+        companions = {**task.companions, **{n: inventory.companions[n].origin for n in names}}
+        in_the_way = (old for name in (task.name, *names) for old in displaced.get(name, ()))
+        return replace(task, companions=companions, displaces=tuple(dict.fromkeys(in_the_way)))
+
+    put_off = [task for task in turns if task.name not in to_do]
+    tasks = [*map(instruct, to_do.values())]
+    return Plan(now, tasks, [*settled.values()], put_off, refused, units, displaced)
 
 
-class Plan(Inventory):
-    """A job compared with its records. Making one writes nothing."""
+def _form_units(now: Snapshot, waiting: Sequence[str]) -> list[Unit]:
+    """`waiting` names the models whose results an earlier run has staged."""
+    files = now.inventory.companions
+    changed = [name for name in now.due_companions() if not files[name].about.is_loose]
+    group_of = _join([*(files[name].owners for name in changed), *([name] for name in waiting)])
+    companions: dict[frozenset[str], set[str]] = {models: set() for models in group_of.values()}
+    for name in changed:
+        companions[group_of[files[name].owners[0]]].add(name)
+    units, staged = [], {group_of[name] for name in waiting}
+    for models, names in sorted(companions.items(), key=lambda item: min(item[0])):
+        may_be_data = any(files[name].about.may_be_data for name in names)
+        is_shared = len(models) > 1 and (may_be_data or any(map(now.was_listed, models)))
+        is_staged = is_shared or models in staged or bool(now.pinned_with(names))
+        units.append(Unit(models, frozenset(names), is_staged))
+    return units
 
-    def __init__(self, job: Job, scope: Scope | None = None) -> None:
-        super().__init__(job)
-        self.scope = scope or Scope()
-        self._patterns = Patterns(self.scope.patterns)
-        self.survey = self._survey(self._roots)
-        self.moved = follow_moves(self.survey, self.records)
-        """New origins for the records that a moved source has left behind."""
-        self._choose_work()
 
-    def is_chosen(self, name: str, origin: Origin) -> bool:
-        return not self.scope.patterns or matches(self._patterns, name, origin)
+def _join(ties: Iterable[Iterable[str]]) -> dict[str, frozenset[str]]:
+    """Return each name's group, where ties that share a name make one group."""
+    group_of: dict[str, frozenset[str]] = {}
+    for tie in ties:
+        groups = {group_of.get(name) or frozenset([name]) for name in tie}
+        joined = frozenset().union(*groups) if len(groups) > 1 else groups.pop()
+        group_of.update(dict.fromkeys(joined, joined))
+    return group_of
 
-    def why(self, task: Task) -> str | None:
-        """Why the task must be done, or None if its last result stands."""
-        record = self.record(task)
-        if record.holdings.pinned:
-            return None
-        if reason := task.why_again(record, self.output_stamps[task.output]):
-            return reason
-        if not self.read_the_same(task, record):
-            return "source changed"
-        if record.commit and record.commit.samples_stamp != task.samples_stamp:
-            return "samples changed"
-        return None if record.state == "finished" else "left unfinished"
 
-    def why_copy(self, name: str) -> str | None:
-        """Why a companion must be copied, or None if the output has it."""
-        origin, record = self.companions[name].origin, self.records.get(name)
-        if not (record and record.holdings.current):
-            return "new"
-        if not self._has_read(origin, record) or record.holdings.writing:
-            return "source changed"
-        stamp = self.output_stamps[self.location_of(origin)].get(origin.target)
-        if [stamp] != [file.stamp for file in record.holdings.files.values()]:
-            return "output changed" if stamp else "output missing"
-        return None
-
-    def read_the_same(self, task: Task, record: Record) -> bool:
-        """Whether the record's commit was made from the files that were listed."""
-        return self._has_read(task.origin, record)
-
-    def is_stale(self, task: Task) -> bool:
-        """Whether the output holds a version of the model that is older than its source."""
-        record = self.record(task)
-        if not (current := record.holdings.current):
-            return False
-        if not record.commit or record.commit.digest != current.source_digest:
-            return True
-        return not self.read_the_same(task, record)
-
-    def orphans(self) -> dict[str, str]:
-        """The job's records that it no longer wants, by name, each with the reason."""
-        records = {
-            name: record.model_copy(update={"origin": self.moved[name]})
-            if name in self.moved
-            else record
-            for name, record in self.records.items()
-            if self.is_chosen(name, record.origin)
-        }
-        return find_orphans(self.survey, records)
-
-    def _has_read(self, origin: Origin, record: Record) -> bool:
-        read = record.commit.read if record.commit else {}
-        entries = {name: self._listings[origin.root].entry(name) for name in read}
-        stamps = {name: entry.stamp if entry else "" for name, entry in entries.items()}
-        return origin.path in read and stamps == read
-
-    def _choose_work(self) -> None:
-        chosen = [task for name, task in self.models.items() if self.is_chosen(name, task.origin)]
-        if self.scope.patterns:
-            self.refused = {n: r for n, r in self.refused.items() if self._patterns.match(n)}
-            if not (chosen or self.refused or self.orphans()):
-                raise ConfigError(f"no model matches {' or '.join(self.scope.patterns)}")
-        for task in chosen if self.scope.force or self.scope.adopt else ():
-            self.models[task.name] = replace(task, force=self.scope.force, adopt=self.scope.adopt)
-        chosen = [self.models[task.name] for task in chosen]
-        reasons = {task.name: self.why(task) for task in chosen}
-        self.settled = [task for task in chosen if not reasons[task.name]]
-        to_do = [task for task in chosen if reasons[task.name]]
-        to_do.sort(key=lambda task: (-task.recipe.terms.priority, -task.size_bytes, task.source))
-        sources = {*[*dict.fromkeys(task.source for task in to_do)][: self.scope.limit]}
-        self.to_do = [task for task in to_do if task.source in sources]
-        self.put_off = [task for task in to_do if task.source not in sources]
-
-    def _survey(self, roots: set[str]) -> Survey:
-        wanted = {name: task.origin for name, task in self.models.items()}
-        wanted |= {name: file.origin for name, file in self.companions.items()}
-        listings, scope = self._listings.values(), self.scope
-        # `--adopt PATTERN` alone replaces a hand-made fix, also in a job that always prunes.
-        takes_over = scope.adopt and scope.prune and scope.patterns
-        return Survey(
-            job=self._identity,
-            outputs={*self.output_stamps, *(origin.output for origin in wanted.values())},
-            wanted=wanted,
-            roots=roots,
-            listed={one.store.locate(name) for one in listings for name in one.names},
-            unreadable=tuple(one.store.locate(name) for one in listings for name in one.unreadable),
-            selects=lambda o: any(f.root == o.root and f.selects(o.path) for f in self._found),
-            claims=lambda record: bool(takes_over) and self.is_chosen(record.name, record.origin),
-        )
+def _find_displaced(now: Snapshot) -> dict[str, list[str]]:
+    wanted, displaced = now.inventory.survey.wanted, defaultdict(list)
+    orphans = dict.fromkeys(n for n in now.orphans() if not now.records[n].holdings.pinned)
+    for name in orphans:
+        for above in filter(wanted.__contains__, folders_above(name)):
+            displaced[above].append(name)
+    for name in wanted if orphans else ():
+        displaced[name] += filter(orphans.__contains__, folders_above(name))
+    return dict(displaced)

@@ -88,6 +88,11 @@ class Task:
         return self.samples.stamp if self.samples else ""
 
     @property
+    def companion_records(self) -> list[str]:
+        prefix = self.name.removesuffix(self.origin.target)
+        return [prefix + name for name in self.origin.companions]
+
+    @property
     def policy(self) -> Policy:
         return Policy(self.recipe.terms.history, self.adopt, self.recipe.terms.load_time)
 

@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from graphmill.engine.errors import ConfigError
 from graphmill.jobs.mirror.ownership import Foreign
 from graphmill.jobs.mirror.prune import remove_superseded
-from graphmill.jobs.mirror.publish import Mirror
+from graphmill.jobs.mirror.publish import open_mirror
 from graphmill.jobs.mirror.rollback import Destination, earlier_versions, roll_back
 from graphmill.jobs.mirror.source import SourceChanged
-from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.state.claim import ClaimLost
 from graphmill.jobs.state.control import find_places, select
 from graphmill.jobs.state.queue import Queue, Record, output_of
@@ -68,8 +67,7 @@ class History:
                 if isinstance(open_output(output), ModelRegistry):
                     raise ConfigError(f"{output} keeps its own versions; move an alias there")
                 neighbours = [r for r in others.values() if self._output_of(r) == output]
-                with scratch_folder() as scratch:
-                    mirror = Mirror(output, self._queue, scratch)
+                with open_mirror(output, self._queue) as mirror:
                     restored += roll_back(mirror, records, neighbours, to, adopt)
         except (Foreign, SourceChanged) as error:
             raise OSError(str(error)) from None
@@ -77,11 +75,8 @@ class History:
             raise OSError("a run has just changed one of these models; try again") from None
         finally:
             self._show(restored)
-        with scratch_folder() as scratch:
-            outputs = {record.origin: self._output_of(record) for record in restored}
-            remove_superseded(
-                self._queue, [*restored, *others.values()], outputs.get, scratch, time.sleep
-            )
+        outputs = {record.origin: self._output_of(record) for record in restored}
+        remove_superseded(self._queue, [*restored, *others.values()], outputs.get, time.sleep)
         return restored
 
     def _output_of(self, record: Record) -> str:

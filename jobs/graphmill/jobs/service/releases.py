@@ -1,0 +1,195 @@
+"""Following a run's outcomes, and letting each unit go out once all its models have one."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+
+from graphmill.engine.result import Cause
+from graphmill.jobs.mirror import triton
+from graphmill.jobs.mirror.delivery import differ_in_output, publish_staged, publish_unit
+from graphmill.jobs.mirror.ownership import Foreign
+from graphmill.jobs.mirror.publish import open_mirror
+from graphmill.jobs.mirror.source import SourceChanged, check_companions
+from graphmill.jobs.planning.plan import Plan, Unit
+from graphmill.jobs.planning.snapshot import Snapshot
+from graphmill.jobs.planning.task import Task
+from graphmill.jobs.state.claim import ClaimLost
+from graphmill.jobs.state.queue import Failure, Record
+
+Report = Callable[[Task, Record, Failure | None], None]
+"""Takes a model's outcome, and why its result was not published, if it was not."""
+
+
+def refresh_companions(now: Snapshot) -> Snapshot:
+    """Settle the companions that were only touched, or that are missing from the output."""
+    inventory = now.inventory
+
+    def refresh(name: str) -> Record:
+        origin = inventory.companions[name].origin
+        with (
+            suppress(Foreign, OSError, SourceChanged),
+            open_mirror(inventory.location_of(origin), inventory.queue) as mirror,
+        ):
+            publish_unit(mirror, [], {name: origin}, only_if_unchanged=True)
+            return inventory.queue.get(name)
+        return now.records[name]
+
+    names = [name for name in now.due_companions() if name in now.records]
+    records = inventory.queue.store.each(refresh, names)
+    return now.after({**now.records, **{record.name: record for record in records}})
+
+
+class Releases:
+    def __init__(self, plan: Plan, report: Report, note: Callable[[str], None]) -> None:
+        self._plan, self._inventory = plan, plan.snapshot.inventory
+        self._report, self._note = report, note
+        self._records = dict(plan.snapshot.records)
+        self.now = plan.snapshot.after(self._records)
+        """Follows the records as the run changes them."""
+        self.failures: dict[str, Failure] = {}
+        """The companions that could not be published and that no model's outcome accounts for."""
+        self._unit_of = {name: unit for unit in plan.units for name in unit.models}
+        self._tasks = self._inventory.models | {t.name: t for t in (*plan.to_do, *plan.settled)}
+        to_do = {task.name for task in plan.to_do}
+        self._awaited = {unit: to_do.intersection(unit.models) for unit in plan.units}
+        """For each unit that has not been released, the models that are still being worked on."""
+        self._staged: set[str] = set()
+        """The models whose outcomes wait for their unit's publication."""
+
+    def begin(self) -> None:
+        """Report the models that need no work, and release the units that await none."""
+        for task in self._plan.settled:
+            self._take(task, self.now.record(task.name))
+        for unit in [unit for unit, awaited in self._awaited.items() if not awaited]:
+            self._release(unit)
+
+    def settle(self, task: Task, record: Record) -> None:
+        """Take a task's outcome, and publish its unit if that was the last one awaited."""
+        self._records[task.name] = record
+        self._take(task, record)
+        if (unit := self._unit_of.get(task.name)) in self._awaited:
+            self._awaited[unit].discard(task.name)
+            if not self._awaited[unit]:
+                self._release(unit)
+
+    def end(self, stopped: bool) -> None:
+        """Publish the loose companions, and report what a stopped run has left staged."""
+        inventory = self._inventory
+        for name in sorted(self._staged):
+            cancelled = self._records[name].model_copy(update={"state": "cancelled"})
+            self._report(inventory.models[name], cancelled, None)
+        for name in () if stopped else self.now.due_companions():
+            file = inventory.companions[name]
+            if file.about.is_loose and any(map(self.now.is_out, file.owners)):
+                if failure := self._publish([], [name]):
+                    self.failures[name] = failure
+                else:
+                    triton.mirror_empty_versions(file.origin, inventory.location_of(file.origin))
+
+    def _take(self, task: Task, record: Record) -> None:
+        if record.state == "finished" and record.holdings.staged and not record.holdings.pinned:
+            self._staged.add(task.name)
+            if task.name not in self._unit_of:  # staged by another run
+                self._unit_of[task.name] = unit = Unit(frozenset([task.name]))
+                self._awaited[unit] = set()
+        else:
+            self._report(task, record, None)
+
+    def _release(self, unit: Unit) -> None:
+        """Publish what a unit has left to publish, now that all its models have an outcome."""
+        now, files = self.now, self._inventory.companions
+        del self._awaited[unit]
+        self._reread(unit.companions)
+        staged = sorted(unit.models & self._staged)
+        self._staged -= unit.models
+        data = self._inventory.data_of(unit.models, self._records)
+        present = {*staged, *filter(now.is_out, unit.models)}
+        companions = [
+            name
+            for name in sorted(unit.companions)
+            if now.why_copy(name) and files[name].origin.source not in data
+            if not present.isdisjoint(files[name].owners)
+        ]
+        failures: dict[str, Failure] = {}
+        if reason := self._waits_for(unit, staged, companions):
+            held = Failure(cause=Cause.HELD_BACK, error=f"its result is ready, but {reason}")
+            # A result that was made from the same source as the last one suits the old companions.
+            failures = {name: held for name in staged if now.is_stale(name) or not now.is_out(name)}
+            if not failures:
+                self._note(reason)
+            models, companions = [name for name in staged if name not in failures], []
+        else:
+            models = sorted(present) if companions else staged
+        if (models or companions) and (failure := self._publish(models, companions)):
+            failures |= {name: failure for name in models if name in staged}
+            commits = (now.record(name).commit for name in unit.models)
+            if not staged and not any(c and c.result.error == failure.error for c in commits):
+                named = [name for name in companions if files[name].origin.target in failure.error]
+                self.failures[(named or companions)[0]] = failure
+        for name in staged:
+            self._report(self._inventory.models[name], self._records[name], failures.get(name))
+
+    def _waits_for(self, unit: Unit, staged: list[str], companions: list[str]) -> str | None:
+        """Why the unit's new results must stay back, or None if they may go out."""
+        if companions and (blocker := self._needs_old_companions(unit, staged, companions)):
+            return f"{companions[0]} has changed, and must stay as it is for {blocker}"
+        return None
+
+    def _needs_old_companions(
+        self, unit: Unit, staged: list[str], companions: list[str]
+    ) -> str | None:
+        """Name a model for whose sake the companions must not change, and say why."""
+        now, others = self.now, sorted(unit.models.difference(staged))
+        ready = (*staged, *filter(now.is_out, others))
+        newest = dict(sorted(filter(None, map(triton.version_of, ready))))
+        for name in others:
+            version = triton.version_of(name)
+            if now.is_stale(name) and not now.record(name).holdings.pinned:
+                return f"{name}, which has no result for its new source"
+            if not now.is_out(name) and self._would_change_under(name, companions):
+                return f"{name}, which is in the output and has no result"
+            if version and newest.get(version[0], version[1]) < version[1]:
+                return f"the older versions of {name}, which has no result"
+        pinned = now.pinned_with(companions) + [n for n in others if now.record(n).holdings.pinned]
+        return f"{pinned[0]}, which is pinned" if pinned else None
+
+    def _would_change_under(self, model: str, companions: list[str]) -> bool:
+        """Whether these differ from the files beside a model that no record accounts for."""
+        task, files = self._inventory.models[model], self._inventory.companions
+        if not self.now.was_listed(model):
+            return False
+        origins = [files[name].origin for name in task.companion_records if name in companions]
+        try:
+            with open_mirror(task.output, self._inventory.queue) as mirror:
+                is_there = mirror.store.stat(task.origin.target) is not None
+                return is_there and differ_in_output(mirror, origins)
+        except (OSError, SourceChanged):
+            return True
+
+    def _publish(self, models: Sequence[str], companions: Sequence[str]) -> Failure | None:
+        inventory = self._inventory
+        origins = {name: inventory.companions[name].origin for name in companions}
+        output = inventory.location_of(inventory.survey.wanted[(*models, *companions)[0]])
+        records = [(self._records[name], self._tasks[name].policy) for name in models]
+        displaced = {
+            n for name in (*models, *companions) for n in self._plan.displaced.get(name, ())
+        }
+        try:
+            for origin in origins.values():
+                check_companions(origin.root, {origin.path: inventory.stamp_of(origin)})
+            with open_mirror(output, inventory.queue) as mirror:
+                done = publish_staged(mirror, records, origins, self.now.scope.adopt, displaced)
+            self._records |= {record.name: record for record in done}
+            self._reread(companions)
+        except Foreign as error:
+            return Failure(cause=Cause.FOREIGN_OUTPUT, error=str(error))
+        except SourceChanged as error:
+            return Failure(cause=Cause.SOURCE_CHANGED, error=str(error))
+        except ClaimLost:
+            return Failure(cause=Cause.HELD_BACK, error="another run or a rollback has taken over")
+        except OSError as error:
+            return Failure.of_storage(error)
+        return None
+
+    def _reread(self, companions: Iterable[str]) -> None:
+        records = map(self._inventory.queue.get, companions)
+        self._records |= {record.name: record for record in records if record.number}
