@@ -29,6 +29,7 @@ from graphmill.engine.option_types import File, Names, Size, parse_size
 from graphmill.engine.passes.context import Context, Retries
 from graphmill.engine.passes.discovery import hookimpl
 from graphmill.engine.passes.registry import Registry, load_plugins
+from graphmill.engine.progress import report_progress
 from graphmill.engine.result import Cost, Judgement, OperatorTimes, PassReport, Result, Timing
 from graphmill.engine.rewrite.builder import Builder, Ints, Value
 from graphmill.engine.rewrite.graph_editor import GraphEditor, expose
@@ -165,6 +166,7 @@ __all__ = [
     "read_arrays",
     "reads",
     "real_samples",
+    "report_progress",
     "require",
     "rule",
     "runner",

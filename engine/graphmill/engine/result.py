@@ -208,6 +208,8 @@ class Result(BaseModel):
     files: list[str] = Field(default_factory=list)
     """All that was written, relative to the output's folder. The model itself comes last."""
     seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    """What the build itself took."""
 
     @property
     def is_passed_through(self) -> bool:

@@ -13,6 +13,9 @@ from graphmill.jobs.runtime_errors import in_plain_words
 if TYPE_CHECKING:
     from graphmill.engine.result import Cost, Result, Timing
 
+PROGRESS_EVERY_S = 20.0
+"""How often to say what a long build is doing."""
+
 
 def say(message: str) -> None:
     click.echo(printable(message), err=True)

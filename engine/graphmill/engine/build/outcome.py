@@ -1,5 +1,6 @@
 """Build one model, put the chosen candidate in its place, and tell what became of it."""
 
+import os
 import shutil
 import tempfile
 import time
@@ -17,6 +18,7 @@ from graphmill.engine.model.publish import publish, staging
 from graphmill.engine.model.save import write_model
 from graphmill.engine.passes.chain import Chain, PassFailed, split_chain
 from graphmill.engine.passes.registry import Gate, Registry, load_plugins
+from graphmill.engine.progress import report_progress
 from graphmill.engine.result import Cause, Result
 from graphmill.engine.runtime.releases import OLDEST_KNOWN, parse_version
 from graphmill.engine.runtime.target import Target
@@ -56,7 +58,7 @@ def optimize_file(
     """
     source, output, registry = Path(source), Path(output), registry or load_plugins()
     chains, start = split_chain(settings, registry), time.perf_counter()
-    target = chains[0].target
+    target, cpu_start = chains[0].target, cpu_seconds()
     result = Result(source=str(source), status="done", goal=settings.goal, target=target.name)
     try:
         if receipt:
@@ -81,6 +83,7 @@ def optimize_file(
                 if receipt:
                     with atomic_write(receipt) as draft:
                         draft.write_bytes(result.model_dump_json().encode())
+                report_progress("measuring the result")
                 result.cost = measure_cost(opened, output, target, registry, result)
     except ConfigError:
         raise
@@ -88,8 +91,13 @@ def optimize_file(
         known = isinstance(error, ModelError | OSError)
         text = str(error) if known else f"{type(error).__name__}: {error}"
         result.status, result.error, result.cause = "failed", " ".join(text.split()), _cause(error)
-    result.seconds = time.perf_counter() - start
+    result.seconds, result.cpu_seconds = time.perf_counter() - start, cpu_seconds() - cpu_start
     return result
+
+
+def cpu_seconds() -> float:
+    """The CPU time of this process and of its children that have ended."""
+    return sum(os.times()[:4])
 
 
 def _shortage(chains: Sequence[Chain], samples: Dataset) -> str | None:

@@ -10,6 +10,7 @@ from graphmill.engine.gates.latency import judge_latency, judge_size
 from graphmill.engine.gates.target import judge_target
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.passes.registry import Gate
+from graphmill.engine.progress import report_progress
 from graphmill.engine.result import Judgement
 from graphmill.engine.settings import PHASES, Options, parse_options
 
@@ -56,6 +57,7 @@ def judge(trial: Trial, gates: Sequence[Gate]) -> list[Judgement]:
     judgements = []
     for gate in gates:
         options = parse_options(gate.options, trial.settings.options.get(gate.name, {}), gate.name)
+        report_progress(f"the {gate.name} gate judges the {trial.phase} candidate")
         judgement = _hear(gate, trial, options)
         if judgement.reason or not judgement.passed or gate.plugin != "graphmill":
             judgements.append(

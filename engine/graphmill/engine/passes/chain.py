@@ -13,6 +13,7 @@ from graphmill.engine.model.operators import NEWEST_OPSET
 from graphmill.engine.passes.context import Context, Retries
 from graphmill.engine.passes.prepare import finish, prepare
 from graphmill.engine.passes.registry import Pass, Registry
+from graphmill.engine.progress import progress_of
 from graphmill.engine.result import PassReport
 from graphmill.engine.runtime.memory import rare_collections
 from graphmill.engine.runtime.releases import model_needs
@@ -226,7 +227,8 @@ def _run_pass(ctx: Context, step: Pass, options: Options, report: PassReport) ->
     plans = [name for name in ctx.results if ctx.registry.find(name).phase == "plan"]
     planned = _connections(ctx.model) if plans and step.edits else None
     try:
-        ctx.results[step.name] = step.run(ctx, options)
+        with progress_of(step.name):
+            ctx.results[step.name] = step.run(ctx, options)
         if step.edits and not step.rules:  # edited by hand, so nothing kept order or facts
             sort_model(ctx.model)
             ctx._shapes = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from graphmill.engine.files import STAGING_PREFIX, remove_abandoned
+from graphmill.engine.progress import on_progress
 from graphmill.engine.runtime.child import Crashed
 from graphmill.jobs.cli.child import in_child
 from graphmill.jobs.cli.flags import (
@@ -28,7 +30,7 @@ from graphmill.jobs.platforms import require_linux
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.spec.ray_jobs import refuse_package_cache
-from graphmill.jobs.wording import outcome_text, print_json, say, warnings_of
+from graphmill.jobs.wording import PROGRESS_EVERY_S, outcome_text, print_json, say, warnings_of
 
 if TYPE_CHECKING:
     from graphmill.engine.result import Result
@@ -78,7 +80,8 @@ def command(sources: tuple[str, ...], output: str, **flags: Any) -> None:
         result = export_one(outlets, optimize)
     else:
         result = optimize()
-    for line in (*warnings_of(result), outcome_text(result)):
+    cpu = f" ({result.cpu_seconds:.1f} s of CPU time)" if result.status == "done" else ""
+    for line in (*warnings_of(result), outcome_text(result) + cpu):
         say(f"{source}: {line}")
     if flags["as_json"]:
         print_json([result])
@@ -108,5 +111,15 @@ def _optimize(
 ) -> Result:
     from graphmill.engine.build import optimize_file
 
-    registry = registry_with(plugins)
-    return optimize_file(source, output, settings, registry, requires_samples=True, receipt=receipt)
+    registry, said_at = registry_with(plugins), time.monotonic()
+
+    def show(text: str) -> None:
+        nonlocal said_at
+        if time.monotonic() - said_at > PROGRESS_EVERY_S:
+            said_at = time.monotonic()
+            say(f"{source}: {text}")
+
+    with on_progress(show):
+        return optimize_file(
+            source, output, settings, registry, requires_samples=True, receipt=receipt
+        )

@@ -9,7 +9,7 @@ from rich.text import Text
 from graphmill.jobs.cli.summary import print_summary
 from graphmill.jobs.state.observer import Observer
 from graphmill.jobs.state.runs import ModelResult, Run
-from graphmill.jobs.wording import outcome_text, printable, say, warnings_of
+from graphmill.jobs.wording import PROGRESS_EVERY_S, outcome_text, printable, say, warnings_of
 
 _LOG_EVERY_S = 60.0
 
@@ -43,6 +43,10 @@ class Display(Observer):
         quiet_s = time.monotonic() - self._logged_at
         if waiting + running and not self._console.is_terminal and quiet_s > _LOG_EVERY_S:
             self.noted(text)
+
+    def progressed(self, name: str, text: str) -> None:
+        if time.monotonic() - self._logged_at > PROGRESS_EVERY_S:
+            self.noted(f"{name}: {text}")
 
     def retried(self, name: str, cause: str, error: str) -> None:
         self.noted(f"{name}: trying again ({cause}): {error}")

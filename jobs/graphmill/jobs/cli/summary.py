@@ -100,8 +100,9 @@ def _ending(run: Run) -> str:
     parts = [f"{count} {status}" for status, count in sorted(statuses.items())]
     verdicts = Counter(model.verification for model in run.models if is_published(model))
     lossy = f", {verdicts['approximate']} within the accuracy budget" * ("approximate" in verdicts)
+    cpu_s = sum(model.cpu_seconds for model in run.models if model.attempts)
     return (
         f"{'Stopped' if run.stopped else 'Finished'} in {run.finished_at - run.started_at:.1f} s: "
         f"{', '.join(parts)}; {verdicts['verified']} of {verdicts.total()} verified{lossy}; "
-        f"output in {run.output}"
+        f"{cpu_s:.1f} s of CPU time; output in {run.output}"
     )

@@ -256,7 +256,8 @@ class Dispatcher:
             if not job.heartbeat.saw(number := self._queue.number(name)):
                 return seen if seen and seen.number == number else self._queue.get(name)
             renewed = seen and seen.state == "running" and name in self._submitted and not resubmit
-            return None if renewed else self._queue.get(name)
+            is_long = job.task.recipe.terms.goal != "exact"  # so its progress is worth a request
+            return None if renewed and not is_long else self._queue.get(name)
 
         jobs = [*jobs]
         for job, record in zip(jobs, self._queue.store.each(read, jobs), strict=True):
@@ -267,6 +268,8 @@ class Dispatcher:
     def _inspect(self, job: _Pending, record: Record, resubmit: bool) -> None:
         is_watched = job.task.name in self._watched
         if record.state == "running":
+            if record.progress:
+                self._notify(lambda observer: observer.progressed(record.name, record.progress))
             if job.heartbeat.has_stopped:
                 error = f"the worker on {record.host} stopped renewing its claim"
                 lost = Failure(cause=Cause.WORKER_LOST, error=error)

@@ -23,6 +23,8 @@ class Claim:
 
     def __init__(self, queue: Queue, record: Record, cancelled: threading.Event | None) -> None:
         self.record = record
+        self.progress: Callable[[], str] = str
+        """Gives the text that each renewal stores."""
         self._queue, self._cancelled = queue, cancelled
         self._lock = threading.RLock()
         self._lost = False
@@ -37,7 +39,7 @@ class Claim:
         """Store the record with these changes, or raise ClaimLost."""
         with self._lock:
             self.check()
-            return self._hold(self._queue.advance(self.record, **changes))
+            return self._hold(self._queue.advance(self.record, progress="", **changes))
 
     def check(self) -> None:
         """Raise ClaimLost if the claim is known to be lost. Costs no request."""
@@ -69,7 +71,7 @@ class Claim:
         """A renewal can miss a loss (see `Queue.renew`), so confirm a late one, and a few more."""
         self.check()
         renewed_at = self.record.updated_at
-        self._hold(self._queue.renew(self.record))
+        self._hold(self._queue.renew(self.record.model_copy(update={"progress": self.progress()})))
         now = time.time()
         if now - renewed_at > CLAIM_S / 2 or now - self._confirmed_at > _CONFIRM_S:
             self.confirm()

@@ -18,6 +18,9 @@ class Observer:
     def started(self, name: str) -> None:
         """An attempt has been handed to the executor."""
 
+    def progressed(self, name: str, text: str) -> None:
+        """What is being done to a model that takes long. Called about twice a minute for each."""
+
     def retried(self, name: str, cause: str, error: str) -> None:
         """An attempt came to nothing, and there will be another."""
 

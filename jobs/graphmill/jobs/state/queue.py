@@ -81,6 +81,8 @@ class Record(Stored):
     host: str = ""
     queued_at: float = 0.0
     updated_at: float = 0.0
+    progress: str = ""
+    """What the worker was doing when it last renewed its claim."""
     attempts: int = 0
     setback: Failure | None = None
     """Why the last attempt came to nothing."""

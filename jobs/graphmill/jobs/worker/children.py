@@ -16,6 +16,8 @@ from graphmill.engine.runtime.child import Child, kill_tree
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # threads do not survive a fork
 _EXIT_S = 5.0
+PROGRESS_FILE = "progress"
+"""Lies beside a child's log, and says what it is doing."""
 
 
 class Answer(NamedTuple):

@@ -3,6 +3,7 @@
 import threading
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from graphmill.engine.result import Cause
 from graphmill.jobs.planning.task import Task
@@ -11,7 +12,7 @@ from graphmill.jobs.state.claim import Claim, ClaimLost, claimed
 from graphmill.jobs.state.queue import Failure, Queue, Record
 from graphmill.jobs.worker.attempt import Attempt, Outgrown, Reported, Workspace
 from graphmill.jobs.worker.children import ForkServer
-from graphmill.jobs.worker.isolation import Isolator, Setback
+from graphmill.jobs.worker.isolation import Isolator, Setback, read_progress
 
 _WORTH_REPEATING = frozenset(
     {Cause.CRASH, Cause.DISK_FULL, Cause.IO, Cause.SOURCE_CHANGED, Cause.WORKER_LOST}
@@ -43,6 +44,7 @@ def work(
     try:
         with scratch_folder() as scratch, _claim(assignment, cancelled) as claim:
             space = Workspace(assignment.task, scratch)
+            claim.progress = partial(read_progress, scratch)
             # The other variants come first, while our claim shows the driver that we are alive.
             for task in () if assignment.refusal else assignment.task.followers:
                 record = Queue(task.state).get(task.name)

@@ -13,6 +13,7 @@ import signal
 import sys
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
+from functools import partial
 from importlib import import_module
 from itertools import count
 from multiprocessing.connection import Connection, wait
@@ -22,10 +23,11 @@ from pathlib import Path
 import psutil
 
 from graphmill.engine.passes.registry import Registry, load_plugins
+from graphmill.engine.progress import on_progress
 from graphmill.engine.runtime.child import Child, kill_tree
 from graphmill.engine.runtime.isolation import without_isolation
 from graphmill.jobs.worker.calls import CALLS, warm_up, went_wrong
-from graphmill.jobs.worker.children import Answer, private_bytes
+from graphmill.jobs.worker.children import PROGRESS_FILE, Answer, private_bytes
 
 _PR_SET_PDEATHSIG = 1
 _FORK_SAFE = ("graphmill.", "numpy.", "onnx.", "onnx_ir.", "onnxruntime.", "ortools.")
@@ -97,7 +99,8 @@ def _serve(calls: Connection, registry: Registry, not_its_own: Iterable[Connecti
             os._exit(0)
         _log_to(log)
         # The worker repeats a call that crashes a used child, so verification needs no fork here.
-        with without_isolation() if served else nullcontext():
+        isolation = without_isolation() if served else nullcontext()
+        with isolation, on_progress(partial(_write_progress, log.with_name(PROGRESS_FILE))):
             reply = CALLS[request["call"]](request, registry)
         gc.collect()
         grew = private_bytes(process) - fresh_bytes > _MOST_GROWTH_BYTES
@@ -105,6 +108,11 @@ def _serve(calls: Connection, registry: Registry, not_its_own: Iterable[Connecti
         imported = [name for name in sys.modules.keys() - modules if name.startswith(_FORK_SAFE)]
         modules = set(sys.modules)
         calls.send(Answer(reply, went_wrong(request["call"], reply), is_clean, sorted(imported)))
+
+
+def _write_progress(path: Path, text: str) -> None:
+    with suppress(OSError):  # a full disk is for the build to report
+        path.write_text(text, "utf-8", "replace")
 
 
 def _log_to(path: Path) -> None:

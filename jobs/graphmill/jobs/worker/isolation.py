@@ -18,7 +18,13 @@ from graphmill.jobs.scratch import used_bytes
 from graphmill.jobs.spec.job import Limits
 from graphmill.jobs.state.queue import Failure
 from graphmill.jobs.wording import size_text
-from graphmill.jobs.worker.children import Answer, ForkedChild, ForkServer, private_bytes
+from graphmill.jobs.worker.children import (
+    PROGRESS_FILE,
+    Answer,
+    ForkedChild,
+    ForkServer,
+    private_bytes,
+)
 
 _CHECK_S = 0.1
 _START_S = 600.0
@@ -32,6 +38,13 @@ class Setback(Exception):
     def __init__(self, cause: str, error: str) -> None:
         super().__init__(error)
         self.failure = Failure(cause=cause, error=redact(error))
+
+
+def read_progress(scratch: Path) -> str:
+    """What the child that works in this folder has reported last."""
+    with suppress(OSError):
+        return (scratch / PROGRESS_FILE).read_text("utf-8", "replace")
+    return ""
 
 
 def check_scratch(size_bytes: int, limits: Limits) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from graphmill.engine import Judgement
+from graphmill.engine import Judgement, report_progress
 from graphmill.plugins.quantize.layers import FLOAT, Form
 from graphmill.plugins.quantize.solver import Choice, Knapsack, Offer, solve
 
@@ -146,6 +146,7 @@ class BudgetSearch:
     def _try(self, allowance: float, choice: Choice) -> TriedChoice:
         if known := next((step for step in self.steps if step.choice == choice), None):
             return known
+        report_progress(f"trying choice {len(self.steps) + 1} on the whole model")
         loss = min(self.measure_loss([offer.form for offer in choice]), 1.0)
         self.steps.append(TriedChoice(allowance, choice, loss))
         return self.steps[-1]

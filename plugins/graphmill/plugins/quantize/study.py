@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine import Answers, Array, walk
+from graphmill.engine import Answers, Array, report_progress, walk
 from graphmill.plugins.quantize.chains import upstream_convs
 from graphmill.plugins.quantize.conv import Conv
 from graphmill.plugins.quantize.kernel_times import OVERHEAD, Times, time_layers
@@ -49,6 +49,7 @@ def study_layers(bench: Workbench, answers: Answers, allowed: Allowed, remembers
         layer.forms(allowed) if bench.is_calibrated(index) else []
         for index, layer in enumerate(layers)
     ]
+    report_progress(f"timing the forms of {len(layers)} layers")
     times = time_layers(bench, forms, remembers)
     links = _links(bench, times)
     seconds = [_seconds(own, found) for own, found in zip(forms, times, strict=True)]
@@ -196,6 +197,7 @@ def _probe(bench: Workbench, answers: Answers, options: Sequence[tuple[int, Form
     losses: dict[int, Array] = {}
     for numbers in by_form.values():
         for group in (numbers[i : i + together] for i in range(0, len(numbers), together)):
+            report_progress(f"measuring the loss of form {len(losses) + 1} of {len(options)}")
             state = {name: np.array(number in group) for number, name in enumerate(switches)}
 
             def run_group(feeds: Mapping[str, Any], state: Mapping[str, Any] = state) -> Any:
