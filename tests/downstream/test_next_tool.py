@@ -8,6 +8,7 @@ NAME.onnx and NAME.inputs.npz:
 
 import os
 import re
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,8 +16,8 @@ import numpy as np
 import onnx
 import pytest
 
-from graphmill.engine import Settings, optimize
-from graphmill.engine.edited_source import write_edited_source
+from graphmill.engine import Settings, load_plugins, optimize
+from graphmill.engine.edited_source import open_source
 from graphmill.engine.testing import parse_model
 from tests.downstream.ocr import ocr_model
 from tests.downstream.tools import TOOLS, measure, regressions, run_onnxruntime
@@ -91,7 +92,8 @@ def faults(source, feeds, tools, folder, must_work=()):
 def with_fixed_inputs(source, feeds, folder):
     """OpenCV 4 reads hardly any model that has dynamic dimensions."""
     shapes = {name: array.shape for name, array in feeds.items()}
-    return write_edited_source(source, Settings(input_shapes=shapes), folder)[0]
+    with open_source(source, Settings(input_shapes=shapes), load_plugins()) as opened:
+        return Path(shutil.copytree(opened.reference.parent, folder / "fixed"), source.name)
 
 
 def noise(*shape):

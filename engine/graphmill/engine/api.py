@@ -53,6 +53,7 @@ from graphmill.engine.rewrite.reading import (
 )
 from graphmill.engine.rewrite.rule import Replacement, Rule, rule
 from graphmill.engine.runtime.evaluation import evaluate
+from graphmill.engine.runtime.footprint import added_memory
 from graphmill.engine.runtime.profile import NodeTime, Profile
 from graphmill.engine.runtime.sessions import Mode, open_session
 from graphmill.engine.runtime.submodel import submodel
@@ -62,7 +63,7 @@ from graphmill.engine.runtime.values import Run, runner
 from graphmill.engine.samples.dataset import Dataset, real_samples
 from graphmill.engine.samples.readers import Misfit, SampleFile, read_arrays
 from graphmill.engine.samples.scripts import Script, with_token_steps
-from graphmill.engine.samples.state import empty_cache
+from graphmill.engine.samples.state import State, empty_cache, find_state
 from graphmill.engine.samples.workloads import Workload, workloads
 from graphmill.engine.settings import Group, Options, Settings, Verification
 from graphmill.engine.shapes.dims import Dim, at_least, factorize, product, size_at
@@ -128,6 +129,7 @@ __all__ = [
     "Site",
     "Size",
     "StartWorkers",
+    "State",
     "Target",
     "Timing",
     "Trial",
@@ -137,6 +139,7 @@ __all__ = [
     "Where",
     "Workers",
     "Workload",
+    "added_memory",
     "assuming_filled",
     "at_least",
     "atomic_write",
@@ -148,6 +151,7 @@ __all__ = [
     "evaluate",
     "expose",
     "factorize",
+    "find_state",
     "hookimpl",
     "is_pure",
     "labelled_gate",

@@ -50,6 +50,11 @@ class Options(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
+    @property
+    def joins_chain(self) -> bool:
+        """Whether these values ask for their pass, which then ends a chain that lacks it."""
+        return False
+
 
 class Group(Options):
     """Passes that run in turn, again and again until none changes the model."""

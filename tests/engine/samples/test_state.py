@@ -128,3 +128,11 @@ def test_a_later_step_that_cannot_be_derived_is_a_shortage(tmp_path):
     assert "'present' seems to be fed back into 'past'" in found.shortage
     assert [load.name for load in found.workloads] == ["sample"]
     assert "no new token was timed" in found.notes[0]
+
+
+def test_a_guess_on_which_the_source_itself_diverges_is_dropped(tmp_path):
+    text = """g (float[1,4] a, float[1,4] b) => (float[1,4] c) <float k = {3}> {
+        t = Add(a, b)  c = Mul(t, k) }"""
+    samples = [{"a": np.full((1, 4), n), "b": np.ones((1, 4))} for n in range(64)]
+    found, _ = dataset(tmp_path, parse_model(text), samples)
+    assert (found.feedback, found.shortage) == ({}, None)

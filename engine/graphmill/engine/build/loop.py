@@ -108,6 +108,7 @@ class Build:
             has_lossy_parent=any(made.phase == "lossy" for made in self.lineage),
             memo=self._memo,
             _unsupported=candidate.unsupported,
+            _is_edited=candidate.is_edited,
             _difference=str(candidate.error or ""),
             _shape_change=candidate.shape_change,
         )

@@ -21,7 +21,7 @@ def _judge_equivalence(trial: Trial) -> Judgement:
 
 
 def _is_lossy(trial: Trial) -> bool:
-    return trial.phase == "lossy" or (trial.phase == "lower" and trial.has_lossy_parent)
+    return trial.phase == "lossy" or (trial.has_lossy_parent and trial._is_edited)
 
 
 _Judge = Callable[[Trial], Judgement]

@@ -34,6 +34,7 @@ class Trial:
     """Whether the candidate was made from a lossy one."""
     memo: dict[str, Any] = field(default_factory=dict)
     """Lasts for all of one model's candidates. Key it by your gate's name."""
+    _is_edited: bool = True
     _difference: str = ""
     """What verification found wrong with the candidate, and could not repair."""
     _unsupported: Sequence[str] = ()

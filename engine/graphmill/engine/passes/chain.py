@@ -144,6 +144,8 @@ def split_chain(settings: Settings, registry: Registry) -> list[Chain]:
         name: parse_options((registry.gates.get(name) or registry.find(name)).options, values, name)
         for name, values in settings.options.items()
     }
+    named = {*settings.skip, *(name for entry in settings.chain for name in stage_names(entry))}
+    joining = [name for name, options in given.items() if options.joins_chain and name not in named]
     seen = set[str]()
 
     def stage(group: Group) -> Stage:
@@ -157,19 +159,21 @@ def split_chain(settings: Settings, registry: Registry) -> list[Chain]:
 
     chains = [
         Chain(settings, registry, [*map(stage, _groups(entries, registry))], phase)
-        for phase, entries in _by_phase(settings, registry).items()
+        for phase, entries in _by_phase([*settings.chain, *joining], settings, registry).items()
     ]
     return [chain for chain in chains if chain.phase != "lossy" or settings.max_loss]
 
 
-def _by_phase(settings: Settings, registry: Registry) -> dict[Phase, list[str | Group]]:
+def _by_phase(
+    chain: Sequence[str | Group], settings: Settings, registry: Registry
+) -> dict[Phase, list[str | Group]]:
     entries: dict[Phase, list[str | Group]] = {"exact": []}
     current: Phase = "exact"
     by_entry = [
         [registry.find(name) for name in stage_names(entry) if name not in settings.skip]
-        for entry in settings.chain
+        for entry in chain
     ]
-    for at, (entry, steps) in enumerate(zip(settings.chain, by_entry, strict=True)):
+    for at, (entry, steps) in enumerate(zip(chain, by_entry, strict=True)):
         if current != "exact" and not any(step.edits for rest in by_entry[at:] for step in rest):
             current = "plan"  # analyses at the end describe the model that is published
         # Exact passes and analyses may stand anywhere, and join the phase before them.

@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from graphmill.engine.runtime.child import in_child
+from graphmill.engine.runtime.memory import release_memory
 from graphmill.engine.runtime.sessions import import_runtime, open_session
 
+_Loaded = TypeVar("_Loaded")
 _RUNS = 2  # the second run allocates by the memory pattern that the first has recorded
 _START_BUDGET_S = 0.2
 
@@ -30,6 +32,24 @@ def measure_footprint(
 def bare_session(model: Path, threads: int, libraries: Sequence[str]) -> Callable[[Any], object]:
     """Serve with onnxruntime alone, so that Graphmill's other imports take no memory."""
     return partial(open_session(model, threads, libraries, "serving").run, None)
+
+
+def added_memory(load: Callable[[], _Loaded], work: Callable[[_Loaded], object]) -> int:
+    """The resident bytes that `work` adds to a new process which holds what `load` has made.
+
+    A serving session keeps all the memory that it has used, so for its runs this is their peak.
+    """
+    return in_child(partial(_added_by, load, work), fresh=True)
+
+
+def _added_by(load: Callable[[], _Loaded], work: Callable[[_Loaded], object]) -> int:
+    import psutil
+
+    loaded, process = load(), psutil.Process()
+    release_memory()
+    before = process.memory_info().rss
+    made = work(loaded)  # noqa: F841 (it stays alive while it is counted)
+    return max(process.memory_info().rss - before, 0)
 
 
 def _serve(

@@ -105,6 +105,6 @@ def _with_scripts(part: Samples, run: Run, ends: Sequence[int], found: Rehearsal
         except NoLaterStep as error:
             scripts.append(write_script(part, index, State(), run))
             failures.append(str(error))
-    if 2 * len(failures) > len(part):
+    if 2 * len(failures) > len(part) or (failures and found.state.is_guess):
         found.no_later_step = failures[0]
     return Samples(part.requests, scripts)

@@ -17,6 +17,7 @@ _LONG_EVERY = 8
 _TOKENS, _LONG_TOKENS = 8, 32
 _STEPS, _LONG_STEPS = 128, 2048
 _FEWEST_STEPS = 16
+_MOST_GROWTH = 1e5
 _STEP_BUDGET_S = 0.001
 """A stream whose steps are slower than this gets fewer, down to `_FEWEST_STEPS`."""
 
@@ -128,6 +129,8 @@ def _unroll(
 ) -> list[Feeds]:
     """Call the source until `follow` ends the script, or the source can go no further."""
     outputs, later = run(feeds), list[Feeds]()
+    start = 0 if state.tokens else max(map(_magnitude, (feeds, state.carry(feeds, outputs))))
+    limit = _MOST_GROWTH * (start or 1)
     while (changes := follow(len(later), feeds, outputs)) is not None:
         feeds = {**feeds, **changes, **state.carry(feeds, outputs)}
         try:
@@ -136,16 +139,17 @@ def _unroll(
             if later:  # the model has no more positions
                 break
             raise NoLaterStep(runtime_message(error)) from None
-        if not state.tokens and _has_diverged(state.carry(feeds, outputs)):
-            if later:
+        if not state.tokens and not _magnitude(state.carry(feeds, outputs)) <= limit:
+            if later and not state.is_guess:
                 break
-            raise NoLaterStep("the source's state is not finite after it")
+            raise NoLaterStep("the source's state grows without bound")
         later.append(changes)
     return later
 
 
-def _has_diverged(state: Feeds) -> bool:
-    return any(np.isnan(v).any() for v in state.values() if v.dtype.kind == "f")
+def _magnitude(values: Feeds) -> float:
+    floats = (v for v in values.values() if isinstance(v, np.ndarray) and v.dtype.kind == "f")
+    return float(np.max([np.abs(value).max(initial=0) for value in floats], initial=0))
 
 
 def scripts_of(model: ir.Model, samples: Sequence[Feeds], run: Run) -> Sequence[Script]:

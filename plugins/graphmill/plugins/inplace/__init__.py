@@ -1,5 +1,6 @@
 """The `inplace` pass, which plans a model's memory, and the `pack` command."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from graphmill.engine import hookimpl
@@ -8,6 +9,16 @@ if TYPE_CHECKING:
     from click import Command
 
     from graphmill.engine import Context, Registry
+    from graphmill.plugins.inplace.state.stepper import CacheFull, Stepper
+
+__all__ = ["CacheFull", "Stepper"]
+
+
+def __getattr__(name: str) -> object:
+    """The public classes are imported on first use, so that `graphmill --help` stays quick."""
+    if name not in __all__:
+        raise AttributeError(name)
+    return getattr(import_module(f"{__name__}.state.stepper"), name)
 
 
 @hookimpl

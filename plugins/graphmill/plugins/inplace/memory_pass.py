@@ -23,6 +23,7 @@ from graphmill.plugins.inplace.packing.table import placed_csv
 from graphmill.plugins.inplace.picture import arena_svg
 from graphmill.plugins.inplace.plan import MemoryPlan
 from graphmill.plugins.inplace.planner import make_plan, sharing
+from graphmill.plugins.inplace.state.sharing import share_state
 
 IN_PLACE_KEY, VIEW_KEY = "graphmill.in_place.v1", "graphmill.view.v1"
 _ENTRY_BYTES = 6  # the framing of a metadata entry
@@ -31,8 +32,10 @@ _NAMED_AT_PEAK = 8
 
 def plan_memory(ctx: Context, options: Inplace) -> MemoryPlan:
     """Plan the model's memory, and mark the nodes that can run in place."""
+    aliases = share_state(ctx, options)
     ctx.grow(0)  # the first call may rename values in subgraphs, so it precedes the plan
-    shapes = ctx.shapes_at(options.dims) if options.dims else ctx.shapes
+    at_any_size = ctx.shapes_at({}) if options.cache else ctx.shapes  # the graph may have changed
+    shapes = ctx.shapes_at(options.dims) if options.dims else at_any_size
     effort = Effort.within(options.time_limit_s)
     plan = make_plan(ctx.model, shapes, options, effort)
     if effort.timed_out:
@@ -41,10 +44,10 @@ def plan_memory(ctx: Context, options: Inplace) -> MemoryPlan:
         _reorder(ctx.model.graph, plan)
     _enforce_budget(ctx, plan, options)
     _prove(ctx, shapes, options, plan)
-    if plan.unplanned:
+    if plan.unplanned and (options.dims or not options.cache):
         ctx.warn(_account(plan))
-    analysis = analyse(Dataflow(ctx.model, ctx.shapes, options, sized=False))
-    plan.analysis = sharing(analysis)
+    analysis = analyse(Dataflow(ctx.model, at_any_size, options, sized=False))
+    plan.analysis, plan.aliases = sharing(analysis), aliases
     _annotate(ctx, analysis)
     _publish(ctx, plan)
     return plan

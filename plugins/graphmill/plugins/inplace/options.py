@@ -35,8 +35,14 @@ class Inplace(Options):
     """Plan for the best order found, for the file's, or also put the file in the best order."""
     time_limit_s: float = Field(default=20, gt=0, le=1e6)
     """The longest that the planner may search."""
+    cache: int | None = Field(default=None, ge=1, le=2**24)
+    """Rewrite a decoder so that onnxruntime can update a cache of so many tokens in place."""
     run: bool = False
     """Run the model inside the arena, and fail it unless every tensor matches bit for bit."""
+
+    @property
+    def joins_chain(self) -> bool:
+        return self.cache is not None
 
     @field_validator("alignment")
     @classmethod

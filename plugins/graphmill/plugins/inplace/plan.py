@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from graphmill.plugins.inplace.packing.problem import Buffer
+from graphmill.plugins.inplace.state.record import Alias
 
 
 class Sharing(BaseModel):
@@ -76,6 +77,8 @@ class MemoryPlan(BaseModel):
     buffers: list[Block]
     analysis: list[Sharing] = []
     """The sharing that is valid in the file's order at every size, as in the node metadata."""
+    aliases: list[Alias] = []
+    """The outputs that are fed back, and whether each may take its input's buffer."""
 
     def tensors_by_buffer(self) -> list[list[Tensor]]:
         held: list[list[Tensor]] = [[] for _ in self.buffers]

@@ -1,0 +1,1 @@
+"""State that a caller feeds back, kept in one buffer from call to call."""
