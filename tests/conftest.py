@@ -1,5 +1,6 @@
 import os
 import signal
+import uuid
 from unittest import mock
 
 import pytest
@@ -9,10 +10,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")
-def own_cache_folder(tmp_path_factory):
-    """Tests share their kernel timings with each other, but not with the user."""
+def cache_folder(tmp_path_factory):
+    """Keeps kernel timings out of the user's own cache."""
     with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache"))):
-        yield
+        yield os.environ["XDG_CACHE_HOME"]
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(cache_folder, monkeypatch):
+    """No test finds the timings of another."""
+    monkeypatch.setenv("XDG_CACHE_HOME", f"{cache_folder}/{uuid.uuid4()}")
 
 
 @pytest.fixture

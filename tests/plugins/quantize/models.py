@@ -1,11 +1,14 @@
 """Small models with random weights, and samples for them."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphmill.engine import Settings, Target, Verification, real_samples
-from graphmill.engine.testing import parse_model
+from graphmill.engine import Settings, Target, Verification, hookimpl, load_plugins, real_samples
+from graphmill.engine.build import optimize_file
+from graphmill.engine.testing import parse_model, scripted_target
 from graphmill.plugins.quantize.workbench import Workbench
 
 
@@ -13,7 +16,7 @@ def model(text, opset=18, dtype=np.float32, **weights):
     """`weights` are arrays, or the shapes of random ones."""
     proto, rng = parse_model(text, opset=opset), np.random.default_rng(0)
     for node in proto.graph.node:
-        node.name = node.output[0]
+        node.name = node.output[-1]
     for name, given in weights.items():
         if isinstance(given, tuple):
             given = (rng.standard_normal(given) / np.sqrt(np.prod(given) / given[0])).astype(dtype)
@@ -104,3 +107,38 @@ def run(proto, feeds):
 
 def relative_error(actual, expected):
     return np.linalg.norm(np.float32(actual) - expected) / np.linalg.norm(np.float32(expected))
+
+
+def clock(**seconds):
+    """A scripted clock, by which each operator takes these seconds, or a function of the rows."""
+    seconds = {
+        "MatMul": 1.0,
+        "Gemm": 1.0, "Conv": 1.0,
+        "MatMulIntegerToFloat": 0.4,
+        "MatMulNBits": 0.6,
+    } | seconds
+
+    def run_s(proto, feeds):
+        rows = max(value.size // value.shape[-1] for value in feeds.values() if value.ndim)
+        costs = (seconds.get(node.op_type, 0.001) for node in proto.graph.node)
+        return sum(cost(rows) if callable(cost) else cost * rows for cost in costs)
+
+    return run_s
+
+
+def build(folder, source, make, name="out", register=None, seconds=None, **settings):
+    """Optimize `source`, by default for a target with a scripted clock."""
+    onnx.save(source, folder / "in.onnx")
+    verify = save_samples(folder / "samples", make)
+    settings = Settings(**{"verify": verify, "strict": True, "target": "scripted"} | settings)
+    plugins = {"clock": scripted_target(seconds or clock())}
+    if register:
+        plugins["trial"] = SimpleNamespace(register_passes=hookimpl(register))
+    output = folder / f"{name}.onnx"
+    result = optimize_file(folder / "in.onnx", output, settings, load_plugins(plugins))
+    assert result.status == "done", result.error
+    return result, onnx.load(output)
+
+
+def operators(proto):
+    return [node.op_type for node in proto.graph.node]

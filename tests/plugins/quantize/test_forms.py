@@ -13,7 +13,15 @@ import pytest
 from graphmill.engine import Settings, Target, machine, real_samples, walk
 from graphmill.plugins.quantize import rounding
 from graphmill.plugins.quantize.find import find_layers
-from graphmill.plugins.quantize.layers import FLOAT, SHARED, STATIC, STORED, Allowed, Form
+from graphmill.plugins.quantize.layers import (
+    FLOAT,
+    SHARED,
+    STATIC,
+    STORED,
+    STORED_16,
+    Allowed,
+    Form,
+)
 from graphmill.plugins.quantize.workbench import Workbench
 from tests.plugins.quantize import models
 from tests.plugins.quantize.models import normal, relative_error, run, with_forms, workbench
@@ -246,3 +254,94 @@ def test_layers_that_must_stay_say_why():
         "b": "override",
         "kept": "kept",
     }
+
+
+RECURRENT = """g (float[T, 1, 64] x) => (float[1, 1, 32] y) {{
+    "", y = {}<hidden_size = 32>(x, w, r) }}"""
+WITHOUT_A_KERNEL = {
+    "LSTM": (RECURRENT.format("LSTM"), (5, 1, 64), {"w": (1, 128, 64), "r": (1, 128, 32)}),
+    "GRU": (RECURRENT.format("GRU"), (5, 1, 64), {"w": (1, 96, 64), "r": (1, 96, 32)}),
+    "ConvTranspose": (
+        "g (float[N, 32, 4] x) => (float[N, 32, 10] y) { y = ConvTranspose<strides = [2]>(x, w) }",
+        (1, 32, 4),
+        {"w": (32, 32, 4)},
+    ),
+    "three axes": (
+        "g (float[2, N, 64] x) => (float[2, N, 64] y) { y = MatMul(x, w) }",
+        (2, 3, 64),
+        {"w": (2, 64, 64)},
+    ),
+    "weights first": (
+        "g (float[64, N] x) => (float[96, N] y) { y = MatMul(w, x) }",
+        (64, 3),
+        {"w": (96, 64)},
+    ),
+    "in a loop": (
+        """g (float[N, 64] x) => (float[N, 64] y) <int64 count = {2}> {
+        y = Loop<body = body (int64 i, bool go, float[N, 64] v) => (bool on, float[N, 64] u) {
+            on = Identity(go)  u = MatMul(v, w) }>(count, , x) }""",
+        (3, 64),
+        {"w": (64, 64)},
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("text", "shape", "weights"), WITHOUT_A_KERNEL.values(), ids=WITHOUT_A_KERNEL
+)
+def test_other_weights_are_stored_as_integers(tmp_path, text, shape, weights):
+    source, feeds = models.model(text, **weights), normal(*shape)(np.random.default_rng(99))
+    bench = workbench(source, tmp_path, normal(*shape))
+    for form, share, error in ((STORED, 0.36, 0.02), (STORED_16, 0.61, 1e-4)):
+        result = with_forms(source, bench, [form])
+        assert result.ByteSize() < share * source.ByteSize()
+        assert 0 < relative_error(run(result, feeds), run(source, feeds)) < error
+    switched, [switch] = bench.open_switched([(0, STORED_16)])
+    assert np.allclose(
+        switched(feeds | {switch: np.array(True)})["y"], run(result, feeds), atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("rare", range(0, 32, 4))
+def test_a_range_covers_one_rare_sample_and_a_later_one_twice_as_large(tmp_path, rare):
+    text = "g (float[N, 8, 6, 6] x) => (float[N, 8, 4, 4] y) { y = Conv(x, w) }"
+    source, sizes = models.model(text, w=(8, 8, 3, 3)), iter(np.where(np.arange(32) == rare, 5, 1))
+    bench = workbench(
+        source, tmp_path, lambda rng: {"x": normal(1, 8, 6, 6)(rng)["x"] * int(next(sizes))}
+    )
+    result = with_forms(source, bench, [STATIC])
+    feeds = {"x": 10 * normal(1, 8, 6, 6)(np.random.default_rng(99))["x"]}
+    assert relative_error(run(result, feeds), run(source, feeds)) < 0.05
+
+
+def test_the_accurate_forms_of_older_runtimes_are_more_accurate(tmp_path):
+    def make(rng):
+        return {"x": rng.standard_t(4, (1, 8, 256)).astype("f")}
+
+    text = "g (float[N, S, 256] x) => (float[N, S, 64] y) { y = MatMul(x, w) }"
+    source, feeds = models.model(text, w=(256, 64)), make(np.random.default_rng(99))
+    bench, unsigned = workbench(source, tmp_path, make), Form("rows", is_unsigned=True)
+    forms = [Form("rows"), unsigned, Form("split"), STORED, Form("stored", block=32)]
+    errors = [
+        relative_error(run(with_forms(source, bench, [f]), feeds), run(source, feeds))
+        for f in forms
+    ]
+    assert errors[0] > 1.2 * errors[1] and errors[1] > 1.3 * errors[2] > 1.4 * errors[4]
+    assert errors[2] == pytest.approx(errors[3], rel=0.05)
+    predicted = bench.layers[0].local_errors(forms, bench.seen[0])
+    assert [predicted[form] ** 0.5 for form in forms] == pytest.approx(errors, rel=0.25)
+
+
+def test_a_tied_table_reads_channels_that_the_head_keeps_in_float(tmp_path):
+    text = """g (int64[N, S] ids) => (float[N, S, 256] e, float[N, S, 96] logits) {
+        e = Gather(table, ids)  head = Transpose(table)  logits = MatMul(e, head) }"""
+    source = models.model(text, table=(96, 256))
+
+    def make(rng):
+        return {"ids": rng.integers(96, size=(1, 8))}
+
+    head = Form("rows", smoothing="peak", outliers=16, is_unsigned=True)
+    result = with_forms(source, workbench(source, tmp_path, make), [SHARED, head])
+    assert result.ByteSize() < 0.42 * source.ByteSize()
+    feeds = make(np.random.default_rng(99))
+    assert relative_error(run(result, feeds), run(source, feeds)) < 0.02

@@ -1,8 +1,6 @@
 """The goals from end to end, and each gate refusing."""
 
 import json
-from itertools import pairwise
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -15,30 +13,25 @@ from graphmill.engine import (
     Judgement,
     ModelError,
     Settings,
-    hookimpl,
-    load_plugins,
     optimize,
 )
-from graphmill.engine.build import optimize_file
 from graphmill.jobs.cli import main
 from tests.plugins.quantize import models
-from tests.plugins.quantize.models import normal, relative_error, run, save_samples
+from tests.plugins.quantize.models import (
+    build,
+    clock,
+    normal,
+    operators,
+    relative_error,
+    run,
+    save_samples,
+)
 
 
 @pytest.fixture(autouse=True)
 def brief_timings(monkeypatch):
     monkeypatch.setattr("graphmill.engine.gates.latency.BUDGET_S", 0.1)
     monkeypatch.setattr("graphmill.plugins.quantize.kernel_times._BUDGET_S", 0.01)
-
-
-def build(folder, source, make, name="out", register=None, **settings):
-    onnx.save(source, folder / "in.onnx")
-    settings = Settings(verify=save_samples(folder / "samples", make), strict=True, **settings)
-    plugins = {"trial": SimpleNamespace(register_passes=hookimpl(register))} if register else {}
-    output = folder / f"{name}.onnx"
-    result = optimize_file(folder / "in.onnx", output, settings, load_plugins(plugins))
-    assert result.status == "done", result.error
-    return result, onnx.load(output)
 
 
 def test_the_goal_latency_gives_a_faster_model_whose_choice_can_be_repeated(tmp_path):
@@ -98,23 +91,69 @@ def test_the_accuracy_gate_refuses_that_model_if_the_pass_is_mistaken(tmp_path, 
     assert "the accuracy gate refused" in result.verification_reason
 
 
+def repeating(folder, version, **chosen):
+    layers = [{"layer": name, "chosen": form} for name, form in chosen.items()]
+    (path := folder / "earlier.json").write_text(json.dumps({"version": version, "layers": layers}))
+    return {"quantize": {"repeat": str(path)}}
+
+
 def test_the_latency_gate_refuses_a_model_that_quantizing_slows_down(tmp_path):
-    """The layers are so small that their conversions cost more than int8 saves."""
-    names = ["x", *(f"t{i}" for i in range(12))]
-    body = " ".join(f"m{a} = MatMul({a}, w{a})  {b} = Tanh(m{a})" for a, b in pairwise(names))
-    weights = {f"w{name}": (48, 48) for name in names[:-1]}
-    source = models.model(f"g (float[1, 48] x) => (float[1, 48] t11) {{ {body} }}", **weights)
-    chosen = {"kernel": "rows", "is_centred": True, "smoothing": "peak"}
-    layers = [{"layer": f"m{name}", "chosen": chosen} for name in names[:-1]]
-    (path := tmp_path / "forced.json").write_text(json.dumps({"version": 1, "layers": layers}))
-    options = {"quantize": {"repeat": str(path)}}
-    result, _ = build(
-        tmp_path, source, normal(1, 48), goal="latency", max_loss=0.9, options=options
-    )
-    lossy = [(j.gate, j.passed) for j in result.gates if j.phase == "lossy"]
-    assert lossy == [("accuracy", True), ("latency", False)]
+    options = repeating(tmp_path, 2, a={"kernel": "rows"}, embedding={"kernel": "rows"})
+    settings = {"goal": "latency", "options": options, "seconds": clock(QuantizeLinear=2.0)}
+    result, _ = build(tmp_path, models.mlp(), normal(1, 8, 64), **settings)
     assert result.published in ("exact", "source") and result.verification == "verified"
     assert "the latency gate refused the lossy candidate: slower" in result.verification_reason
+
+
+def test_an_earlier_releases_choice_is_repeated_in_forms_that_the_target_has(tmp_path):
+    text = """g (float[N, 64] x) => (float[2, N, 64] embedding) {
+        a = MatMul(x, w)  embedding = MatMul(a, stack) }"""
+    source = models.model(text, w=(64, 64), stack=(2, 64, 64))
+    options = repeating(tmp_path, 1, a={"kernel": "blocks", "block": 32})
+    settings = {"goal": "size", "options": options, "seconds": lambda *_: 1.0}
+    result, small = build(tmp_path, source, normal(4, 64), **settings)
+    assert result.published == "lossy" and "MatMulNBits" not in operators(small)
+    assert any("onnxruntime==1.22" in w for report in result.passes for w in report.warnings)
+
+
+def test_keep_takes_patterns_as_text(tmp_path):
+    options = {"quantize": {"keep": "emb*,nothing"}}
+    result, _ = build(tmp_path, models.mlp(), normal(1, 8, 64), goal="size", options=options)
+    assert "1 of 2 layers quantized, 1 left because the option `keep`" in result.verification_reason
+    assert any("'nothing' matches" in w for report in result.passes for w in report.warnings)
+
+
+def test_a_layer_that_no_sample_runs_stays_and_the_rest_is_quantized(tmp_path):
+    text = """g (float[N, 64] x, bool rare) => (float[N, 64] embedding) {
+        embedding = If<then_branch = t () => (float[N, 64] a) { a = MatMul(x, seldom) },
+            else_branch = e () => (float[N, 64] b) { b = MatMul(x, often) }>(rare) }"""
+    source = models.model(text, seldom=(64, 64), often=(64, 64))
+
+    def make(rng):
+        return normal(4, 64)(rng) | {"rare": np.array(False)}
+
+    result, small = build(tmp_path, source, make, goal="size")
+    assert "1 of 2 layers quantized, 1 left because no held-out" in result.verification_reason
+    feeds = make(np.random.default_rng(99)) | {"rare": np.array(True)}
+    assert np.array_equal(run(small, feeds), run(source, feeds))
+
+
+def test_layers_that_reach_only_one_output_are_quantized(tmp_path):
+    text = """g (float[N, 64] x) => (float[N, 64] text_embeds, float[N, 64] image_embeds) {
+        a = MatMul(x, w)  b = Tanh(a)  c = MatMul(b, v)  d = Tanh(c)  text_embeds = MatMul(d, u)
+        e = Neg(x)  image_embeds = MatMul(e, t) }"""
+    source = models.model(text, **dict.fromkeys("wvut", (64, 64)))
+    result, _ = build(tmp_path, source, normal(8, 64), goal="size")
+    assert "4 of 4 layers quantized" in result.verification_reason
+
+
+def test_a_regressor_that_eight_bits_would_harm_gets_sixteen(tmp_path):
+    text = "g (float[N, 256] x) => (float[N, 64] y) { y = MatMul(x, w) }"
+    source, make = models.model(text, w=(256, 64)), normal(8, 256)
+    result, small = build(tmp_path, source, make, goal="size", max_loss=1e-5)
+    assert 0.5 < result.bytes_after / result.bytes_before < 0.55
+    feeds = make(np.random.default_rng(99))
+    assert relative_error(run(small, feeds), run(source, feeds)) < 1e-4
 
 
 def test_a_model_with_random_outputs_is_left_alone(tmp_path):

@@ -173,8 +173,8 @@ def corrected(problem: Knapsack, steps: Sequence[TriedChoice]) -> Knapsack:
     def covariances(layer: int, form: Form) -> np.ndarray:
         """Of one offer's factor with each step's loss."""
         chosen = [step.choice[layer] for step in steps]
-        own = [offer.loss * (1 + (offer.form == form)) for offer in chosen]
-        return np.asarray(predicted + [totals[form.kernel] / 4 for totals in by_kernel] + own)
+        own = [offer.loss * (1 + (offer.form == form)) / 4 for offer in chosen]
+        return np.asarray(predicted + [totals[form.kernel] for totals in by_kernel] + own)
 
     gram = [sum(o.loss * covariances(i, o.form) for i, o in enumerate(s.choice)) for s in steps]
     measured = np.array([step.loss for step in steps])
