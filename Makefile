@@ -35,4 +35,4 @@ fuzz: install
 	$(BIN)/python -m tests.engine.model.wire_fuzzer -max_total_time=120
 
 clean:
-	rm -rf $(VENV) dist demo-output demo-output.graphmill demo-output.html demo-samples
+	rm -rf $(VENV) dist demo-output demo-output.graphmill demo-output.html demo-samples.txt

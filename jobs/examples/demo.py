@@ -7,9 +7,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 JOB = Path(__file__).with_name("demo.yaml")
 ROOT = JOB.parents[2]
@@ -23,26 +21,16 @@ def graphmill(*arguments: str) -> int:
     return subprocess.call([sys.executable, "-m", "graphmill", *arguments])
 
 
-def write_samples(tokenizer: Tokenizer, folder: Path) -> None:
+def write_samples(path: Path) -> None:
     """Sentences of this manual stand in for the requests of a running service."""
     text = " ".join(page.read_text("utf-8") for page in sorted(ROOT.glob("docs/*.md")))
     sentences = re.findall(r"[A-Z][a-z ,']{40,}\.", " ".join(text.split()))
-    tokenizer.padding = None
-    folder.mkdir(exist_ok=True)
-    for number, encoded in enumerate(tokenizer.compile().encode_batch(sentences[:SAMPLES])):
-        np.savez(
-            folder / f"{number}.npz",
-            input_ids=[encoded.ids],
-            attention_mask=[encoded.attention_mask],
-            token_type_ids=[encoded.type_ids],
-        )
+    path.write_text("\n".join(sentences[:SAMPLES]) + "\n", "utf-8")
 
 
 def main() -> int:
     try:
-        tokenizer = hf_hub_download(
-            "Xenova/all-MiniLM-L6-v2", "tokenizer.json", force_download=True
-        )
+        hf_hub_download("Xenova/all-MiniLM-L6-v2", "config.json", force_download=True)
     except Exception as error:  # the client's network errors share no base class
         print(
             f"The Hugging Face hub cannot be reached ({type(error).__name__}), so the demo runs on "
@@ -55,7 +43,7 @@ def main() -> int:
         models = [str(folder / f"light_{name}.onnx") for name in OFFLINE_MODELS]
         status = graphmill("optimize", *models, "-o", OUTPUT, "--measure", "--executor", "ray")
     else:
-        write_samples(Tokenizer.from_file(tokenizer), ROOT / "demo-samples")
+        write_samples(ROOT / "demo-samples.txt")
         status = graphmill("run", os.path.relpath(JOB))
     return status or graphmill("report", OUTPUT, "-o", f"{OUTPUT}.html")
 
