@@ -82,6 +82,11 @@ class Build:
             if self._passes(trial, gates):
                 self.lineage.append(candidate)
                 return
+            if any(step.phase == "plan" for step in chain.passes):  # no other candidate has it
+                refusal = self.judgements[-1]
+                raise WrongResultError(
+                    f"the {refusal.gate} gate refused the plan: {refusal.reason}"
+                )
             if not (is_optional and retries.is_offered) or candidate.error:
                 return
             shutil.rmtree(candidate.path.parent)

@@ -157,9 +157,14 @@ def split_chain(settings: Settings, registry: Registry) -> list[Chain]:
             steps.append((step, given.get(step.name) or parse_options(step.options, {}, step.name)))
         return Stage(tuple(steps), group.max_rounds)
 
+    phases = _by_phase([*settings.chain, *joining], settings, registry)
+    # With nothing to choose before the plan, and no rewrite asked of it, one file will do.
+    is_plain = not (settings.gates or any(options.joins_chain for options in given.values()))
+    if [*phases] == ["exact", "plan"] and settings.goal == "exact" and is_plain:
+        phases["exact"] += phases.pop("plan")
     chains = [
         Chain(settings, registry, [*map(stage, _groups(entries, registry))], phase)
-        for phase, entries in _by_phase([*settings.chain, *joining], settings, registry).items()
+        for phase, entries in phases.items()
     ]
     return [chain for chain in chains if chain.phase != "lossy" or settings.max_loss]
 
@@ -185,8 +190,6 @@ def _by_phase(
                 )
             current = step.phase
         entries.setdefault(current, []).append(entry)
-    if [*entries] == ["exact", "plan"] and settings.goal == "exact" and not settings.gates:
-        entries["exact"] += entries.pop("plan")  # nothing is chosen in between, so one file will do
     return entries
 
 
