@@ -51,6 +51,7 @@ def test_a_replacement_keeps_the_names_and_leaves_nothing_unread():
     new = out.op("Div", old.inputs[0], out.constant(np.float32(-0.5), "divisor"))
     out.insert_before(old)
     out.replace(old.outputs[0], new)
+    assert len({node.name for node in model.graph}) == len(model.graph)
     out.remove_unread(old.outputs)
     assert [(node.name, node.op_type) for node in model.graph] == [("scale", "Div")]
     assert [*model.graph.initializers] == ["mine/divisor"]

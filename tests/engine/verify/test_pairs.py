@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
-from graphmill.engine.runtime import isolation
+from graphmill.engine.runtime import child
 from graphmill.engine.verify import files
 from tests.engine.verify.models import build, compare, renamed
 
@@ -340,7 +340,7 @@ def test_no_empty_input_is_tried_where_a_crash_would_end_the_process(tmp_path, m
         sizes.append(feeds["x"].size)
         return real_run(session, feeds, *rest)
 
-    monkeypatch.setattr(isolation, "CAN_FORK", False)
+    monkeypatch.setattr(child, "CAN_FORK", False)
     monkeypatch.setattr(files, "run_session", run)
     assert compare(tmp_path, ROWS + "{ y = Neg(x) }").verdict == "verified"
     assert min(sizes) > 0

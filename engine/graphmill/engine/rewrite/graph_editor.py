@@ -25,7 +25,8 @@ class GraphEditor:
         """Begins each new name."""
         self._waiting: list[ir.Node] = []
         self._constants: dict[object, tuple[object, ir.Value]] = {}
-        self._names = {named.name for named in (*all_values(model.graph), *walk(model.graph))}
+        self._names = {value.name for value in all_values(model.graph)}
+        self._names |= {node.name for node in walk(model.graph)}
         self._count = 0
 
     def name(self, role: str) -> str:
@@ -86,14 +87,16 @@ class GraphEditor:
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Give `new` the readers, name, type and metadata of `old`, and its node those of old's."""
         old.replace_all_uses_with(new, replace_graph_outputs=True)
-        spare_name = new.name
-        if (node := new.producer()) and old.producer():
+        node, before = new.producer(), old.producer()
+        if before is None:  # an input or an initializer keeps its name
+            return
+        spare_name, spare_node_name = new.name, node.name if node else None
+        if node and len(before.outputs) == 1:
             node.name = None  # so that it inherits one
         inherit(new, old)
-        if node and node.name is None:
-            node.name = spare_name
-        if old.name == new.name:
-            old.name = spare_name
+        old.name = spare_name
+        if node and node.name == before.name:  # the old node may stay for another reader
+            before.name = spare_node_name
 
     def remove_unread(self, values: Iterable[ir.Value | None]) -> None:
         """Remove the nodes and initializers behind `values` that nothing reads any more."""

@@ -13,7 +13,8 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from graphmill.engine.runtime.child import CAN_FORK, Child, Crashed, answer
+from graphmill.engine.runtime import child
+from graphmill.engine.runtime.child import Child, Crashed, answer
 from graphmill.engine.runtime.faults import RunError
 
 _is_wanted = ContextVar("isolation", default=True)
@@ -46,7 +47,7 @@ class Isolated:
         self._child = None
 
     def __call__(self, *arguments: Any) -> Any:
-        if not (CAN_FORK and _is_wanted.get()):
+        if not (child.CAN_FORK and _is_wanted.get()):
             return self._function(*arguments)
         self._child = self._child or Child(self._serve)
         try:

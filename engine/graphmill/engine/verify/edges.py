@@ -17,7 +17,7 @@ import numpy as np
 import onnx
 
 from graphmill.engine.model.operators import MOVES
-from graphmill.engine.runtime import isolation
+from graphmill.engine.runtime import child
 from graphmill.engine.runtime.values import Array, Feeds, is_float
 from graphmill.engine.settings import Settings
 from graphmill.engine.verify.comparison import Comparison
@@ -172,7 +172,7 @@ class EdgeCases:
     def _empty(self, origin: SampleOrigin) -> Iterator[Edge]:
         """Each dimension at 0. The others may then have sizes that they cannot have otherwise."""
         # LSTM and GRU abort on an empty input, which without a fork would end this process.
-        if not (self._keeps_degenerate and isolation.CAN_FORK):
+        if not (self._keeps_degenerate and child.CAN_FORK):
             return
         sizings = [origin.sizing]
         distinct = next(self._search.sizer.proposals(SCALES[0], origin.sizing.symbols))
