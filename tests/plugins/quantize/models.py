@@ -113,7 +113,8 @@ def clock(**seconds):
     """A scripted clock, by which each operator takes these seconds, or a function of the rows."""
     seconds = {
         "MatMul": 1.0,
-        "Gemm": 1.0, "Conv": 1.0,
+        "Gemm": 1.0,
+        "Conv": 1.0,
         "MatMulIntegerToFloat": 0.4,
         "MatMulNBits": 0.6,
     } | seconds

@@ -15,7 +15,7 @@ import onnx
 import onnx_ir as ir
 
 from graphmill.engine.errors import ModelError
-from graphmill.engine.model.graphs import bodies, subgraphs
+from graphmill.engine.model.graphs import all_graphs, bodies
 from graphmill.engine.model.internals import TensorBase
 
 CHUNK_BYTES = 1 << 20
@@ -139,20 +139,12 @@ def _array_chunks(array: npt.NDArray[Any]) -> Iterator[bytes]:
         yield bytes(pending)
 
 
-def all_graphs(model: ir.Model) -> list[ir.Graph]:
-    """The main graph, function bodies, and every graph nested in them."""
-    found = bodies(model)
-    for graph in found:
-        found.extend(inner for node in graph for inner in subgraphs(node))
-    return found
-
-
 def replace_tensors(
     model: ir.Model, replace: Callable[[ir.TensorProtocol], ir.TensorProtocol]
 ) -> None:
     """Put `replace(tensor)` in the place of every initializer and tensor attribute."""
     tables: list[Any] = [function.attributes for function in model.functions.values()]
-    for graph in all_graphs(model):
+    for graph in (graph for body in bodies(model) for graph in all_graphs(body)):
         for value in graph.initializers.values():
             if value.const_value is not None:
                 value.const_value = replace(value.const_value)

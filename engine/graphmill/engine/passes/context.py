@@ -30,7 +30,7 @@ Runner = Callable[..., Mapping[str, Any]]
 """Takes the result's path less `.onnx`, and inputs by name; returns outputs by name.
 
 A third parameter receives a function that opens a model file as a session, with random operators
-seeded as the source's are.
+seeded as the source's are. With a parameter `checkpoint` it can have its inner values compared.
 """
 
 

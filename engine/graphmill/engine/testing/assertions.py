@@ -19,6 +19,7 @@ from graphmill.engine.passes.chain import run_chain
 from graphmill.engine.passes.explain import explain_rule
 from graphmill.engine.passes.registry import Registry, load_plugins
 from graphmill.engine.runtime.sessions import open_session
+from graphmill.engine.runtime.values import Feeds
 from graphmill.engine.settings import Settings
 from graphmill.engine.verify.inputs.generate import Style, generate
 from graphmill.engine.verify.inputs.roles import find_roles
@@ -27,7 +28,6 @@ from graphmill.engine.verify.network import Network
 from graphmill.engine.verify.tolerance import difference
 
 DEFAULT_OPSET = 18
-Feeds = Mapping[str, Any]
 
 
 def parse_model(text: str, opset: int = DEFAULT_OPSET) -> onnx.ModelProto:

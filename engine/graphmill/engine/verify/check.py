@@ -12,6 +12,7 @@ from pathlib import Path
 
 from graphmill.engine.model.load import load_model, read_outline
 from graphmill.engine.model.protos import Outline
+from graphmill.engine.passes.context import Runner
 from graphmill.engine.result import Verdict
 from graphmill.engine.runtime.faults import Mismatch, RunError, Unverifiable
 from graphmill.engine.runtime.sessions import check_library
@@ -19,7 +20,7 @@ from graphmill.engine.samples.dataset import real_samples, samples_in_use
 from graphmill.engine.settings import Settings
 from graphmill.engine.verify.comparison import Comparison
 from graphmill.engine.verify.edges import EdgeCases
-from graphmill.engine.verify.emitted import Runner, check_emitted
+from graphmill.engine.verify.emitted import check_emitted
 from graphmill.engine.verify.files import FileComparison, SavedModels, check_loads
 from graphmill.engine.verify.interface import check_interface
 from graphmill.engine.verify.limits import limited_values

@@ -11,6 +11,7 @@ import onnx
 
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.files import draft_for
+from graphmill.engine.passes.context import Runner
 from graphmill.engine.runtime.faults import Mismatch
 from graphmill.engine.runtime.sessions import open_session
 from graphmill.engine.runtime.values import Feeds, subset
@@ -23,12 +24,6 @@ from graphmill.engine.verify.tolerance import SAME, Distance, Tolerance
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
-
-Runner = Callable[..., Mapping[str, Any]]
-"""Takes feeds, and may also take a function that opens files with the source's random seeds.
-
-With a parameter `checkpoint` it can have its inner values compared and replaced.
-"""
 
 
 def check_emitted(label: str, runner: Runner, comparison: Comparison) -> list[str]:

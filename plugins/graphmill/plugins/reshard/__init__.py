@@ -1,16 +1,23 @@
 """The `reshard` pass and command, which plan how sharded tensors move between layouts."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from graphmill.engine import hookimpl
-from graphmill.plugins.reshard.sharded import Sharded
-
-__all__ = ["Sharded"]
 
 if TYPE_CHECKING:
     from click import Command
 
     from graphmill.engine import Context, Registry
+
+
+class Sharded(NamedTuple):
+    """What a pass that annotates a model can return, for `reshard` to find."""
+
+    dims: Mapping[str, int]
+    """The sizes of the input dimensions that it planned for."""
+    when_checked: Callable[["Context"], None] | None = None
+    """Called once the annotations have been checked, to emit files that depend on them."""
 
 
 @hookimpl
