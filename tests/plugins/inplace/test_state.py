@@ -1,6 +1,10 @@
 """State that stays in one buffer: the proof, the rewrite of caches, and the Stepper."""
 
 import json
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
 
 import numpy as np
 import onnx
@@ -156,6 +160,34 @@ def test_a_target_that_lacks_the_operator_keeps_its_caches(tmp_path, target):
     done, _ = in_place(decoder("added mask"), tmp_path, target=target)
     assert "If" not in done.result.operators_after
     assert f"copied, because the target {target} is not" in done.result.passes[-1].warnings[0]
+
+
+GENERATE = """
+import json, sys, numpy as np, onnxruntime_genai as og
+model = og.Model(sys.argv[1])
+generator = og.Generator(model, og.GeneratorParams(model))
+generator.append_tokens(np.array([1, 2, 3], np.int32))
+while not generator.is_done():
+    generator.generate_next_token()
+print(json.dumps(generator.get_sequence(0).tolist()))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("onnxruntime_genai"), reason="needs onnxruntime-genai")
+def test_onnxruntime_genai_generates_the_stepper_s_tokens(tmp_path, unmeasured):
+    model = ir.from_proto(decoder("added mask"))
+    for value in (*model.graph.inputs[2:], *model.graph.outputs[1:]):
+        value.name = value.name.replace("_", ".0.")
+    ir.save(model, tmp_path / "in.onnx")
+    (tmp_path / "config.json").write_text('{"eos_token_id": 39}')
+    settings = Settings(options={"inplace": {"cache": 24, "genai": True}}, strict=True)
+    stepper = Stepper(optimize(tmp_path / "in.onnx", settings, output=tmp_path / "out.onnx").model)
+    command = [sys.executable, "-c", GENERATE, tmp_path / "out.genai"]
+    environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1"}
+    tokens = json.loads(subprocess.check_output(command, env=environment))
+    logits = stepper.step({"input_ids": [tokens[:-1]]})["logits"]
+    assert len(tokens) > 8 and logits[0, 2:].argmax(-1).tolist() == tokens[3:]
 
 
 STREAMS = {

@@ -86,6 +86,11 @@ class Dataset:
         """For each input that is fed back, the output that holds its next value."""
         return self._rehearsal.state.links
 
+    @cached_property
+    def end_tokens(self) -> list[int]:
+        """The tokens that end a decoder's answer, as a configuration beside the model has them."""
+        return end_tokens(self._companions)
+
     @property
     def typical(self) -> Feeds | None:
         """One real request of a typical size."""
@@ -164,7 +169,7 @@ class Dataset:
         run = self._open()
         first = next((r.feeds for r in self._distinct if not rejection(run, r)), None)
         state = State() if first is None else self._state(first, run)
-        ends = end_tokens(self._companions) if state.tokens else []
+        ends = self.end_tokens if state.tokens else []
         found = rehearse(self._distinct, state, run, ends)
         if found.rejections:
             self.notes.append(f"the source rejects {len(found.rejections)} of the samples")

@@ -37,6 +37,8 @@ class Inplace(Options):
     """The longest that the planner may search."""
     cache: int | None = Field(default=None, ge=1, le=2**24)
     """Rewrite a decoder so that onnxruntime can update a cache of so many tokens in place."""
+    genai: bool = False
+    """With `cache`, also write a folder that onnxruntime-genai can serve."""
     run: bool = False
     """Run the model inside the arena, and fail it unless every tensor matches bit for bit."""
 

@@ -17,6 +17,7 @@ from graphmill.engine import (
 from graphmill.plugins.inplace.kernels import kernels_of
 from graphmill.plugins.inplace.options import Inplace
 from graphmill.plugins.inplace.state.attention import Layer, Unsuited, find_layer
+from graphmill.plugins.inplace.state.genai import emit_genai_folder
 from graphmill.plugins.inplace.state.record import METADATA_KEY, Alias, StateRecord
 from graphmill.plugins.inplace.state.rewrite import CacheRewriter
 from graphmill.plugins.inplace.state.safety import why_unsafe
@@ -53,6 +54,8 @@ def share_state(ctx: Context, options: Inplace) -> list[Alias]:
     if options.cache and (why := next(iter(refusals.values()), None)):
         ctx.warn(f"{len(refusals)} of {len(caches)} caches are still copied, because {why}")
     ctx.model.metadata_props[METADATA_KEY] = record.model_dump_json(exclude_none=True)
+    if options.genai:
+        emit_genai_folder(ctx, record)
     return record.aliases
 
 
