@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-slow lint fuzz clean
+.PHONY: install demo test test-slow test-deploy lint fuzz clean
 
 install: $(VENV)/installed
 
@@ -22,6 +22,10 @@ test: install
 # Real clusters, servers and downloads. A test skips with its reason where something is missing.
 test-slow: install
 	$(BIN)/pytest -m slow -rs --durations 10 --numprocesses 2 --dist loadfile
+
+# The image, the systemd unit and the Kubernetes manifests. The script says what each needs.
+test-deploy: install
+	PATH="$(abspath $(BIN)):$$PATH" tests/deploy/try.sh /var/tmp/graphmill-deploy image service kubernetes
 
 lint: install
 	$(BIN)/ruff check .

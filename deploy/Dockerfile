@@ -1,4 +1,5 @@
 # From the project's root: docker build -f deploy/Dockerfile -t graphmill:0.2.0 .
+# For extras, add for instance --build-arg EXTRAS=mlflow,samples
 FROM python:3.11-slim
 
 # KubeRay's probes may call wget.
@@ -10,7 +11,8 @@ COPY pyproject.toml constraints.txt README.md /src/
 COPY engine /src/engine
 COPY plugins /src/plugins
 COPY jobs /src/jobs
-RUN pip install --no-cache-dir -c /src/constraints.txt /src && rm -rf /src
+ARG EXTRAS
+RUN pip install --no-cache-dir -c /src/constraints.txt "/src${EXTRAS:+[$EXTRAS]}" && rm -rf /src
 
 # Only ray_bootstrap_config.yaml keeps Ray from probing the clouds' metadata addresses.
 RUN useradd --uid 1000 --create-home graphmill \
