@@ -5,6 +5,7 @@ If nothing can be checked, the candidate is its parent, unchanged.
 """
 
 import shutil
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -77,6 +78,7 @@ class _Maker:
             return
         if self.chain.phase == "lossy":
             self._write(verification="approximate")
+            self._keep_output_shapes({})
         elif not self.settings.verify.enabled:
             self._write(verification_reason="verification was turned off")
         else:
@@ -114,24 +116,28 @@ class _Maker:
             else:
                 file.write_bytes(content.encode() if isinstance(content, str) else content)
                 emitted.append(file)
-        files = write_model(self.ctx.model, path)
-        if self.settings.verify.enabled:
-            files = self._keep_output_shapes(files)
-        operators = count_operators(self.ctx.model)
+        files, operators = write_model(self.ctx.model, path), count_operators(self.ctx.model)
         self._learn(model_files=files, emitted=emitted, operators=operators, **verdict)
 
-    def _keep_output_shapes(self, files: list[Path]) -> list[Path]:
-        """Edit the model and save it again, if a session reports other shapes than the parent's."""
-        model, path, libraries = self.ctx.model, self.made.path, self.settings.verify.libraries
-        shapes = reported_shapes(path, libraries)
+    def _keep_output_shapes(self, known: Mapping[Path, Reported]) -> bool:
+        """Edit the model and save it again, if a session reports other shapes than the parent's.
+
+        `known` has what the sessions of verification reported, which spares opening new ones.
+        """
+        if not self.settings.verify.enabled:
+            return False
+        model, path = self.ctx.model, self.made.path
+        ask = partial(reported_shapes, libraries=self.settings.verify.libraries)
         if self.parent_shapes is None:  # with other inputs, the outputs' sizes are meant to follow
             is_resized = RESIZED in model.meta or self.settings.cut_inputs
-            self.parent_shapes = {} if is_resized else reported_shapes(self.parent, libraries)
-        if keep_reported_shapes(model, self.parent, self.parent_shapes, shapes):
-            files, shapes = write_model(model, path), reported_shapes(path, libraries)
+            self.parent_shapes = {} if is_resized else known.get(self.parent) or ask(self.parent)
+        shapes = known.get(path) or ask(path)
+        if is_edited := keep_reported_shapes(model, self.parent, self.parent_shapes, shapes):
+            self._write()
+            shapes = ask(path)
         changes = changed_shapes(self.parent_shapes, shapes).values()
         self._learn(output_shapes=shapes, shape_change=next(iter(changes), ""))
-        return files
+        return is_edited
 
     def _note_needs(self) -> None:
         """Work out which onnxruntime the model needs, and say so in its metadata."""
@@ -173,7 +179,10 @@ class _Maker:
             self._write()
             stem = self.made.path.with_suffix("")
             runners = {label: partial(runner, stem) for label, runner in self.ctx._runners.items()}
-            return self.verifier.check_file(self.made.path, runners)
+            report = self.verifier.check_file(self.made.path, runners)
+            if report.verdict != "failed" and self._keep_output_shapes(self.verifier.output_shapes):
+                return self.verifier.check_file(self.made.path, runners)
+            return report
 
         report = report_of(check)
         self._learn(verification=report.verdict, verification_reason=report.reason)
@@ -218,6 +227,7 @@ class _Maker:
         self._write(is_passed_through=True)
         if self.made.before and len(self.made.model_files) == len(self.made.before.files) == 1:
             shutil.copyfile(self.parent, self.made.path)
+        self._keep_output_shapes({})
 
     def _unmet_request(self) -> str | None:
         """Name what the user asked for that the parent, unchanged, would not give."""

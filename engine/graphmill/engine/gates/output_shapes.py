@@ -16,7 +16,7 @@ from graphmill.engine.model.load import ORIGIN, load_model
 from graphmill.engine.rewrite.graph_editor import GraphEditor
 from graphmill.engine.runtime.faults import RunError
 from graphmill.engine.runtime.isolation import Isolated
-from graphmill.engine.runtime.sessions import open_session
+from graphmill.engine.runtime.sessions import open_session, output_shapes
 from graphmill.engine.shapes.inference import Shapes
 
 DYNAMIC = -1
@@ -41,10 +41,7 @@ def _ask_session(model: Path, libraries: Sequence[str]) -> Reported:
         raise
     except Exception:  # its exceptions share no narrower base, and verification reports them
         return {}
-    return {
-        output.name: [size if isinstance(size, int) else DYNAMIC for size in output.shape]
-        for output in session.get_outputs()
-    }
+    return output_shapes(session)
 
 
 def changed_shapes(before: Reported, after: Reported) -> dict[str, str]:
@@ -62,16 +59,21 @@ def keep_reported_shapes(model: ir.Model, parent: Path, before: Reported, after:
     outputs = [v for v in dict.fromkeys(model.graph.outputs) if v.name in changed]
     if not (outputs := [value for value in outputs if not value.is_graph_input()]):
         return False
-    shapes, theirs = Shapes(model), {v.name: v.shape for v in load_model(parent).graph.outputs}
+    earlier = load_model(parent)
+    shapes, theirs = (Shapes(model), Shapes(earlier)), {v.name: v for v in earlier.graph.outputs}
     for value in outputs:
         name = str(value.name)
         wanted, now = before[name], after[name]
         unknown = [None] * len(wanted)
-        proved, declared = shapes.shape(value) or unknown, theirs[name] or unknown
-        if {len(now) or len(wanted), len(proved), len(declared)} != {len(wanted)}:
+        declared = theirs[name].shape or unknown
+        # The parent's sizes may be easier to prove than those behind a fused operator.
+        proofs = [s.shape(v) or unknown for s, v in zip(shapes, (value, theirs[name]), strict=True)]
+        if {len(now) or len(wanted), *map(len, proofs), len(declared)} != {len(wanted)}:
             continue  # another rank is a fault, for the interface gate to report
         # Exporters leave false sizes behind. One is declared again only if the parent declared it.
-        unproved = [at for at, size in enumerate(wanted) if size not in (DYNAMIC, proved[at])]
+        unproved = [
+            at for at, n in enumerate(wanted) if n not in (DYNAMIC, proofs[0][at], proofs[1][at])
+        ]
         inferred = [at for at in unproved if declared[at] != wanted[at]]
         infers_more = any(new not in (old, DYNAMIC) for old, new in zip(wanted, now, strict=False))
         if inferred:

@@ -62,6 +62,14 @@ def open_session(
     return ort.InferenceSession(source, options, ["CPUExecutionProvider"], enable_fallback=False)
 
 
+def output_shapes(session: InferenceSession) -> dict[str, list[int]]:
+    """The sizes that a session reports, by the output's name. A dynamic one is -1."""
+    return {
+        output.name: [size if isinstance(size, int) else -1 for size in output.shape]
+        for output in session.get_outputs()
+    }
+
+
 @cache
 def _register_shared_arena() -> None:
     ort = import_runtime()

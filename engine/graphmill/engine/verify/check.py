@@ -59,6 +59,8 @@ class Verifier:
         self._tolerance = Tolerance(settings.verify.tolerance, settings.math != "safe")
         self._search: SampleSearch | None = None
         self._coverage: float | None = None
+        self.output_shapes: dict[Path, dict[str, list[int]]] = {}
+        """What sessions reported for the source and the result, in the last check of a file."""
 
     def check_file(self, path: Path, runners: Mapping[str, Runner] | None = None) -> Report:
         """Check a saved result, and the emitted files that `runners` run, by their labels."""
@@ -79,6 +81,7 @@ class Verifier:
 
     def _check_file(self, path: Path, runners: Mapping[str, Runner]) -> Report:
         with SavedModels(self.source, self._settings) as models:
+            self.output_shapes = models.output_shapes
             try:
                 comparison = self._compare_graphs(read_outline(path))
             except Unverifiable:

@@ -17,7 +17,7 @@ import numpy as np
 
 from graphmill.engine.runtime.faults import Mismatch, RunError
 from graphmill.engine.runtime.isolation import Isolated
-from graphmill.engine.runtime.sessions import Mode, open_session
+from graphmill.engine.runtime.sessions import Mode, open_session, output_shapes
 from graphmill.engine.runtime.values import Feeds, is_float, run_session, runtime_errors, subset
 from graphmill.engine.settings import Settings
 from graphmill.engine.verify.comparison import Comparison, mismatch, tolerance_for
@@ -46,6 +46,8 @@ class SavedModels(AbstractContextManager["SavedModels"]):
         self._source, self._settings = source, settings
         self._isolated = Isolated(self._run)
         self._sessions: dict[tuple[Path, Mode], InferenceSession] = {}
+        self.output_shapes: dict[Path, dict[str, list[int]]] = {}
+        """What the sessions at onnxruntime's default level have reported."""
 
     def __exit__(self, *_: object) -> None:
         self._isolated.close()
@@ -53,7 +55,9 @@ class SavedModels(AbstractContextManager["SavedModels"]):
 
     def open(self, path: Path, mode: Mode) -> Run:
         """Load a model, and return a function from its inputs to its outputs. Raises RunError."""
-        self._isolated(path, mode, None)
+        shapes = self._isolated(path, mode, None)
+        if mode == "optimized":
+            self.output_shapes[path] = shapes
         return partial(self._isolated, path, mode)
 
     def _run(
@@ -65,9 +69,9 @@ class SavedModels(AbstractContextManager["SavedModels"]):
             repacks = self._source.weight_bytes <= _MAX_REPACKED_BYTES  # it copies every weight
             with runtime_errors():
                 self._sessions[path, mode] = open_session(path, *options, mode, repacks=repacks)
-        if feeds is None:
-            return {}
         session = self._sessions[path, mode]
+        if feeds is None:
+            return output_shapes(session)
         outputs = run_session(session, feeds, self._source.has_loops, limit_s)
         return dict(zip((output.name for output in session.get_outputs()), outputs, strict=True))
 
