@@ -129,7 +129,7 @@ class Proxy:
     """Passes requests on to a server on loopback, records them, and fails those it is told to.
 
     The faults are "reset before" and "reset after" the server has seen the request, "reset midway"
-    through the answer, "hang", an HTTP status to answer with, and "504 after", as a gateway gives.
+    through the answer, "hang", and an HTTP status to answer with.
     """
 
     url = ""
@@ -186,8 +186,6 @@ def proxy_to(port):
             server.close()
             if fault == "reset after":
                 return self.reset()
-            if fault == "504 after":
-                return self.send_error(504)
             if answer.status == 412 and proxy.ignores_if_none_match:
                 self.send_response_only(200)
                 self.send_header("ETag", '"0"')

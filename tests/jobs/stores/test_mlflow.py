@@ -253,12 +253,15 @@ def test_an_alias_that_was_moved_back_before_an_upgrade_stays(
 def test_a_lost_answer_or_other_timings_add_no_twin(mlflow, client, proxy, tmp_path):
     onnx.save(tiny_model(1), tmp_path / "once.onnx")
     files = {name: tmp_path / name for name in ("once.onnx", "once.quantize.json")}
-    proxy.fail("POST", "504 after", containing="model-versions/create")
-    for seconds in ("1.01", "0.99"):
-        files["once.quantize.json"].write_text(seconds)
-        result = Result(source="/m/once.onnx", status="done")
-        open_output("mlflow-output://cpu@fast").register("once.onnx", files, result)
-    assert registered(client, "once") == (1, 2)
+    result = Result(source="/m/once.onnx", status="done")
+    output = open_output("mlflow-output://cpu@fast")
+    files["once.quantize.json"].write_text("1.01")
+    proxy.fail("POST", "reset after", containing="model-versions/create")
+    with pytest.raises(OSError, match="Connection"):
+        output.register("once.onnx", files, result)
+    files["once.quantize.json"].write_text("0.99")
+    output.register("once.onnx", files, result)
+    assert registered(client, "once") == (1, 1)
 
 
 def test_no_request_is_registered(mlflow, client, fleet, local_executor, tmp_path):

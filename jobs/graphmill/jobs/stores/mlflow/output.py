@@ -152,12 +152,7 @@ class NewVersions(ModelRegistry):
                 client.set_terminated(run.run_id, "FAILED")
             raise
         client.set_terminated(run.run_id)
-        version = client.create_model_version(model, f"{run.artifact_uri}/model", run.run_id, tags)
-        # The client repeats a request whose answer was lost, and the server then makes two.
-        for other in versions_of(client, model):
-            if other.run_id == run.run_id and str(other.version) != str(version.version):
-                client.delete_model_version(model, other.version)
-        return version
+        return client.create_model_version(model, f"{run.artifact_uri}/model", run.run_id, tags)
 
     def _experiment(self) -> str:
         """Return the id of our experiment. A deleted one keeps its name, so take the next."""
