@@ -130,17 +130,19 @@ class Conv(Layer):
         bias_steps = steps.astype(np.float64) * weight_tensor(out.quantized[x][1]).numpy()
         whole_bias = np.clip(np.rint(tensors["bias"].numpy() / bias_steps), -(2**30), 2**30)
         scale, zero = (out.constant(tensors[r].numpy(), r) for r in ("out_scale", "out_zero"))
-        quantized = out.op(
-            "QLinearConv",
-            *out.quantized[x],
-            out.constant(tensors["weights"], "weights"),
-            out.constant(tensors["steps"], "steps"),
-            out.constant(np.zeros(len(steps), np.int8), "zeros"),
-            scale,
-            zero,
-            out.constant(whole_bias.astype(np.int32), "bias"),
-            **self.attributes,
-        )
+        w = [out.constant(tensors[role], role) for role in ("weights", "steps")]
+        w.append(out.constant(np.zeros(len(steps), np.int8), "zeros"))
+        if out.wants_pairs:
+            floats = (
+                out.op("DequantizeLinear", *out.quantized[x]),
+                out.op("DequantizeLinear", *w, axis=0),
+            )
+            y = out.op("Conv", *floats, out.constant(tensors["bias"], "bias"), **self.attributes)
+            quantized = out.op("QuantizeLinear", self._activate(out, y), scale, zero)
+        else:
+            bias = out.constant(whole_bias.astype(np.int32), "bias")
+            operands = *out.quantized[x], *w, scale, zero, bias
+            quantized = out.op("QLinearConv", *operands, **self.attributes)
         y = out.op("DequantizeLinear", quantized, scale, zero)
         out.quantized[y] = quantized, scale, zero
         return [y]

@@ -101,6 +101,8 @@ class Emitter(GraphEditor):
     def __init__(self, model: ir.Model, target: Target) -> None:
         super().__init__(model, "quantize")
         self.opset, self.may_fuse = model.opset_imports[""], target.allows(MICROSOFT)
+        self.wants_pairs = target.runtime()[0] != "onnxruntime"
+        """Other runtimes lack QLinearConv, and make their own of a Conv between QDQ pairs."""
         self.quantized: dict[ir.Value, tuple[ir.Value, ir.Value, ir.Value]] = {}
         """Float values that exist as uint8 too: that value, its scale and its zero point."""
 
