@@ -33,7 +33,8 @@ def measure_cost(
         # A source that cannot take the result's inputs is measured under the same cut.
         before = source.path if _fed(source.path) == _fed(output) else source.reference
         found = _gates_timing(result) if before == source.reference else None
-        found = found or time_traffic(target, before, target.load(output, "serving"), loads)
+        traffic = [load for load in loads if load.weight]
+        found = found or time_traffic(target, before, target.load(output, "serving"), traffic)
         timings = {name: _timing(name, speedup) for name, speedup in found.items()}
         cost.mix, cost.timings = timings.pop(MIX), [timings.pop(load.name) for load in typical]
         cost.other_sizes = [*timings.values()]

@@ -71,6 +71,11 @@ def test_a_result_that_is_slower_at_one_size_is_refused(judge, goal, length, nam
     assert not found.passed and found.reason.startswith(f"slower for a {name}")
 
 
+def test_samples_of_one_size_are_also_timed_in_a_large_batch(judge):
+    found = judge(1, lambda x: x.size * (0.3 if len(x) == 1 else 1.3))
+    assert not found.passed and found.reason.startswith("slower for a large sample")
+
+
 def test_the_whole_mix_decides_and_not_the_typical_sample(judge):
     found = judge(1, lambda x: x.size * (0.1 if x.size == 60 else 1), lengths=MIXED)
     assert found.passed

@@ -17,7 +17,7 @@ from graphmill.engine.samples.rehearsal import Rehearsal, Samples, rehearse, rej
 from graphmill.engine.samples.requests import MOST_REQUESTS, Request, Requests, batch_axes
 from graphmill.engine.samples.scripts import NoLaterStep
 from graphmill.engine.samples.state import State, end_tokens, find_state
-from graphmill.engine.samples.workloads import Workload, mix_of_sizes, weigh
+from graphmill.engine.samples.workloads import Workload, mix_of_sizes, other_batches, weigh
 from graphmill.engine.settings import Settings
 
 FEWEST_SAMPLES = 32
@@ -188,6 +188,8 @@ class Dataset:
             prompts = [r for r in requests if state.tokens and state.is_prompt(r.feeds)]
             mix = mix_of_sizes(prompts or requests, lambda request: not rejection(run, request))
         batch, axes = self._settings.batch, batch_axes(self._requests.inputs)
+        if len(mix) == 1 and first is not None and batch == 1:
+            mix += other_batches(mix[0].feeds, run, axes)
         try:
             return weigh(mix, state, run, batch, axes), first is not None
         except NoLaterStep as error:

@@ -1,12 +1,15 @@
 """The calls on which a model is timed, each weighted by how often it comes in the traffic."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
+from graphmill.engine.runtime.faults import RunError
 from graphmill.engine.runtime.values import Feeds, Run
 from graphmill.engine.samples.requests import Request
 from graphmill.engine.samples.scripts import Script, generate
@@ -17,6 +20,7 @@ TOKENS_PER_PROMPT = 32
 _DISTINCT_SIZE = 1.5
 """Calls whose sizes differ by less than this factor are timed as one."""
 _EXTREME_SHARE = 0.05
+_BATCH_FACTORS, _LONGEST_ADDED_RUN_S = (64, 16, 4), 0.1
 
 Size = Literal["small", "typical", "large"]
 
@@ -82,6 +86,25 @@ def mix_of_sizes(requests: Sequence[Request], runs: Callable[[Request], bool]) -
             for place, (size, index) in enumerate(chosen.items())
         ]
     return []
+
+
+def other_batches(feeds: Feeds, run: Run, axes: Mapping[str, int]) -> list[Workload]:
+    """A small and a large batch of `feeds`, with no weight, for samples that are all of one size.
+
+    A form that is fastest for one row can be slower than the source for many, and the reverse.
+    """
+    rows = max((feeds[name].shape[axis] for name, axis in axes.items() if name in feeds), default=0)
+    start = time.process_time()
+    run(feeds)
+    run_s = time.process_time() - start
+    factor = next((n for n in _BATCH_FACTORS if n * run_s <= _LONGEST_ADDED_RUN_S), 1)
+    loads, wanted = [], dict[Size, int](small=1, large=rows * factor)
+    for size, count in wanted.items():
+        if rows and count != rows:
+            with suppress(RunError):  # the axis may be no batch after all
+                run(batch := _batch_of(feeds, axes, count))
+                loads.append(Workload("sample", size, batch, 0.0))
+    return loads
 
 
 def weigh(
