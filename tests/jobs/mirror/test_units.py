@@ -55,8 +55,7 @@ def test_models_that_share_a_changed_companion_wait_for_each_other(anywhere):
     assert site.fleet.times_seen()["onnx-encoder"] == 2
     assert site.files() == before.keys()
 
-    assert "roll back all of them" in site.cli("rollback", "encoder.onnx", status=2)
-    site.cli("rollback", "onnx/")
+    site.cli("rollback", "encoder.onnx")
     assert site.contents() == before
 
 
@@ -182,7 +181,5 @@ def test_a_unit_stays_whole_after_the_state_is_lost(local):
     assert local.run() == {"encoder": "held_back", "decoder": "bad_model"}
     assert local.contents() == before
     local.write("tokenizer.json", "one")
-    assert (local.run(), local.seed("encoder")) == (
-        {"encoder": "cached", "decoder": "bad_model"},
-        2,
-    )
+    assert local.run() == {"encoder": "held_back", "decoder": "bad_model"}
+    assert local.contents() == before

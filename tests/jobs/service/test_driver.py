@@ -15,7 +15,7 @@ from graphmill.jobs.executors import dispatch, local
 from graphmill.jobs.service.driver import run_job
 from graphmill.jobs.spec.jobfile import load_job
 from graphmill.jobs.state import claim as claims
-from graphmill.jobs.state.control import cancel
+from graphmill.jobs.state.control import JobState
 from graphmill.jobs.state.observer import Observer
 from graphmill.jobs.state.queue import Queue, state_location
 from graphmill.jobs.state.runs import last_runs
@@ -335,7 +335,7 @@ def test_a_silent_claim_is_taken_over_and_its_holder_cannot_commit(fleet, monkey
 def test_a_worker_that_has_just_lost_its_claim_publishes_nothing(fleet):
     def cancel_and_let_it_finish():
         fleet.child_of("m")
-        cancel(Queue(state_of(fleet)))
+        JobState(str(fleet.output)).cancel()
         fleet.open_gates()
 
     fleet.add("m", gated=True)

@@ -17,8 +17,9 @@ from graphmill.engine.settings import Settings, parse_options
 from graphmill.jobs.cli.flags import given, take_outlets
 from graphmill.jobs.cli.progress import Display
 from graphmill.jobs.cli.samples import account_of_task
+from graphmill.jobs.planning.inventory import Scope
 from graphmill.jobs.planning.plan import make_plan
-from graphmill.jobs.planning.snapshot import Scope, Snapshot
+from graphmill.jobs.planning.snapshot import Snapshot
 from graphmill.jobs.report.savings import savings_of
 from graphmill.jobs.service.driver import run_job
 from graphmill.jobs.service.leftovers import Leftovers

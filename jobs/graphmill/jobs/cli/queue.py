@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 @json_flag
 def status(target: str, patterns: tuple[str, ...], state: str | None, as_json: bool) -> None:
     """Count the models by status, and list those that run or have failed, or all that match."""
-    from graphmill.jobs.state.control import find_queue, select
+    from graphmill.jobs.state.control import JobState
 
-    records = select(find_queue(target, state), patterns)
+    records = JobState(target, state).select(patterns)
     results = ((record, _result_of(record)) for record in records)
     models = [
         (r, result) for r, result in results if not r.companion or result["status"] == "failed"
@@ -40,6 +40,8 @@ def status(target: str, patterns: tuple[str, ...], state: str | None, as_json: b
 def _describe(record: Record) -> str:
     from graphmill.jobs.state.queue import CLAIM_S
 
+    if record.holdings.is_rolling_back:
+        return "its rollback has not ended; `rollback` or a run completes it"
     if record.holdings.pinned and record.holdings.current:
         return f"pinned at version {record.holdings.current.number}"
     if record.state == "finished" and record.commit:
@@ -77,9 +79,9 @@ def _result_of(record: Record) -> dict[str, Any]:
 @queue_arguments
 def retry(target: str, patterns: tuple[str, ...], state: str | None) -> None:
     """Queue the failed and cancelled models, or those that match, for the next run."""
-    from graphmill.jobs.state import control
+    from graphmill.jobs.state.control import JobState
 
-    queued = control.retry(control.find_queue(target, state), patterns)
+    queued = JobState(target, state).retry(patterns)
     say(f"{len(queued)} queued for the next run")
 
 
@@ -87,6 +89,6 @@ def retry(target: str, patterns: tuple[str, ...], state: str | None) -> None:
 @queue_arguments
 def cancel(target: str, patterns: tuple[str, ...], state: str | None) -> None:
     """Cancel the queued and running models, or those that match. A later run does them."""
-    from graphmill.jobs.state import control
+    from graphmill.jobs.state.control import JobState
 
-    say(f"{len(control.cancel(control.find_queue(target, state), patterns))} cancelled")
+    say(f"{len(JobState(target, state).cancel(patterns))} cancelled")

@@ -1,7 +1,5 @@
 """`graphmill report`."""
 
-from pathlib import Path
-
 import click
 
 from graphmill.jobs.cli.flags import json_flag, state_flag
@@ -25,16 +23,15 @@ def command(target: str, files: tuple[str, ...], state: str | None, as_json: boo
     from graphmill.jobs.report.publish import write_report
     from graphmill.jobs.report.tables import as_json_text
     from graphmill.jobs.spec.formats import check_file
-    from graphmill.jobs.spec.jobfile import load_job
-    from graphmill.jobs.state.control import find_state
+    from graphmill.jobs.state.control import JobState
 
     for file in files:
         try:
             check_file(file)
         except ValueError as error:
             raise click.BadParameter(f"{file}: {error}", param_hint="-o") from None
-    name = load_job(target, check_passes=False).name if Path(target).is_file() else None
-    fleet = read_fleet(find_state(target, state), name)
+    kept = JobState(target, state)
+    fleet = read_fleet(kept.location, kept.job and kept.job.name, kept.identities())
     for file in files:
         write_report(fleet, file)
         say(f"{len(fleet.entries)} model(s) in {file}")

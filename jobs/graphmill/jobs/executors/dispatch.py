@@ -105,6 +105,10 @@ class Dispatcher:
         if record.state == "running":
             job.heartbeat = Heartbeat(record.number, _FIRST_LOOK_S)
             self._watched[task.name] = job
+        elif not record.number:  # a later run has pruned it
+            self._conclude(task, record.replace(state="cancelled"))
+        elif claim := self._inventory.other_jobs_claim(task, record):
+            self._give_up(task, Failure(cause=Cause.FOREIGN_OUTPUT, error=claim))
         elif record.state == "cancelled" or self._is_outcome(task, record):
             self._saw_cancel |= record.state == "cancelled"
             self._conclude(task, record)
@@ -123,7 +127,8 @@ class Dispatcher:
     def _is_outcome(self, task: Task, record: Record) -> bool:
         if record.state != "finished" or not record.commit:
             return False
-        if record.run == self._run:
+        # A run that began after ours has newer settings and sources, and its result stands.
+        if record.run == self._run or task.planned_at < record.commit.planned_at:
             return True
         same = record.commit.recipe == task.recipe.digest
         return same and self._inventory.was_read(task.origin, record)
@@ -209,6 +214,10 @@ class Dispatcher:
                 self._route(job, record)
                 return
         # No worker gets as far as recording the failure. The task stays queued for the next run.
+        self._give_up(task, failure)
+
+    def _give_up(self, task: Task, failure: Failure) -> None:
+        """Report a failure, and leave the task's record as it is."""
         result = Result(source=task.source, status="failed", **dict(failure))
         commit = Commit(result=result, run=self._run, recipe="", allowance="")
         self._conclude(task, Record(name=task.name, state="finished", commit=commit))

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -28,7 +28,9 @@ _log = logging.getLogger(__name__)
 
 
 @contextmanager
-def exporting(outlets: Outlets, fleet: str, state: str | None = None) -> Iterator[Recorder]:
+def exporting(
+    outlets: Outlets, fleet: str, state: str | None = None, jobs: Collection[str] = ()
+) -> Iterator[Recorder]:
     """Yield the observer that records a run. A failure to export is only a warning."""
     families = Families()
     recorder = Recorder(families, fleet)
@@ -36,7 +38,7 @@ def exporting(outlets: Outlets, fleet: str, state: str | None = None) -> Iterato
     def show_stored_run(own: Run | None = None) -> None:
         if state:
             with suppress(OSError, ConfigError):
-                stored = next(iter(last_runs(state, 1)), None)
+                stored = next(iter(last_runs(state, 1, jobs)), None)
                 if not own or own.partial or (stored and stored.id == own.id):
                     recorder.show_last(stored)
 

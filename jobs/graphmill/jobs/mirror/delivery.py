@@ -6,8 +6,8 @@ from pathlib import Path
 
 from graphmill.engine.result import Result
 from graphmill.jobs.mirror.content import Bundle
-from graphmill.jobs.mirror.ownership import Foreign
-from graphmill.jobs.mirror.publish import Change, Mirror, Policy, SharedClaim
+from graphmill.jobs.mirror.ownership import Foreign, another_jobs_error, is_another_jobs
+from graphmill.jobs.mirror.publish import Change, Mirror, Policy, SharedClaim, is_retired
 from graphmill.jobs.mirror.rollback import take, undo_interrupted
 from graphmill.jobs.mirror.source import fetch_companion
 from graphmill.jobs.state.claim import Claim
@@ -70,7 +70,7 @@ class Delivery:
         return self._mirror.withdraw(self._claim, self._policy).replace(staged=None)
 
     def keep(self) -> Holdings:
-        if self._claim.record.holdings.writing:
+        if is_half_published(self._claim.record):
             with suppress(OSError, Foreign):  # then the next run tries again
                 return undo_interrupted(self._mirror, self._claim, self._policy)
         return self._claim.record.holdings.replace(staged=None)
@@ -144,6 +144,10 @@ def publish_unit(
         last = record.holdings.current
         if only_if_unchanged and not (last and last.fingerprint == bundle.version.fingerprint):
             continue
+        if last and not adopt and is_another_jobs(record.origin, origin):
+            if last.fingerprint == bundle.version.fingerprint:
+                continue
+            raise Foreign({}, another_jobs_error(record.origin))
         changes.append(
             Change(SharedClaim(mirror.queue, record, origin), bundle, Policy(adopt=adopt))
         )
@@ -175,6 +179,19 @@ def publish_staged(
             change.claim.advance(state=state, holdings=holdings)
             for change, state, holdings in zip(changes, states, held, strict=True)
         ]
+
+
+def undo_staged(mirror: Mirror, record: Record, policy: Policy) -> Record:
+    """Put back what the output held before a staged result began to go out. It stays staged."""
+    with ExitStack() as stack:
+        holdings = undo_interrupted(mirror, claim := take(stack, mirror, record), policy)
+        return claim.advance(
+            state=record.state, holdings=holdings.replace(staged=record.holdings.staged)
+        )
+
+
+def is_half_published(record: Record) -> bool:
+    return bool(record.holdings.writing) or is_retired(record.holdings)
 
 
 def differ_in_output(mirror: Mirror, companions: Iterable[Origin]) -> bool:

@@ -12,11 +12,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from graphmill.jobs.mirror.content import describe, fetch_apart
-from graphmill.jobs.state.history import File
+from graphmill.jobs.mirror.source import source_exists
+from graphmill.jobs.spec.job import UNNAMED, has_ended
+from graphmill.jobs.state.history import File, Origin
 from graphmill.jobs.state.queue import Queue, Record
 from graphmill.jobs.state.stored import digest_of
 from graphmill.jobs.stores import Folder, Store
 from graphmill.jobs.stores.base import folders_above
+
+_PINNED = "-pinned"
+"""Ends the mark of a pinned model's graph, so that the pin outlives the state."""
 
 
 class Foreign(Exception):
@@ -43,6 +48,14 @@ class Ownership:
         writer = digest_of(self._queue.store.location, record.origin.target, file.digest)
         return f"{_output_mark(self._output.location)}-{writer}"
 
+    def mark_pin(self, record: Record) -> None:
+        """Let the graph's mark say whether the model is pinned, unless it has no mark of ours."""
+        if graph := record.holdings.files.get(name := record.origin.target):
+            found = self._output.mark(name)
+            wanted = self.mark(record, graph) + _PINNED * record.holdings.pinned
+            if found and found != wanted and found.split("-")[:2] == wanted.split("-")[:2]:
+                self._output.set_mark(name, wanted)
+
     def inspect(self, record: Record, names: Iterable[str] = ()) -> dict[str, Seen]:
         """Look at the record's files and at `names`. Those that do not exist are left out."""
         holdings, seen = record.holdings, {}
@@ -62,6 +75,11 @@ class Ownership:
 
     def check(self, record: Record, seen: Mapping[str, Seen], new: Mapping[str, File]) -> None:
         """Raise Foreign unless each of the `new` files is absent, ours, or there already."""
+        graph = record.origin.target
+        is_unknown = graph in seen and graph not in record.holdings.names()
+        if is_unknown and self._output.mark(graph).endswith(_PINNED):
+            reason = "was pinned in a state that has been lost; --adopt lets runs update it again"
+            raise Foreign({graph: seen[graph].file.stamp}, f"{self._output.locate(graph)} {reason}")
         strangers = {
             name: seen[name].file.stamp
             for name, file in new.items()
@@ -114,6 +132,24 @@ class Ownership:
             path.unlink()
             return file.model_copy(update={"stamp": stamp, "mode": None})
         return file.model_copy(update={"stamp": stamp})
+
+
+def is_another_jobs(old: Origin, new: Origin, same_settings: bool = True) -> bool:
+    """Whether a file that was published from `old` is another job's than that of `new`.
+
+    A job may have been renamed or moved. It is then known by asking for the same result, or by the
+    old job having ended and its source being the same or gone.
+    """
+    if old.job in ("", new.job):
+        return False
+    if old.source == new.source:
+        return not (same_settings or has_ended(old.job))
+    return not (has_ended(old.job) and source_exists(old) is False)
+
+
+def another_jobs_error(origin: Origin) -> str:
+    job = "another command" if origin.job.startswith(UNNAMED) else f"the job {origin.job}"
+    return f"{job} has published {origin.target} from {origin.source}; --adopt takes it over"
 
 
 def drop_reservations(queue: Queue) -> None:

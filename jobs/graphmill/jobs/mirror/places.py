@@ -6,6 +6,7 @@ from pathlib import Path
 
 from graphmill.engine.errors import ConfigError
 from graphmill.jobs.spec.ray_jobs import refuse_package_cache
+from graphmill.jobs.state.history import Origin
 from graphmill.jobs.stores.base import folders_above
 
 Identity = tuple[int, int]
@@ -60,23 +61,38 @@ def check_targets(
                 raise ConfigError(f"{output}/{name} would be written into a source")
 
 
-def folder_inodes(root: str, path: str) -> tuple[int, ...]:
-    """The inodes of the local folders that hold a file, from the nearest up to below `root`."""
-    folders = [] if "://" in root else filter(None, folders_above(path))
-    return tuple((identity(f"{root}/{folder}") or (0, 0))[1] for folder in folders)
+def whereabouts(root: str, path: str) -> tuple[tuple[int, ...], str]:
+    """Return a local file's `Origin.folders` and `Origin.mount`."""
+    if "://" in root:
+        return (), ""
+    names = [*folders_above(path)]
+    devices, inodes = zip(*(identity(f"{root}/{name}") or (0, 0) for name in names), strict=True)
+    mounts = (name for at, name in enumerate(names[:-1]) if devices[at] != devices[at + 1])
+    return inodes[:-1], next(mounts, "")
 
 
-def looks_unreachable(root: str, path: str, inodes: Sequence[int]) -> bool:
+def looks_unreachable(origin: Origin) -> bool:
     """Whether a missing local file may be behind a broken link or on a disk that is not mounted.
 
-    A mount point without its disk is an empty folder, and not the one that held the file.
+    A mount point without its disk is not the folder that held the file. It holds no models, though
+    it may hold other files, such as a marker.
     """
+    root, path, inodes = origin.root, origin.path, origin.folders
     if "://" in root:
         return False
+    if origin.mount:
+        own, outer = identity(Path(root, origin.mount)), identity(Path(root, origin.mount).parent)
+        if not own or not outer or own[0] == outer[0]:
+            return True
     for at, name in enumerate((path, *folders_above(path))):
         if os.path.lexists(place := Path(root, name)):
             if not (found := identity(place)):
                 return True
             is_other = not 0 < at <= len(inodes) or found[1] != inodes[at - 1]
-            return at > 0 and is_other and place.is_dir() and not any(place.iterdir())
+            return (
+                at > 0
+                and is_other
+                and place.is_dir()
+                and not any(place.rglob("*.[oO][nN][nN][xX]"))
+            )
     return True

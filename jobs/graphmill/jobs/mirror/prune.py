@@ -1,5 +1,6 @@
 """Deciding which of our files no longer belong in the output, and removing them."""
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -9,14 +10,17 @@ from posixpath import dirname
 from graphmill.engine.files import DRAFT_SUFFIX
 from graphmill.jobs.mirror import triton
 from graphmill.jobs.mirror.places import looks_unreachable
-from graphmill.jobs.mirror.publish import companion_record, open_mirror
-from graphmill.jobs.spec.job import UNNAMED
+from graphmill.jobs.mirror.publish import open_mirror
+from graphmill.jobs.mirror.source import source_exists
+from graphmill.jobs.spec.job import UNNAMED, has_ended
 from graphmill.jobs.state.history import Origin
 from graphmill.jobs.state.queue import Queue, Record
-from graphmill.jobs.stores import Folder, ModelRegistry, open_output, open_source
+from graphmill.jobs.stores import Folder, ModelRegistry, open_output
 from graphmill.jobs.stores.base import folders_above
 
 GONE, LEFT_OUT = "its source is gone", "the job no longer includes it"
+OUT_OF_REACH = "its source is missing"
+_NUMBER = re.compile(r"[0-9]+")
 _DEAD_CLAIM_S = 86400  # nobody takes over a claim on a source that is gone
 
 
@@ -29,6 +33,8 @@ class Survey:
     """As records spell them."""
     wanted: Mapping[str, Origin]
     """The models and companions that the job mirrors, by the names of their records."""
+    models: Collection[str]
+    """Those of them that are models."""
     roots: Collection[str]
     listed: Collection[str]
     """The locations of all the files that were listed."""
@@ -48,7 +54,7 @@ def follow_moves(survey: Survey, records: Mapping[str, Record]) -> dict[str, Ori
             and old.path == new.path
             and (old.job, old.root) not in moves
         ):
-            has_moved = old.job == new.job or _exists(old) is False
+            has_moved = old.job == new.job or source_exists(old) is False
             moves[old.job, old.root] = new.root if has_moved else None
     return {
         name: old.model_copy(update={"root": root, "job": old.job and survey.job})
@@ -78,55 +84,84 @@ def _why_orphan(survey: Survey, record: Record, takes_over: bool) -> str | None:
     is_below = is_ours and origin.source.startswith(tuple(f"{root}/" for root in survey.roots))
     if not (origin.root in survey.roots or is_below) or origin.source.startswith(survey.unreadable):
         return None
-    if origin.source in survey.listed or (exists := _exists(origin)):
+    if origin.source in survey.listed or (exists := source_exists(origin)):
         # Format 1 names no job, and copied as companions many files that should not be public.
         is_old_companion = record.companion and not origin.job and survey.selects(origin)
         return LEFT_OUT if is_ours or is_old_companion else None
-    if exists is None or looks_unreachable(origin.root, origin.path, origin.folders):
-        return None
     # A shell's glob gives a command other sources, and so another identity, once a file is gone.
     both_unnamed = survey.job.startswith(UNNAMED) and (origin.job or UNNAMED).startswith(UNNAMED)
-    return GONE if is_ours or both_unnamed or survey.selects(origin) else None
+    if not (is_ours or both_unnamed or (has_ended(origin.job) and survey.selects(origin))):
+        return None
+    return OUT_OF_REACH if exists is None or looks_unreachable(origin) else GONE
 
 
 def still_needed(
-    survey: Survey, records: Mapping[str, Record], leaving: Collection[str], stale: Collection[str]
+    survey: Survey,
+    records: Mapping[str, Record],
+    leaving: Mapping[str, str],
+    behind: Collection[str],
 ) -> dict[str, str]:
     """Return those of the `leaving` records that must stay for now, each with the reason.
 
-    `stale` names the published models that are older than their source.
+    `behind` names the models and companions whose latest source the output does not have yet.
     """
     models = {name: record for name, record in records.items() if not record.companion}
-    successors: dict[tuple[str, str], bool] = {}
-    for name in models.keys() & survey.wanted.keys():
-        place = _model_folder(models[name].origin)
-        successors[place] = successors.get(place, False) or bool(models[name].holdings.current)
-    needed, long_ago = {}, time.time() - _DEAD_CLAIM_S
-    for name in leaving:
+    successors, needed = _Successors(survey, records), {}
+    waiting = {
+        name
+        for name, model in models.items()
+        if name in behind or any(model.beside(other) in behind for other in model.origin.companions)
+    }
+    for name, why in leaving.items():
         record = records[name]
         if record.holdings.pinned:
             needed[name] = "it is pinned"
-        elif record.state == "running" and record.updated_at > long_ago:
+        elif record.state == "running" and record.updated_at > time.time() - _DEAD_CLAIM_S:
             needed[name] = "a run is working on it"
-        elif (
-            name in models
-            and record.holdings.current
-            and successors.get(_model_folder(record.origin)) is False
-        ):
-            needed[name] = "no model that replaces it has been published"
+        elif why == OUT_OF_REACH:
+            needed[name] = "its disk may not be mounted; name it with --prune --adopt to remove it"
+        elif name in models and record.holdings.current:
+            if successors.are_unpublished(record.origin):
+                needed[name] = "no model that replaces it has been published"
+            elif name in waiting or any(record.beside(p) in behind for p in record.origin.parts):
+                needed[name] = "the files that it is served with have not been updated"
     served_with, unmanaged = set(), set()
     for name, model in models.items():
         if not model.holdings.current or (name in leaving and name not in needed):
             continue
         if name not in survey.wanted:
             unmanaged |= {(model.origin.output, up) for up in folders_above(model.origin.target)}
-        if name not in survey.wanted or name in stale or model.holdings.pinned:
-            served_with |= {companion_record(model, other) for other in model.origin.companions}
+        if name not in survey.wanted or name in waiting or model.holdings.pinned:
+            served_with.update(map(model.beside, model.origin.companions))
     for name in (name for name in leaving if name not in models):
         origin = records[name].origin
         if name in served_with or (origin.output, dirname(origin.target)) in unmanaged:
             needed.setdefault(name, "a model that stays is served with it")
     return needed
+
+
+class _Successors:
+    """The models that a job wants, by the places in which they may replace an orphan."""
+
+    def __init__(self, survey: Survey, records: Mapping[str, Record]) -> None:
+        self._unreadable = survey.unreadable
+        self._in_folder: defaultdict[tuple[str, str], list[bool]] = defaultdict(list)
+        self._releases: defaultdict[tuple[str, str], list[tuple[list[int], bool]]] = defaultdict(
+            list
+        )
+        for name in survey.models:
+            origin, is_out = survey.wanted[name], name in records and records[name].holdings.current
+            family, numbers = _release_of(origin)
+            self._in_folder[_model_folder(origin)].append(bool(is_out))
+            self._releases[family].append((numbers, bool(is_out)))
+
+    def are_unpublished(self, orphan: Origin) -> bool:
+        """Whether its folder's models, or its later releases, exist but are all unpublished."""
+        family, numbers = _release_of(orphan)
+        later = [is_out for theirs, is_out in self._releases[family] if theirs > numbers]
+        if (version := triton.version_of(orphan.source)) and not any(later):
+            later += [False for place in self._unreadable if place.startswith(f"{version[0]}/")]
+        return any(one and not any(one) for one in (later, self._in_folder[_model_folder(orphan)]))
 
 
 def tidy(
@@ -204,9 +239,9 @@ def _model_folder(origin: Origin) -> tuple[str, str]:
     return origin.output, version[0] if version else dirname(origin.target)
 
 
-def _exists(origin: Origin) -> bool | None:
-    """Whether the source exists, or None if it is out of reach."""
-    try:
-        return open_source(origin.root or "/").stat(origin.path) is not None
-    except OSError:
-        return None
+def _release_of(origin: Origin) -> tuple[tuple[str, str], list[int]]:
+    """Split a name such as `m/2/model.onnx` or `m_v2.onnx` into a pattern and its numbers."""
+    if version := triton.version_of(origin.target):
+        return (origin.output, version[0]), [version[1]]
+    numbers = [*map(int, _NUMBER.findall(origin.target))]
+    return (origin.output, _NUMBER.sub("#", origin.target)), numbers

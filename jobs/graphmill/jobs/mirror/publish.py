@@ -3,6 +3,7 @@
 import math
 import tempfile
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from pathlib import Path
 from posixpath import basename, dirname, join
 from typing import Any
 
+from graphmill.engine.files import DRAFT_SUFFIX
 from graphmill.engine.model.external import content_name, data_files, load_time_s, relocate
 from graphmill.jobs.mirror.content import Archive, Bundle, describe
 from graphmill.jobs.mirror.ownership import Ownership, Seen
@@ -18,6 +20,7 @@ from graphmill.jobs.state.claim import Claim
 from graphmill.jobs.state.history import File, Holdings, Origin, Version
 from graphmill.jobs.state.queue import Queue, Record
 from graphmill.jobs.stores import Folder, open_store
+from graphmill.jobs.stores.base import folders_above
 
 _CONFIRM_EVERY_S = 1.0
 
@@ -32,7 +35,7 @@ class Policy:
     load_time_s: float | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class Change:
     """One record's part in a publication."""
 
@@ -64,6 +67,11 @@ class Change:
 
         return [name for name, file in self.files.items() if not is_there(name, file)]
 
+    def replaces(self) -> bool:
+        """Whether the output is to hold other files than it does."""
+        renamed = bool(self.bundle) and {*self.files} != {*self.record.holdings.files}
+        return renamed or bool(self.differing())
+
 
 class SharedClaim(Claim):
     """A companion's record, which the workers of all its models may update with the same file."""
@@ -93,6 +101,14 @@ class Mirror:
         self.archive = Archive(queue)
         self._claims: Sequence[Claim] = ()
         self._confirmed_at = 0.0
+        self._drafts: list[Path] = []
+
+    def check(self, changes: Iterable[Change]) -> None:
+        """Look at the output, and raise Foreign if the changes would replace others' files."""
+        for change in changes:
+            change.seen = self.ownership.inspect(change.record, change.files)
+            if not change.policy.adopt:
+                self.ownership.check(change.record, change.seen, change.files)
 
     def publish(
         self, models: Sequence[Change], companions: Sequence[Change], displaced: Iterable[str] = ()
@@ -102,26 +118,31 @@ class Mirror:
         `displaced` names records whose source has made way for these files, as when a file has
         become a folder. Raises Foreign before anything is written, ClaimLost, or OSError.
         """
-        changes = [*models, *companions]
-        for change in changes:
-            change.seen = self.ownership.inspect(change.record, change.files)
-            if not change.policy.adopt:
-                self.ownership.check(change.record, change.seen, change.files)
+        self.check(changes := [*models, *companions])
         leaving = [self.queue.get(name) for name in displaced]
         in_the_way = self._find_room(changes, leaving)
         beside_changes = any(c.differing() or (c.seen and not c.bundle) for c in companions)
-        for change in models:
-            self._prepare_interim(change)
-            replaced = bool(change.bundle) and {*change.files} != {*change.record.holdings.files}
-            retire = beside_changes or replaced or bool(change.differing())
-            self._announce(change, retire)
-        for change in companions:
-            self._announce(change, retire=False)
+        # The parts of a model get a new version together, so that a rollback finds them matching.
+        parts = [change for change in models if change.record.origin.parts]
+        parts_change = any(part.replaces() for part in parts)
         self._claims, self._confirmed_at = [change.claim for change in models], time.monotonic()
-        for name in in_the_way:
-            self.store.delete(name)
-        self._write(models, companions)
-        return [self._holdings_after(change) for change in changes]
+        try:
+            for change in models:
+                self._prepare_interim(change)
+            self._reserve_space(changes)
+            for change in models:
+                retire = beside_changes or (parts_change if change in parts else change.replaces())
+                # Even without a history, several records' files can only be put back from copies.
+                self._announce(change, retire and bool(change.policy.history or len(changes) > 1))
+            for change in companions:
+                self._announce(change, retire=False)
+            for name in in_the_way:
+                self.store.delete(name)
+            self._write(models, companions)
+        finally:
+            while self._drafts:
+                self._drafts.pop().unlink(missing_ok=True)
+        return [self._holdings_after(c, parts if c in parts else [c]) for c in changes]
 
     def stage(self, claim: Claim, bundle: Bundle) -> Holdings:
         """Keep a result in the state, to be published later with its neighbours."""
@@ -135,7 +156,7 @@ class Mirror:
         """Take a model out of the output and into its history, unless someone has changed it."""
         change = Change(claim, None, Policy(history=policy.history))
         change.seen = self.ownership.inspect(claim.record)
-        self._announce(change, retire=True)
+        self._announce(change, retire=bool(policy.history))
         claim.confirm()
         if not self.remove(claim.record):
             return claim.record.holdings
@@ -214,6 +235,30 @@ class Mirror:
             change.deferred = [*(join(folder, old) for old in renamed), graph]
             change.interim[graph] = relocate(paths[graph], work / "graph", renamed)
 
+    def _reserve_space(self, changes: Sequence[Change]) -> None:
+        """Bring all new files onto a local output's disk, so that it cannot fill up among them."""
+        store = self.store
+        count = sum(len(change.differing()) for change in changes)
+        if not isinstance(store, Folder) or count < 2 or not any(c.seen for c in changes):
+            return
+
+        def draft(name: str, path: Path, may_move: bool) -> Path:
+            folder = next(up for up in folders_above(name) if (store.root / up).is_dir())
+            hidden = join(folder, f".{uuid.uuid4().hex}{DRAFT_SUFFIX}")
+            self._drafts.append(store.root / hidden)
+            store.put(hidden, path, move=may_move and path.is_relative_to(self.scratch))
+            return store.root / hidden
+
+        for change in changes:
+            change.interim = {
+                name: draft(name, path, False) for name, path in change.interim.items()
+            }
+            if bundle := change.bundle:
+                drafts = {
+                    name: draft(name, bundle.paths[name], True) for name in change.differing()
+                }
+                change.bundle = Bundle(bundle.version, {**bundle.paths, **drafts})
+
     def _announce(self, change: Change, retire: bool) -> None:
         """Record what is about to be written, and copy the version that it replaces."""
         before = change.record.holdings
@@ -223,7 +268,7 @@ class Mirror:
         for name, digest in digests:
             writing[name] = (*writing.get(name, ()), digest)
         # After a crash the history has the version already, with its own companions.
-        is_resumed = bool(before.writing) or _is_retired(before)
+        is_resumed = bool(before.writing) or is_retired(before)
         retired = self._as_served(change) if retire and not is_resumed else None
         history = (retired, *before.history) if retired else before.history
         if digests or retired:
@@ -239,11 +284,11 @@ class Mirror:
         record, seen = change.record, change.seen
         current, graph = record.holdings.current, record.origin.target
         names = [*(current.files if current else (name for name in change.files if name in seen))]
-        if not change.policy.history or graph not in names or not seen.keys() >= {*names}:
+        if graph not in names or not seen.keys() >= {*names}:
             return None
         companions = {}
         for name in record.origin.companions:
-            other = self.queue.get(companion_record(record, name))
+            other = self.queue.get(record.beside(name))
             if found := self.ownership.inspect(other, [name]).get(name):
                 companions[name] = found.file
         files = {name: seen[name].file for name in names}
@@ -305,14 +350,13 @@ class Mirror:
         path = interim or change.bundle.paths[name]
         file = describe(interim) if interim else change.files[name]
         mark = self.ownership.mark(change.record, file)
-        self.store.put(
-            name, path, move=not interim and path.is_relative_to(self.scratch), mark=mark
-        )
+        may_move = path in self._drafts or (not interim and path.is_relative_to(self.scratch))
+        self.store.put(name, path, move=may_move, mark=mark)
         change.written[name] = file.model_copy(
             update={"stamp": self.store.stamps([name]).get(name, "")}
         )
 
-    def _holdings_after(self, change: Change) -> Holdings:
+    def _holdings_after(self, change: Change, parts: Sequence[Change]) -> Holdings:
         before = change.record.holdings
         if change.bundle:
             version = change.bundle.version
@@ -327,18 +371,20 @@ class Mirror:
             return Holdings(history=before.history)
         if version.number:  # restored
             about: Mapping[str, Any] = {}
-        elif before.current and not _is_retired(before) and not change.written:
+        elif before.current and not is_retired(before) and not change.written:
             about = {"number": before.current.number, "published_at": before.current.published_at}
         else:
-            about = {"number": _next_number(before), "published_at": time.time()}
+            number = max(_next_number(part.record.holdings) for part in parts)
+            about = {"number": number, "published_at": time.time()}
         current = version.model_copy(update={**about, "files": files, "companions": {}})
         ours = {name: seen.file for name, seen in change.seen.items() if seen.ours}
         superseded = {n: file for n, file in (ours | change.written).items() if n not in files}
         history = [old for old in before.history if old.number != current.number]
-        return Holdings(
+        return before.replace(
             current=current,
+            staged=None,
+            writing={},
             history=tuple(history[: change.policy.history]),
-            pinned=before.pinned,
             superseded=superseded,
             load_time_s=self._load_time_s(change),
         )
@@ -357,12 +403,7 @@ def open_mirror(output: str, queue: Queue) -> Iterator[Mirror]:
         yield Mirror(output, queue, scratch)
 
 
-def companion_record(model: Record, name: str) -> str:
-    """The name of the record of a file in the same output as this model."""
-    return model.name.removesuffix(model.origin.target) + name
-
-
-def _is_retired(holdings: Holdings) -> bool:
+def is_retired(holdings: Holdings) -> bool:
     """Whether the current version is being replaced, if only by one with other companions."""
     numbers = [version.number for version in holdings.versions()]
     return holdings.current is not None and numbers[0] in numbers[1:]

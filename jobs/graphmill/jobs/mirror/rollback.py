@@ -1,6 +1,5 @@
 """Putting an earlier version of models back into the output, from the state alone."""
 
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from posixpath import dirname, join, normpath, relpath
@@ -9,14 +8,16 @@ from typing import Literal
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.result import Result
 from graphmill.jobs.mirror.content import Bundle
-from graphmill.jobs.mirror.publish import Change, Mirror, Policy, SharedClaim, companion_record
+from graphmill.jobs.mirror.publish import Change, Mirror, Policy, SharedClaim
 from graphmill.jobs.mirror.source import SourceChanged, SourceFiles, fetch_companion
 from graphmill.jobs.state.claim import Claim, ClaimLost, claimed
 from graphmill.jobs.state.history import Holdings, Origin, Version
-from graphmill.jobs.state.queue import CLAIM_S, Record
+from graphmill.jobs.state.queue import CLAIM_S, Queue, Record
 
 Destination = int | Literal["source"] | None
 """A version's number, the model's source, or None for the version before the current one."""
+_Beside = dict[str, Bundle | None]
+"""A version's companions by name. None stands for one that it did not have."""
 
 
 def earlier_versions(record: Record) -> list[Version]:
@@ -31,12 +32,15 @@ def earlier_versions(record: Record) -> list[Version]:
 def choose_version(record: Record, number: int | None) -> Version:
     holdings = record.holdings
     if number is None:
+        if holdings.is_rolling_back and holdings.rolled_back_to:
+            return holdings.rolled_back_to
         if earlier := earlier_versions(record):
             return earlier[0]  # a higher number may be one that was rolled back
         raise ConfigError(
             f"{record.name} has no earlier version; `--to source` restores its source"
         )
-    if found := [version for version in holdings.history if version.number == number]:
+    known = filter(None, (holdings.rolled_back_to, *holdings.history))
+    if found := [version for version in known if version.number == number]:
         return found[0]
     kept = ", ".join(str(version.number) for version in holdings.history) or "none"
     raise ConfigError(f"{record.name} has no earlier version {number}; its history has: {kept}")
@@ -47,46 +51,56 @@ def roll_back(
 ) -> list[Record]:
     """Restore the chosen models of one output with their companions, pin them, and return them.
 
-    Everything is fetched and checked before the first file is replaced.
+    Everything is fetched and checked first, and the records say where they are going before a file
+    is replaced. Until `end_rollback`, a rollback without a destination goes to the same version.
     """
-    bundles, companions = {}, dict[str, tuple[Record, Bundle | None]]()
+    wanted = {}
     for record in chosen:
-        if record.holdings.writing and record.state == "running" and _is_renewed(record):
+        holdings = record.holdings
+        if (holdings.writing or holdings.is_rolling_back) and record.is_claimed:
             raise OSError(f"{record.name} is being published; try again in {CLAIM_S:g} s")
         if to == "source":
-            bundles[record.name], beside = _from_source(mirror, record)
+            wanted[record.name] = _from_source(mirror, record)
         else:
-            bundles[record.name], beside = _from_archive(mirror, record, choose_version(record, to))
-        for name, bundle in beside.items():
-            first, wanted = companions.setdefault(name, (record, bundle))
-            if _fingerprint(wanted) != _fingerprint(bundle):
-                raise ConfigError(
-                    f"those versions of {first.name} and {record.name} had different copies of "
-                    f"{name}; choose matching versions with `history` and --to"
-                )
-    policy = Policy(adopt=adopt)
-    changes = [_companion_change(mirror, *pair, name, policy) for name, pair in companions.items()]
-    _check_neighbours(changes, others)
+            wanted[record.name] = _from_archive(mirror, record, choose_version(record, to))
+    companions = _companion_changes(mirror, [(r, wanted[r.name][1]) for r in chosen], adopt)
+    _check_neighbours(companions, others)
     with ExitStack() as stack:
         models = []
         for record in chosen:
-            claim = take(stack, mirror, record)
-            history = len(record.holdings.history) + 1
-            own = Policy(history, adopt, record.holdings.load_time_s)
-            models.append(Change(claim, bundles[record.name], own))
-        held = mirror.publish(models, changes)
-        _commit_companions(changes, held[len(models) :])
-        return [_pin(change, holdings) for change, holdings in zip(models, held, strict=False)]
+            policy = Policy(len(record.holdings.history) + 1, adopt, record.holdings.load_time_s)
+            models.append(Change(take(stack, mirror, record), wanted[record.name][0], policy))
+        mirror.check([*models, *companions])
+        for change in models:
+            _pin(mirror, change.claim, *wanted[change.record.name], is_archived=to != "source")
+        restored = []
+        for change, holdings in zip(models, _publish(mirror, models, companions), strict=True):
+            assert holdings.current and holdings.rolled_back_to
+            numbered = holdings.current.replace(companions=holdings.rolled_back_to.companions)
+            holdings = holdings.replace(rolled_back_to=numbered)
+            restored.append(change.claim.advance(state="finished", holdings=holdings))
+            mirror.ownership.mark_pin(restored[-1])
+        return restored
 
 
-def _pin(change: Change, holdings: Holdings) -> Record:
-    """Commit a restored model. It may have brought back companions that had been pruned."""
-    assert change.bundle
-    names = {*change.record.origin.companions, *change.bundle.version.companions}
-    origin = change.record.origin.model_copy(update={"companions": tuple(sorted(names))})
-    return change.claim.advance(
-        state="finished", origin=origin, holdings=holdings.replace(pinned=True)
+def end_rollback(queue: Queue, name: str) -> Record:
+    """Note that a rollback is complete, so that the next one goes further back."""
+    while (record := queue.get(name)).holdings.is_rolling_back and record.state != "running":
+        queue.advance(record, holdings=record.holdings.replace(is_rolling_back=False))
+    return record
+
+
+def _pin(mirror: Mirror, claim: Claim, bundle: Bundle, beside: _Beside, is_archived: bool) -> None:
+    """Record a rollback's destination. It may bring back companions that had been pruned."""
+    record, companions = claim.record, [*filter(None, beside.values())]
+    files = {name: file for one in companions for name, file in one.version.files.items()}
+    target = bundle.version.replace(companions=files)
+    claim.advance(
+        origin=record.origin.replace(companions=tuple(sorted(beside))),
+        holdings=record.holdings.replace(pinned=True, rolled_back_to=target, is_rolling_back=True),
     )
+    for one in () if is_archived else (bundle, *companions):
+        mirror.archive.add(one)
 
 
 def undo_interrupted(mirror: Mirror, claim: Claim, policy: Policy) -> Holdings:
@@ -97,12 +111,8 @@ def undo_interrupted(mirror: Mirror, claim: Claim, policy: Policy) -> Holdings:
     if not (kept := [old for old in record.holdings.history if old.number == current.number]):
         return record.holdings
     bundle, beside = _from_archive(mirror, record, kept[0])
-    changes = [
-        _companion_change(mirror, record, one, name, Policy()) for name, one in beside.items()
-    ]
-    holdings, *held = mirror.publish([Change(claim, bundle, policy)], changes)
-    _commit_companions(changes, held)
-    return holdings
+    companions = _companion_changes(mirror, [(record, beside)], adopt=False)
+    return _publish(mirror, [Change(claim, bundle, policy)], companions)[0]
 
 
 def take(stack: ExitStack, mirror: Mirror, record: Record) -> Claim:
@@ -118,17 +128,14 @@ def take(stack: ExitStack, mirror: Mirror, record: Record) -> Claim:
     return claim
 
 
-def _from_archive(
-    mirror: Mirror, record: Record, version: Version
-) -> tuple[Bundle, dict[str, Bundle | None]]:
-    """The version, and its companions by name. None stands for one that it did not have."""
-    beside: dict[str, Bundle | None] = dict.fromkeys(record.origin.companions)
+def _from_archive(mirror: Mirror, record: Record, version: Version) -> tuple[Bundle, _Beside]:
+    beside: _Beside = dict.fromkeys(record.origin.companions)
     for name, file in version.companions.items():
         beside[name] = mirror.archive.bundle(Version(files={name: file}), mirror.scratch)
     return mirror.archive.bundle(version, mirror.scratch), beside
 
 
-def _from_source(mirror: Mirror, record: Record) -> tuple[Bundle, dict[str, Bundle | None]]:
+def _from_source(mirror: Mirror, record: Record) -> tuple[Bundle, _Beside]:
     from graphmill.engine.model.load import load_model
 
     source = SourceFiles(record.origin, mirror.new_folder())
@@ -136,7 +143,7 @@ def _from_source(mirror: Mirror, record: Record) -> tuple[Bundle, dict[str, Bund
     load_model(source.path)  # a truncated source must not replace a result
     result = Result(source=record.origin.source, status="done", published="source")
     paths = mirror.settle_data_names(record, source.copies(record.origin.target), source.has_file)
-    beside: dict[str, Bundle | None] = {}
+    beside: _Beside = dict.fromkeys(record.origin.companions)
     for name in record.origin.companions:
         origin = _companion_origin(mirror, record, name)
         with suppress(SourceChanged):
@@ -145,26 +152,40 @@ def _from_source(mirror: Mirror, record: Record) -> tuple[Bundle, dict[str, Bund
 
 
 def _companion_origin(mirror: Mirror, model: Record, name: str) -> Origin:
-    if (record := mirror.queue.get(companion_record(model, name))).number:
+    if (record := mirror.queue.get(model.beside(name))).number:
         return record.origin
     origin = model.origin
     path = normpath(join(dirname(origin.path), relpath(name, dirname(origin.target) or ".")))
     return origin.model_copy(update={"path": path, "target": name, "companions": (), "folders": ()})
 
 
-def _companion_change(
-    mirror: Mirror, model: Record, bundle: Bundle | None, name: str, policy: Policy
-) -> Change:
-    record = mirror.queue.get(companion_record(model, name))
-    origin = _companion_origin(mirror, model, name)
-    return Change(SharedClaim(mirror.queue, record, origin), bundle, policy)
+def _companion_changes(
+    mirror: Mirror, models: Sequence[tuple[Record, _Beside]], adopt: bool
+) -> list[Change]:
+    changes: dict[str, tuple[Record, Change]] = {}
+    for model, beside in models:
+        for name, bundle in beside.items():
+            record, origin = (
+                mirror.queue.get(model.beside(name)),
+                _companion_origin(mirror, model, name),
+            )
+            change = Change(SharedClaim(mirror.queue, record, origin), bundle, Policy(adopt=adopt))
+            first, wanted = changes.setdefault(name, (model, change))
+            if _fingerprint(wanted.bundle) != _fingerprint(bundle):
+                raise ConfigError(
+                    f"those versions of {first.name} and {model.name} had different copies of "
+                    f"{name}; choose matching versions with `history` and --to"
+                )
+    return [change for _, change in changes.values()]
 
 
-def _commit_companions(changes: Sequence[Change], held: Sequence[Holdings]) -> None:
-    """Without a commit, the next run compares each companion with its source again."""
-    for change, holdings in zip(changes, held, strict=True):
+def _publish(mirror: Mirror, models: list[Change], companions: list[Change]) -> list[Holdings]:
+    """Companions are left without a commit, so the next run compares each with its source."""
+    held = mirror.publish(models, companions)
+    for change, holdings in zip(companions, held[len(models) :], strict=True):
         if holdings != change.record.holdings:
             change.claim.advance(holdings=holdings, commit=None)
+    return held[: len(models)]
 
 
 def _check_neighbours(changes: Sequence[Change], others: Sequence[Record]) -> None:
@@ -182,10 +203,6 @@ def _check_neighbours(changes: Sequence[Change], others: Sequence[Record]) -> No
                 f"{name} would change, and {other.name} is served with it too; "
                 f"roll back all of them, with the pattern /{dirname(name)}"
             )
-
-
-def _is_renewed(record: Record) -> bool:
-    return abs(time.time() - record.updated_at) < CLAIM_S
 
 
 def _fingerprint(bundle: Bundle | None) -> str | None:

@@ -105,6 +105,14 @@ def fetch_companion(origin: Origin, scratch: Path) -> tuple[Bundle, dict[str, st
     return Bundle.of(source.copies(origin.target), "source", source.digest), source.read
 
 
+def source_exists(origin: Origin) -> bool | None:
+    """Whether the source exists, or None if it is out of reach."""
+    try:
+        return open_source(origin.root or "/").stat(origin.path) is not None
+    except OSError:
+        return None
+
+
 def check_companions(root: str, stamps: Mapping[str, str]) -> None:
     """Raise SourceChanged if a companion has changed since the run planned its unit."""
     now = open_source(root).stamps(stamps)

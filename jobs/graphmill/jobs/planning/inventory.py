@@ -1,7 +1,8 @@
 """What a job asks for: its models and companions, each with its place in an output."""
 
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from posixpath import splitext
@@ -12,17 +13,41 @@ from graphmill.engine.settings import INTERFACE_EDITS
 from graphmill.jobs.mirror import places
 from graphmill.jobs.mirror.companions import Companion
 from graphmill.jobs.mirror.configurations import configurations_of
+from graphmill.jobs.mirror.ownership import another_jobs_error, is_another_jobs
 from graphmill.jobs.mirror.prune import Survey, follow_moves
 from graphmill.jobs.planning.discover import Found, Listing, split_location
+from graphmill.jobs.planning.parts import group_parts
 from graphmill.jobs.planning.recipes import Recipes
 from graphmill.jobs.planning.sample_search import SampleSearch
 from graphmill.jobs.planning.task import Task
-from graphmill.jobs.spec.job import Job, files_of, identity_of
+from graphmill.jobs.spec.job import Job, files_of, identities_of, identity_of
+from graphmill.jobs.spec.patterns import Patterns
 from graphmill.jobs.spec.plugin_files import local_copies
+from graphmill.jobs.state.control import matches
 from graphmill.jobs.state.history import Origin
 from graphmill.jobs.state.queue import Queue, Record, output_of, state_location
 from graphmill.jobs.state.stored import digest_of
 from graphmill.jobs.stores import Folder, ModelRegistry, normalize, open_output, use_plugin_files
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What one run does with a job."""
+
+    patterns: Sequence[str] = ()
+    """Work only on the models that match."""
+    limit: int | None = None
+    force: bool = False
+    adopt: bool = False
+    prune: bool = False
+    """Whether this run was asked to prune, whatever the job file says."""
+
+    @cached_property
+    def matcher(self) -> Patterns:
+        return Patterns(self.patterns)
+
+    def has(self, name: str, origin: Origin) -> bool:
+        return not self.patterns or matches(self.matcher, name, origin)
 
 
 @dataclass(frozen=True)
@@ -56,8 +81,11 @@ class CompanionFile:
 class Inventory:
     """The listings of a job's sources, outputs and state. Making one writes nothing."""
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._identity = job, identity_of(job)
+    def __init__(self, job: Job, scope: Scope | None = None) -> None:
+        self._job, self._identity, self.scope = job, identity_of(job), scope or Scope()
+        self.made_at = time.time()
+        self.identities = identities_of(job)
+        """Those that the job has had, as far as its models' records show."""
         use_plugin_files(local_copies(job.plugins))
         self.output = open_output(normalize(job.output))
         self.state = state_location(job.output, job.state)
@@ -107,6 +135,15 @@ class Inventory:
         stamps = {name: entry.stamp if entry else "" for name, entry in entries.items()}
         return origin.path in read and stamps == read
 
+    def other_jobs_claim(self, task: Task, record: Record) -> str | None:
+        """Why the task may not replace what its record holds, if that is another job's."""
+        served = record.holdings.current or record.holdings.staged
+        if not served or task.adopt or record.origin.job in identities_of(self._job):
+            return None
+        same_settings = served.settings in ("", task.recipe.settings)
+        is_others = is_another_jobs(record.origin, task.origin, same_settings)
+        return another_jobs_error(record.origin) if is_others else None
+
     def location_of(self, origin: Origin) -> str:
         return output_of(origin, self.state)
 
@@ -143,8 +180,19 @@ class Inventory:
                     origin = self._add_companion(found, companion, owners, destination)
                     for task in owners if destination.is_registry or not companion.is_loose else ():
                         beside[task.origin.path][destination.prefix + origin.target] = origin
+            parts = {part: group for group in group_parts(found.models) for part in group}
             for path, task in tasks.items():
+                if not destination.is_registry:
+                    names = map(found.output_name, parts.get(path, ()))
+                    task = self._with_parts(task, {destination.target(n, n) for n in names})
                 self._add_model(self._with_companions(task, beside[path], destination))
+
+    def _with_parts(self, task: Task, names: set[str]) -> Task:
+        """A part that is gone from the source is served with the others until it is pruned."""
+        if record := self.records.get(task.name):
+            names |= {name for name in record.origin.parts if record.beside(name) in self.records}
+        parts = tuple(sorted(names - {task.origin.target}))
+        return replace(task, origin=task.origin.replace(parts=parts)) if parts else task
 
     def _add_companion(
         self, found: Found, companion: Companion, owners: list[Task], destination: Destination
@@ -212,14 +260,34 @@ class Inventory:
         recipe = self.recipes.for_model(plain, destination.variant, found.runtimes.get(path))
         given = [file for at in recipe.terms.verify.inputs for file in recipe.attachments[at].files]
         samples = self._samples.find(found, path, recipe.terms.samples, given)
-        return Task(name, origin, size_bytes, recipe, destination.location, self.state, samples)
+        task = Task(
+            name,
+            origin,
+            size_bytes,
+            recipe,
+            destination.location,
+            self.state,
+            samples,
+            self.made_at,
+        )
+        if (self.scope.force or self.scope.adopt) and self.scope.has(name, origin):
+            task = replace(task, force=self.scope.force, adopt=self.scope.adopt)
+        if record := self.records.get(name):
+            if claim := self.other_jobs_claim(task, record):
+                self._refuse(name, origin.source, Cause.FOREIGN_OUTPUT, claim)
+                return None
+            if record.holdings.current and not task.adopt:
+                self.identities.add(record.origin.job)
+        return task
 
     def _origin(self, found: Found, path: str, destination: Destination, target: str) -> Origin:
+        folders, mount = places.whereabouts(found.root, path)
         return Origin(
             job=self._identity,
             root=found.root,
             path=path,
-            folders=places.folder_inodes(found.root, path),
+            folders=folders,
+            mount=mount,
             output=""
             if self.state == f"{destination.location}.graphmill"
             else destination.location,
@@ -263,6 +331,7 @@ class Inventory:
             job=self._identity,
             outputs={*self.output_stamps, *(origin.output for origin in wanted.values())},
             wanted=wanted,
+            models=self.models,
             roots=roots,
             listed={one.store.locate(name) for one in listings for name in one.names},
             unreadable=tuple(one.store.locate(name) for one in listings for name in one.unreadable),

@@ -68,6 +68,8 @@ class Recipes:
         for path in paths:
             if path not in self._attached:
                 self._attached[path] = _attach(path)
+        asked = terms.settings().model_dump(mode="json", exclude_defaults=True)
+        asked["verify"] = {k: v for k, v in asked.get("verify", {}).items() if k != "inputs"}
         return Recipe(
             terms,
             cache_key(terms, self.registry, [self._attached[path][1] for path in paths]),
@@ -76,6 +78,7 @@ class Recipes:
             | {path: _with_content(self._attached[path][0]) for path in named},
             needed,
             files,
+            digest_of(asked),
         )
 
     def _option_files(self, terms: Terms) -> dict[tuple[str, str], str | list[str]]:

@@ -1,51 +1,30 @@
 """A job's listings compared with its records at one moment: what is out of date, and why."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Self
 
 from graphmill.jobs.mirror.prune import find_orphans
-from graphmill.jobs.planning.inventory import Inventory
+from graphmill.jobs.planning.inventory import Inventory, Scope
 from graphmill.jobs.planning.task import Task
 from graphmill.jobs.spec.job import Job
-from graphmill.jobs.spec.patterns import Patterns
-from graphmill.jobs.state.control import matches
-from graphmill.jobs.state.history import Origin
 from graphmill.jobs.state.queue import Record
-
-
-@dataclass(frozen=True)
-class Scope:
-    """What one run does with a job."""
-
-    patterns: Sequence[str] = ()
-    """Work only on the models that match."""
-    limit: int | None = None
-    force: bool = False
-    adopt: bool = False
-    prune: bool = False
-    """Whether this run was asked to prune, whatever the job file says."""
-
-    @cached_property
-    def matcher(self) -> Patterns:
-        return Patterns(self.patterns)
-
-    def has(self, name: str, origin: Origin) -> bool:
-        return not self.patterns or matches(self.matcher, name, origin)
 
 
 @dataclass(frozen=True)
 class Snapshot:
     inventory: Inventory
-    scope: Scope
     records: Mapping[str, Record]
 
     @classmethod
     def of(cls, job: Job, scope: Scope | None = None) -> Self:
         """List the job's sources, outputs and state. This writes nothing."""
-        inventory = Inventory(job)
-        return cls(inventory, scope or Scope(), inventory.records)
+        inventory = Inventory(job, scope)
+        return cls(inventory, inventory.records)
+
+    @property
+    def scope(self) -> Scope:
+        return self.inventory.scope
 
     def after(self, records: Mapping[str, Record]) -> Self:
         """The same listings, compared with later records."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from graphmill.engine.result import Cause
-from graphmill.jobs.mirror.publish import Policy
+from graphmill.jobs.mirror.publish import Policy, is_retired
 from graphmill.jobs.planning.samples import Samples
 from graphmill.jobs.spec.job import Terms
 from graphmill.jobs.state.history import Origin
@@ -52,6 +52,10 @@ class Recipe:
     """Those that a worker must have."""
     option_files: Mapping[tuple[str, str], str | list[str]] = field(default_factory=dict)
     """The attachments that options name, by pass and option."""
+    settings: str = ""
+    """A digest of what the user asks for. Unlike the cache key, an upgrade leaves it as it is."""
+    inputs: str = ""
+    """A digest of the samples that the job names, if it names any."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ class Task:
     output: str
     state: str
     samples: Samples | None = None
+    planned_at: float = 0.0
+    """When the run began, and so how recent its settings are."""
     force: bool = False
     adopt: bool = False
     companions: Mapping[str, Origin] = field(default_factory=dict)
@@ -87,10 +93,9 @@ class Task:
     def samples_stamp(self) -> str:
         return self.samples.stamp if self.samples else ""
 
-    @property
-    def companion_records(self) -> list[str]:
-        prefix = self.name.removesuffix(self.origin.target)
-        return [prefix + name for name in self.origin.companions]
+    def beside(self, names: Iterable[str]) -> list[str]:
+        """The names of the records of other files in the same output."""
+        return [self.name.removesuffix(self.origin.target) + name for name in names]
 
     @property
     def policy(self) -> Policy:
@@ -112,7 +117,7 @@ class Task:
             return "forced"
         if commit.recipe != self.recipe.digest:
             return "settings or versions changed" if commit.recipe else "retry requested"
-        if holdings.writing:
+        if holdings.writing or is_retired(holdings):
             return "left unfinished"
         if commit.result.status == "failed":
             if reason := self._why_try_again(commit, output_stamps):

@@ -1,5 +1,6 @@
 """The report's content, in any format: the last run, compared with the one before."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from graphmill.engine.errors import ConfigError
@@ -83,8 +84,8 @@ class Fleet:
     savings: list[Savings]
 
 
-def read_fleet(state: str, name: str | None = None) -> Fleet:
-    if not (runs := last_runs(state)):
+def read_fleet(state: str, name: str | None = None, jobs: Collection[str] = ()) -> Fleet:
+    if not (runs := last_runs(state, jobs=jobs)):
         raise ConfigError(f"no finished run in {state}: let one finish, or give --state")
     return fleet_of(runs[0], runs[1] if len(runs) > 1 else None, name)
 

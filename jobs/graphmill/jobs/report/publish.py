@@ -30,6 +30,6 @@ class ReportWriter(Observer):
         if run.stopped:
             return
         try:
-            write_report(read_fleet(self._state, self._name), self._location)
+            write_report(read_fleet(self._state, self._name, [run.job]), self._location)
         except Exception as error:  # an observer's error would only be logged
             self.error = OSError(redact(f"the report {self._location} was not written: {error}"))

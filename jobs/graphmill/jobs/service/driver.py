@@ -3,19 +3,20 @@
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
 from posixpath import basename
-from typing import Any
 
 from graphmill.jobs.executors.choice import open_executor
 from graphmill.jobs.executors.dispatch import Dispatcher
+from graphmill.jobs.planning.inventory import Scope
 from graphmill.jobs.planning.plan import Plan, make_plan
-from graphmill.jobs.planning.snapshot import Scope, Snapshot
+from graphmill.jobs.planning.snapshot import Snapshot
 from graphmill.jobs.planning.task import Task, group_variants
 from graphmill.jobs.service.leftovers import Leftovers
-from graphmill.jobs.service.releases import Releases, refresh_companions
+from graphmill.jobs.service.releases import Releases
+from graphmill.jobs.service.upkeep import Upkeep
 from graphmill.jobs.spec.job import Job
 from graphmill.jobs.state.observer import Observer, notifier
 from graphmill.jobs.state.queue import Failure, Record
@@ -58,21 +59,27 @@ class _Driver:
     ) -> None:
         self._job, self._notify, self._stop = job, notifier(observers), stop
         self._id, self._started_at = uuid.uuid4().hex[:12], time.time()
-        self._listed = Snapshot.of(job, scope)
-        self._inventory = self._listed.inventory
+        self._upkeep = Upkeep(Snapshot.of(job, scope))
+        self._inventory = self._upkeep.now.inventory
         self._results: dict[str, ModelResult] = {}
 
     def run(self, prune: bool) -> Run:
-        inventory = self._inventory
-        plan = make_plan(refresh_companions(self._update_origins()))
-        releases = Releases(plan, self._settle, self._note)
+        inventory, upkeep = self._inventory, self._upkeep
+        with self._writing_queue():
+            upkeep.update_origins()
+        upkeep.keep_pins()
+        upkeep.commit_published_parts()
+        upkeep.refresh_companions()
+        plan = make_plan(upkeep.now)
+        releases = Releases(plan, self._settle, self._note, prune)
         self._report_plan(plan)
         releases.begin()
         self._do(group_variants(plan.to_do), releases)
         stopped = self._stop.is_set()
         releases.end(stopped)
-        for name, failure in releases.failures.items():
-            source = inventory.companions[name].origin.source
+        unreported = {n: why for n, why in upkeep.broken_pins.items() if n not in self._results}
+        for name, failure in (releases.failures | unreported).items():
+            source = inventory.survey.wanted.get(name, releases.now.record(name).origin).source
             self._report(ModelResult(name=name, source=source, status="failed", **dict(failure)))
         for task in plan.to_do:
             if task.name not in self._results:
@@ -80,6 +87,7 @@ class _Driver:
         orphans = [] if stopped else self._tidy(releases.now, prune)
         run = Run(
             id=self._id,
+            job=inventory.survey.job,
             output=inventory.output.location,
             started_at=self._started_at,
             finished_at=time.time(),
@@ -91,13 +99,21 @@ class _Driver:
         )
         if not stopped:
             try:
-                if run.partial and last_runs(inventory.state, 1):
+                if run.partial and last_runs(inventory.state, 1, inventory.identities):
                     copied = {n for n in inventory.companions if not releases.now.why_copy(n)}
                     amend_last_run(
-                        inventory.state, run.models, copied.union(orphans if prune else ())
+                        inventory.state,
+                        run.models,
+                        inventory.identities,
+                        copied.union(orphans if prune else ()),
                     )
                 else:
-                    save_run(inventory.state, run, carry_over={task.name for task in plan.put_off})
+                    save_run(
+                        inventory.state,
+                        run,
+                        inventory.identities,
+                        carry_over={task.name for task in plan.put_off},
+                    )
             except OSError as error:  # the commits stand, and the caller still gets the results
                 self._note(f"the run's summary was not saved: {error}")
         self._notify(lambda observer: observer.ended(run))
@@ -119,28 +135,13 @@ class _Driver:
         for name, result in plan.refused.items():
             self._report(ModelResult(**dict(result), name=name))
 
-    def _update_origins(self) -> Snapshot:
-        """Note where the sources are now, even of records that have nothing else to do."""
-        origins = {**self._inventory.survey.wanted, **self._inventory.moved}
-        queue, records = self._inventory.queue, self._listed.records
-
-        def update(record: Record) -> Record:
-            origin = origins[record.name]
-            return queue.advance(record, origin=origin, source=origin.source) or record
-
-        outdated = [
-            record
-            for name, record in records.items()
-            if record.state == "finished" and record.origin != origins.get(name, record.origin)
-        ]
-        updated = self._write_each(update, outdated)
-        return self._listed.after({**records, **{record.name: record for record in updated}})
-
     def _do(self, tasks: Sequence[Task], releases: Releases) -> None:
         inventory, job, stop = self._inventory, self._job, self._stop
         if not tasks or stop.is_set():
             return
-        records = self._write_each(lambda t: self._enqueue(t, releases.now.record(t.name)), tasks)
+        with self._writing_queue():
+            enqueue = partial(self._enqueue, releases.now)
+            records = inventory.queue.store.each(enqueue, tasks)
         if stop.is_set():
             return
         with ExitStack() as cleanup:
@@ -161,23 +162,25 @@ class _Driver:
                 urgent=bool(releases.now.scope.patterns),
             ).run(tasks, records, stop)
 
-    def _write_each(self, write: Callable[[Any], Record], items: Iterable[Any]) -> Iterable[Record]:
+    @contextmanager
+    def _writing_queue(self) -> Iterator[None]:
         try:
-            return self._inventory.queue.store.each(write, items)
+            yield
         except OSError as error:
             state = self._inventory.state
             remedy = "--state puts it in another bucket, or a folder that allows hard links"
             raise OSError(f"cannot write the queue at {state}: {error}; {remedy}") from error
 
-    def _enqueue(self, task: Task, record: Record) -> Record:
+    def _enqueue(self, now: Snapshot, task: Task) -> Record:
         """Queue a task, unless another run has: that one may be alive, and share it with us."""
-        queue = self._inventory.queue
+        queue, record = self._inventory.queue, now.record(task.name)
         if self._stop.is_set() or (record.number and record.state in ("queued", "running")):
             return record
         about = {"source": task.source, "origin": task.origin, "companion": False, "size_bytes": 0}
         return queue.enqueue(record, **about) or queue.get(task.name)
 
     def _settle(self, task: Task, record: Record, unpublished: Failure | None = None) -> None:
+        unpublished = unpublished or self._upkeep.broken_pins.get(task.name)
         about: dict[str, object] = {"source": task.source, "variant": task.origin.variant}
         about |= {"status": "failed", "output": None, **dict(unpublished)} if unpublished else {}
         model = outcome_of_record(record, self._id).model_copy(update=about)
@@ -193,7 +196,7 @@ class _Driver:
     @cached_property
     def _known_failures(self) -> set[tuple[str, str | None, str]]:
         """Those of the last run to reach its end: a killed run has told nobody of its own."""
-        runs = last_runs(self._inventory.state, 1)
+        runs = last_runs(self._inventory.state, 1, self._inventory.identities)
         return {(model.name, model.cause, model.digest) for r in runs for model in r.failures()}
 
     def _tidy(self, now: Snapshot, prune: bool) -> list[str]:

@@ -21,8 +21,12 @@ class Leftovers:
         unwanted = now.orphans()
         self.orphans = {name: why for name, why in unwanted.items() if self._has_files(name)}
         """Those that have files in an output, each with the reason why it is an orphan."""
-        stale = {*filter(now.is_stale, now.inventory.models)}
-        self.needed = prune.still_needed(now.inventory.survey, now.records, unwanted, stale)
+        behind = {
+            name for name in now.inventory.models if now.is_stale(name) or not now.is_out(name)
+        }
+        files = now.inventory.companions.items()
+        behind |= {name for name, file in files if not file.about.is_loose and now.why_copy(name)}
+        self.needed = prune.still_needed(now.inventory.survey, now.records, unwanted, behind)
         """Those that pruning leaves for now, each with the reason."""
         self._empty = unwanted.keys() - self.orphans.keys()
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from graphmill.jobs.spec.job import Job
+from graphmill.jobs.spec.job import Job, identities_of
 from graphmill.jobs.spec.outlets import Outlets
 from graphmill.jobs.spec.ray_jobs import refuse_package_cache
 from graphmill.jobs.state.observer import Observer
@@ -29,7 +29,8 @@ def monitoring(job: Job) -> Iterator[list[Observer]]:
         if job.metrics != Outlets():
             from graphmill.jobs.metrics.export import exporting
 
-            observers.append(stack.enter_context(exporting(job.metrics, fleet_name(job), state)))
+            recording = exporting(job.metrics, fleet_name(job), state, identities_of(job))
+            observers.append(stack.enter_context(recording))
         if job.report:
             from graphmill.jobs.report.publish import ReportWriter
 

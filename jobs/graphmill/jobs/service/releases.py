@@ -1,16 +1,19 @@
 """Following a run's outcomes, and letting each unit go out once all its models have one."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 
 from graphmill.engine.result import Cause
 from graphmill.jobs.mirror import triton
-from graphmill.jobs.mirror.delivery import differ_in_output, publish_staged, publish_unit
+from graphmill.jobs.mirror.delivery import (
+    differ_in_output,
+    is_half_published,
+    publish_staged,
+    undo_staged,
+)
 from graphmill.jobs.mirror.ownership import Foreign
 from graphmill.jobs.mirror.publish import open_mirror
 from graphmill.jobs.mirror.source import SourceChanged, check_companions
 from graphmill.jobs.planning.plan import Plan, Unit
-from graphmill.jobs.planning.snapshot import Snapshot
 from graphmill.jobs.planning.task import Task
 from graphmill.jobs.state.claim import ClaimLost
 from graphmill.jobs.state.queue import Failure, Record
@@ -19,36 +22,18 @@ Report = Callable[[Task, Record, Failure | None], None]
 """Takes a model's outcome, and why its result was not published, if it was not."""
 
 
-def refresh_companions(now: Snapshot) -> Snapshot:
-    """Settle the companions that were only touched, or that are missing from the output."""
-    inventory = now.inventory
-
-    def refresh(name: str) -> Record:
-        origin = inventory.companions[name].origin
-        with (
-            suppress(Foreign, OSError, SourceChanged),
-            open_mirror(inventory.location_of(origin), inventory.queue) as mirror,
-        ):
-            publish_unit(mirror, [], {name: origin}, only_if_unchanged=True)
-            return inventory.queue.get(name)
-        return now.records[name]
-
-    names = [name for name in now.due_companions() if name in now.records]
-    records = inventory.queue.store.each(refresh, names)
-    return now.after({**now.records, **{record.name: record for record in records}})
-
-
 class Releases:
-    def __init__(self, plan: Plan, report: Report, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, plan: Plan, report: Report, note: Callable[[str], None], prunes: bool
+    ) -> None:
         self._plan, self._inventory = plan, plan.snapshot.inventory
-        self._report, self._note = report, note
+        self._report, self._note, self._prunes = report, note, prunes
         self._records = dict(plan.snapshot.records)
         self.now = plan.snapshot.after(self._records)
         """Follows the records as the run changes them."""
         self.failures: dict[str, Failure] = {}
         """The companions that could not be published and that no model's outcome accounts for."""
         self._unit_of = {name: unit for unit in plan.units for name in unit.models}
-        self._tasks = self._inventory.models | {t.name: t for t in (*plan.to_do, *plan.settled)}
         to_do = {task.name for task in plan.to_do}
         self._awaited = {unit: to_do.intersection(unit.models) for unit in plan.units}
         """For each unit that has not been released, the models that are still being worked on."""
@@ -96,7 +81,7 @@ class Releases:
 
     def _release(self, unit: Unit) -> None:
         """Publish what a unit has left to publish, now that all its models have an outcome."""
-        now, files = self.now, self._inventory.companions
+        now, files, tasks = self.now, self._inventory.companions, self._inventory.models
         del self._awaited[unit]
         self._reread(unit.companions)
         staged = sorted(unit.models & self._staged)
@@ -113,25 +98,54 @@ class Releases:
         if reason := self._waits_for(unit, staged, companions):
             held = Failure(cause=Cause.HELD_BACK, error=f"its result is ready, but {reason}")
             # A result that was made from the same source as the last one suits the old companions.
-            failures = {name: held for name in staged if now.is_stale(name) or not now.is_out(name)}
+            failures = {
+                name: held
+                for name in staged
+                if now.is_stale(name) or not now.is_out(name) or tasks[name].origin.parts
+            }
             if not failures:
                 self._note(reason)
             models, companions = [name for name in staged if name not in failures], []
         else:
-            models = sorted(present) if companions else staged
+            has_parts = any(tasks[name].origin.parts for name in staged)
+            models = sorted(present) if companions or has_parts else staged
         if (models or companions) and (failure := self._publish(models, companions)):
             failures |= {name: failure for name in models if name in staged}
             commits = (now.record(name).commit for name in unit.models)
             if not staged and not any(c and c.result.error == failure.error for c in commits):
                 named = [name for name in companions if files[name].origin.target in failure.error]
                 self.failures[(named or companions)[0]] = failure
+        if reason or failures or not self.failures.keys().isdisjoint(companions):
+            self._undo(sorted(present))
         for name in staged:
-            self._report(self._inventory.models[name], self._records[name], failures.get(name))
+            self._report(tasks[name], self._records[name], failures.get(name))
 
     def _waits_for(self, unit: Unit, staged: list[str], companions: list[str]) -> str | None:
         """Why the unit's new results must stay back, or None if they may go out."""
         if companions and (blocker := self._needs_old_companions(unit, staged, companions)):
             return f"{companions[0]} has changed, and must stay as it is for {blocker}"
+        parts = (part for name in staged if (part := self._missing_part(name, staged)))
+        return next((f"it works together with {part}" for part in parts), None)
+
+    def _missing_part(self, model: str, staged: list[str]) -> str | None:
+        """Name a part that the output would hold in a version that does not match the model's."""
+        now, inventory = self.now, self._inventory
+        task = inventory.models[model]
+        others = [name for name in task.beside(task.origin.parts) if name not in staged]
+        gone = [name for name in others if name not in inventory.models and now.is_out(name)]
+        for name in others:
+            if now.record(name).holdings.pinned:
+                return f"{name}, which is pinned"
+            if name in inventory.refused:
+                return f"{name}, which has no result"
+            if name in gone and not self._prunes and now.is_stale(model):
+                return f"{name}, which the job no longer has; --prune removes it"
+            if name not in inventory.models:
+                continue
+            if now.is_stale(name):
+                return f"{name}, which has no result for its new source"
+            if not now.is_out(name) and (gone or now.was_listed(name) or triton.version_of(name)):
+                return f"{name}, which has no result"
         return None
 
     def _needs_old_companions(
@@ -145,6 +159,8 @@ class Releases:
             version = triton.version_of(name)
             if now.is_stale(name) and not now.record(name).holdings.pinned:
                 return f"{name}, which has no result for its new source"
+            if self._is_misconfigured(name):
+                return f"{name}, whose result does not fit it"
             if not now.is_out(name) and self._would_change_under(name, companions):
                 return f"{name}, which is in the output and has no result"
             if version and newest.get(version[0], version[1]) < version[1]:
@@ -152,12 +168,19 @@ class Releases:
         pinned = now.pinned_with(companions) + [n for n in others if now.record(n).holdings.pinned]
         return f"{pinned[0]}, which is pinned" if pinned else None
 
+    def _is_misconfigured(self, model: str) -> bool:
+        commit, task = self.now.record(model).commit, self._inventory.models[model]
+        has_failed = commit is not None and commit.result.cause == Cause.CONFIG
+        return has_failed and bool(task.configurations) and self.now.is_out(model)
+
     def _would_change_under(self, model: str, companions: list[str]) -> bool:
         """Whether these differ from the files beside a model that no record accounts for."""
         task, files = self._inventory.models[model], self._inventory.companions
         if not self.now.was_listed(model):
             return False
-        origins = [files[name].origin for name in task.companion_records if name in companions]
+        origins = [
+            files[name].origin for name in task.beside(task.origin.companions) if name in companions
+        ]
         try:
             with open_mirror(task.output, self._inventory.queue) as mirror:
                 is_there = mirror.store.stat(task.origin.target) is not None
@@ -169,7 +192,7 @@ class Releases:
         inventory = self._inventory
         origins = {name: inventory.companions[name].origin for name in companions}
         output = inventory.location_of(inventory.survey.wanted[(*models, *companions)[0]])
-        records = [(self._records[name], self._tasks[name].policy) for name in models]
+        records = [(self._records[name], inventory.models[name].policy) for name in models]
         displaced = {
             n for name in (*models, *companions) for n in self._plan.displaced.get(name, ())
         }
@@ -189,6 +212,23 @@ class Releases:
         except OSError as error:
             return Failure.of_storage(error)
         return None
+
+    def _undo(self, models: Sequence[str]) -> None:
+        """Put back the files of a unit that an error or a crash has left half published."""
+        queue = self._inventory.queue
+        for task in (self._inventory.models[name] for name in models):
+            record = queue.get(task.name)
+            if (
+                record.state != "running"
+                and not record.holdings.pinned
+                and is_half_published(record)
+            ):
+                try:
+                    with open_mirror(task.output, queue) as mirror:
+                        self._records[task.name] = undo_staged(mirror, record, task.policy)
+                    self._reread(task.beside(task.origin.companions))
+                except (OSError, Foreign, ClaimLost) as error:
+                    self._note(f"{task.name} is half published until the next run: {error}")
 
     def _reread(self, companions: Iterable[str]) -> None:
         records = map(self._inventory.queue.get, companions)

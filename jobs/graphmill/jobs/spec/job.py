@@ -247,6 +247,17 @@ def identity_of(job: Job) -> str:
     return UNNAMED + hashlib.sha256(repr(names).encode()).hexdigest()[:16]
 
 
+def identities_of(job: Job) -> set[str]:
+    """The job's identity, and the one that it had before it was given a name."""
+    return {identity_of(job), identity_of(job.model_copy(update={"name": None}))}
+
+
+def has_ended(identity: str) -> bool:
+    """Whether no job of this identity is known to go on: it was a command, or its file is gone."""
+    is_gone = identity.startswith("/") and not Path(identity).exists()
+    return is_gone or not identity or identity.startswith(UNNAMED)
+
+
 def folder_of(job: Job) -> Path | None:
     """The folder of the job's file, at which its relative paths start."""
     return Path(job._file).parent if job._file else None

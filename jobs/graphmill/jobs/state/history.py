@@ -1,12 +1,15 @@
 """The part of a record that says what we have published for a model, now and before."""
 
+import re
 from collections.abc import Iterator
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import Field
 
 from graphmill.engine.result import Result
 from graphmill.jobs.state.stored import Stored, digest_of
+
+_REPRODUCER = re.compile(r"\.fault-\d+\.zip$")
 
 Kind = Literal["optimized", "source", "adopted"]
 """Where a version came from: the engine, a plain copy of the source, or someone else's hand."""
@@ -22,6 +25,8 @@ class Origin(Stored):
     """The file's name in the source at `root`."""
     folders: tuple[int, ...] = ()
     """The inodes of the local folders above it, nearest first, which tell a lost mount."""
+    mount: str = ""
+    """The nearest of those folders that is on a disk of its own, if any."""
     output: str = ""
     """Empty for the output beside the state, so that the two can be moved together."""
     target: str = ""
@@ -29,6 +34,8 @@ class Origin(Stored):
     variant: str = ""
     companions: tuple[str, ...] = ()
     """The names in the output of the files that are served with this model."""
+    parts: tuple[str, ...] = ()
+    """Those of the models that answer a request together with it, as a decoder does."""
 
     @property
     def source(self) -> str:
@@ -56,6 +63,9 @@ class Version(Stored):
     """Those that stood beside it. They are noted when the version is replaced."""
     source_digest: str = ""
     result: Result | None = None
+    recipe: str = ""
+    settings: str = ""
+    """The digests that its `Recipe` had. They are empty if release 0.2 or earlier made it."""
 
     @property
     def fingerprint(self) -> str:
@@ -72,15 +82,16 @@ class Holdings(Stored):
     history: tuple[Version, ...] = ()
     """Earlier versions, the latest first."""
     pinned: bool = False
+    rolled_back_to: Version | None = None
+    """What a rollback has pinned, with its companions. The archive keeps it while the pin lasts."""
+    is_rolling_back: bool = False
+    """Whether that rollback is still under way, or was interrupted."""
     writing: dict[str, tuple[str, ...]] = Field(default_factory=dict)
-    """The digests that a publication is about to write, so that a crash leaves no strangers."""
+    """The digests that a publication is about to write, so that we know them after a crash."""
     superseded: dict[str, File] = Field(default_factory=dict)
     """Files of replaced versions that are yet to be removed."""
     load_time_s: float | None = None
     """How long a reader may take to load the model, and so may still need the superseded files."""
-
-    def replace(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
 
     @property
     def files(self) -> dict[str, File]:
@@ -95,8 +106,27 @@ class Holdings(Stored):
 
     def archived(self) -> set[str]:
         """The digests that must stay in the archive."""
-        kept = filter(None, (self.staged, *self.history))
+        kept = filter(None, (self.staged, self.rolled_back_to, *self.history))
         return {file.digest for v in kept for file in (*v.files.values(), *v.companions.values())}
+
+
+def without_reproducers(holdings: Holdings) -> Holdings:
+    """Up to release 0.2 a result's files included reproducers, which can hold a request.
+
+    They leave every version, so that no rollback restores one, and the next run removes them.
+    """
+
+    def clean(version: Version) -> Version:
+        files = {n: file for n, file in version.files.items() if not _REPRODUCER.search(n)}
+        return version.replace(files=files)
+
+    served = {name: file for name, file in holdings.files.items() if _REPRODUCER.search(name)}
+    return holdings.replace(
+        current=holdings.current and clean(holdings.current),
+        staged=holdings.staged and clean(holdings.staged),
+        history=tuple(map(clean, holdings.history)),
+        superseded=holdings.superseded | served,
+    )
 
 
 def from_format_1(record: dict[str, Any]) -> dict[str, Any]:

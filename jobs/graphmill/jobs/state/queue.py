@@ -20,7 +20,7 @@ from pydantic import Field
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.result import Cause, Result
 from graphmill.jobs.redaction import redact
-from graphmill.jobs.state.history import Holdings, Origin, from_format_1
+from graphmill.jobs.state.history import Holdings, Origin, from_format_1, without_reproducers
 from graphmill.jobs.state.stored import Stored, refuse_newer
 from graphmill.jobs.stores import Store, normalize, open_store
 
@@ -48,6 +48,8 @@ class Commit(Stored):
     result: Result
     run: str
     """The run that made the result."""
+    planned_at: float = 0.0
+    """When the run that last worked on the job began, and so how recent its settings are."""
     recipe: str
     """A digest of the settings and versions."""
     allowance: str
@@ -92,6 +94,15 @@ class Record(Stored):
     """The latest commit, which stays while the job is done again."""
     origin: Origin = Field(default_factory=Origin)
     holdings: Holdings = Field(default_factory=Holdings)
+
+    @property
+    def is_claimed(self) -> bool:
+        """Whether someone has renewed a claim on it lately, by our clock."""
+        return self.state == "running" and abs(time.time() - self.updated_at) < CLAIM_S
+
+    def beside(self, name: str) -> str:
+        """The name of the record of another file in the same output."""
+        return self.name.removesuffix(self.origin.target) + name
 
 
 def state_location(output: str, state: str | None = None) -> str:
@@ -175,15 +186,23 @@ class Queue:
             file = _file(series, numbers[-1])
             try:
                 content = self.store.read(file)
-                if _FORMAT_1.match(content):
-                    return Record.model_validate(from_format_1(json.loads(content)))
-                return Record.model_validate_json(content)
+                return _parse(content)
             except FileNotFoundError:  # superseded since the listing
                 numbers = self._numbers(series)
             except (ValueError, KeyError):  # damaged, as by a power cut: the job is done again
                 refuse_newer(content, self.store.locate(file), newest=2)
                 return Record(name="", number=numbers[-1])
         return Record(name="")
+
+
+def _parse(content: bytes) -> Record:
+    if _FORMAT_1.match(content):
+        record = Record.model_validate(from_format_1(json.loads(content)))
+    else:
+        record = Record.model_validate_json(content)
+    if b".fault-" in content:
+        return record.replace(holdings=without_reproducers(record.holdings))
+    return record
 
 
 def _series_of(name: str) -> str:

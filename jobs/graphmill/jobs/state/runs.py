@@ -3,7 +3,7 @@
 import gzip
 import re
 import zlib
-from collections.abc import Sequence, Set
+from collections.abc import Collection, Sequence, Set
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -11,8 +11,9 @@ from pydantic import Field, ValidationError
 
 from graphmill.engine.result import Cause, Result
 from graphmill.jobs.scratch import scratch_folder
+from graphmill.jobs.spec.job import UNNAMED
 from graphmill.jobs.state.queue import Record
-from graphmill.jobs.state.stored import Stored, refuse_newer
+from graphmill.jobs.state.stored import Stored, digest_of, refuse_newer
 from graphmill.jobs.stores import Store, open_store
 
 _RUNS_KEPT = 2
@@ -39,6 +40,8 @@ class ModelResult(Result):
 class Run(Stored):
     version: Literal[1] = 1
     id: str
+    job: str = ""
+    """The job's identity."""
     output: str
     started_at: float
     finished_at: float
@@ -59,10 +62,13 @@ class Run(Stored):
         return [model for model in failed if which == "any" or not model.known]
 
 
-def last_runs(state: str, count: int = _RUNS_KEPT) -> list[Run]:
-    """The runs that reached their end, the latest first. Two are kept."""
+def last_runs(state: str, count: int = _RUNS_KEPT, jobs: Collection[str] = ()) -> list[Run]:
+    """A job's runs that reached their end, the latest first. Two are kept.
+
+    `jobs` are the identities that the job has had. By default it is the job that ran last.
+    """
     store, runs = open_store(state), []
-    for file in _files(store)[:count]:
+    for file in _files(store, jobs)[:count]:
         with suppress(FileNotFoundError, EOFError, gzip.BadGzipFile, zlib.error):
             content = gzip.decompress(store.read(file))
             try:
@@ -72,18 +78,20 @@ def last_runs(state: str, count: int = _RUNS_KEPT) -> list[Run]:
     return runs
 
 
-def save_run(state: str, run: Run, carry_over: Set[str] = frozenset()) -> None:
+def save_run(
+    state: str, run: Run, jobs: Collection[str] = (), carry_over: Set[str] = frozenset()
+) -> None:
     """`carry_over` names models that the run has put off, whose last outcomes still stand."""
-    store = open_store(state)
-    for last in last_runs(state, 1) if carry_over else ():
+    store, jobs = open_store(state), {run.job, *jobs}
+    for last in last_runs(state, 1, jobs) if carry_over else ():
         models = [*run.models, *(model for model in last.models if model.name in carry_over)]
         run = run.model_copy(update={"models": sorted(models, key=lambda model: model.name)})
     content = gzip.compress(run.model_dump_json().encode(), compresslevel=1)
     # Numbers only grow, so that a run whose clock was ahead does not stay the latest.
-    taken = (re.match(r"runs/(\d+)-", file) for file in _files(store))
+    taken = (re.match(r"runs/(\d+)-", file) for file in store.list("runs"))
     number = max([int(run.finished_at * 1000), *(int(found[1]) + 1 for found in taken if found)])
-    store.create(f"runs/{number:015}-{run.id}.json.gz", content)
-    for file in _files(store)[_RUNS_KEPT:]:
+    store.create(f"runs/{number:015}-{run.id}{_ending(run.job)}", content)
+    for file in _files(store, jobs)[_RUNS_KEPT:]:
         store.delete(file)
 
 
@@ -115,13 +123,18 @@ def outcome_of_record(record: Record, run: str = "") -> ModelResult:
     return ModelResult.model_validate({**dict(result), **about})
 
 
-def amend_last_run(state: str, models: Sequence[ModelResult], drop: Set[str] = frozenset()) -> None:
+def amend_last_run(
+    state: str,
+    models: Sequence[ModelResult],
+    jobs: Collection[str] = (),
+    drop: Set[str] = frozenset(),
+) -> None:
     """Put these outcomes into the last run, so that the fleet's report is current and whole.
 
     `drop` names the files about which the report has nothing more to say.
     """
     store = open_store(state)
-    if not (models or drop) or not (files := _files(store)) or not (runs := last_runs(state, 1)):
+    if not (models or drop) or not (runs := last_runs(state, 1, jobs)):
         return
     by_name = {model.name: model for model in runs[0].models if model.name not in drop}
     for model in models:
@@ -135,8 +148,17 @@ def amend_last_run(state: str, models: Sequence[ModelResult], drop: Set[str] = f
         (scratch / "run").write_bytes(
             gzip.compress(run.model_dump_json().encode(), compresslevel=1)
         )
-        store.put(files[0], scratch / "run")
+        store.put(_files(store, jobs)[0], scratch / "run")
 
 
-def _files(store: Store) -> list[str]:
-    return sorted((file for file in store.list("runs") if file.endswith(".json.gz")), reverse=True)
+def _files(store: Store, jobs: Collection[str]) -> list[str]:
+    """The files of a job's runs, the latest first. Those of release 0.2 name no job."""
+    names = sorted((name for name in store.list("runs") if name.endswith(".json.gz")), reverse=True)
+    endings = {name: name[name.index(".") :] for name in names}
+    wanted = {".json.gz", *(map(_ending, jobs) if jobs else [*endings.values()][:1])}
+    return [name for name in names if endings[name] in wanted]
+
+
+def _ending(job: str) -> str:
+    """Commands count as one job, because a shell's glob gives each another identity."""
+    return f".{digest_of(UNNAMED if job.startswith(UNNAMED) else job)[:12]}.json.gz"

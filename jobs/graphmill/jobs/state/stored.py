@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -14,6 +14,9 @@ class Stored(BaseModel):
     """Data that is kept in the state."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
 
 
 def digest_of(*values: Any) -> str:

@@ -113,6 +113,11 @@ class Store(Readable):
         """Return the mark that the file was put with, or "" if it has none or does not exist."""
         return ""
 
+    def set_mark(self, name: str, mark: str) -> None:
+        """Give a file another mark."""
+        with scratch_folder() as scratch:
+            self.put(name, self.fetch(name, scratch), mark=mark)
+
     def copy_from(self, other: Readable, name: str, new_name: str) -> None:
         """Copy the file `name` of `other`, with its mark, to `new_name` in this store."""
         mark = other.mark(name) if isinstance(other, Store) else ""

@@ -121,6 +121,9 @@ class Folder(Store):
             return os.getxattr(self.root / name, _MARK_ATTRIBUTE).decode(errors="replace")
         return ""
 
+    def set_mark(self, name: str, mark: str) -> None:
+        _set_mark(self.root / name, mark)
+
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):
             (self.root / name).unlink()

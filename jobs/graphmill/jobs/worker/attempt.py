@@ -254,6 +254,8 @@ class Attempt:
             result.output = f"{task.output.rstrip('/')}/{task.origin.target}"
             result.files = [name.removeprefix(folder).lstrip("/") for name in paths]
         bundle = Bundle.of(paths, "optimized" if is_done else "source", self._source.digest, result)
+        made = bundle.version.replace(recipe=task.recipe.digest, settings=task.recipe.settings)
+        bundle = Bundle(made, paths)
         if task.is_staged:
             holdings = self._delivery.stage(bundle)
         else:
@@ -265,7 +267,11 @@ class Attempt:
         return self._finish(result, holdings, bundle.version.fingerprint)
 
     def _stamps(self) -> dict[str, Any]:
-        return {"read": self._source.read, "samples_stamp": self._task.samples_stamp}
+        return {
+            "read": self._source.read,
+            "samples_stamp": self._task.samples_stamp,
+            "planned_at": self._task.planned_at,
+        }
 
     def _finish(self, result: Result, holdings: Holdings, fingerprint: str = "") -> dict[str, Any]:
         if result.status != "done":

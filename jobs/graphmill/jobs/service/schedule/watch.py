@@ -15,7 +15,7 @@ from graphmill.jobs.service.monitoring import fleet_name
 from graphmill.jobs.service.schedule.child import BrokeOff, run_apart
 from graphmill.jobs.service.schedule.log import Log, time_text
 from graphmill.jobs.service.schedule.turns import ATTEMPTS, Turns
-from graphmill.jobs.spec.job import Job
+from graphmill.jobs.spec.job import Job, identities_of
 from graphmill.jobs.spec.jobfile import load_job
 from graphmill.jobs.state.claim import Claim, ClaimLost, claimed
 from graphmill.jobs.state.queue import Failure, Record, state_location
@@ -164,7 +164,7 @@ class Watch:
         state = state_location(job.output, job.state)
         # A pin, a rollback or a run of some models amends the last run's file under its name.
         if (files := open_store(state).list("runs")) != self._runs_seen:
-            recorder.show_last(next(iter(last_runs(state, 1)), None))
+            recorder.show_last(next(iter(last_runs(state, 1, identities_of(job))), None))
             if self._runs_seen is not None and files.keys() != self._runs_seen.keys():
                 self._families.run_error.labels(self._name).set(0)
             self._runs_seen = files
