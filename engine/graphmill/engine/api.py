@@ -3,7 +3,8 @@
 from graphmill.engine.effort import Effort
 from graphmill.engine.errors import ConfigError, ModelError
 from graphmill.engine.files import atomic_write
-from graphmill.engine.gates.accuracy.answers import Answers, Finding
+from graphmill.engine.gates.accuracy.answers import Answers
+from graphmill.engine.gates.accuracy.findings import Finding
 from graphmill.engine.gates.accuracy.gate import labelled_gate
 from graphmill.engine.gates.coverage import unreached_nodes
 from graphmill.engine.gates.trial import Trial
@@ -65,7 +66,7 @@ from graphmill.engine.samples.readers import Misfit, SampleFile, read_arrays
 from graphmill.engine.samples.scripts import Script, with_token_steps
 from graphmill.engine.samples.state import State, empty_cache, find_state
 from graphmill.engine.samples.workloads import Workload, workloads
-from graphmill.engine.settings import Group, Options, Settings, Verification
+from graphmill.engine.settings import Group, Metric, Options, Settings, Verification
 from graphmill.engine.shapes.dims import Dim, at_least, factorize, product, size_at
 from graphmill.engine.shapes.inference import Shapes
 from graphmill.engine.shapes.rules import broadcast_shapes, slice_range
@@ -102,6 +103,7 @@ __all__ = [
     "Group",
     "Ints",
     "Judgement",
+    "Metric",
     "Misfit",
     "Mode",
     "ModelError",

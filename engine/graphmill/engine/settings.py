@@ -15,6 +15,7 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
 from graphmill.engine.errors import ConfigError, unknown_name
@@ -89,6 +90,32 @@ class Verification(Options):
     """Local paths of onnxruntime custom-operator libraries."""
 
 
+class Metric(Options):
+    """A task's score, computed from labels. As text it is `NAME,label=ARRAY,output=OUTPUT`."""
+
+    name: Literal["accuracy", "f1", "average-precision", "rmse", "dice", "perplexity"]
+    label: str | None = None
+    """The samples' array of labels; by default `label`, `labels` or their only other array."""
+    output: str | None = None
+    """The output to score; by default the first that fits the labels."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            name, *pairs = split_commas(value)
+            value = {"name": name} | dict(pair.partition("=")[::2] for pair in pairs)
+        if isinstance(value, dict) and isinstance(name := value.get("name"), str):
+            return value | {"name": re.sub("[_ ]", "-", name.lower())}
+        return value
+
+
+_Metrics = Annotated[
+    tuple[Metric, ...],
+    BeforeValidator(lambda value: [value] if isinstance(value, str | dict | Metric) else value),
+]
+
+
 class Settings(Options):
     """Everything that decides one model's result."""
 
@@ -96,6 +123,8 @@ class Settings(Options):
     """What to make least: nodes, CPU time or bytes. It picks the chain and the gates."""
     max_loss: float = Field(default=0.01, ge=0, lt=1)
     """The share of a task's score that a lossy result may lose. With 0, no lossy pass runs."""
+    metric: _Metrics = ()
+    """Scores to compute from the samples' labels, in place of the estimated limits."""
     target: str | None = None
     """The runtime that the result is for, such as `onnxruntime` or `onnxruntime==1.20`."""
     float16: bool = False

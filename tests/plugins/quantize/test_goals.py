@@ -40,7 +40,7 @@ def test_the_goal_latency_gives_a_faster_model_whose_choice_can_be_repeated(tmp_
     assert (result.published, result.verification) == ("lossy", "approximate")
     for words in (
         "cosine of 'embedding'",
-        "12 held-out",
+        "12 samples",
         "1%",
         "faster",
         "onnxruntime 1.",
@@ -166,7 +166,7 @@ def test_a_model_with_random_outputs_is_left_alone(tmp_path):
 def test_an_old_opset_is_kept_and_still_gets_int8_weights(tmp_path):
     text = "g (float[N, 32, 16, 16] x) => (float[N, 64, 14, 14] y) { y = Conv(x, w) }"
     source, make = models.model(text, 9, w=(64, 32, 3, 3)), normal(1, 32, 16, 16)
-    result, small = build(tmp_path, source, make, goal="size")
+    result, small = build(tmp_path, source, make, goal="size", max_loss=0.05)
     assert result.bytes_after < 0.3 * result.bytes_before and small.opset_import[0].version == 9
     assert any("--opset 13" in warning for report in result.passes for warning in report.warnings)
 

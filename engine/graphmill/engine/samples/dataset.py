@@ -137,6 +137,13 @@ class Dataset:
         chosen += [ranked[n * (len(ranked) - 1) // max(gaps, 1)] for n in range(gaps + 1)]
         return list(dict.fromkeys(chosen))
 
+    def _hold_out_all(self) -> None:
+        """Give the gates every sample, for judging a model that is already made."""
+        parts = self._rehearsal.parts[::-1]
+        requests = [request for part in parts for request in part.requests]
+        scripts = [script for part in parts for script in part.scripts]
+        self._rehearsal.parts = [*parts[:0:-1], Samples(requests, scripts)]
+
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Have `real_samples` give this dataset, so that a build reads its samples only once."""

@@ -43,6 +43,22 @@ queue_arguments = _together(
     state_flag,
 )
 
+judging_flags = _together(
+    click.option(
+        "--metric",
+        multiple=True,
+        metavar="NAME[,label=ARRAY][,output=NAME]",
+        help="Judge by labels: accuracy, f1, average-precision, rmse, dice, perplexity.",
+    ),
+    click.option(
+        "--feedback",
+        multiple=True,
+        metavar="INPUT=OUTPUT",
+        help="State that callers feed back.  [default: found by names and shapes]",
+    ),
+    click.option("--no-feedback", is_flag=True, help="No output is fed back into an input."),
+)
+
 settings_flags = _together(
     click.option(
         "--goal",
@@ -64,13 +80,7 @@ settings_flags = _together(
     click.option(
         "--batch", type=click.IntRange(1), metavar="N", help="Requests in a call.  [default: 1]"
     ),
-    click.option(
-        "--feedback",
-        multiple=True,
-        metavar="INPUT=OUTPUT",
-        help="State that callers feed back.  [default: found by names and shapes]",
-    ),
-    click.option("--no-feedback", is_flag=True, help="No output is fed back into an input."),
+    judging_flags,
     click.option("--float16", is_flag=True, help="Convert to float16, within --max-loss."),
     click.option("--chain", metavar="PASS,...", help="Passes in order.  [default: by the goal]"),
     click.option("--gate", "gates", multiple=True, metavar="GATE", help="Add a plugin's gate."),
@@ -164,9 +174,6 @@ def take_settings(flags: dict[str, Any]) -> Settings:
     """Remove the values of `settings_flags` from `flags`, and return what they mean."""
     from graphmill.engine.settings import Settings, parse_options
 
-    feedback = dict(_pair(text, "--feedback", "INPUT=OUTPUT") for text in flags.pop("feedback"))
-    if (has_no_state := flags.pop("no_feedback")) and feedback:
-        raise click.UsageError("--feedback and --no-feedback contradict each other")
     verify = {
         "enabled": not flags.pop("no_verify"),
         "inputs": flags.pop("inputs"),
@@ -181,11 +188,19 @@ def take_settings(flags: dict[str, Any]) -> Settings:
         "options": _nested(flags.pop("options")),
         "dims": read_dims(flags.pop("dims")),
         "verify": given(verify),
-        "feedback": {} if has_no_state else feedback or None,
+        **take_judging(flags),
         **{name: flags.pop(name) for name in ("opset", "math", "strict", "threads", "batch")},
         **{name: flags.pop(name) for name in ("goal", "float16", "max_loss", "target", "measure")},
     }
     return parse_options(Settings, given(values), "settings")
+
+
+def take_judging(flags: dict[str, Any]) -> dict[str, Any]:
+    """Remove the values of `judging_flags` from `flags`, and return them as settings."""
+    feedback = dict(_pair(text, "--feedback", "INPUT=OUTPUT") for text in flags.pop("feedback"))
+    if (has_no_state := flags.pop("no_feedback")) and feedback:
+        raise click.UsageError("--feedback and --no-feedback contradict each other")
+    return {"metric": flags.pop("metric"), "feedback": {} if has_no_state else feedback or None}
 
 
 def take_outlets(flags: dict[str, Any]) -> dict[str, str]:

@@ -61,7 +61,8 @@ class Trials:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         run = runner(ctx.target.open(with_fixed_noise(ctx.model), "optimized"))
-        self._answers = Answers(ctx.model, run, ctx.samples.tuning, _BUDGET_S)
+        tuning, held_out = ctx.samples.tuning, len(ctx.samples.held_out)
+        self._answers = Answers(ctx.model, run, tuning, _BUDGET_S, ctx.settings, held_out)
         self._latest = ctx.samples.tuning[0]
 
     def loss(self, chosen: Chosen) -> float | None:

@@ -66,7 +66,8 @@ def _prepare_search(
 ) -> tuple[Study, BudgetSearch] | None:
     """None if the float model does not repeat its own answers."""
     tuning, max_loss = ctx.samples.tuning, ctx.settings.max_loss
-    answers = probing = Answers(bench.model, run := bench.load(), tuning, _TUNING_S)
+    run, held_out = bench.load(), len(ctx.samples.held_out)
+    answers = probing = Answers(bench.model, run, tuning, _TUNING_S, ctx.settings, held_out)
     if max(answers.estimate_losses(run, 2)) > max_loss:
         return None
     [request_s] = bench.request_seconds([run], fewest_rounds=1)

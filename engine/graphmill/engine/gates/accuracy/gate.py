@@ -3,20 +3,24 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from graphmill.engine.gates.accuracy.answers import CONFIDENCE, Answers, Finding, as_arrays
-from graphmill.engine.gates.accuracy.measures import TINY, Outputs
+from graphmill.engine.gates.accuracy.answers import Answers, Comparison, as_arrays
+from graphmill.engine.gates.accuracy.findings import Finding
+from graphmill.engine.gates.accuracy.labels import RESAMPLES
+from graphmill.engine.gates.accuracy.measures import CONFIDENCE, TINY, Outputs
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.model.load import load_model
+from graphmill.engine.model.noise import with_fixed_noise
 from graphmill.engine.result import Judgement
 from graphmill.engine.runtime.values import Run
-from graphmill.engine.samples.rehearsal import Samples
 
+EVIDENCE_VERSION = 2
+"""The evidence of 0.2.0's gate has no version."""
 _BUDGET_S = 60.0
-_RESAMPLES = 200
 _MOST_FINDINGS = 20
 
 Score = Callable[[Sequence[Outputs], Sequence[Mapping[str, Any]]], float]
@@ -24,66 +28,88 @@ Score = Callable[[Sequence[Outputs], Sequence[Mapping[str, Any]]], float]
 
 
 def judge_accuracy(trial: Trial) -> Judgement:
-    """Accept a candidate that loses no more than `max_loss` by any measure of any output."""
-    return _judge(trial, lambda answers, _, run, budget: answers.compare(run, budget))
+    """Accept a candidate that is within `max_loss` by every measure of every output."""
+    return _judge(trial, lambda answers, run: answers.examine(run, trial.settings.max_loss))
 
 
 def labelled_gate(score: Score) -> Callable[[Trial], Judgement]:
     """Make a gate that holds a labelled metric, of which more is better, to `max_loss`."""
 
-    def compare(answers: Answers, samples: Samples, run: Run, budget: float) -> list[Finding]:
-        indices = range(len(answers))
-        labelled = [samples.arrays(index) for index in indices]
-        before = [answers.outputs(index) for index in indices]
-        after = [as_arrays(run(samples[index])) for index in indices]
-
-        def share_kept(drawn: Iterable[int]) -> float:
-            rows = [(labelled[index], before[index], after[index]) for index in drawn]
-            arrays, old_outputs, new_outputs = zip(*rows, strict=True)
-            old, new = float(score(old_outputs, arrays)), float(score(new_outputs, arrays))
-            share = 1 + (new - old) / (abs(old) or TINY)
-            return share if math.isfinite(share) else 0.0
-
-        # A metric need not be a mean over samples, so the allowance comes from resampling them.
-        draws = np.random.default_rng(0).integers(0, len(answers), (_RESAMPLES, len(answers)))
-        shares, value = [share_kept(draw) for draw in draws], share_kept(indices)
-        bound = min(float(np.quantile(shares, 1 - CONFIDENCE, method="lower")), value)
-        name, limit = f"share of {score.__name__} kept", 1 - budget
-        return [Finding("", name, "", value, bound, limit, max(1 - bound, 0.0))]
-
     def gate(trial: Trial) -> Judgement:
-        return _judge(trial, compare)
+        return _judge(trial, lambda answers, run: _compare_by(score, trial, answers, run))
 
     gate.__doc__ = score.__doc__
     return gate
 
 
-def _judge(
-    trial: Trial, compare: Callable[[Answers, Samples, Run, float], list[Finding]]
-) -> Judgement:
-    model, budget = load_model(trial.exact), trial.settings.max_loss
-    dataset = trial.samples
-    if dataset.shortage:
-        return Judgement(passed=False, reason=dataset.shortage)
-    if "accuracy" not in trial.memo:
-        run = trial.target.load(trial.source)
-        trial.memo["accuracy"] = Answers(model, run, dataset.held_out, _BUDGET_S)
-        del run  # so that one model at a time is in memory
+def _compare_by(score: Score, trial: Trial, answers: Answers, run: Run) -> Comparison:
+    indices, samples = range(len(answers)), trial.samples.held_out
+    labelled = [samples.arrays(index) for index in indices]
+    before = [answers.outputs(index) for index in indices]
+    after = [as_arrays(run(samples[index])) for index in indices]
+
+    def share_kept(drawn: Iterable[int]) -> float:
+        rows = [(labelled[index], before[index], after[index]) for index in drawn]
+        arrays, old_outputs, new_outputs = zip(*rows, strict=True)
+        old, new = float(score(old_outputs, arrays)), float(score(new_outputs, arrays))
+        share = 1 + (new - old) / (abs(old) or TINY)
+        return share if math.isfinite(share) else 0.0
+
+    # A metric need not be a mean over samples, so the allowance comes from resampling them.
+    draws = np.random.default_rng(0).integers(0, len(answers), (RESAMPLES, len(answers)))
+    shares, value = [share_kept(draw) for draw in draws], share_kept(indices)
+    bound = min(float(np.quantile(shares, 1 - CONFIDENCE, method="lower")), value)
+    name, limit = f"share of {score.__name__} kept", 1 - trial.settings.max_loss
+    return Comparison([Finding("", name, "", value, bound, limit, max(1 - bound, 0.0))], [], [])
+
+
+def _judge(trial: Trial, compare: Callable[[Answers, Run], Comparison]) -> Judgement:
+    def load(model: Path) -> Run:
+        return trial.target.load(with_fixed_noise(model))
+
+    if shortage := trial.samples.shortage:
+        return Judgement(passed=False, reason=shortage)
+    if "accuracy" not in trial.memo:  # the source is closed again before the candidate is opened
+        trial.memo["accuracy"] = Answers(
+            load_model(trial.exact),
+            load(trial.source),
+            trial.samples.held_out,
+            _BUDGET_S,
+            trial.settings,
+        )
     answers = trial.memo["accuracy"]
-    run = trial.target.load(trial.candidate)
-    findings = compare(answers, dataset.held_out, run, budget)
-    worst = findings[0]
+    return _judgement(
+        compare(answers, load(trial.candidate)), len(answers), trial.settings.max_loss
+    )
+
+
+def _judgement(found: Comparison, samples: int, budget: float) -> Judgement:
+    worst, tokens = found.findings[0], found.same_tokens
     passed = worst.loss <= budget
+    labelled = next((f for f in found.findings if f.source_value is not None), None)
+    agreement = sum(tokens) / len(tokens) if tokens else None
+    parts = [
+        f"{worst} on {samples} samples: {'within' if passed else 'over'} "
+        f"the budget of {100 * budget:g}%",
+        str(labelled) if labelled and labelled is not worst else None,
+        f"the next token is the same {sum(tokens)} times in {len(tokens)}" if tokens else None,
+        *found.notes,
+    ]
     return Judgement(
         passed=passed,
-        reason=f"{worst} on {len(answers)} held-out samples: "
-        f"{'within' if passed else 'over'} the budget of {100 * budget:g}%",
+        reason="; ".join(filter(None, parts)),
         evidence={
+            "version": EVIDENCE_VERSION,
+            "summary": (labelled if labelled and passed else worst).summary,
             "loss": min(worst.loss, 1.0),
             "budget": budget,
-            "samples": len(answers),
+            "samples": samples,
             "confidence": CONFIDENCE,
-            "measures": [_as_json(finding) for finding in findings[:_MOST_FINDINGS]],
+            "metric": labelled and labelled.measure,
+            "score_lost": labelled and min(labelled.loss, 1.0),
+            "next_token_agreement": agreement,
+            "notes": found.notes,
+            "measures": [_as_json(finding) for finding in found.findings[:_MOST_FINDINGS]],
         },
     )
 

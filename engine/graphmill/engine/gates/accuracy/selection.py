@@ -1,145 +1,312 @@
 """Pick the measures that suit each output, from its name, the operator behind it and its values.
 
-An output of uncertain meaning gets signal to noise, which is the strictest.
+An output of uncertain meaning gets signal to noise at a regressor's limit, which is the strictest.
 """
 
+import math
 import re
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import NormalDist
 
 import numpy as np
 import onnx_ir as ir
 
 from graphmill.engine.gates.accuracy.measures import (
+    CONFIDENCE,
     TINY,
     Array,
     Cosine,
     Divergence,
     Equality,
+    LogitCosine,
     Measure,
+    NeighbourShift,
     Outputs,
     Overlap,
+    RareDivergence,
     SignalToNoise,
     TopAgreement,
     View,
+    WorstChannel,
+    centre,
     finite,
+    is_unmasked,
     log_softmax,
+)
+from graphmill.engine.gates.accuracy.power import (
+    added_power,
+    channel_axis,
+    live_power,
+    share_left_by_inputs,
+    thinned,
 )
 from graphmill.engine.model.constants import constant
 from graphmill.engine.model.graphs import subgraphs
+from graphmill.engine.runtime.values import Feeds
 
+
+def _weight_for(limit_db: float) -> float:
+    """The weight at which noise `limit_db` below the signal spends the default budget."""
+    return float(0.01 * 10 ** (limit_db / 10))
+
+
+_REGRESSION_WEIGHT = _weight_for(43)
+_UNSEEN_CLASS_WEIGHT = _weight_for(36)
+_BINARY_NOISE_WEIGHT = _weight_for(30)
+_LOGIT_NOISE_WEIGHT = _weight_for(23)
+_STATE_WEIGHT = _weight_for(20)
+_WORST_CHANNEL_ROOM = 4.0  # 6 dB
 _DIVERGENCE_WEIGHT = 2.0
 _FEW_CLASSES_WEIGHT = 1.0  # they have fewer near ties, so the same divergence flips fewer answers
-_NOISE_WEIGHT = 10.0
-_LOGIT_NOISE_WEIGHT = 2.0
 _LOGIT_COSINE_WEIGHT = 0.25
+_NEIGHBOUR_WEIGHT = 0.4
+
 _WIDE = 32  # channels, from which a direction means something
+_MOST_PARTS = 256  # channels or classes that are judged one by one
+_VOCABULARY = 1000
 _SOFT_CONFIDENCE = 0.8
-_MOST_NUMBERS = 1 << 22
+_BACKGROUND_SHARE = 0.9
+_FEWEST_RARE_SAMPLES = 8
+_FEWEST_OF_A_CLASS = 20
+_MOST_NUMBERS = 1 << 25
+_FEWEST_CALLS = 32
 
 _EMBEDDING_NAME = re.compile("embed|hidden|pool|feature|encod|present", re.IGNORECASE)
+_LOGIT_NAME = re.compile("logit|class", re.IGNORECASE)
 _MOVES = {"Cast", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
-_LINEAR = re.compile("MatMul|Gemm|LinearClassifier|LogSoftmax")
+_LINEAR = re.compile("MatMul|Gemm")
+_CLASSIFYING = re.compile("LinearClassifier|LogSoftmax")
 _NORMALIZING = re.compile("Normalization|Pool|ReduceMean|^Div$")
 
 
+@dataclass(frozen=True)
+class Seen:
+    """One output of the source, as the samples showed it."""
+
+    name: str
+    origin: str
+    """The operator that computes it."""
+    arrays: Sequence[Array]
+    """Its values, beginning with those of the calls that got `inputs`."""
+    inputs: Sequence[Feeds]
+
+    @cached_property
+    def share_left(self) -> float:
+        """The share of its variance that no input gives."""
+        return share_left_by_inputs(self.arrays[: len(self.inputs)], self.inputs)
+
+    @cached_property
+    def filled(self) -> list[Array]:
+        return [array for array in self.arrays if array.size]
+
+    def table(self, view: View) -> Array:
+        return thinned(self.filled, view.rows)
+
+    def width(self, axis: int) -> int:
+        """The size of an axis, or 0 if it varies."""
+        sizes = {array.shape[axis] if array.ndim else 0 for array in self.filled}
+        return sizes.pop() if len(sizes) == 1 else 0
+
+
+def observe(model: ir.Model, name: str, calls: Sequence[Outputs], inputs: Sequence[Feeds]) -> Seen:
+    """Read one output of `calls`, of which the first ones got `inputs`, as far as memory allows."""
+    arrays, numbers = list[Array](), 0
+    for outputs in calls:
+        if numbers > _MOST_NUMBERS and len(arrays) >= _FEWEST_CALLS:
+            break
+        arrays.append(finite(outputs[name]))
+        numbers += arrays[-1].size
+    origins = (_origin(value) for value in model.graph.outputs if value.name == name)
+    return Seen(name, next(origins, ""), arrays, inputs[: len(arrays)])
+
+
 def select_measures(
-    model: ir.Model, samples: Sequence[Outputs], ignored: Collection[str] = ()
+    model: ir.Model, calls: Sequence[Outputs], inputs: Sequence[Feeds], state: Collection[str] = ()
 ) -> list[Measure]:
-    """The measures for all outputs but those `ignored`, given the source's outputs on samples."""
+    """The measures for all outputs, given the source's `calls`, of which the first got `inputs`.
+
+    The outputs in `state` are fed back, so the later answers show what becomes of their errors.
+    A state of few numbers is taken for an answer itself, as a simulator's is.
+    """
     measures: list[Measure] = []
-    origins = {value.name: _origin(value) for value in model.graph.outputs}
-    covered = set(ignored)
-    for name in samples[0]:
-        if overlap := _overlap(name, samples):
+    covered = set[str]()
+    floats = {name for name, array in calls[0].items() if array.dtype.kind == "f"}
+    for name in calls[0]:
+        if overlap := _overlap(name, calls):
             measures.append(overlap)
             covered.update(filter(None, (name, overlap.scores, overlap.labels)))
-    for name in (name for name in samples[0] if name not in covered):
-        arrays = [finite(outputs[name]) for outputs in samples]
-        measures += _measures(name, origins.get(name, ""), [a for a in arrays if a.size] or arrays)
+    for name in (name for name in calls[0] if name not in covered):
+        seen = observe(model, name, calls, inputs)
+        if not seen.filled:
+            measures.append(Equality(name, 1.0, least_error=1.0))
+        elif seen.filled[0].dtype.kind != "f":
+            measures.append(_equality(seen, bool(floats)))
+        elif name in state and floats.difference(state) and seen.filled[0].size >= _WIDE:
+            power = live_power(seen.table(View(None)))
+            measures.append(SignalToNoise(name, _STATE_WEIGHT, View(None), power))
+        else:
+            measures += _float_measures(seen)
     return measures
 
 
-def _measures(name: str, origin: str, arrays: Sequence[Array]) -> list[Measure]:
-    if arrays[0].dtype.kind != "f":
-        return [Equality(name, 1.0)]
-    if not arrays[0].size:
-        return [SignalToNoise(name, _NOISE_WEIGHT, View(None), np.array(TINY))]
-    if view := _logits_view(name, origin, arrays):
-        return _logit_measures(name, view, arrays)
-    widths = {array.shape[-1] if array.ndim > 1 else 0 for array in arrays}
-    is_embedding = _EMBEDDING_NAME.search(name) or (
-        _NORMALIZING.search(origin) and arrays[0].ndim <= 3
+def _equality(seen: Seen, has_floats: bool) -> Equality:
+    """Labels alone give no sign of near misses, so agreeing on a few of them proves little."""
+    _, counts = np.unique(seen.table(View(None)), return_counts=True)
+    share = 1 - counts.max() / counts.sum()
+    share = share if share < 1 - _BACKGROUND_SHARE else 1.0
+    total = sum(array.size for array in seen.filled)
+    answers = max(share * total, 1)
+    least = 0.0 if has_floats else 1 - (1 - CONFIDENCE) ** (1 / answers)
+    return Equality(seen.name, 1.0, answers / total, least_error=least)
+
+
+def _float_measures(seen: Seen) -> list[Measure]:
+    if view := _softmax_view(seen) or _binary_view(seen):
+        return _logit_measures(seen, view)
+    first = seen.filled[0]
+    is_embedding = _EMBEDDING_NAME.search(seen.name) or (
+        _NORMALIZING.search(seen.origin) and first.ndim <= 3 and seen.share_left > 0.1
     )
-    if is_embedding and len(widths) == 1 and min(widths) >= _WIDE:
-        return [Cosine(name, 1.0, View(), _table(View(), arrays).mean(0))]
-    return [_signal_to_noise(name, _NOISE_WEIGHT, View(_channel_axis(arrays)), arrays)]
+    if is_embedding and first.ndim > 1 and seen.width(-1) >= _WIDE:
+        return [Cosine(seen.name, 1.0, View(), seen.table(View()).mean(0)), *_neighbours(seen)]
+    view = View(channel_axis(seen.filled))
+    return _noise(seen, _REGRESSION_WEIGHT, view, added_power(seen.filled, view, seen.share_left))
 
 
-def _logits_view(name: str, origin: str, arrays: Sequence[Array]) -> View | None:
-    """How to read the output as logits, if it is logits or probabilities."""
-    first = arrays[0]
+def _noise(seen: Seen, weight: float, view: View, power: Array) -> list[Measure]:
+    measures: list[Measure] = [SignalToNoise(seen.name, weight, view, power)]
+    if _WORST_CHANNEL_ROOM < len(power) <= _MOST_PARTS:  # with fewer, the mean implies it
+        measures.append(WorstChannel(seen.name, weight / _WORST_CHANNEL_ROOM, view, power))
+    return measures
+
+
+def _neighbours(seen: Seen) -> list[Measure]:
+    if seen.filled[0].ndim > 3:
+        return []
+    points = np.unique(
+        np.concatenate([*map(NeighbourShift.points, seen.filled)])[:_MOST_PARTS], axis=0
+    )
+    if len(points) < _FEWEST_RARE_SAMPLES:
+        return []
+    nearest = np.sort(2 - 2 * points @ points.T)[:, 1]
+    # The samples hold a true neighbour for only some of the items.
+    distance = max(float(np.quantile(nearest, 0.25)), TINY)
+    return [NeighbourShift(seen.name, _NEIGHBOUR_WEIGHT, distance)]
+
+
+def _softmax_view(seen: Seen) -> View | None:
+    """How to read the output, if it is the logits or the probabilities of one class in several."""
+    first = seen.filled[0]
     axis = 1 if first.ndim > 3 else -1
-    if not first.ndim or any(array.shape[axis] < 2 for array in arrays):
+    if not first.ndim or any(array.shape[axis] < 2 for array in seen.filled):
         return None
-    if all(a.min() >= 0 and np.allclose(a.sum(axis), 1, atol=1e-2) for a in arrays):
-        return View(axis, is_probability=True, is_logit=True)
-    view = View(axis, is_logit=True)
-    is_linear = _LINEAR.search(origin) and not _EMBEDDING_NAME.search(name)
-    if "logit" not in name.lower() and not is_linear:
-        return None
+    if all(a.min() >= 0 and np.allclose(a.sum(axis), 1, atol=1e-2) for a in seen.filled):
+        return View(axis, is_probability=True)
+    view = View(axis)
+    if not _LOGIT_NAME.search(seen.name) and not _CLASSIFYING.search(seen.origin):
+        is_linear = _LINEAR.search(seen.origin) and not _EMBEDDING_NAME.search(seen.name)
+        if not (is_linear and seen.width(axis) and _looks_like_classes(seen, view)):
+            return None
     # Numbers whose softmax is nearly flat are scores or embeddings, whatever they are called.
     flat = 1 / first.shape[axis]
-    is_peaked = _confidence(view, arrays, 1.0) >= min(flat + 0.2 * (1 - flat), 50 * flat)
-    return view if is_peaked else None
+    return view if _confidence(seen, view, 1.0) >= min(flat + 0.2 * (1 - flat), 50 * flat) else None
 
 
-def _logit_measures(name: str, view: View, arrays: Sequence[Array]) -> list[Measure]:
-    temperature = 1.0
-    while temperature < 100 and _confidence(view, arrays, temperature) > _SOFT_CONFIDENCE:
+def _looks_like_classes(seen: Seen, view: View) -> bool:
+    """Tell a classifier's last layer from a regressor's, where the name does not.
+
+    Training through a softmax leaves the sum of a row nearly constant, or makes one entry stand
+    out by more than the largest of as many normal numbers would.
+    """
+    table = seen.table(view)
+    width = table.shape[1]
+    if width >= _VOCABULARY and seen.filled[0].ndim == 3 and seen.share_left > 0.1:
+        return True
+    commonest = np.bincount(table.argmax(1)).max() / len(table)
+    if width * table.mean(1).var() < 0.3 * table.var(0).mean():
+        return bool(commonest < 1 or width == 2)
+    lead = np.median((table.max(1) - table.mean(1)) / (table.std(1) + TINY))
+    by_chance = NormalDist().inv_cdf((width - 0.375) / (width + 0.25))  # Blom's approximation
+    return bool(width > 4 and lead > 1.25 * by_chance and commonest < 0.5 and seen.share_left > 0.1)
+
+
+def _binary_view(seen: Seen) -> View | None:
+    """How to read the output, if each of its numbers is the logit or the probability of a yes."""
+    if _LOGIT_NAME.search(seen.name) and seen.origin != "Sigmoid":
+        return View(channel_axis(seen.filled), is_binary=True)
+    # A sigmoid also bounds pictures and coordinates, but those are seldom near its ends.
+    if seen.origin != "Sigmoid" or seen.share_left <= 0.1:
+        return None
+    values = seen.table(View(None))
+    if values.min() < 0 or values.max() > 1 or np.median(np.abs(values - 0.5)) < 0.4:
+        return None
+    return View(channel_axis(seen.filled), is_probability=True, is_binary=True)
+
+
+def _logit_measures(seen: Seen, view: View) -> list[Measure]:
+    name, temperature = seen.name, 1.0
+    while temperature < 100 and _confidence(seen, view, temperature) > _SOFT_CONFIDENCE:
         temperature *= 1.2
-    is_few = arrays[0].ndim < 3 and arrays[0].shape[-1] < _WIDE
+    width = 2 if view.is_binary or view.axis is None else seen.width(view.axis)
+    is_few = view.is_binary or (seen.filled[0].ndim < 3 and seen.filled[0].shape[-1] < _WIDE)
     weight = _FEW_CLASSES_WEIGHT if is_few else _DIVERGENCE_WEIGHT
     measures = [Divergence(name, weight, view, temperature), TopAgreement(name, 1.0, view)]
-    # The numbers themselves are held too, in case they are not read through a softmax.
-    widths = {view.rows(array).shape[-1] for array in arrays}
-    if len(widths) > 1:
+    if not width:
         return measures
-    if min(widths) >= _WIDE:
-        return [*measures, Cosine(name, _LOGIT_COSINE_WEIGHT, view, _table(view, arrays).mean(0))]
-    plain = replace(view, is_logit=view.is_probability)
-    return [*measures, _signal_to_noise(name, _LOGIT_NOISE_WEIGHT, plain, arrays)]
+    # The numbers themselves are held too, in case they are not read through a softmax.
+    table, is_unseen = seen.table(view), False
+    if width <= _MOST_PARTS:
+        totals = class_totals(seen.filled, view)
+        measures += rare_divergence(name, _FEW_CLASSES_WEIGHT, view, temperature, totals)
+        is_unseen = _shows_one_class(seen, view, totals)
+    if width >= _WIDE and not is_unseen:
+        is_live = is_unmasked(table)
+        mean = centre(table, is_live).sum(0) / np.maximum(is_live.sum(0), 1)
+        return [*measures, LogitCosine(name, _LOGIT_COSINE_WEIGHT, view, mean)]
+    weight = _BINARY_NOISE_WEIGHT if view.is_binary else _LOGIT_NOISE_WEIGHT
+    if is_unseen:  # among many answers for each sample, the rare ones are further from the others
+        weight = _UNSEEN_CLASS_WEIGHT if seen.filled[0].ndim < 3 else _REGRESSION_WEIGHT
+    return [*measures, *_noise(seen, weight, view, live_power(table))]
 
 
-def _signal_to_noise(name: str, weight: float, view: View, arrays: Sequence[Array]) -> Measure:
-    table = _table(view, arrays)
-    variance = table.var(0)
-    # A channel that hardly varied in these samples is held to a typical one.
-    floor = np.median(variance) or variance.mean() or np.square(table).mean()
-    return SignalToNoise(name, weight, view, np.maximum(variance, max(floor, TINY)))
+def class_totals(arrays: Sequence[Array], view: View) -> Array:
+    """How many of the answers each class has."""
+    tables = (view.answers(array)[0] for array in arrays)
+    return np.asarray(sum(np.bincount(t.argmax(1), minlength=t.shape[1]) for t in tables))
 
 
-def _channel_axis(arrays: Sequence[Array]) -> int | None:
-    """The shorter of the second and the last axis, among those whose size never changes."""
-    first = arrays[0]
-    axes = [1, -1] if first.ndim > 1 else []
-    fixed = [axis for axis in axes if all(a.shape[axis] == first.shape[axis] for a in arrays)]
-    return min(fixed, key=lambda axis: first.shape[axis], default=None)
+def rare_divergence(
+    name: str, weight: float, view: View, temperature: float, totals: Array
+) -> list[Measure]:
+    """A measure for the rare classes together, and for each of which there are enough answers."""
+    is_rare = totals < totals.sum() / (4 * len(totals))
+    if totals.max() > _BACKGROUND_SHARE * totals.sum():
+        is_rare = totals < totals.max()
+    if not totals[is_rare].any():
+        return []
+    alone = np.eye(len(totals))[is_rare & (totals >= _FEWEST_OF_A_CLASS)]
+    groups = np.vstack([is_rare, alone]).T
+    groups *= totals.sum() / (totals @ groups)
+    return [RareDivergence(name, weight, view, temperature, groups)]
 
 
-def _some_rows(view: View, arrays: Sequence[Array]) -> Iterable[Array]:
-    for array in arrays:
-        yield view.rows(array)[:: array.size * len(arrays) // _MOST_NUMBERS + 1]
+def _shows_one_class(seen: Seen, view: View, totals: Array) -> bool:
+    """Whether nearly all answers are of one class, and few samples have a clear case of another."""
+    if totals.max() <= _BACKGROUND_SHARE * totals.sum():
+        return False
+    chances = (log_softmax(view.answers(array)[0])[:, totals.argmax()] for array in seen.filled)
+    return sum(own.min() < math.log(1 - CONFIDENCE) for own in chances) < _FEWEST_RARE_SAMPLES
 
 
-def _table(view: View, arrays: Sequence[Array]) -> Array:
-    return np.concatenate(list(_some_rows(view, arrays)), dtype=np.float64)
-
-
-def _confidence(view: View, arrays: Sequence[Array], temperature: float) -> float:
+def _confidence(seen: Seen, view: View, temperature: float) -> float:
     """The mean probability of the top answer."""
-    tops = [log_softmax(rows / temperature).max(-1) for rows in _some_rows(view, arrays)]
-    return float(np.exp(np.concatenate(tops)).mean())
+    share = math.ceil(sum(array.size for array in seen.filled) / (1 << 21))
+    rows = (view.answers(array)[0][::share] for array in seen.filled[:_FEWEST_CALLS])
+    return float(
+        np.exp(np.concatenate([log_softmax(r / temperature).max(-1) for r in rows])).mean()
+    )
 
 
 def _overlap(name: str, samples: Sequence[Outputs]) -> Overlap | None:
@@ -158,7 +325,10 @@ def _overlap(name: str, samples: Sequence[Outputs]) -> Overlap | None:
 
     boxes = np.concatenate([outputs[name].reshape(-1, 4) for outputs in samples])
     is_centred = bool(len(boxes) and (boxes[:, 2:] < boxes[:, :2]).any(-1).mean() > 0.01)
-    return Overlap(name, 1.0, is_centred, companion("f", 0), companion("iu", 0), companion("f", 1))
+    found = Overlap(name, 1.0, is_centred, companion("f", 0), companion("iu", 0), companion("f", 1))
+    weight = sum(map(found.confidence_in, samples))
+    # Samples in which nothing is detected say nothing about detections.
+    return replace(found, usual_weight=max(weight, 1) / len(samples), least_error=float(weight < 1))
 
 
 def _origin(value: ir.Value) -> str:
