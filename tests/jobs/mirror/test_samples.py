@@ -67,8 +67,9 @@ def given(monkeypatch):
     arrays, call = [], Attempt._call
 
     def look_and_call(attempt, **request):
-        paths = request["settings"]["verify"]["inputs"]
-        arrays[:] = [np.load(path)["x"] if path.endswith(".npz") else path for path in paths]
+        if "settings" in request:
+            paths = request["settings"]["verify"]["inputs"]
+            arrays[:] = [np.load(path)["x"] if path.endswith(".npz") else path for path in paths]
         return call(attempt, **request)
 
     monkeypatch.setattr(Attempt, "_call", look_and_call)

@@ -3,11 +3,13 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from posixpath import dirname, join
+from pathlib import Path
+from posixpath import basename, dirname, join
 from typing import Any
 
 import yaml
 
+from graphmill.engine.errors import ConfigError
 from graphmill.engine.runtime.target import DEFAULT_VERSION
 from graphmill.jobs.mirror.interface import DYNAMIC, Interface, Tensor
 
@@ -35,6 +37,21 @@ def oldest_runtime(requirements: bytes) -> str | None:
                 lowest.append((int(major), int(minor)))
     versions = lowest or [version for version in highest if version < DEFAULT_VERSION]
     return "{}.{}".format(*min(versions)) if versions else None
+
+
+def check(
+    name: str, file: Path, model: str, before: Interface, after: Interface, may_rewrite: bool
+) -> str | None:
+    """Bring the signature in `file` up to date, or else return a warning or raise ConfigError."""
+    if not (updated := with_signature(file.read_bytes(), basename(model), before, after)):
+        return None
+    if may_rewrite:
+        file.write_bytes(updated)
+        return None
+    remedy = "register the result with mlflow-output://, or exclude that file"
+    if before.inputs.keys() != after.inputs.keys():  # MLflow would refuse every request
+        raise ConfigError(f"the signature in {name} has the source's inputs; {remedy}")
+    return f"the signature in {name} describes the source; {remedy}"
 
 
 def with_signature(content: bytes, model: str, before: Interface, after: Interface) -> bytes | None:

@@ -13,8 +13,8 @@ from graphmill.jobs.mirror.interface import DYNAMIC, Interface
 from graphmill.jobs.state.history import Origin
 from graphmill.jobs.stores.base import folders_above
 
-CONFIG = "config.pbtxt"
-WARM_UP = "warmup"
+_CONFIG_FILE = "config.pbtxt"
+_WARM_UP = "warmup"
 Message = defaultdict[str, list[Any]]
 """A protobuf message read without its schema: the values of each field, as text or messages."""
 
@@ -31,7 +31,7 @@ _LOOKED_FOR = re.compile(
 _ANY_VERSION = "<version>/"
 _NAMING_FIELDS = (
     ("", "output.label_filename"),
-    (f"{WARM_UP}/", "model_warmup.inputs.value.input_data_file"),
+    (f"{_WARM_UP}/", "model_warmup.inputs.value.input_data_file"),
     ("initial_state/", "sequence_batching.state.initial_state.data_file"),
     (_ANY_VERSION, "default_model_filename"),
     (_ANY_VERSION, "cc_model_filenames.value"),
@@ -55,7 +55,7 @@ def version_of(name: str) -> tuple[str, int] | None:
 
 def mirror_empty_versions(config: Origin, output: str) -> None:
     """Triton wants a version folder beside an ensemble's configuration, though it is empty."""
-    if basename(config.target) == CONFIG and "://" not in config.root + output:
+    if basename(config.target) == _CONFIG_FILE and "://" not in config.root + output:
         for version in Path(config.source).parent.glob("[0-9]*/"):
             if version.is_dir() and not any(version.iterdir()):
                 Path(output, config.target).with_name(version.name).mkdir(exist_ok=True)
@@ -76,7 +76,7 @@ class Repository:
             if found := _CONFIG_PATH.fullmatch(name):
                 self._configs[found[1] or ""].append(name)
         onnx = {found[1] or "" for model in models if (found := _MODEL_PATH.fullmatch(model))}
-        self._folders = onnx | {dirname(name) for name in names if basename(name) == CONFIG}
+        self._folders = onnx | {dirname(name) for name in names if basename(name) == _CONFIG_FILE}
         # A model needs no configuration. But `runs/3/model.pt` is one only among other models.
         repositories = {dirname(folder) for folder in self._folders if folder}
         others = {found[1] for name in names if (found := _MODEL_PATH.fullmatch(name))}
@@ -141,17 +141,18 @@ def _within_version(config_name: str, model: str) -> str | None:
     return found[1] if found else None
 
 
-def refusal(
-    name: str, content: bytes, model: str, before: Interface, after: Interface
-) -> str | None:
-    """Why Triton would refuse a result under a configuration with which it loads the source."""
+def check(name: str, content: bytes, model: str, before: Interface, after: Interface) -> str | None:
+    """Raise ConfigError if Triton would refuse the result under this configuration.
+
+    If it refuses the source for the same reason, return a warning instead.
+    """
     checked = _texts(_parse(content), "model_repository_agents.agents.parameters.key")
+    reason = mismatch(name, content, model, after)
     if any(key.startswith("MD5:") and f"/{model}".endswith(f"/{key[4:]}") for key in checked):
-        return "it holds the source's checksum"
-    if after != before and (reason := mismatch(name, content, model, after)):
-        # The user may have written it for the edited model, so only the same fault is the source's.
-        return reason if reason != mismatch(name, content, model, before) else None
-    return None
+        reason = "it holds the source's checksum"
+    if reason and reason != mismatch(name, content, model, before):
+        raise ConfigError(f"Triton would refuse the result under {name}: {reason}")
+    return reason and f"Triton refuses the source too under {name}: {reason}"
 
 
 def mismatch(name: str, content: bytes, model: str, interface: Interface) -> str | None:
@@ -213,16 +214,25 @@ def _dtype(kind: str) -> str:
     return {"string": "str", "bf16": "bfloat16"}.get(name, name.replace("fp", "float"))
 
 
-def warm_up_requests(config_name: str, files: Mapping[str, Path]) -> Iterator[dict[str, Any]]:
-    """Yield the arrays of each warm-up request that holds real data.
+def warm_up_files(names: Collection[str]) -> dict[str, list[str]]:
+    """By the folder of a model that has any: its configuration, and then its warm-up files."""
+    found: dict[str, list[str]] = {}
+    for name in sorted(name for name in names if basename(dirname(name)) == _WARM_UP):
+        if (config := join(folder := dirname(dirname(name)), _CONFIG_FILE)) in names:
+            found.setdefault(folder, [config]).append(name)
+    return found
+
+
+def save_warm_up(config_name: str, files: Mapping[str, Path], scratch: Path) -> list[str]:
+    """Write an `.npz` file for each warm-up request that holds real data, and return their paths.
 
     `files` has the local paths of the configuration and the warm-up files, by name in the source.
     """
-    config, folder = (
-        _parse(files[config_name].read_bytes()),
-        join(dirname(config_name), WARM_UP, ""),
-    )
-    batch = [1] if _is_batched(config) else []
+    import numpy as np
+
+    scratch.mkdir(exist_ok=True)
+    config, saved = _parse(files[config_name].read_bytes()), []
+    folder, batch = join(dirname(config_name), _WARM_UP, ""), [1] if _is_batched(config) else []
     data = {name.removeprefix(folder): path for name, path in files.items()}
     for number, request in enumerate(_messages(config, "model_warmup"), 1):
         inputs = {
@@ -232,10 +242,13 @@ def warm_up_requests(config_name: str, files: Mapping[str, Path]) -> Iterator[di
         }
         if any(value["input_data_file"] for value in inputs.values()):
             try:
-                yield {name: _warm_up_array(value, batch, data) for name, value in inputs.items()}
+                arrays = {n: _warm_up_array(value, batch, data) for n, value in inputs.items()}
             except (KeyError, IndexError, TypeError, ValueError) as error:
                 reason = f"{error} is missing" if isinstance(error, KeyError) else error
                 raise ConfigError(f"{config_name}: warm-up request {number}: {reason}") from None
+            saved.append(str(scratch / f"warmup-{number}.npz"))
+            np.savez(saved[-1], **arrays)
+    return saved
 
 
 def _parse(content: bytes) -> Message:

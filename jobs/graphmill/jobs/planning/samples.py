@@ -27,9 +27,9 @@ class Samples:
 
     root: str
     stamps: Mapping[str, str]
-    """By name under the root: sample files, test data, or a Triton model's warm-up files."""
+    """By name under the root: sample files, test data, or a server's warm-up files."""
     config: str = ""
-    """For warm-up files, the `config.pbtxt` that describes them."""
+    """For warm-up files, the configuration that describes them."""
     companions: Mapping[str, str] = field(default_factory=dict)
     """The stamps of the tokenizer and the other files that reading them takes, by location."""
 
@@ -53,7 +53,7 @@ class Samples:
         beside = [open_source(dirname(n)).fetch(basename(n), model_folder) for n in self.companions]
         digest = content_digest([*files.values(), *beside])
         if self.config:
-            return _convert_warm_up(self.config, files, scratch), digest
+            return triton.save_warm_up(self.config, files, scratch), digest
         samples = (file.parent if _TEST_DATA.search(name) else file for name, file in files.items())
         return [*map(str, dict.fromkeys(samples))], digest
 
@@ -70,7 +70,7 @@ class SampleIndex:
         self._root, self._entries = root, entries
         self._in_folder: defaultdict[str, list[str]] = defaultdict(list)
         self._test_data: defaultdict[str, list[str]] = defaultdict(list)
-        self._warm_up: defaultdict[str, list[str]] = defaultdict(list)
+        self._warm_up = triton.warm_up_files(entries)
         self._raw: defaultdict[str, list[str]] = defaultdict(list)
         """By their names without the suffix, and by every folder above them."""
         self._shared = cache(self._find_shared)
@@ -81,8 +81,6 @@ class SampleIndex:
                 self._test_data[dirname(dirname(name))].append(name)
             elif suffix.lower() == ".npz":
                 self._in_folder[dirname(name)].append(name)
-            elif basename(dirname(name)) == triton.WARM_UP:
-                self._warm_up[dirname(dirname(name))].append(name)
             elif suffix.lower() in suffixes and not is_known(basename(name)):
                 for place in (stem, *folders_above(name)):
                     self._raw[place].append(name)
@@ -102,9 +100,8 @@ class SampleIndex:
         for near in folders:
             shared = self._shared(root := join(near, "samples"), models, near, root)
             places += [shared, self._test_data.get(near, [])]
-        config = join(folders[-1], triton.CONFIG)
-        if not any(places) and config in self._entries and folders[-1] in self._warm_up:
-            return self._samples([[config, *self._warm_up[folders[-1]]]], config)
+        if not any(places) and (warm_up := self._warm_up.get(folders[-1])):
+            return self._samples([warm_up], warm_up[0])
         return self._samples(places)
 
     def by_name(self, model: str, models: frozenset[str]) -> Samples | None:
@@ -184,15 +181,3 @@ def is_sample(name: str, models: Container[str], model_folders: Container[str]) 
         return bool(_PRIVATE.search(name)) or f"{splitext(name)[0]}.onnx" in models
     scope = next((folder for folder in folders_above(name) if folder in model_folders), "")
     return bool(_PRIVATE.search(name.removeprefix(scope)))
-
-
-def _convert_warm_up(config: str, files: Mapping[str, Path], scratch: Path) -> list[str]:
-    """Write an `.npz` file for each of Triton's warm-up requests that holds real data."""
-    import numpy as np
-
-    scratch.mkdir(exist_ok=True)
-    samples = []
-    for number, arrays in enumerate(triton.warm_up_requests(config, files), 1):
-        samples.append(str(scratch / f"warmup-{number}.npz"))
-        np.savez(samples[-1], **arrays)
-    return samples
