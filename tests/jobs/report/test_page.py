@@ -74,6 +74,7 @@ def test_a_real_result_shows_operators_rules_plans_and_times(show, fleet):
         "CPU time",
         "Peak memory",
         "Session start",
+        "In matrix products",
     ):
         assert part in text
     assert page.locator("dialog img").evaluate("i => i.decode().then(() => i.naturalWidth)") > 0

@@ -4,9 +4,10 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from graphmill.engine.result import Blame, PassReport
+from graphmill.engine.result import Blame, OperatorTimes, PassReport
 from graphmill.jobs.cli import main
 from graphmill.jobs.report.fleet import fleet_of
+from graphmill.jobs.report.sections import sections_of
 from graphmill.jobs.service.monitoring import monitoring
 from graphmill.jobs.spec.job import Job
 from graphmill.jobs.state.runs import save_run
@@ -160,3 +161,21 @@ def test_a_report_that_cannot_be_written_fails_the_run(fleet, local_executor, tm
     assert ended.exit_code == 1 and "report.html was not written" in ended.stderr
     assert json.loads(ended.stdout)["savings"][0]["size_bytes"]["models"] == 1
     assert (fleet.output / "a.onnx").exists()
+
+
+def test_a_models_details_show_each_size_and_where_the_time_goes():
+    model = measured("m", 2, 1)
+    model.cost.other_sizes = [measured("m", 1, 2).cost.timing]
+    model.cost.other_sizes[0].workload = "large sample"
+    seconds = {"before_s": {"MatMul": 3, "Add": 1}, "after_s": {"QGemm": 1.5, "Add": 1}}
+    shares = {"matrix_share_before": 0.75, "matrix_share_after": 0.6}
+    model.cost.profiles = [OperatorTimes(workload="sample", **seconds, **shares)]
+    [entry] = fleet_of(run_of(model), None).entries
+    sections = {section["title"]: section for section in sections_of(entry, None)}
+    assert entry.problem[0] == "slower" and "For a large sample" in dict(sections[""]["facts"])
+    assert sections["Where the time goes"]["tables"][0][1:] == [
+        ["In matrix products", "75%", "60%"],
+        ["MatMul", "3 s", ""],
+        ["QGemm", "", "1.5 s"],
+        ["Add", "1 s", "1 s"],
+    ]

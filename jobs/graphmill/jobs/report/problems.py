@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from graphmill.engine.result import Cause
 from graphmill.jobs.report.remedies import REMEDIES
-from graphmill.jobs.report.savings import is_slower
+from graphmill.jobs.report.savings import is_slower, workload_timings
 from graphmill.jobs.runtime_errors import in_plain_words
 from graphmill.jobs.state.runs import ModelResult
 from graphmill.jobs.wording import speedup_text
@@ -47,8 +47,10 @@ def _find(model: ModelResult) -> tuple[str, str] | None:
         return "cancelled", ""
     if model.blamed:
         return "wrong_rule", "; ".join(map(str, model.blamed))
-    if model.cost and is_slower(model):
-        return "slower", speedup_text(min(model.cost.timings, key=lambda timing: timing.speedup))
+    if is_slower(model):
+        return "slower", speedup_text(
+            min(workload_timings(model), key=lambda timing: timing.speedup)
+        )
     if model.pinned and model.published == "source":
         return None  # a person has chosen that
     if model.is_passed_through:

@@ -101,9 +101,13 @@ def _pair(before: float | None, after: float | None) -> Pair | None:
     return None if before is None or after is None else Pair(before, after)
 
 
+def workload_timings(model: ModelResult) -> list[Timing]:
+    return [*model.cost.timings, *model.cost.other_sizes] if model.cost else []
+
+
 def is_slower(model: ModelResult) -> bool:
     """Whether the published model is measurably slower than its source on any workload."""
-    return any(timing.saved_s < 0 for timing in (model.cost.timings if model.cost else ()))
+    return any(timing.saved_s < 0 for timing in workload_timings(model))
 
 
 def accuracy_lost(model: ModelResult) -> float | None:

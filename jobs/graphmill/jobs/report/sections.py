@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from graphmill.engine.result import PassReport
+from graphmill.engine.result import OperatorTimes, PassReport
 from graphmill.jobs.report.fleet import Entry
-from graphmill.jobs.report.savings import hours_text
+from graphmill.jobs.report.savings import hours_text, timing_of, workload_timings
 from graphmill.jobs.report.totals import is_published
 from graphmill.jobs.runtime_errors import in_plain_words
 from graphmill.jobs.state.runs import ModelResult
@@ -25,6 +25,10 @@ def sections_of(entry: Entry, picture: str | None) -> list[Section]:
         sections += [_before_and_after(entry), *_passes(model)]
         if model.operators_before or model.operators_after:
             sections.insert(1, _operators(model))
+        if model.cost and model.cost.profiles:
+            sections.append(
+                _section("Where the time goes", tables=[*map(_times, model.cost.profiles)])
+            )
         if model.gates:
             sections.append(_gates(model))
         sections += [_left_by(report, picture) for report in model.passes if report.details]
@@ -43,9 +47,10 @@ def _summary(entry: Entry) -> Iterator[tuple[str, Any]]:
         yield "Within its budget", model.verification_reason
     if model.pinned:
         yield "Pinned", "Runs leave it as it is until `graphmill unpin`."
-    for timing in model.cost.timings if model.cost else ():
-        use = "" if timing.workload == "sample" else f" for a {timing.workload}"
-        yield f"Speed{use}", speedup_text(timing)
+    if timing := timing_of(model):
+        yield "Speed", speedup_text(timing)
+    if len(timings := workload_timings(model)) > 1:
+        yield from ((f"For a {timing.workload}", speedup_text(timing)) for timing in timings)
     yield from (("Warning", f"{p.name}: {text}") for p in model.passes for text in p.warnings)
     if entry.change:
         before, was = entry.before, ""
@@ -86,6 +91,19 @@ def _operators(model: ModelResult) -> Section:
     rows = [(op, old, new, f"{new - old:+,}" if new != old else "") for op, old, new in counts]
     table = _table(("Operator", "Before", "After", "Change"), rows)
     return _section("Operators", tables=[table], side=True)
+
+
+def _times(profile: OperatorTimes) -> list[list[str]]:
+    sides = profile.before_s, profile.after_s
+    operators = sorted(
+        {*sides[0], *sides[1]}, key=lambda op: (-max(s.get(op, 0) for s in sides), op)
+    )
+    shares = profile.matrix_share_before, profile.matrix_share_after
+    rows = [
+        ("In matrix products", *(f"{share:.0%}" for share in shares)),
+        *((op, *(time_text(s[op]) if op in s else "" for s in sides)) for op in operators),
+    ]
+    return _table((f"For a {profile.workload}", "Before", "After"), rows)
 
 
 def _gates(model: ModelResult) -> Section:
