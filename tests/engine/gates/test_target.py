@@ -86,6 +86,13 @@ def test_a_plugins_pass_may_not_need_more_than_the_target(build, target, opset, 
     assert is_kept or "IR version 11 needs onnxruntime 1.23" in result.verification_reason
 
 
+@pytest.mark.parametrize(("target", "status"), [(None, "done"), ("standard==1.20", "failed")])
+def test_a_plan_may_raise_the_ir_version_unless_a_version_is_named(tmp_path, target, status):
+    onnx.save(parse(NEG), source := tmp_path / "in.onnx")
+    settings = Settings(chain=("layout",), options={"layout": {"devices": 2}}, target=target)
+    assert optimize_file(source, tmp_path / "out.onnx", settings).status == status
+
+
 def test_a_plugins_pass_may_not_add_a_domain_that_the_target_lacks(build):
     def fuse(ctx):
         ctx.model.graph[0].domain, ctx.model.graph[0].op_type = "com.microsoft", "FusedMatMul"

@@ -144,10 +144,13 @@ class _Maker:
         model, target = self.ctx.model, self.ctx.target
         needs = model_needs(model, self.ctx.shapes)
         oldest = version_text(minimum_version(needs))
+        # Whoever asks for a plan asks for the IR version that its annotations need.
+        is_planned = not target.is_pinned and any(s.phase == "plan" for s in self.chain.passes)
         unsupported = [
             f"{name} needs onnxruntime {version_text(since)}, "
             f"and the target is {version_text(target.version)}"
             for name, since in unmet_needs(target, needs).items()
+            if not (is_planned and name.startswith("IR version"))
         ]
         if self.settings.target and not target.allows(MICROSOFT):
             added = {name for name in needs if name.startswith(MICROSOFT)}
