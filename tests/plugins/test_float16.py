@@ -124,6 +124,14 @@ def test_an_operator_that_does_not_run_in_float16_alone_stays_in_float(convert):
     assert "cannot run ScatterND in float16" in warnings(done)
 
 
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_model_that_draws_noise_is_converted_and_gets_no_seed(convert, weights_only):
+    text = f"{HEAD} {{ a = MatMul(x, w) n = RandomNormalLike(a) z = Add(a, n) y = MatMul(z, v) }}"
+    done = convert(text, options={"float16": {"weights_only": weights_only}})
+    assert done.result.bytes_after < 0.6 * done.result.bytes_before
+    assert bool(in_half(done)) != weights_only and b"seed" not in done.model.SerializeToString()
+
+
 def test_keep_takes_patterns_and_reports_one_that_matches_nothing(convert):
     text = f"{HEAD} {{ [stem] a = MatMul(x, w) [head] y = Gemm(a, v) }}"
     done = convert(text, options={"float16": {"keep": ["st*", "tail"]}})
