@@ -35,7 +35,7 @@ def measure_cost(
         found = _gates_timing(result) if before == source.reference else None
         traffic = [load for load in loads if load.weight]
         found = found or time_traffic(target, before, target.load(output, "serving"), traffic)
-        timings = {name: _timing(name, speedup) for name, speedup in found.items()}
+        timings = {name: timing_of(name, speedup) for name, speedup in found.items()}
         cost.mix, cost.timings = timings.pop(MIX), [timings.pop(load.name) for load in typical]
         cost.other_sizes = [*timings.values()]
         # A new process would not find a target that came with `--plugin`.
@@ -80,7 +80,7 @@ def _gates_timing(result: Result) -> dict[str, Speedup] | None:
     return None
 
 
-def _timing(name: str, found: Speedup) -> Timing:
+def timing_of(name: str, found: Speedup) -> Timing:
     return Timing(
         workload=name,
         before_s=found.before_s,

@@ -165,6 +165,30 @@ class Cost(BaseModel):
         return self.mix or (self.timings[-1] if self.timings else None)
 
 
+class RouteResult(BaseModel):
+    """The files of a pipeline that one server loads, judged and timed together."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    files: list[str]
+    bytes_before: int
+    bytes_after: int
+    accuracy: Judgement
+    timing: Timing | None = None
+    """One request, from the encoder's input to the last token."""
+
+
+class PipelineResult(BaseModel):
+    """What became of a pipeline. Each of its files' results has the same."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    id: str
+    """A digest of the files that were judged together."""
+    routes: list[RouteResult]
+    """Totals use the first, as Optimum does."""
+
+
 class Result(BaseModel):
     """The outcome for one model. Node counts include subgraphs and leave out Constant nodes."""
 
@@ -202,6 +226,7 @@ class Result(BaseModel):
     bytes_after: int | None = None
     cost: Cost | None = None
     """Measured on request, and for the goals `latency` and `size`."""
+    pipeline: PipelineResult | None = None
     operators_before: dict[str, int] = Field(default_factory=dict)
     operators_after: dict[str, int] = Field(default_factory=dict)
     passes: list[PassReport] = Field(default_factory=list)

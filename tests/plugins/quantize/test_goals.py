@@ -207,7 +207,7 @@ def test_one_file_without_samples_is_a_wrong_call_that_says_what_to_bring(tmp_pa
     onnx.save(models.mlp(), source := tmp_path / "in.onnx")
     words = ["optimize", str(source), "-o", str(tmp_path / "out.onnx"), "--goal", "latency"]
     done = CliRunner().invoke(main, words)
-    assert done.exit_code == 2 and "as .npz files that hold x" in " ".join(done.output.split())
+    assert done.exit_code == 2 and "or .npz files that hold x" in " ".join(done.output.split())
     assert not (tmp_path / "out.onnx").exists()
     misfits = save_samples(tmp_path / "samples", normal(1, 2, 3))
     with pytest.raises(ConfigError, match=r"has 0 \(32 did not fit: 'x' in 0.npz has the wrong"):

@@ -126,6 +126,11 @@ def plan_chain(settings: Settings, registry: Registry) -> list[Stage]:
     return [stage for chain in split_chain(settings, registry) for stage in chain.stages]
 
 
+def is_lossy(settings: Settings, registry: Registry) -> bool:
+    """Whether these settings may spend the accuracy budget."""
+    return any(chain.phase == "lossy" for chain in split_chain(settings, registry))
+
+
 def split_chain(settings: Settings, registry: Registry) -> list[Chain]:
     """Resolve every name and option in `settings`, or raise ConfigError.
 

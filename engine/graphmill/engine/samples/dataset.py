@@ -122,8 +122,8 @@ class Dataset:
         return (
             f"judging accuracy takes at least {FEWEST_SAMPLES} different real samples, and this "
             f"model has {count}{''.join(f' ({aside})' for aside in asides)}; "
-            f"save {ADVISED_SAMPLES} or more real requests as .npz files that hold {names}, "
-            "and give their folder as inputs"
+            f"give {ADVISED_SAMPLES} or more real requests as inputs: text, pictures, sound, a "
+            f"table, what `graphmill record` keeps, or .npz files that hold {names}"
         )
 
     def spread(self, count: int) -> list[Request]:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, overload
 
 from graphmill.engine.runtime.sessions import runtime_message
@@ -55,11 +56,15 @@ class Rehearsal:
     """Why the state could not be fed back after most of the samples."""
 
 
+def part_sizes(count: int) -> tuple[int, int]:
+    """How many of `count` requests are for calibration and for tuning. The rest are held out."""
+    return min(count * 3 // 8, _MOST_FOR_CALIBRATION), min(count // 4, _MOST_FOR_TUNING)
+
+
 def rehearse(requests: Sequence[Request], state: State, run: Run, ends: Sequence[int]) -> Rehearsal:
     """Split `requests` for calibration, tuning and the gates. `run` runs the source."""
     found = Rehearsal(state)
-    first = min(len(requests) * 3 // 8, _MOST_FOR_CALIBRATION)
-    second = first + min(len(requests) // 4, _MOST_FOR_TUNING)
+    first, second = accumulate(part_sizes(len(requests)))
     last = second + _MOST_HELD_OUT_WITH_STATE if state.links else None
     parts = [
         _accepted(requests[:first], run, found, first),

@@ -17,6 +17,8 @@ from graphmill.engine.runtime.values import Feeds
 from graphmill.engine.samples.readers import Misfit
 
 MOST_REQUESTS = 1024
+REQUEST_DIGEST = "graphmill.request"
+"""Names the digest of the request from which a pipeline has derived a sample."""
 _RESIDENT_BYTES = 64 << 20
 _NOT_A_BATCH = re.compile("seq|len|time|frame|node|edge", re.IGNORECASE)
 
@@ -82,6 +84,8 @@ class Requests:
 
     def _keep(self, path: Path, feeds: Feeds, others: Feeds) -> Request:
         size, digest = sum(value.nbytes for value in feeds.values()), _digest(feeds)
+        if REQUEST_DIGEST in others:
+            digest = bytes.fromhex(str(others[REQUEST_DIGEST]))
         switches = tuple(
             v.tobytes() for v in feeds.values() if v.size == 1 and v.dtype.kind in "bi"
         )

@@ -42,11 +42,11 @@ class State:
     def carry(self, feeds: Feeds, outputs: Feeds) -> dict[str, Any]:
         """The state after a call, as inputs.
 
-        An empty output leaves its input as it was: an encoder-decoder model computes the encoder's
-        part of its cache in the first step, and returns placeholders for it after that.
+        An empty or missing output leaves its input as it was: an encoder-decoder model computes the
+        encoder's part of its cache in the first step only.
         """
         links = self.links.items()
-        return {name: outputs[to] if np.size(outputs[to]) else feeds[name] for name, to in links}
+        return {n: outputs[to] if np.size(outputs.get(to, ())) else feeds[n] for n, to in links}
 
     def is_prompt(self, feeds: Feeds) -> bool:
         """Whether a decoder's call begins a request, and is not a step for one new token."""
@@ -128,17 +128,24 @@ def empty_cache(inputs: Iterable[ir.Value]) -> dict[str, Any]:
     return cache and cache | switches
 
 
+def generation_config(model_folder: Path | None) -> dict[str, Any]:
+    """How a decoder generates, as the files beside it or above an `onnx` or version folder say."""
+    folders = [model_folder] if model_folder else []
+    folders[:0] = [folder.parent for folder in folders if re.fullmatch(r"onnx|\d+", folder.name)]
+    config: dict[str, Any] = {}
+    for path in (f / name for name in ("config.json", "generation_config.json") for f in folders):
+        try:
+            found = json.loads(path.read_bytes()) if path.is_file() else {}
+            config |= {key: value for key, value in found.items() if value is not None}
+        except (ValueError, AttributeError) as error:
+            raise ConfigError(f"{path} cannot be read: {error}") from None
+    return config
+
+
 def end_tokens(model_folder: Path | None) -> list[int]:
-    """The tokens that end a decoder's answer, as the configuration beside the model gives them."""
-    for name in ("generation_config.json", "config.json") if model_folder else ():
-        if model_folder and (path := model_folder / name).is_file():
-            try:
-                found = json.loads(path.read_bytes()).get("eos_token_id")
-            except (ValueError, AttributeError) as error:
-                raise ConfigError(f"{path} cannot be read: {error}") from None
-            if found is not None:
-                return found if isinstance(found, list) else [found]
-    return []
+    """The tokens that end a decoder's answer."""
+    found = generation_config(model_folder).get("eos_token_id", [])
+    return found if isinstance(found, list) else [found]
 
 
 def _is_switch(value: Any) -> bool:

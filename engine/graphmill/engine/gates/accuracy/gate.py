@@ -20,7 +20,7 @@ from graphmill.engine.runtime.values import Run
 
 EVIDENCE_VERSION = 2
 """The evidence of 0.2.0's gate has no version."""
-_BUDGET_S = 60.0
+BUDGET_S = 60.0
 _MOST_FINDINGS = 20
 
 Score = Callable[[Sequence[Outputs], Sequence[Mapping[str, Any]]], float]
@@ -74,16 +74,16 @@ def _judge(trial: Trial, compare: Callable[[Answers, Run], Comparison]) -> Judge
             load_model(trial.exact),
             load(trial.source),
             trial.samples.held_out,
-            _BUDGET_S,
+            BUDGET_S,
             trial.settings,
         )
     answers = trial.memo["accuracy"]
-    return _judgement(
+    return judgement_of(
         compare(answers, load(trial.candidate)), len(answers), trial.settings.max_loss
     )
 
 
-def _judgement(found: Comparison, samples: int, budget: float) -> Judgement:
+def judgement_of(found: Comparison, samples: int, budget: float) -> Judgement:
     worst, tokens = found.findings[0], found.same_tokens
     passed = worst.loss <= budget
     labelled = next((f for f in found.findings if f.source_value is not None), None)
