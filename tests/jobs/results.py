@@ -31,14 +31,17 @@ def done(name, **changes):
     return ModelResult(**values | changes)
 
 
-def measured(name, before_s, after_s, noise=0.05, loss=None, **changes):
-    """A model with its cost; with a `loss`, a lossy one."""
+def measured(name, before_s, after_s, noise=0.05, loss=None, more=(), **changes):
+    """A model with its cost; with a `loss`, a lossy one, with any `more` evidence."""
     ratio = before_s / after_s
     bound = {"speedup_low": ratio * (1 - noise), "speedup_high": ratio * (1 + noise)}
     timing = Timing(workload="sample", before_s=before_s, after_s=after_s, **bound)
     cost = Cost(timings=[timing], peak_bytes_before=200_000_000, peak_bytes_after=150_000_000)
     if loss is not None:
-        gate = Judgement(passed=True, gate="accuracy", phase="lossy", evidence={"loss": loss})
+        cosine = {"output": "y", "measure": "cosine", "unit": "", "limit": 0.99, "loss": loss}
+        measures = [cosine | {"value": 1 - loss / 2, "bound": 1 - loss}]
+        found = {"loss": loss, "budget": 0.01, "samples": 24, "measures": measures}
+        gate = Judgement(passed=True, gate="accuracy", phase="lossy", evidence=found | dict(more))
         changes |= {"verification": "approximate", "published": "lossy", "gates": [gate]}
     return done(name, cost=cost, **changes)
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from graphmill.engine.gates import verdict
 from graphmill.jobs.runtime_errors import in_plain_words
 
 if TYPE_CHECKING:
-    from graphmill.engine.result import Cost, Result, Timing
+    from graphmill.engine.result import Judgement, Result, Timing
 
 PROGRESS_EVERY_S = 20.0
 """How often to say what a long build is doing."""
+_MEASURING = ("accuracy", "latency", "size")
 
 
 def say(message: str) -> None:
@@ -62,33 +65,99 @@ def duration_text(seconds: float) -> str:
 
 
 def outcome_text(result: Result) -> str:
+    """One line for a log: what was saved, and the verdict."""
     if result.status == "failed":
         return f"failed ({result.cause}): {in_plain_words(result.error or '')}"
     if result.status == "cancelled":
         return "cancelled"
-    reason = (
-        f" ({in_plain_words(result.verification_reason)})" if result.verification_reason else ""
+    reasons = f" ({'; '.join(found)})" if (found := _verdict_reasons(result)) else ""
+    return f"{_savings_text(result)}, {result.verification}{reasons}, {result.seconds:.1f} s"
+
+
+def result_lines(result: Result, is_verbose: bool = False) -> Iterator[str]:
+    """A few lines for a person: what was saved, how it was judged, and what to do next."""
+    if result.status != "done":
+        yield outcome_text(result)
+        return
+    yield _savings_text(result)
+    reasons = _verdict_reasons(result)
+    yield f"  {': '.join([result.verification, *reasons[:1]])}"
+    yield from (f"  {reason}" for reason in reasons[1:])
+    if is_verbose:
+        yield from evidence_lines(result)
+    else:
+        yield from (f"  {in_plain_words(remark)}" for remark in _remarks(result))
+    more = (
+        "; -v gives the evidence" if verdict.deciding_judgements(result) and not is_verbose else ""
     )
-    return (
-        f"{''.join(_cost_texts(result.cost)) if result.cost else ''}"
-        f"{result.nodes_before} -> {result.nodes_after} nodes, "
-        f"{size_text(result.bytes_before or 0)} -> {size_text(result.bytes_after or 0)}, "
-        f"{result.verification}{reason}, {result.seconds:.1f} s"
-    )
+    yield f"  took {result.seconds:.1f} s ({result.cpu_seconds:.1f} s of CPU time){more}"
+
+
+def evidence_lines(result: Result) -> Iterator[str]:
+    """Every judgement in order, and all that was measured."""
+    lines = [result.needs_samples, *verdict.pass_summaries(result)]
+    lines += [f"{judgement_title(j)}: {j.reason or 'no reason given'}" for j in result.gates]
+    if (cost := result.cost) and cost.peak_bytes_before and cost.peak_bytes_after:
+        before, after = size_text(cost.peak_bytes_before), size_text(cost.peak_bytes_after)
+        lines.append(f"peak memory {before} -> {after}")
+    return (f"  {in_plain_words(line)}" for line in lines if line)
+
+
+def judgement_title(judgement: Judgement) -> str:
+    outcome = "passed" if judgement.passed else "refused by"
+    return f"{judgement.phase} candidate {outcome} {judgement.gate}"
+
+
+def _savings_text(result: Result) -> str:
+    sizes = f"{size_text(result.bytes_before or 0)} -> {size_text(result.bytes_after or 0)}"
+    text = f"{result.nodes_before} -> {result.nodes_after} nodes, {sizes}"
+    if not (timing := result.cost and result.cost.timing):
+        return text
+    if not timing.saved_s:
+        return f"CPU time {time_text(timing.before_s)} (no measurable change), {text}"
+    times = f"{time_text(timing.before_s)} -> {time_text(timing.after_s)}"
+    return f"CPU time {times} ({timing.speedup:.2f}x the speed), {text}"
+
+
+def _verdict_reasons(result: Result) -> list[str]:
+    reasons = [in_plain_words(verdict.bare_reason(result))]
+    if (evidence := verdict.accuracy_evidence(result)).get("budget"):
+        found = accuracy_text(evidence)
+        reasons.insert(0, f"{found} on {evidence['samples']} samples, within the budget")
+    elif result.published == "source" and result.verification == "verified":
+        reasons.insert(0, "no optimization was kept")
+    return [reason for reason in reasons if reason]
+
+
+def _remarks(result: Result) -> Iterator[str]:
+    """What else the user should know, without the figures of the gates that measure."""
+    judgements, summaries = verdict.deciding_judgements(result), verdict.pass_summaries(result)
+    for each in judgements:
+        if not each.passed:
+            reason = each.reason.partition(":")[0] if each.gate in _MEASURING else each.reason
+            yield f"the {each.gate} gate refused the {each.phase} candidate: {reason}"
+        elif each.gate not in _MEASURING and each.reason:
+            yield each.reason
+    yield from verdict.accuracy_evidence(result).get("notes", ())
+    yield from filter(None, (result.needs_samples, *summaries))
+    is_held_back = any("accuracy budget" in summary for summary in summaries)
+    if is_held_back or any(each.gate == "accuracy" and not each.passed for each in judgements):
+        yield "to gain more, give labels with --metric, or a larger --max-loss"
+
+
+def accuracy_text(evidence: Mapping[str, Any]) -> str:
+    """What the accuracy gate measured, in a few words. Only labels allow a claim about a task."""
+    if (lost := evidence.get("score_lost")) is not None:
+        return f"{evidence['metric']} under {max(math.ceil(1e4 * lost), 1) / 1e4:.2%} worse"
+    if (share := evidence.get("next_token_agreement")) is not None:
+        return f"the same next token in {share:.1%} of the steps"
+    worst = next(iter(evidence.get("measures", ())), None)
+    return f"{worst['measure']} {worst['value']:.4g}{worst['unit']}" if worst else ""
 
 
 def speedup_text(timing: Timing) -> str:
-    bound = f"{timing.speedup:.2f}x, from {timing.speedup_low:.2f} to {timing.speedup_high:.2f}"
-    return bound if timing.saved_s else f"within the noise: {bound}"
-
-
-def _cost_texts(cost: Cost) -> Iterator[str]:
-    if timing := cost.timing:
-        times = f"{time_text(timing.before_s)} -> {time_text(timing.after_s)}"
-        yield f"CPU time {times} ({speedup_text(timing)}), "
-    if cost.peak_bytes_before and cost.peak_bytes_after:
-        before, after = size_text(cost.peak_bytes_before), size_text(cost.peak_bytes_after)
-        yield f"peak memory {before} -> {after}, "
+    bound = f"from {timing.speedup_low:.2f}x to {timing.speedup_high:.2f}x"
+    return f"{timing.speedup:.2f}x, {bound}" if timing.saved_s else f"no measurable change, {bound}"
 
 
 def warnings_of(result: Result) -> Iterator[str]:

@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
@@ -41,3 +42,36 @@ def test_exit_status_and_message(verify, line, status, text):
 def test_json(verify):
     document = json.loads(verify("neg flat --json").stdout)
     assert (document["version"], document["verification"], document["value"]) == (1, "failed", "y")
+
+
+def branching(rare="r = Sin(x)", common="c = Cos(x)", output="y"):
+    return f"""g (float[N,4] x, bool is_rare) => (float[N,4] {output}) {{ {output} = If(is_rare) <
+        then_branch = a () => (r) {{ {rare} }}, else_branch = b () => (c) {{ {common} }}> }}"""
+
+
+def shifted(by):
+    return f"t = Cos(x)  by = Constant<value_float={by}>()  c = Add(t, by)"
+
+
+@pytest.mark.parametrize(
+    ("result", "flags", "status", "text"),
+    [
+        (branching(common=shifted(0.001)), "", 0, "approximate: signal to noise of 'y' is 5"),
+        (branching(common=shifted(0.01)), "", 1, "on 64 samples: over the budget of 1%"),
+        (branching(common=shifted(0.01)), "--metric rmse", 0, "RMSE of 'y' goes from 0.2"),
+        (branching(output="z"), "", 1, "output 'y' is missing"),
+        (branching("h = Cast<to=10>(x)  s = Sin(h)  r = Cast<to=1>(s)"), "", 1, "ran on no"),
+        (branching("s = Sin(x)  r = Identity(s)"), "", 0, "unverified"),
+        (branching(), "--dim N=7", 2, "at least 32 different real samples"),
+    ],
+    ids=["within", "over", "labels", "interface", "lossy branch", "other branch", "no samples"],
+)
+def test_a_lossy_pair_is_judged_on_all_samples(verify, tmp_path, result, flags, status, text):
+    for name, model in (("source", branching()), ("result", result)):
+        onnx.save(parse_model(model), tmp_path / name)
+    rng = np.random.default_rng(0)
+    for number, x in enumerate(rng.normal(size=(64, 32, 4))):
+        label = np.cos(x) + rng.normal(0, 0.25, x.shape)
+        np.savez(tmp_path / f"{number}.npz", x=x, is_rare=False, label=label)
+    done = verify(f"source result --max-loss 0.01 --inputs . {flags}")
+    assert done.exit_code == status and text in done.output, done.output

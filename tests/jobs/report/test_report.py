@@ -7,6 +7,7 @@ from click.testing import CliRunner
 from graphmill.engine.result import Blame, OperatorTimes, PassReport
 from graphmill.jobs.cli import main
 from graphmill.jobs.report.fleet import fleet_of
+from graphmill.jobs.report.plot import plot_of
 from graphmill.jobs.report.sections import sections_of
 from graphmill.jobs.service.monitoring import monitoring
 from graphmill.jobs.spec.job import Job
@@ -138,7 +139,7 @@ def test_without_a_file_the_summary_is_printed_with_savings_first(tmp_path):
     text = " ".join(report(tmp_path / "out").stdout.split())
     parts = [
         "fast 40 ms -> 10 ms 4.00x 400 -> 100",
-        "noisy 10 ms -> 5 ms the same",
+        "noisy 10 ms -> 10 ms the same",
         "CPU hours a month, over 2 model(s): 410 -> 110 (-73.2%)",
         "unchanged: blind: no input runs",
         "pinned: web/fast",
@@ -179,3 +180,32 @@ def test_a_models_details_show_each_size_and_where_the_time_goes():
         ["QGemm", "", "1.5 s"],
         ["Add", "1 s", "1 s"],
     ]
+
+
+def test_a_score_is_claimed_only_from_labels():
+    labelled = {"metric": "F1", "score_lost": 0.00401}
+    models = [
+        measured("a", 2, 1, loss=0.004),
+        measured("b", 2, 1, loss=0.004, more=labelled),
+        measured("c", 2, 1, loss=0.004, more={"next_token_agreement": 0.964}),
+    ]
+    entries = fleet_of(run_of(*models), None).entries
+    assert [entry.figures()["accuracy_lost"] for entry in entries] == [None, 0.00401, None]
+    assert [entry.accuracy for entry in entries] == [
+        "cosine 0.998",
+        "F1 under 0.41% worse",
+        "the same next token in 96.4% of the steps",
+    ]
+
+
+def test_the_table_and_the_plot_give_one_speed():
+    entries = fleet_of(run_of(measured("noisy", 1.2, 1, noise=0.3, loss=0.005)), None).entries
+    figures, plot = entries[0].figures(), plot_of(entries)
+    assert (figures["speedup"], figures["latency_after_s"]) == (1, 1.2)
+    assert (plot.points[0].y, plot.points[0].text) == (plot.unchanged_y, "1.00x, cosine 0.9975")
+
+
+def test_a_run_of_lossy_results_does_not_end_as_if_none_was_checked(tmp_path):
+    save_run(f"{tmp_path}/out.graphmill", run_of(*(measured(n, 2, 1, loss=0.004) for n in "ab")))
+    ending = report(tmp_path / "out").output.splitlines()[-1]
+    assert "2 within the accuracy budget" in ending and "verified" not in ending

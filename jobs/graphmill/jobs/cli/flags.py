@@ -146,6 +146,7 @@ run_flags = _together(
     click.option("--metrics-file", metavar="FILE", help="Write Prometheus metrics at the end."),
     click.option("--metrics-listen", metavar="[HOST:]PORT", help="Serve metrics during the run."),
     click.option("--pushgateway", metavar="URL", help="Push metrics at the end."),
+    click.option("-v", "--verbose", is_flag=True, help="Show what every gate found."),
     json_flag,
 )
 

@@ -58,6 +58,7 @@ def run_and_exit(
     dry_run: bool,
     prune: bool,
     as_json: bool,
+    verbose: bool,
     **flags: Any,
 ) -> NoReturn:
     """Run `job`, with the other `flags` in place of its keys of the same names."""
@@ -73,7 +74,7 @@ def run_and_exit(
     with (
         stop_on_signals() as (stop, signals),
         monitoring(job) as monitors,
-        closing(Display()) as display,
+        closing(Display(verbose)) as display,
     ):
         observers = [display, *monitors]
         with redirect_stdout(sys.stderr):  # Ray prints there when a worker or a node dies

@@ -30,7 +30,7 @@ from graphmill.jobs.platforms import require_linux
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.spec.ray_jobs import refuse_package_cache
-from graphmill.jobs.wording import PROGRESS_EVERY_S, outcome_text, print_json, say, warnings_of
+from graphmill.jobs.wording import PROGRESS_EVERY_S, print_json, result_lines, say, warnings_of
 
 if TYPE_CHECKING:
     from graphmill.engine.result import Result
@@ -80,9 +80,11 @@ def command(sources: tuple[str, ...], output: str, **flags: Any) -> None:
         result = export_one(outlets, optimize)
     else:
         result = optimize()
-    cpu = f" ({result.cpu_seconds:.1f} s of CPU time)" if result.status == "done" else ""
-    for line in (*warnings_of(result), outcome_text(result) + cpu):
-        say(f"{source}: {line}")
+    for warning in warnings_of(result):
+        say(f"{source}: {warning}")
+    first, *others = result_lines(result, flags["verbose"])
+    for line in (f"{source}: {first}", *others):
+        say(line)
     if flags["as_json"]:
         print_json([result])
     raise SystemExit(1 if result.status == "failed" else 0)

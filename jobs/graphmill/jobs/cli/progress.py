@@ -9,13 +9,21 @@ from rich.text import Text
 from graphmill.jobs.cli.summary import print_summary
 from graphmill.jobs.state.observer import Observer
 from graphmill.jobs.state.runs import ModelResult, Run
-from graphmill.jobs.wording import PROGRESS_EVERY_S, outcome_text, printable, say, warnings_of
+from graphmill.jobs.wording import (
+    PROGRESS_EVERY_S,
+    evidence_lines,
+    outcome_text,
+    printable,
+    say,
+    warnings_of,
+)
 
 _LOG_EVERY_S = 60.0
 
 
 class Display(Observer):
-    def __init__(self) -> None:
+    def __init__(self, is_verbose: bool = False) -> None:
+        self._is_verbose = is_verbose
         self._console = Console(stderr=True)
         self._bar = Progress(
             BarColumn(),
@@ -59,8 +67,10 @@ class Display(Observer):
             return
         for warning in warnings_of(result):
             self.noted(f"{result.name}: {warning}")
-        if not self._console.is_terminal:
+        if self._is_verbose or not self._console.is_terminal:
             self.noted(f"[{self._count}/{self._total}] {result.name}: {outcome_text(result)}")
+        for line in evidence_lines(result) if self._is_verbose else ():
+            self.noted(line)
 
     def noted(self, message: str) -> None:
         self._logged_at = time.monotonic()

@@ -9,10 +9,11 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from graphmill.engine.gates.verdict import accuracy_evidence
 from graphmill.jobs.report.fleet import Entry
 from graphmill.jobs.report.savings import (
     Pair,
-    accuracy_lost,
+    cpu_s,
     hours_text,
     monthly_cpu_hours,
     peak_bytes,
@@ -22,7 +23,14 @@ from graphmill.jobs.report.savings import (
 )
 from graphmill.jobs.report.totals import is_published
 from graphmill.jobs.state.runs import ModelResult, Run
-from graphmill.jobs.wording import change_text, outcome_text, printable, size_text, time_text
+from graphmill.jobs.wording import (
+    accuracy_text,
+    change_text,
+    outcome_text,
+    printable,
+    size_text,
+    time_text,
+)
 
 _MOST_ROWS = 30
 
@@ -55,17 +63,18 @@ def _row(model: ModelResult) -> dict[str, str]:
     def both(pair: Pair | None, text: Callable[[float], str]) -> str:
         return f"{text(pair.before)} -> {text(pair.after)}" if pair else ""
 
-    timing, loss = timing_of(model), accuracy_lost(model)
+    timing = timing_of(model)
     verdict = "unchanged" if model.is_passed_through else str(model.verification)
     return {
         "model": model.name,
-        "CPU time": both(Pair(timing.before_s, timing.after_s) if timing else None, time_text),
+        "CPU time": both(cpu_s(model), time_text),
         "speed": "" if not timing else f"{timing.speedup:.2f}x" if timing.saved_s else "the same",
         "CPU hours a month": both(monthly_cpu_hours(model), hours_text),
         "size": both(size_bytes(model), size_text),
         "peak memory": both(peak_bytes(model), size_text),
         "nodes": "" if timing else f"{model.nodes_before} -> {model.nodes_after}",
-        "verification": verdict + (f", loses under {loss:.2%}" if loss else ""),
+        "verification": verdict,
+        "accuracy": accuracy_text(accuracy_evidence(model)),
         "time": "" if timing else f"{model.seconds:.1f} s",
     }
 
@@ -99,10 +108,12 @@ def _ending(run: Run) -> str:
     statuses = Counter(model.status for model in run.models)
     parts = [f"{count} {status}" for status, count in sorted(statuses.items())]
     verdicts = Counter(model.verification for model in run.models if is_published(model))
-    lossy = f", {verdicts['approximate']} within the accuracy budget" * ("approximate" in verdicts)
-    cpu_s = sum(model.cpu_seconds for model in run.models if model.attempts)
+    judged = f"{verdicts['verified']} of {verdicts.total()} verified"
+    if "approximate" in verdicts:
+        names = {"approximate": "within the accuracy budget"}
+        judged = ", ".join(f"{n} {names.get(kind, kind)}" for kind, n in verdicts.most_common())
+    spent_s = sum(model.cpu_seconds for model in run.models if model.attempts)
     return (
         f"{'Stopped' if run.stopped else 'Finished'} in {run.finished_at - run.started_at:.1f} s: "
-        f"{', '.join(parts)}; {verdicts['verified']} of {verdicts.total()} verified{lossy}; "
-        f"{cpu_s:.1f} s of CPU time; output in {run.output}"
+        f"{', '.join(parts)}; {judged}; {spent_s:.1f} s of CPU time; output in {run.output}"
     )

@@ -4,11 +4,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from graphmill.engine.errors import ConfigError
+from graphmill.engine.gates.verdict import accuracy_evidence
 from graphmill.engine.result import Cost
 from graphmill.jobs.report.problems import Problem, problem_of
-from graphmill.jobs.report.savings import Savings, accuracy_lost, monthly_cpu_hours, savings_of
+from graphmill.jobs.report.savings import Savings, cpu_s, monthly_cpu_hours, savings_of, speedup_of
 from graphmill.jobs.report.totals import OUTCOMES, Totals, is_published, outcome_of, totals_of
 from graphmill.jobs.state.runs import ModelResult, Run, last_runs
+from graphmill.jobs.wording import accuracy_text
 
 CHANGES = (
     "newly failed",
@@ -42,10 +44,15 @@ class Entry:
     def problem(self) -> Problem | None:
         return problem_of(self.model)
 
+    @property
+    def accuracy(self) -> str | None:
+        """What the accuracy gate measured of a lossy result."""
+        return (self.is_published and accuracy_text(accuracy_evidence(self.model))) or None
+
     def figures(self) -> dict[str, float | None]:
         """The figures of the table. An unpublished result's would mislead, and are left out."""
         model, cost = self.model, self.model.cost or Cost()
-        timing, hours = cost.timing, monthly_cpu_hours(model)
+        times, hours = cpu_s(model), monthly_cpu_hours(model)
         metrics = {name: value for p in model.passes for name, value in p.metrics.items()}
         is_partial = metrics.get("arena_unplanned_tensors")
         figures = {
@@ -54,14 +61,14 @@ class Entry:
             "bytes_before": model.bytes_before,
             "bytes_after": model.bytes_after,
             "arena_bytes": None if is_partial else metrics.get("arena_bytes"),
-            "latency_before_s": timing.before_s if timing else None,
-            "latency_after_s": timing.after_s if timing else None,
+            "latency_before_s": times.before if times else None,
+            "latency_after_s": times.after if times else None,
             "start_before_s": cost.start_before_s,
             "start_after_s": cost.start_after_s,
         }
         more = {
-            "speedup": (timing.speedup if timing.saved_s else 1.0) if timing else None,
-            "accuracy_lost": accuracy_lost(model) or None,
+            "speedup": speedup_of(model),
+            "accuracy_lost": accuracy_evidence(model).get("score_lost"),
             "peak_bytes_before": cost.peak_bytes_before,
             "peak_bytes_after": cost.peak_bytes_after,
             "monthly_cpu_hours_before": hours.before if hours else None,

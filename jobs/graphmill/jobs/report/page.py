@@ -16,6 +16,7 @@ from markupsafe import Markup
 
 from graphmill.jobs.report import plot
 from graphmill.jobs.report.fleet import CHANGES, Entry, Fleet
+from graphmill.jobs.report.savings import budget_used
 from graphmill.jobs.report.sections import sections_of, shortened
 from graphmill.jobs.stores import Store, open_output
 from graphmill.jobs.wording import change_text, size_text, time_text
@@ -86,6 +87,8 @@ def _row(entry: Entry) -> dict[str, Any]:
         "pinned": "yes" if entry.model.pinned else None,
         "problem": kind,
         "message": shortened(message, 400) or None,
+        "accuracy": entry.accuracy and shortened(entry.accuracy, 100),
+        "budget_used": budget_used(entry.model) if entry.accuracy else None,
         **entry.figures(),
     }
     return {key: value for key, value in row.items() if value is not None}

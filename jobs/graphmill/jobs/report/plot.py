@@ -1,4 +1,4 @@
-"""Where the points and ticks of the plot of speed-up against accuracy lost stand."""
+"""Where the points and ticks of the plot of speed against the budget used stand."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphmill.jobs.report.fleet import Entry
-from graphmill.jobs.report.savings import accuracy_lost, timing_of
+from graphmill.jobs.report.savings import budget_used, cpu_s, speedup_of
 
 MOST_POINTS = 500
 """The costliest models are plotted."""
@@ -32,30 +32,28 @@ class Plot:
 
 def plot_of(entries: Sequence[Entry]) -> Plot | None:
     measured = [
-        (entry, timing, loss)
-        for entry in entries
+        (entry, speedup, share)
+        for entry in sorted(entries, key=lambda entry: -(cpu_s(entry.model) or (0,))[0])
         if entry.is_published
-        and (timing := timing_of(entry.model))
-        and (loss := accuracy_lost(entry.model)) is not None
-    ]
-    measured = sorted(measured, key=lambda row: -row[1].before_s)[:MOST_POINTS]
+        and (speedup := speedup_of(entry.model))
+        and (share := budget_used(entry.model)) is not None
+    ][:MOST_POINTS]
     if not measured:
         return None
-    losses = _ticks(max(0.01, *(loss for *_, loss in measured)))
-    speedups = _ticks(max(2.0, *(timing.speedup for _, timing, _ in measured)))
+    speedups = _ticks(max(2.0, *(speedup for _, speedup, _ in measured)))
 
-    def x(loss: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * loss / losses[-1], 1)
+    def x(share: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * share, 1)
 
     def y(speedup: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * speedup / speedups[-1], 1)
 
     return Plot(
         [
-            Point(x(loss), y(timing.speedup), entry, f"{timing.speedup:.2f}x, {loss:.2%} lost")
-            for entry, timing, loss in measured
+            Point(x(share), y(speedup), entry, f"{speedup:.2f}x, {entry.accuracy or 'exact'}")
+            for entry, speedup, share in measured
         ],
-        [(x(loss), f"{100 * loss:g}%") for loss in losses],
+        [(x(share), f"{share:.0%}") for share in _ticks(1.0)],
         [(y(speedup), f"{speedup:g}x") for speedup in speedups],
         y(1),
     )

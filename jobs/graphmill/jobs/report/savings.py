@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from graphmill.engine.gates.verdict import accuracy_evidence
 from graphmill.engine.result import Timing
 from graphmill.jobs.state.runs import ModelResult
 from graphmill.jobs.wording import size_text, time_text
@@ -110,12 +111,16 @@ def is_slower(model: ModelResult) -> bool:
     return any(timing.saved_s < 0 for timing in workload_timings(model))
 
 
-def accuracy_lost(model: ModelResult) -> float | None:
-    """The accuracy gate's upper estimate of the share of the score lost; 0 for an exact result."""
-    if model.verification == "verified":
-        return 0.0
-    passed = (gate for gate in reversed(model.gates) if gate.gate == "accuracy" and gate.passed)
-    return next((gate.evidence.get("loss") for gate in passed), None)
+def speedup_of(model: ModelResult) -> float | None:
+    """The model's one speed. A difference that may be noise counts as none."""
+    return times.before / times.after if (times := cpu_s(model)) else None
+
+
+def budget_used(model: ModelResult) -> float | None:
+    """The share of the accuracy budget that the worst measure takes; 0 for an exact result."""
+    if (evidence := accuracy_evidence(model)).get("budget"):
+        return float(evidence["loss"] / evidence["budget"])
+    return 0.0 if model.verification == "verified" else None
 
 
 def hours_text(hours: float) -> str:

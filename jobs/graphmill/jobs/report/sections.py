@@ -4,13 +4,21 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from graphmill.engine.gates.verdict import accuracy_evidence, bare_reason
 from graphmill.engine.result import OperatorTimes, PassReport
 from graphmill.jobs.report.fleet import Entry
 from graphmill.jobs.report.savings import hours_text, timing_of, workload_timings
 from graphmill.jobs.report.totals import is_published
 from graphmill.jobs.runtime_errors import in_plain_words
 from graphmill.jobs.state.runs import ModelResult
-from graphmill.jobs.wording import change_text, printable, size_text, speedup_text, time_text
+from graphmill.jobs.wording import (
+    change_text,
+    judgement_title,
+    printable,
+    size_text,
+    speedup_text,
+    time_text,
+)
 
 Section = dict[str, Any]
 
@@ -29,6 +37,7 @@ def sections_of(entry: Entry, picture: str | None) -> list[Section]:
             sections.append(
                 _section("Where the time goes", tables=[*map(_times, model.cost.profiles)])
             )
+        sections += _measures(model)
         if model.gates:
             sections.append(_gates(model))
         sections += [_left_by(report, picture) for report in model.passes if report.details]
@@ -44,7 +53,7 @@ def _summary(entry: Entry) -> Iterator[tuple[str, Any]]:
         share = f"{model.coverage:.0%} of the nodes ran" if model.coverage is not None else None
         yield "Verified", "; ".join(filter(None, (share, model.verification_reason)))
     if model.verification == "approximate":
-        yield "Within its budget", model.verification_reason
+        yield "Within its budget", "; ".join(filter(None, (entry.accuracy, bare_reason(model))))
     if model.pinned:
         yield "Pinned", "Runs leave it as it is until `graphmill unpin`."
     if timing := timing_of(model):
@@ -107,14 +116,24 @@ def _times(profile: OperatorTimes) -> list[list[str]]:
 
 
 def _gates(model: ModelResult) -> Section:
-    facts = [
-        (
-            f"{j.phase.capitalize()} candidate {'passed' if j.passed else 'refused by'} {j.gate}",
-            j.reason or "no reason given",
-        )
-        for j in model.gates
-    ]
+    facts = [(judgement_title(j).capitalize(), j.reason or "no reason given") for j in model.gates]
     return _section("Gates", facts, wide=True, prose=True)
+
+
+def _measures(model: ModelResult) -> Iterator[Section]:
+    if not (evidence := accuracy_evidence(model)).get("measures"):
+        return
+    rows = [
+        (
+            m["output"],
+            m["measure"] + (f" from step {m['from_step']}" if m.get("from_step") else ""),
+            *(f"{m[key]:.4g}{m['unit']}" for key in ("value", "bound", "limit")),
+            f"{m['loss'] / evidence['budget']:.0%}",
+        )
+        for m in evidence["measures"]
+    ]
+    head = ("Output", "Measure", "Value", "At worst", "Limit", "Budget used")
+    yield _section("Accuracy", tables=[_table(head, rows)], wide=True)
 
 
 def _passes(model: ModelResult) -> Iterator[Section]:

@@ -51,6 +51,7 @@ def _row(entry: Entry) -> dict[str, Any]:
         "output": entry.model.output,
         "variant": entry.model.variant,
         "pinned": entry.model.pinned,
+        "accuracy": entry.accuracy,
     }
 
 

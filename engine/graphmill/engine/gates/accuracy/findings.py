@@ -35,15 +35,14 @@ class Finding:
     from_step: int = 0
     """If it is about a stage of the later calls of a model with state, the first of those."""
 
-    @property
-    def summary(self) -> str:
+    def __str__(self) -> str:
         subject = f"{self.measure} of {self.output!r}" if self.output else self.measure
         stage = f" from step {self.from_step}" if self.from_step else ""
         change = "is" if self.source_value is None else f"goes from {self.source_value:.4g} to"
-        return f"{subject}{stage} {change} {self.value:.4g}{self.unit}"
-
-    def __str__(self) -> str:
-        return f"{self.summary} (at worst {self.bound:.4g}, limit {self.limit:.4g})"
+        return (
+            f"{subject}{stage} {change} {self.value:.4g}{self.unit} "
+            f"(at worst {self.bound:.4g}, limit {self.limit:.4g})"
+        )
 
 
 @dataclass

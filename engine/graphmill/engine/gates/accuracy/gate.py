@@ -100,7 +100,6 @@ def judgement_of(found: Comparison, samples: int, budget: float) -> Judgement:
         reason="; ".join(filter(None, parts)),
         evidence={
             "version": EVIDENCE_VERSION,
-            "summary": (labelled if labelled and passed else worst).summary,
             "loss": min(worst.loss, 1.0),
             "budget": budget,
             "samples": samples,

@@ -66,7 +66,7 @@ const columns = [
   figure("Speed", (row) => row.speedup, (value) => `${value.toFixed(2)}x`),
   beforeAndAfter("CPU time", "latency_before_s", "latency_after_s", duration),
   beforeAndAfter("CPU hours a month", "monthly_cpu_hours_before", "monthly_cpu_hours_after", hours),
-  figure("Score lost", (row) => row.accuracy_lost, (value) => `≤ ${(100 * value).toFixed(2)}%`),
+  { title: "Accuracy", key: (row) => row.budget_used, cell: (row) => [row.accuracy] },
   beforeAndAfter("Size", "bytes_before", "bytes_after", size),
   change("Change", "bytes_before", "bytes_after"),
   beforeAndAfter("Peak memory", "peak_bytes_before", "peak_bytes_after", size),
