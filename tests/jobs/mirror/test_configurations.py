@@ -55,18 +55,22 @@ def test_a_result_that_triton_would_refuse_stays_back(local):
 
     local.write("r/config.pbtxt", config(x="dims: [1, 32]", y="dims: [1, 32]", more=""))
     assert local.run(dims={"N": 1}) == {"r/1/model": "done"}
+    served = local.contents()
     local.write("r/config.pbtxt", config())
     assert local.run(dims={"N": 1}) == {"r/1/model": "config"}
+    assert local.contents() == served
 
 
 def test_only_the_file_that_triton_loads_is_checked(local):
     local.add("r/1/model")
     local.add("r/1/helper")
+    local.add("r/2/model.onnx/model", data="weights")
     local.add("py/1/model")
     local.write("r/configs/big.pbtxt", config())
     local.write("py/config.pbtxt", config().replace("onnxruntime", "python"))
     outcome = local.run(outputs="a0")
-    assert [name for name, cause in outcome.items() if cause == "config"] == ["r/1/model"]
+    refused = {name for name, cause in outcome.items() if cause == "config"}
+    assert refused == {"r/1/model", "r/2/model.onnx/model"}
 
 
 def test_a_checksum_of_the_source_fails_the_result(local):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from posixpath import basename, dirname
 
 from graphmill.engine.errors import ConfigError
 from graphmill.jobs.spec.ray_jobs import refuse_package_cache
@@ -32,6 +33,15 @@ def name_within(outer: str, inner: str) -> str | None:
     outer, inner = (location.replace("s3a://", "s3://", 1) for location in (outer, inner))
     prefix = f"{outer.rstrip('/')}/"
     return inner[len(prefix) :] if f"{inner}/".startswith(prefix) else None
+
+
+def version_of(model: str) -> tuple[str, int] | None:
+    """The served folder and the version's number, for a model such as `ranker/3/model.onnx`.
+
+    Model servers also take `ranker/3/model.onnx/model.onnx`, which has its data beside it.
+    """
+    folder = dirname(model).removesuffix("/model.onnx")
+    return (dirname(folder), int(basename(folder))) if basename(folder).isdecimal() else None
 
 
 def check_places(outputs: Sequence[str], state: str, roots: Iterable[str]) -> None:

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from posixpath import dirname
 
 from graphmill.engine.files import DRAFT_SUFFIX
-from graphmill.jobs.mirror import triton
-from graphmill.jobs.mirror.places import looks_unreachable
+from graphmill.jobs.mirror.places import looks_unreachable, version_of
 from graphmill.jobs.mirror.publish import open_mirror
 from graphmill.jobs.mirror.source import source_exists
 from graphmill.jobs.spec.job import UNNAMED, has_ended
@@ -159,7 +158,7 @@ class _Successors:
         """Whether its folder's models, or its later releases, exist but are all unpublished."""
         family, numbers = _release_of(orphan)
         later = [is_out for theirs, is_out in self._releases[family] if theirs > numbers]
-        if (version := triton.version_of(orphan.source)) and not any(later):
+        if (version := version_of(orphan.source)) and not any(later):
             later += [False for place in self._unreadable if place.startswith(f"{version[0]}/")]
         return any(one and not any(one) for one in (later, self._in_folder[_model_folder(orphan)]))
 
@@ -234,14 +233,14 @@ def _files_in_use(records: Iterable[Record]) -> defaultdict[str, set[str]]:
 
 
 def _model_folder(origin: Origin) -> tuple[str, str]:
-    """Where a server looks for this model: in Triton's case, above the folders of its versions."""
-    version = triton.version_of(origin.target)
+    """Where a server looks for this model: above the folders of its versions, if it has any."""
+    version = version_of(origin.target)
     return origin.output, version[0] if version else dirname(origin.target)
 
 
 def _release_of(origin: Origin) -> tuple[tuple[str, str], list[int]]:
     """Split a name such as `m/2/model.onnx` or `m_v2.onnx` into a pattern and its numbers."""
-    if version := triton.version_of(origin.target):
+    if version := version_of(origin.target):
         return (origin.output, version[0]), [version[1]]
     numbers = [*map(int, _NUMBER.findall(origin.target))]
     return (origin.output, _NUMBER.sub("#", origin.target)), numbers

@@ -47,12 +47,6 @@ _INPUT_FIELDS = (
 )
 
 
-def version_of(name: str) -> tuple[str, int] | None:
-    """The model's folder and the version's number, if the file is in a version folder."""
-    folder = dirname(name)
-    return (dirname(folder), int(basename(folder))) if basename(folder).isdecimal() else None
-
-
 def mirror_empty_versions(config: Origin, output: str) -> None:
     """Triton wants a version folder beside an ensemble's configuration, though it is empty."""
     if basename(config.target) == _CONFIG_FILE and "://" not in config.root + output:

@@ -10,6 +10,7 @@ from posixpath import basename, commonpath, dirname, join, splitext
 
 from graphmill.jobs.mirror import triton
 from graphmill.jobs.mirror.content import content_digest
+from graphmill.jobs.mirror.places import version_of
 from graphmill.jobs.mirror.server_files import is_known
 from graphmill.jobs.state.stored import digest_of
 from graphmill.jobs.stores import Entry, open_source
@@ -159,10 +160,11 @@ class SampleIndex:
 
 
 def own_folders(model: str) -> list[str]:
-    """The model's folder, and the one above if that is a Triton version or a hub's `onnx`."""
+    """The model's folder, and the one above if that is a numbered version or a hub's `onnx`."""
     folder = dirname(model)
-    is_inner = triton.version_of(model) or basename(folder) == "onnx"
-    return [folder, dirname(folder)] if is_inner else [folder]
+    if version := version_of(model):
+        return [folder, version[0]]
+    return [folder, dirname(folder)] if basename(folder) == "onnx" else [folder]
 
 
 def _longest_ending(folder: str, top: str, models: Container[str]) -> str | None:

@@ -11,6 +11,7 @@ from graphmill.jobs.mirror.delivery import (
     undo_staged,
 )
 from graphmill.jobs.mirror.ownership import Foreign
+from graphmill.jobs.mirror.places import version_of
 from graphmill.jobs.mirror.publish import open_mirror
 from graphmill.jobs.mirror.source import SourceChanged, check_companions
 from graphmill.jobs.planning.plan import Plan, Unit
@@ -144,7 +145,7 @@ class Releases:
                 continue
             if now.is_stale(name):
                 return f"{name}, which has no result for its new source"
-            if not now.is_out(name) and (gone or now.was_listed(name) or triton.version_of(name)):
+            if not now.is_out(name) and (gone or now.was_listed(name) or version_of(name)):
                 return f"{name}, which has no result"
         return None
 
@@ -154,9 +155,9 @@ class Releases:
         """Name a model for whose sake the companions must not change, and say why."""
         now, others = self.now, sorted(unit.models.difference(staged))
         ready = (*staged, *filter(now.is_out, others))
-        newest = dict(sorted(filter(None, map(triton.version_of, ready))))
+        newest = dict(sorted(filter(None, map(version_of, ready))))
         for name in others:
-            version = triton.version_of(name)
+            version = version_of(name)
             if now.is_stale(name) and not now.record(name).holdings.pinned:
                 return f"{name}, which has no result for its new source"
             if self._is_misconfigured(name):
