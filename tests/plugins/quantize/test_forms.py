@@ -23,6 +23,7 @@ from graphmill.plugins.quantize.layers import (
     Form,
 )
 from graphmill.plugins.quantize.workbench import Workbench
+from tests.downstream.old_runtimes import run_in_oldest, run_in_web
 from tests.plugins.quantize import models
 from tests.plugins.quantize.models import normal, relative_error, run, with_forms, workbench
 
@@ -120,6 +121,23 @@ def test_a_cpu_without_vnni_gives_the_same_answers(tmp_path, monkeypatch):
     errors = {path.stem: relative_error(np.load(f"{path}.npy"), y) for path, y in here.items()}
     assert errors.pop("unsafe") > 0.01 or "vnni" not in machine()["cpu"]
     assert max(errors.values()) < 2e-3, errors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run_elsewhere", [run_in_oldest, run_in_web])
+def test_every_form_of_the_default_version_agrees_in_older_runtimes(tmp_path, run_elsewhere):
+    source, x = models.mlp(256), normal(2, 5, 256)(np.random.default_rng(99))["x"]
+    bench, together = workbench(source, tmp_path, normal(1, 8, 256)), onnx.GraphProto(name="all")
+    for number, form in enumerate(bench.layers[0].forms(Allowed(18, True, True, False))):
+        if Target().allows(since=form.since) and not form.smoothing and not form.is_centred:
+            result = onnx.compose.add_prefix(with_forms(source, bench, [form] * 2), f"f{number}_")
+            together.MergeFrom(result.graph)
+    opsets = [*source.opset_import, onnx.helper.make_opsetid("com.microsoft", 1)]
+    model = onnx.helper.make_model(together, opset_imports=opsets, ir_version=source.ir_version)
+    onnx.save(model, path := tmp_path / "all.onnx")
+    feeds = {value.name: x for value in together.input}
+    here, there = Target().load(path)(feeds), run_elsewhere(path, feeds)
+    assert len(here) == 14 and all(relative_error(there[n], y) < 0.02 for n, y in here.items())
 
 
 @pytest.mark.parametrize(
