@@ -20,6 +20,7 @@ def cache_folder(tmp_path_factory):
 def empty_cache(cache_folder, monkeypatch):
     """No test finds the timings of another."""
     monkeypatch.setenv("XDG_CACHE_HOME", f"{cache_folder}/{uuid.uuid4()}")
+    monkeypatch.setenv("XDG_STATE_HOME", f"{cache_folder}/state")
 
 
 @pytest.fixture

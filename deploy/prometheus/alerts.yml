@@ -16,7 +16,7 @@ groups:
         annotations:
           summary: No run of {{ $labels.fleet }} has ever finished.
 
-      # A source that holds an older run's figures must not keep the next three firing.
+      # A source that holds an older run's figures must not keep the next alerts firing.
       - record: graphmill:latest_run:timestamp_seconds
         expr: >-
           graphmill_last_run_timestamp_seconds
@@ -51,6 +51,44 @@ groups:
           summary: >-
             {{ $value }} published model(s) of {{ $labels.fleet }} measured slower than the source.
             The report names them, and `graphmill rollback` restores what was there before.
+
+      - alert: GraphmillSavingLost
+        expr: >-
+          max by (fleet) (
+            graphmill_fleet_flagged_models{flag="lost_saving"}
+            and ignoring (flag) graphmill:latest_run:timestamp_seconds
+          ) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $value }} model(s) of {{ $labels.fleet }} cost much more to serve than they did.
+            The report says why.
+
+      # Only the run that finds the drift counts it, so the alert is kept up for a day.
+      - alert: GraphmillDrift
+        expr: >-
+          max by (fleet) (max_over_time((
+            graphmill_fleet_flagged_models{flag="drifted"}
+            and ignoring (flag) graphmill:latest_run:timestamp_seconds
+          )[1d:1m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $value }} served model(s) of {{ $labels.fleet }} failed on new requests, and were
+            built again. The traffic has changed.
+
+      - alert: GraphmillResultUnchecked
+        expr: >-
+          max by (fleet) (
+            graphmill_fleet_flagged_models{flag="unchecked"}
+            and ignoring (flag) graphmill:latest_run:timestamp_seconds
+          ) > 0
+        for: 26h
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $value }} served model(s) of {{ $labels.fleet }} can no longer be judged, so drift
+            would go unseen. Their samples may have expired.
 
       # Twice the default limits.time: by then even the slowest attempt has ended.
       - alert: GraphmillQueueStalled

@@ -90,3 +90,23 @@ tests:
         eval_time: 3m
         exp_samples: [{labels: '{alertname="GraphmillModelSlower",fleet="a"}', value: 1}]
       - {expr: 'ALERTS{alertstate="firing"}', eval_time: 8m}
+
+  - name: drift lasts a day, a lost saving until it is back, and unchecked results after a day
+    interval: 1m
+    input_series:
+      - {series: 'graphmill_last_run_timestamp_seconds{fleet="f"}', values: 1+60x1700}
+      - {series: 'graphmill_fleet_flagged_models{fleet="f",flag="drifted"}', values: 0x9 2x9 0x1700}
+      - {series: 'graphmill_fleet_flagged_models{fleet="f",flag="lost_saving"}', values: 1x120 0x1600}
+      - {series: 'graphmill_fleet_flagged_models{fleet="f",flag="unchecked"}', values: 1x1700}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 1h
+        exp_samples:
+          - {labels: '{alertname="GraphmillDrift"}', value: 1}
+          - {labels: '{alertname="GraphmillSavingLost"}', value: 1}
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 20h
+        exp_samples: [{labels: '{alertname="GraphmillDrift"}', value: 1}]
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 27h
+        exp_samples: [{labels: '{alertname="GraphmillResultUnchecked"}', value: 1}]

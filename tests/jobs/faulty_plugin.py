@@ -7,6 +7,8 @@ import threading
 import time
 from pathlib import Path
 
+import onnx_ir as ir
+
 from graphmill.engine import hookimpl
 
 LEFTOVERS = {
@@ -76,6 +78,18 @@ def faulty(ctx):
                 ctx.count("wrong")
 
 
+def coarse(ctx):
+    """Saturate the input at 8, which is a loss only for large values."""
+    graph = ctx.model.graph
+    limits = [ir.node("Constant", [], {"value_float": limit}) for limit in (-8.0, 8.0)]
+    product = next(node for node in graph if node.op_type in ("MatMul", "Gemm"))
+    clip = ir.node("Clip", [product.inputs[0], *(limit.outputs[0] for limit in limits)])
+    graph.insert_before(product, [*limits, clip])
+    product.replace_input_with(0, clip.outputs[0])
+    ctx.count("coarse")
+
+
 @hookimpl
 def register_passes(registry):
     registry.transform("faulty", faulty, once=True)
+    registry.transform("coarse", coarse, once=True, phase="lossy")

@@ -90,7 +90,7 @@ class Blame(BaseModel):
     """The first value that differed."""
     reason: str
     reproducer: str | None = None
-    """A small model that shows the fault, relative to the output's folder."""
+    """Where a small model that shows the fault is kept. That is never in the output."""
     is_wrong: bool = True
     """False if its change only could not be checked."""
 
@@ -212,6 +212,8 @@ class Result(BaseModel):
     """Why the model is not verified, or what qualifies its being verified."""
     needs_samples: str | None = None
     """Why the lossy phase was left out for want of real samples, and what to bring."""
+    rejected_samples: int = 0
+    """How many samples the accuracy gate passed over, because the source itself fails on them."""
     coverage: float | None = None
     """The share of the source's nodes that verification ran."""
     blamed: list[Blame] = Field(default_factory=list)

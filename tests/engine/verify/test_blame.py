@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -71,7 +72,9 @@ def test_the_wrong_rule_is_left_out_and_the_rest_is_published(tmp_path):
 
 def test_the_reproducer_is_small_and_shows_the_fault(tmp_path):
     (blame,) = optimize(tmp_path, wrong_rules).blamed
-    zipfile.ZipFile(tmp_path / "out" / blame.reproducer).extractall(folder := tmp_path / "fault")
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["m.onnx"]
+    assert Path(blame.reproducer).stat().st_mode & 0o077 == 0
+    zipfile.ZipFile(blame.reproducer).extractall(folder := tmp_path / "fault")
     settings = Settings(verify=Verification(inputs=[str(folder / "inputs.npz")]))
     assert verify_files(folder / "before.onnx", folder / "after.onnx", settings).value == "d"
     small = onnx.load(folder / "before.onnx")

@@ -41,6 +41,8 @@ class Candidate:
     verification_reason: str | None = None
     coverage: float | None = None
     blamed: Sequence[Blame] = ()
+    reproducers: Sequence[tuple[Blame, bytes]] = ()
+    """They can hold a request, so they never go beside the model."""
     left_out: Sequence[Blame] = ()
     output_shapes: Reported | None = None
     """As a session reports them, unless verification is off."""

@@ -70,7 +70,6 @@ class _Maker:
         self.chain, self.parent, self.reference, self.retries = chain, parent, reference, retries
         self.settings = chain.settings
         self.made = Candidate(chain.phase, path)
-        self.reproducers: dict[str, bytes] = {}
 
     def make(self) -> None:
         self._run(self.chain)
@@ -173,9 +172,6 @@ class _Maker:
                 self._pass_through(report)
                 break
             self._run(self.chain.without(fault.skip))
-        for name, data in self.reproducers.items():
-            (path := self.made.path.with_name(name)).write_bytes(data)
-            self._learn(emitted=[path, *self.made.emitted])
 
     def _write_and_check(self) -> Report:
         def check() -> Report:
@@ -205,8 +201,7 @@ class _Maker:
         if self.settings.strict:
             raise WrongResultError(str(fault.blame))
         if fault.reproducer:
-            fault.blame.reproducer = f"{self.made.path.stem}.fault-{len(self.made.blamed)}.zip"
-            self.reproducers[fault.blame.reproducer] = fault.reproducer
+            self._learn(reproducers=[*self.made.reproducers, (fault.blame, fault.reproducer)])
         return fault
 
     def _blame_unchecked(self, report: Report) -> Fault | None:

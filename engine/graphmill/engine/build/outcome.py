@@ -1,10 +1,12 @@
 """Build one model, put the chosen candidate in its place, and tell what became of it."""
 
+import hashlib
 import os
 import shutil
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from graphmill.engine.build.loop import Build
@@ -45,6 +47,7 @@ def optimize_file(
     requires_samples: bool = False,
     gates: Sequence[Gate] = (),
     receipt: Path | None = None,
+    faults: Path | None = None,
 ) -> Result:
     """Optimize the model at `source` and publish it at `output`, unless it fails.
 
@@ -52,6 +55,7 @@ def optimize_file(
     Calls that are given the same private folder as `shared`, one after another, run the exact phase
     only once for each source and settings. Without enough real samples a lossy phase is left out,
     or with `requires_samples` is a ConfigError. `gates` judge after the user's own.
+    The reproducers of wrong rules go into the folder `faults`, or else into the user's own state.
 
     The cost is measured last. Before that the result is saved at any `receipt`, so that a caller
     loses only the figures if measuring crashes or passes a limit.
@@ -69,6 +73,8 @@ def optimize_file(
             raise ConfigError(f"{output} is the source itself; choose another output")
         with staging(output) as folder, open_source(source, settings, registry, folder) as opened:
             result.needs_samples = _shortage(chains, opened.samples)
+            if any(chain.phase == "lossy" for chain in chains) and not result.needs_samples:
+                result.rejected_samples = opened.samples.rejected
             if result.needs_samples and requires_samples:
                 raise ConfigError(f"{source}: {result.needs_samples}")
             build = Build(opened, output.name, folder, shared, gates)
@@ -77,6 +83,7 @@ def optimize_file(
             finally:
                 _record(build, result)
             _publish(build, output, result)
+            _keep_reproducers(build, faults)
             _explain(build, target, result)
             result.seconds = time.perf_counter() - start
             if settings.is_measured:
@@ -124,6 +131,18 @@ def _record(build: Build, result: Result) -> None:
             result.nodes_before = before.operators.total()
             result.bytes_before = sum(file.size for file in before.files)
             result.coverage = candidate.coverage
+
+
+def _keep_reproducers(build: Build, folder: Path | None) -> None:
+    """A reproducer can hold a request, so only its owner may read it."""
+    for blame, content in (pair for candidate in build.made for pair in candidate.reproducers):
+        name = f"{Path(build.name).stem}.fault-{hashlib.sha256(content).hexdigest()[:12]}.zip"
+        with suppress(OSError, RuntimeError):  # without a home, the blame names no reproducer
+            state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+            with atomic_write(path := (folder or state / "graphmill/faults") / name) as draft:
+                draft.chmod(0o600)
+                draft.write_bytes(content)
+            blame.reproducer = str(path)
 
 
 def _publish(build: Build, output: Path, result: Result) -> None:

@@ -66,6 +66,9 @@ class Families:
         self.fleet_nodes = add(Gauge, "fleet_nodes", "Nodes of all published models.", "stage")
         self.fleet_bytes = add(Gauge, "fleet_size_bytes", "Size of all published models.", "stage")
         self.flagged = add(Gauge, "fleet_flagged_models", "Models to look at.", "flag")
+        self.rejected_samples = add(
+            Gauge, "fleet_rejected_samples", "Samples that their own source fails on."
+        )
         self.fleet_failures = add(Gauge, "fleet_failures", "Failed models.", "cause")
         self.run_models = add(Gauge, "last_run_models", "Models of the last run.", "status")
         self.run_retries = add(Gauge, "last_run_retries", "Attempts that it made again.")

@@ -26,6 +26,15 @@ from graphmill.jobs.wording import printable
 
 MOST_NAMED_MODELS = 100
 """Models with series of their own, so that a large fleet cannot flood Prometheus."""
+_FLAGS = (
+    "unchanged",
+    "short_of_samples",
+    "slower",
+    "pinned",
+    "drifted",
+    "lost_saving",
+    "unchecked",
+)
 
 
 class Recorder(Observer):
@@ -108,8 +117,9 @@ class Recorder(Observer):
         families.fleet_nodes.labels(fleet, "after").set(totals.nodes_after)
         families.fleet_bytes.labels(fleet, "before").set(totals.bytes_before)
         families.fleet_bytes.labels(fleet, "after").set(totals.bytes_after)
-        for flag in ("unchanged", "short_of_samples", "slower", "pinned"):
+        for flag in _FLAGS:
             families.flagged.labels(fleet, flag).set(getattr(totals, flag))
+        families.rejected_samples.labels(fleet).set(totals.rejected_samples)
         self._show_work(run.models)
         self._show_costs([*filter(is_published, run.models)])
         reported = defaultdict(list)

@@ -10,6 +10,7 @@ from pathlib import Path
 from graphmill.engine.result import Result
 from graphmill.jobs.state.history import File, Kind, Version
 from graphmill.jobs.state.queue import Queue, Record
+from graphmill.jobs.state.stored import digest_of
 from graphmill.jobs.stores import Readable, Store
 
 PERMISSIONS = 0o777
@@ -86,6 +87,24 @@ class Archive:
                 paths[name].chmod(file.mode)
         return Bundle(version, paths)
 
+    def keep_reproducers(self, record: Record, result: Result, is_private: bool) -> None:
+        """Put a result's reproducers in place of the record's earlier ones.
+
+        They are dropped unless the state `is_private` enough for the requests that they can hold.
+        """
+        self.drop_reproducers(record)
+        for blame in result.blamed:
+            path, blame.reproducer = blame.reproducer and Path(blame.reproducer), None
+            if path and is_private:
+                self._store.put(name := f"{_faults(record)}/{path.name}", path)
+                blame.reproducer = self._store.locate(name)
+
+    def drop_reproducers(self, record: Record) -> None:
+        if record.commit and (
+            record.commit.result.blamed or record.commit.result.status == "failed"
+        ):
+            self._store.each(self._store.delete, self._store.list(_faults(record)))
+
     def collect(self, known: Iterable[Record]) -> None:
         """Remove the files that no record names. `known` spares most runs reading the records."""
         unused = set(self._store.list("history")) - _blobs_of(known)
@@ -101,6 +120,10 @@ def private_copy(path: Path, scratch: Path) -> Path:
     copy = shutil.copyfile(path, Path(tempfile.mkdtemp(dir=scratch), path.name))
     copy.chmod(path.stat().st_mode & PERMISSIONS)
     return copy
+
+
+def _faults(record: Record) -> str:
+    return f"faults/{digest_of(record.name)}"
 
 
 def _blob(file: File) -> str:

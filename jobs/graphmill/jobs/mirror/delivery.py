@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
+from io import UnsupportedOperation
 from pathlib import Path
 
 from graphmill.engine.result import Result
-from graphmill.jobs.mirror.content import Bundle
+from graphmill.jobs.mirror.content import Bundle, content_digest
 from graphmill.jobs.mirror.ownership import Foreign, another_jobs_error, is_another_jobs
 from graphmill.jobs.mirror.publish import Change, Mirror, Policy, SharedClaim, is_retired
 from graphmill.jobs.mirror.rollback import take, undo_interrupted
@@ -15,6 +16,10 @@ from graphmill.jobs.state.history import File, Holdings, Origin
 from graphmill.jobs.state.queue import Commit, Queue, Record
 from graphmill.jobs.stores import ModelRegistry, open_output, open_source
 from graphmill.jobs.stores.base import IN_REGISTRY
+
+_MAY_QUOTE_REQUESTS = frozenset(
+    ["error", "verification_reason", "needs_samples", "blamed", "left_out", "gates", "passes"]
+)
 
 
 class Delivery:
@@ -43,6 +48,12 @@ class Delivery:
                 current=holdings.current.model_copy(update={"files": files})
             )
         return holdings, {name: found.file.stamp for name, found in seen.items()}
+
+    def fetch(self, scratch: Path) -> Path:
+        """The served graph, with its data beside it."""
+        record = self._claim.record
+        paths = {name: self._mirror.store.fetch(name, scratch) for name in record.holdings.files}
+        return paths[record.origin.target]
 
     def settle_names(
         self, paths: dict[str, Path], in_source: Callable[[str], bool]
@@ -86,6 +97,13 @@ class Registration:
         holdings = self._claim.record.holdings
         return holdings, self._registry.stamps(holdings.files)
 
+    def fetch(self, scratch: Path) -> Path:
+        record = self._claim.record
+        graph = self._registry.fetch(name := record.origin.target, scratch)
+        if content_digest([graph]) != record.holdings.files[name].digest:
+            raise UnsupportedOperation(f"{self._registry.locate(name)} is not the last result")
+        return graph
+
     def settle_names(self, paths: dict[str, Path], _: Callable[[str], bool]) -> dict[str, Path]:
         return paths
 
@@ -97,7 +115,8 @@ class Registration:
             paths = {**fetch_companion(origin, self._scratch)[0].paths, **paths}
         self._claim.confirm()
         model = self._claim.record.origin.target
-        about = result.model_copy(update={"source_digest": bundle.version.source_digest})
+        figures = {name: value for name, value in result if name not in _MAY_QUOTE_REQUESTS}
+        about = Result(**figures | {"source_digest": bundle.version.source_digest})
         self._registry.register(model, paths, about)
         stamps = {model: ""} | self._registry.stamps([model])
         files = {

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from posixpath import dirname
 
 from graphmill.engine.files import DRAFT_SUFFIX
+from graphmill.jobs.mirror.content import Archive
 from graphmill.jobs.mirror.places import looks_unreachable, version_of
 from graphmill.jobs.mirror.publish import open_mirror
 from graphmill.jobs.mirror.source import source_exists
@@ -183,6 +184,7 @@ def tidy(
             if not isinstance(open_output(output), ModelRegistry):
                 with open_mirror(output, queue) as mirror:
                     mirror.remove(record, in_use[record.origin.output])
+            Archive(queue).drop_reproducers(record)
             queue.forget(record)
 
     # Models go first, so that a server never finds one without its configuration.

@@ -221,7 +221,10 @@ class Inventory:
             digest = digest_of(task.recipe.digest, [stamps[c.path] for c in configurations])
             task = replace(task, recipe=replace(task.recipe, digest=digest))
         if destination.is_registry:  # each version has its own copies, so a change makes a new one
-            recipe = replace(task.recipe, digest=digest_of(task.recipe.digest, stamps))
+            digest, settings = (
+                digest_of(d, stamps) for d in (task.recipe.digest, task.recipe.settings)
+            )
+            recipe = replace(task.recipe, digest=digest, settings=settings)
             return replace(task, recipe=recipe, companions=beside)
         # A companion that is gone from the source is served with the model until it is pruned.
         earlier = self.records[task.name].origin.companions if task.name in self.records else ()

@@ -68,17 +68,21 @@ class Recipes:
         for path in paths:
             if path not in self._attached:
                 self._attached[path] = _attach(path)
-        asked = terms.settings().model_dump(mode="json", exclude_defaults=True)
+        marks, count = [self._attached[path][1] for path in paths], len(terms.verify.inputs)
+        stages = plan_chain(terms.settings(), self.registry)
+        asked = terms.settings().model_dump(mode="json", exclude={"measure"}, exclude_defaults=True)
         asked["verify"] = {k: v for k, v in asked.get("verify", {}).items() if k != "inputs"}
         return Recipe(
             terms,
-            cache_key(terms, self.registry, [self._attached[path][1] for path in paths]),
+            cache_key(terms, self.registry, marks[count:]),
             digest_of(terms.limits.model_dump(mode="json"), terms.on_failure),
             {path: self._attached[path][0] for path in paths}
             | {path: _with_content(self._attached[path][0]) for path in named},
             needed,
             files,
-            digest_of(asked),
+            settings=digest_of(asked),
+            inputs=digest_of(marks[:count]) if count else "",
+            is_lossy=any(step.phase == "lossy" for stage in stages for step, _ in stage.steps),
         )
 
     def _option_files(self, terms: Terms) -> dict[tuple[str, str], str | list[str]]:

@@ -25,6 +25,9 @@ PASSING_CAUSES = frozenset(
 
 _BASE_BYTES = 256 << 20
 _COPIES = 3  # of the weights, at the peak of folding or of verifying
+# A lossy phase also holds activations and several sessions. They weigh most for a convolutional
+# model, whose weights are small: ResNet-50 has 0.1 GB of them and peaks at 0.8.
+_CALIBRATION_COPIES, _CALIBRATION_BYTES = 5, 512 << 20
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ class Recipe:
     settings: str = ""
     """A digest of what the user asks for. Unlike the cache key, an upgrade leaves it as it is."""
     inputs: str = ""
-    """A digest of the samples that the job names, if it names any."""
+    """A digest of the samples that the job names, if it names any. They are not in the key."""
+    is_lossy: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,7 @@ class Task:
 
     @property
     def samples_stamp(self) -> str:
-        return self.samples.stamp if self.samples else ""
+        return (self.samples.stamp if self.samples else "") + self.recipe.inputs
 
     def beside(self, names: Iterable[str]) -> list[str]:
         """The names of the records of other files in the same output."""
@@ -104,6 +108,8 @@ class Task:
     def memory_bytes(self, size_bytes: int) -> int:
         """What to ask of Ray. Estimates are rounded, for Ray reuses a worker among equal asks."""
         estimate = _BASE_BYTES + _COPIES * size_bytes
+        if self.recipe.is_lossy:
+            estimate += min(_CALIBRATION_BYTES, _CALIBRATION_COPIES * size_bytes)
         step = max(_BASE_BYTES, 1 << (estimate.bit_length() - 4))
         rounded = -(-estimate // step) * step
         return min(rounded, self.recipe.terms.limits.memory or rounded)

@@ -12,7 +12,10 @@ from graphmill.jobs.wording import speedup_text
 _BRING_INPUTS = "Give real `inputs`, or `verify.libraries` for custom operators."
 _REMEDIES = REMEDIES | {
     "cancelled": "The next run takes it up again.",
-    "wrong_rule": "It was left out of the result. Report it, with NAME.fault-N.zip, to its plugin.",
+    "wrong_rule": "It was left out of the result. Report it, with its reproducer, to its plugin.",
+    "drift": "It was built again on these samples. Find out why the requests have changed.",
+    "lost_saving": "Bring samples or widen `max_loss`. `goal: exact` accepts the dearer result.",
+    "unchecked": "The result stays as it was. It is judged again when the samples change.",
     "slower": "`graphmill rollback` undoes it, and `goal: latency` publishes only what is faster.",
     "unchanged": f"No change could be verified, so the source was published. {_BRING_INPUTS}",
     "short_of_samples": "Nothing lossy was tried. Real samples would allow a cheaper result.",
@@ -51,6 +54,9 @@ def _find(model: ModelResult) -> tuple[str, str] | None:
         return "slower", speedup_text(
             min(workload_timings(model), key=lambda timing: timing.speedup)
         )
+    for alarm in ("lost_saving", "drift", "unchecked"):
+        if message := getattr(model, alarm):
+            return alarm, message
     if model.pinned and model.published == "source":
         return None  # a person has chosen that
     if model.is_passed_through:

@@ -34,6 +34,11 @@ class Totals:
     short_of_samples: int
     slower: int
     pinned: int
+    drifted: int
+    """Models that this run built again, because their result failed on new samples."""
+    lost_saving: int
+    unchecked: int
+    rejected_samples: int
     nodes_before: int
     nodes_after: int
     bytes_before: int
@@ -52,6 +57,10 @@ def totals_of(models: Sequence[ModelResult]) -> Totals:
         short_of_samples=sum(bool(model.needs_samples) for model in published),
         slower=sum(map(is_slower, published)),
         pinned=sum(model.pinned for model in models),
+        drifted=sum(bool(model.drift and model.attempts) for model in models),
+        lost_saving=sum(bool(model.lost_saving) for model in models),
+        unchecked=sum(bool(model.unchecked) for model in published),
+        rejected_samples=sum(model.rejected_samples for model in published),
         nodes_before=sum(model.nodes_before or 0 for model in published),
         nodes_after=sum(model.nodes_after or 0 for model in published),
         bytes_before=sum(model.bytes_before or 0 for model in published),

@@ -29,6 +29,12 @@ from graphmill.jobs.state.runs import (
     save_run,
 )
 
+_ALARMS = {
+    "drift": "the served result failed on the new samples",
+    "lost_saving": "it has lost its saving",
+    "unchecked": "the served result stays, but could not be judged",
+}
+
 
 def run_job(
     job: Job,
@@ -185,6 +191,9 @@ class _Driver:
         about |= {"status": "failed", "output": None, **dict(unpublished)} if unpublished else {}
         model = outcome_of_record(record, self._id).model_copy(update=about)
         model.requests_per_day = task.recipe.terms.requests_per_day
+        for alarm, meaning in _ALARMS.items() if record.run == self._id else ():
+            if message := getattr(model, alarm):
+                self._note(f"{model.name}: {meaning}: {message}")
         self._report(model)
 
     def _report(self, model: ModelResult) -> None:

@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.result import Cause, Result
@@ -40,6 +40,19 @@ class Failure(Stored):
     @classmethod
     def of_storage(cls, error: OSError) -> "Failure":
         return cls(cause=Cause.of_os_error(error), error=redact(str(error)))
+
+
+class Alarms(BaseModel):
+    """What a job has found on comparing a served result with new samples, or with a new result."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    drift: str | None = None
+    """How the result that was served failed on the new samples, for which it was built again."""
+    lost_saving: str | None = None
+    """Why the model costs more to serve than an earlier result of it did."""
+    unchecked: str | None = None
+    """Why the served result could not be judged on the samples as they are now."""
 
 
 class Commit(Stored):
@@ -67,6 +80,7 @@ class Commit(Stored):
     """That of the version which the job made, if it made one."""
     obstacles: dict[str, str] = Field(default_factory=dict)
     """The stamps of other people's files that kept the result out of the output."""
+    alarms: Alarms = Field(default_factory=Alarms)
 
 
 class Record(Stored):

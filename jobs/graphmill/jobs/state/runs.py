@@ -12,14 +12,14 @@ from pydantic import Field, ValidationError
 from graphmill.engine.result import Cause, Result
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.spec.job import UNNAMED
-from graphmill.jobs.state.queue import Record
+from graphmill.jobs.state.queue import Alarms, Record
 from graphmill.jobs.state.stored import Stored, digest_of, refuse_newer
 from graphmill.jobs.stores import Store, open_store
 
 _RUNS_KEPT = 2
 
 
-class ModelResult(Result):
+class ModelResult(Result, Alarms):
     """One model's outcome in a run. A cached one has the figures of the run that made it."""
 
     name: str
@@ -113,6 +113,7 @@ def outcome_of_record(record: Record, run: str = "") -> ModelResult:
         result = Result(source=record.source, status="cancelled")
     else:
         result, about["digest"] = commit.result, commit.digest
+        about |= dict(commit.alarms)
         if run and commit.run == run:
             about["attempts"] = record.attempts
         elif result.status != "failed":

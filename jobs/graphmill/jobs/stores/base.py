@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from io import UnsupportedOperation
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -140,4 +141,7 @@ class ModelRegistry(Readable):
         """
 
     def fetch(self, name: str, scratch: Path) -> Path:
-        raise OSError(f"{self.locate(name)}: results cannot be read back from a registry")
+        """Download the latest result with its data, so that it can be judged on new samples."""
+        raise UnsupportedOperation(
+            f"{self.locate(name)}: results cannot be read back from a registry"
+        )

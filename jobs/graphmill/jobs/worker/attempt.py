@@ -2,7 +2,9 @@
 
 import stat
 import tempfile
+from contextlib import suppress
 from functools import partial, reduce
+from io import UnsupportedOperation
 from operator import and_
 from pathlib import Path
 from posixpath import basename, dirname, join
@@ -12,9 +14,10 @@ from graphmill.engine.errors import ConfigError
 from graphmill.engine.model.external import names_after
 from graphmill.engine.result import Cause, Result, unmeasured_result
 from graphmill.jobs.mirror.configurations import check_configurations
-from graphmill.jobs.mirror.content import Bundle
+from graphmill.jobs.mirror.content import Archive, Bundle
 from graphmill.jobs.mirror.delivery import Registration, open_delivery
 from graphmill.jobs.mirror.ownership import Foreign
+from graphmill.jobs.mirror.places import name_within
 from graphmill.jobs.mirror.source import (
     SourceChanged,
     SourceFiles,
@@ -23,12 +26,15 @@ from graphmill.jobs.mirror.source import (
 )
 from graphmill.jobs.planning.task import Task
 from graphmill.jobs.redaction import redact
+from graphmill.jobs.spec.job import OnFailure
 from graphmill.jobs.state.claim import Claim
 from graphmill.jobs.state.history import Holdings
-from graphmill.jobs.state.queue import Commit, Failure, Queue
+from graphmill.jobs.state.queue import Alarms, Commit, Failure, Queue, Record
 from graphmill.jobs.state.stored import digest_of
 from graphmill.jobs.stores import Folder, open_source
+from graphmill.jobs.stores.base import IN_REGISTRY
 from graphmill.jobs.worker.isolation import Isolator, Setback, check_scratch
+from graphmill.jobs.worker.served import Recheck, Served, is_lossy, lost_saving, lost_size
 
 _TOO_COSTLY_TO_RUN = (Cause.TOO_LARGE, Cause.MEMORY, Cause.TIMEOUT)
 
@@ -106,6 +112,7 @@ class Attempt:
         )
         self._samples_digest = ""
         self._obstacles: dict[str, str] = {}
+        self._served: Served | None = None
 
     def run(self, admitted_bytes: int) -> dict[str, Any]:
         """Do the task, or raise Setback, OSError, Outgrown or ClaimLost."""
@@ -129,7 +136,7 @@ class Attempt:
             return {}
         result = result or Result(source=self._task.source, status="failed")
         result.cause, result.error, result.files = failure.cause, failure.error, []
-        policy = "keep" if failure.cause == Cause.FOREIGN_OUTPUT else self._terms.on_failure
+        policy = "keep" if failure.cause == Cause.FOREIGN_OUTPUT else self._failure_policy()
         if policy == "copy" and failure.cause != Cause.SOURCE_CHANGED:
             try:
                 return self._deliver(result, self._copy_of_source(failure.cause))
@@ -138,11 +145,30 @@ class Attempt:
         holdings = self._delivery.withdraw() if policy == "omit" else self._delivery.keep()
         return self._finish(result, holdings)
 
+    def _failure_policy(self) -> OnFailure:
+        """A result that holds stays whatever `on_failure` says, and a wrong one never does."""
+        policy, holdings = self._terms.on_failure, self._claim.record.holdings
+        if not (self._served or (holdings.current and policy != "keep")):
+            return policy
+        with suppress(OSError, Setback, SourceChanged, Foreign, ConfigError):
+            if not self._served:
+                self._fetch(None)
+                self._served = self._find_served(*self._delivery.look())
+            if self._served and self._served.is_suspect:
+                self._served.rechecked()
+        if not (served := self._served):
+            return policy
+        if served.has_failed:
+            return "copy" if policy == "keep" else policy
+        has_passed = served.recheck and served.recheck.passed
+        return policy if served.is_suspect and not has_passed else "keep"
+
     def _run(self, admitted_bytes: int) -> dict[str, Any]:
         if self._claim.record.holdings.pinned:  # since the run was planned
             return {}
         self._fetch(admitted_bytes)
-        inputs, self._samples_digest = self._space.samples(self._task)
+        inputs, digest = self._space.samples(self._task)
+        self._samples_digest = digest + self._task.recipe.inputs
         holdings, stamps = self._delivery.look()
         last = self._claim.record.commit
         record = self._claim.record.model_copy(update={"holdings": holdings})
@@ -151,6 +177,9 @@ class Attempt:
             if before == (self._source.digest, self._samples_digest, self._source.modes):
                 self._source.check()  # it was only touched, or uploaded again
                 return {"commit": last.model_copy(update=self._stamps()), "holdings": holdings}
+        self._served = served = self._find_served(holdings, stamps)
+        if served and served.needs_no_build():
+            return self._keep(served, holdings)
         if self._claim.record.setback:  # perhaps for this reason, which would only recur
             check_companions(self._task.origin.root, self._task.companion_stamps)
         folder = self._space.new_folder()
@@ -161,7 +190,87 @@ class Attempt:
         self._copy_modes(folder, result.files)
         above = dirname(self._task.origin.target)
         paths = {join(above, file): folder / file for file in result.files}
-        return self._deliver(result, self._fit_configurations(result, paths) | paths)
+        paths = self._fit_configurations(result, paths) | paths
+        if served and served.is_better_than(result):
+            return self._keep(served, holdings)
+        if served and served.is_suspect and served.recheck and not self._task.force:
+            _require_samples(served.recheck)
+        Archive(Queue(self._task.state)).keep_reproducers(record, result, self._is_state_private())
+        return self._deliver(result, paths)
+
+    def _find_served(self, holdings: Holdings, stamps: dict[str, str]) -> Served | None:
+        """The result that the output holds, if it is whole and is what the task asks for."""
+        task, last, version = self._task, self._claim.record.commit, holdings.current
+        if not (version and version.kind == "optimized" and (result := version.result)):
+            return None
+        if last and last.fingerprint == version.fingerprint and last.result.status == "done":
+            result = last.result  # with the passes' reports
+        is_whole = all(f.stamp in (stamps.get(n), IN_REGISTRY) for n, f in version.files.items())
+        is_asked_for = version.settings == task.recipe.settings or (
+            not version.settings and task.recipe.is_lossy and result.goal == self._terms.goal
+        )
+        same_modes = not (last and last.modes) or last.modes == self._source.modes
+        if holdings.writing or version.source_digest != self._source.digest:
+            return None
+        if not (is_whole and is_asked_for and same_modes):
+            return None
+        alarms = last.alarms if last else Alarms()
+        return Served(task, version, result, alarms, partial(self._recheck, result))
+
+    def _recheck(self, result: Result) -> Recheck:
+        settings = self._space.settings(self._task)
+        settings["verify"]["inputs"] += self._space.samples(self._task)[0]
+        try:
+            served = self._delivery.fetch(self._space.new_folder())
+        except UnsupportedOperation as error:
+            return Recheck(None, str(error))
+        reply = self._call(
+            call="recheck",
+            source=str(self._source.path),
+            served=str(served),
+            settings=settings,
+            is_lossy=is_lossy(result),
+            may_be_lossy=self._task.recipe.is_lossy,
+        )
+        if isinstance(reply, str):
+            raise Setback(Cause.CONFIG, self._shown(reply))
+        recheck = Recheck(*reply)
+        return recheck._replace(reason=self._shown(recheck.reason))
+
+    def _keep(self, served: Served, holdings: Holdings) -> dict[str, Any]:
+        """Finish with the served result, which then counts as cached."""
+        self._source.check()
+        recipe, recheck = self._task.recipe, served.recheck or Recheck(True)
+        result = served.result.model_copy(update={"rejected_samples": recheck.rejected})
+        version = served.version.replace(recipe=recipe.digest, settings=recipe.settings)
+        holdings = holdings.replace(current=version, staged=None)
+        unchecked = None if recheck.passed else recheck.reason
+        alarms = Alarms(lost_saving=served.alarms.lost_saving, unchecked=unchecked)
+        commit = self._finish(result, holdings, version.fingerprint)["commit"]
+        return {"commit": commit.replace(run="", alarms=alarms), "holdings": holdings}
+
+    def _alarms(self, result: Result, earlier: Record) -> Alarms:
+        """Compare a result that is to go out with the one that was served before it."""
+        served, old = self._served, earlier.holdings.current and earlier.holdings.current.result
+        drift = served.rechecked().reason if served and served.has_failed else None
+        # The user may have asked for a dearer result.
+        if not self._task.recipe.is_lossy and not result.is_passed_through:
+            return Alarms(drift=drift)
+        lost = lost_saving(old, result) if old else None
+        if not lost and earlier.commit and self._task.recipe.is_lossy and not is_lossy(result):
+            lost = earlier.commit.alarms.lost_saving
+        return Alarms(drift=drift, lost_saving=lost)
+
+    def _is_state_private(self) -> bool:
+        """Whether what is made from a request is as safe in the state as the request itself."""
+        task = self._task
+        places = [*self._terms.verify.inputs, *([task.samples.root] if task.samples else [])]
+        if "://" in task.state:  # who may read a bucket is unknown, so it must be their own
+            bucket = task.state.split("/")[:3]
+            is_private = all(place.split("/")[:3] == bucket for place in places)
+        else:
+            is_private = True
+        return is_private and name_within(task.output, task.state) is None
 
     def _fit_configurations(self, result: Result, paths: dict[str, Path]) -> dict[str, Path]:
         """Check the result against its server's files, and return any that had to be rewritten."""
@@ -199,6 +308,7 @@ class Attempt:
         request = {"source": str(self._source.path), "output": str(output), "settings": settings}
         receipt = folder.with_name(f"{folder.name}.json")
         request |= {"shared": shared and str(shared), "receipt": str(receipt)}
+        request |= {"faults": str(self._space.new_folder())}
         try:
             reply = self._call(call="optimize", versions=self._task.recipe.versions, **request)
             result = Result.model_validate(reply)
@@ -254,6 +364,7 @@ class Attempt:
             result.output = f"{task.output.rstrip('/')}/{task.origin.target}"
             result.files = [name.removeprefix(folder).lstrip("/") for name in paths]
         bundle = Bundle.of(paths, "optimized" if is_done else "source", self._source.digest, result)
+        alarms = self._alarms(result, self._claim.record)
         made = bundle.version.replace(recipe=task.recipe.digest, settings=task.recipe.settings)
         bundle = Bundle(made, paths)
         if task.is_staged:
@@ -264,7 +375,9 @@ class Attempt:
                 n: origin for n, origin in task.companions.items() if origin.source not in data
             }
             holdings = self._delivery.publish(bundle, result, companions, task.displaces)
-        return self._finish(result, holdings, bundle.version.fingerprint)
+        if result.needs_samples and (lost := lost_size(holdings)):
+            alarms.lost_saving = alarms.lost_saving or f"{lost}: {result.needs_samples}"
+        return self._finish(result, holdings, bundle.version.fingerprint, alarms)
 
     def _stamps(self) -> dict[str, Any]:
         return {
@@ -273,7 +386,14 @@ class Attempt:
             "planned_at": self._task.planned_at,
         }
 
-    def _finish(self, result: Result, holdings: Holdings, fingerprint: str = "") -> dict[str, Any]:
+    def _finish(
+        self,
+        result: Result,
+        holdings: Holdings,
+        fingerprint: str = "",
+        alarms: Alarms | None = None,
+    ) -> dict[str, Any]:
+        last = self._claim.record.commit
         if result.status != "done":
             result.output, result.files = None, []
         commit = Commit(
@@ -286,6 +406,17 @@ class Attempt:
             samples_digest=self._samples_digest,
             fingerprint=fingerprint,
             obstacles=self._obstacles,
+            alarms=alarms or Alarms(lost_saving=last and last.alarms.lost_saving),
             **self._stamps(),
         )
         return {"commit": commit, "holdings": holdings}
+
+
+def _require_samples(recheck: Recheck) -> None:
+    """Fail, and so leave what is served, where too few samples can neither clear nor fault it."""
+    if recheck.passed is None and not recheck.has_samples:
+        raise Setback(
+            Cause.UNVERIFIED,
+            f"its lossy result from release 0.2 must be judged again, but {recheck.reason}; "
+            "or run with --force, which publishes an exact result",
+        )

@@ -10,7 +10,9 @@ import onnx
 import onnx_ir as ir
 
 from graphmill.engine.build import optimize_file
+from graphmill.engine.edited_source import open_source
 from graphmill.engine.errors import ConfigError, ModelError
+from graphmill.engine.gates.accuracy.pair import judge_pair
 from graphmill.engine.gates.output_shapes import reported_shapes
 from graphmill.engine.model.graphs import count_operators
 from graphmill.engine.model.load import load_model
@@ -18,10 +20,13 @@ from graphmill.engine.passes.registry import Registry
 from graphmill.engine.result import Cause, Result
 from graphmill.engine.runtime.isolation import without_isolation
 from graphmill.engine.runtime.sessions import open_session, runtime_message
+from graphmill.engine.samples.dataset import FEWEST_SAMPLES
 from graphmill.engine.settings import Settings
+from graphmill.engine.verify import verify_files
 from graphmill.jobs.mirror.interface import DYNAMIC, Interface, Tensor
 from graphmill.jobs.planning.versions import differences, versions_of
 from graphmill.jobs.scratch import scratch_folder
+from graphmill.jobs.worker.served import Recheck
 
 _RUNTIME_DOMAINS = ("ai.onnx", "com.microsoft")
 _WARM_UP = """<ir_version: 10, opset_import: ["": 18]>
@@ -41,13 +46,43 @@ def _optimize(request: dict[str, Any], registry: Registry) -> Any:
         if wrong := differences(needed, versions_of(registry), needed):
             raise ConfigError("; ".join([f"on {os.uname().nodename}, {wrong}", *registry.faults]))
         source, output = Path(request["source"]), Path(request["output"])
-        shared, receipt = (request.get(key) and Path(request[key]) for key in ("shared", "receipt"))
-        result = optimize_file(source, output, settings, registry, shared, receipt=receipt)
+        places = {k: Path(request[k]) for k in ("shared", "receipt", "faults") if request.get(k)}
+        shared, receipt, faults = map(places.get, ("shared", "receipt", "faults"))
+        result = optimize_file(
+            source, output, settings, registry, shared, receipt=receipt, faults=faults
+        )
     except ConfigError as error:  # the driver accepted these settings, so this node differs
         result = Result(
             source=request["source"], status="failed", cause=Cause.CONFIG, error=str(error)
         )
     return result.model_dump(mode="json")
+
+
+def _recheck(request: dict[str, Any], registry: Registry) -> Recheck | str:
+    """Judge a served result on the samples as they are now, or say what is wrong with them."""
+    source, served = Path(request["source"]), Path(request["served"])
+    settings = Settings.model_validate(request["settings"])
+    try:
+        if request["is_lossy"]:
+            with suppress(ConfigError):  # its cause is found below
+                found = judge_pair(source, served, settings, registry)
+                # Samples that no longer reach a branch say nothing against it.
+                is_open = not found.passed and "changed" in found.evidence
+                rejected = found.evidence.get("rejected", 0)
+                return Recheck(None if is_open else found.passed, found.reason, rejected=rejected)
+        with open_source(source, settings, registry) as opened:
+            samples = opened.samples
+            shortage = samples.shortage if request["may_be_lossy"] else None
+            if request["is_lossy"]:
+                is_enough = samples.count >= FEWEST_SAMPLES + samples.rejected
+                return Recheck(None, shortage or "the gate cannot judge it", is_enough)
+            if not settings.verify.enabled:
+                return Recheck(True, has_samples=not shortage)
+            report = verify_files(opened.reference, served, settings)
+            passed = None if report.verdict == "unverified" else report.verdict == "verified"
+            return Recheck(passed, report.reason or "", not shortage)
+    except (ConfigError, ModelError) as error:
+        return str(error)
 
 
 def _try_loading(request: dict[str, Any], _: Registry) -> Any:
@@ -98,6 +133,7 @@ def _describe(_: dict[str, Any], registry: Registry) -> Any:
 
 CALLS = {
     "optimize": _optimize,
+    "recheck": _recheck,
     "try_loading": _try_loading,
     "interfaces": _interfaces,
     "describe": _describe,

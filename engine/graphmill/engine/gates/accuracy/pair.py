@@ -45,6 +45,7 @@ def judge_pair(
             raise
         except Exception as error:  # onnxruntime's errors share no narrower base
             judgement = Judgement(passed=False, reason=f"it fails: {runtime_message(error)}")
+        judgement.evidence["rejected"] = opened.samples.rejected
     return judgement.model_copy(update={"gate": "accuracy", "phase": "lossy"})
 
 
