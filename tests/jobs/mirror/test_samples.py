@@ -61,6 +61,13 @@ def test_raw_and_recorded_samples_go_to_their_own_models(files, of_a, of_b):
     assert [" ".join(samples.stamps) if samples else "" for samples in found] == [of_a, of_b]
 
 
+def test_subfolders_count_unless_they_are_another_models():
+    days = ["team/2026/01/a.npz", "team/2026/02/a.npz"]
+    index = SampleIndex("root", dict.fromkeys([*days, "team/b/a.npz"], Entry(1, "stamp")))
+    models = frozenset(["team/a/model.onnx", "team/b/model.onnx"])
+    assert list(index.by_name("team/a/model.onnx", models).stamps) == days
+
+
 @pytest.fixture
 def given(monkeypatch):
     """The arrays in the samples that the engine was last given."""

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from posixpath import basename, commonpath, dirname, join, splitext
 
@@ -70,6 +70,7 @@ class SampleIndex:
     ) -> None:
         self._root, self._entries = root, entries
         self._in_folder: defaultdict[str, list[str]] = defaultdict(list)
+        """Arrays, by every folder above them, since each day's may have a folder of their own."""
         self._test_data: defaultdict[str, list[str]] = defaultdict(list)
         self._warm_up = triton.warm_up_files(entries)
         self._raw: defaultdict[str, list[str]] = defaultdict(list)
@@ -81,7 +82,8 @@ class SampleIndex:
             if _TEST_DATA.search(name):
                 self._test_data[dirname(dirname(name))].append(name)
             elif suffix.lower() == ".npz":
-                self._in_folder[dirname(name)].append(name)
+                for folder in folders_above(name):
+                    self._in_folder[folder].append(name)
             elif suffix.lower() in suffixes and not is_known(basename(name)):
                 for place in (stem, *folders_above(name)):
                     self._raw[place].append(name)
@@ -130,12 +132,21 @@ class SampleIndex:
     def _find_shared(
         self, place: str, models: frozenset[str], top: str = "", root: str = ""
     ) -> list[str]:
-        """The samples at a place, but for those that are named after one of the `models`."""
+        """The samples at a place, but for those that one of the `models` or its folder names."""
 
         def is_anothers(name: str) -> bool:
             inner = name.removeprefix(root).lstrip("/")
-            stems = (splitext(inner)[0], *folders_above(inner))
-            return any(f"{join(top, stem)}.onnx" in models for stem in stems)
+            if any(
+                f"{join(top, stem)}.onnx" in models
+                for stem in (splitext(inner)[0], *folders_above(inner))
+            ):
+                return True
+            below = [folder for folder in folders_above(name) if len(folder) > len(place)]
+            below = [folder.removeprefix(root).lstrip("/") for folder in below]
+            return any(
+                join(top, f) in _folders_of(models) or _longest_ending(f, top, models)
+                for f in below
+            )
 
         return [name for name in self._at(place) if not is_anothers(name)]
 
@@ -165,6 +176,11 @@ def own_folders(model: str) -> list[str]:
     if version := version_of(model):
         return [folder, version[0]]
     return [folder, dirname(folder)] if basename(folder) == "onnx" else [folder]
+
+
+@lru_cache(maxsize=4)
+def _folders_of(models: frozenset[str]) -> set[str]:
+    return {folder for model in models for folder in folders_above(model)}
 
 
 def _longest_ending(folder: str, top: str, models: Container[str]) -> str | None:
