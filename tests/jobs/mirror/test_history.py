@@ -1,4 +1,7 @@
 import threading
+from unittest.mock import Mock
+
+import pytest
 
 from graphmill.jobs.service.history import History
 from graphmill.jobs.state.runs import last_runs
@@ -128,3 +131,57 @@ def test_a_pin_outlasts_the_name_of_its_variant(local):
     local.cli("unpin", "old:m.onnx")
     assert local.run(variants={"new": web}, prune=True) == {"new:m": "done"}
     assert seed_of(local.fleet.folder / "web/m.onnx") == 2
+
+
+@pytest.fixture
+def three_versions(anywhere):
+    for seed in (1, 2, 3):
+        anywhere.add("m/model", seed=seed, data="model.onnx_data")
+        anywhere.write("m/config.json", str(seed))
+        anywhere.run()
+    return anywhere
+
+
+@pytest.mark.parametrize("step", ["publish.Mirror._put_all", "prune.open_mirror"])
+@pytest.mark.parametrize("then", ["rollback", "run"])
+def test_an_interrupted_rollback_is_completed(three_versions, monkeypatch, step, then):
+    site = three_versions
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(f"graphmill.jobs.mirror.{step}", Mock(side_effect=KeyboardInterrupt))
+        History(site.output).roll_back([], None, False, print)
+    site.cli(then)
+    assert (site.seed("m/model"), site.text("m/config.json")) == (2, "2")
+    assert site.files() == {"m/model.onnx", "m/model.onnx_data", "m/config.json"}
+    site.cli("rollback")
+    assert (site.seed("m/model"), site.text("m/config.json")) == (1, "1")
+
+
+def test_a_rollback_outlasts_its_files_and_its_state(three_versions):
+    site = three_versions
+    site.cli("rollback")
+    served = site.contents()
+    for name in served:
+        site.store.delete(name)
+        assert (site.run(), site.contents()) == ({"m/model": "cached"}, served)
+    site.lose_state()
+    for _ in range(2):
+        assert (site.run()["m/model"], site.contents()) == ("foreign_output", served)
+    assert (site.run(adopt=True), site.seed("m/model")) == ({"m/model": "done"}, 3)
+
+
+def test_a_pinned_model_that_is_missing_fails(local):
+    local.add("m")
+    local.run()
+    local.cli("pin")
+    local.store.delete("m.onnx")
+    assert local.run() == {"m": "io"} and "missing" in local.last.models[0].error
+
+
+def test_a_rollback_leaves_the_companion_of_a_model_that_stays(local):
+    for seed in (1, 2):
+        for name in "ab":
+            local.add(name, seed=seed)
+        local.write("labels.txt", str(seed))
+        local.run()
+    assert "roll back all of them" in local.cli("rollback", "a.onnx", status=2)
+    assert (local.seed("a"), local.text("labels.txt")) == (2, "2")

@@ -195,3 +195,36 @@ def test_an_unreadable_folder_fails_only_its_own_models(local, monkeypatch):
     assert outcomes == {"fine": "cached", "locked/known": "io", "unknown": "io"}
     assert seed_of(local.fleet.output / "locked/known.onnx") == 1
     assert files_in(local.fleet.output) == {"fine.onnx", "locked/known.onnx"}
+
+
+def test_a_job_touches_only_its_own_models(local):
+    folder = local.fleet.folder
+    for seed in (1, 2):
+        for job in "ab":
+            local.add(f"../{job}/{job}", seed=seed)
+            local.run(file=f"{job}.yaml", sources=job)
+    local.cli("rollback", "*", target=folder / "a.yaml")
+    assert (local.seed("a"), local.seed("b")) == (1, 2)
+    for command in ("report", "status", "history"):
+        models = local.cli(command, "--json", target=folder / "a.yaml")
+        assert [model["name"] for model in models] == ["a.onnx"]
+    assert len(local.cli("status", "--json", target=local.output)) == 2
+
+    local.add("../c/b", seed=3)
+    assert local.run(file="c.yaml", sources="c") == {"b": "foreign_output"}
+    assert "other jobs" in local.cli("rollback", target=folder / "c.yaml", status=2)
+    assert local.run(file="d.yaml", sources="b", chain="fold") == {"b": "foreign_output"}
+    assert local.run(file="b.yaml", sources="b", name="renamed") == {"b": "cached"}
+    assert (local.run(file="c.yaml", sources="c", adopt=True), local.seed("b")) == (
+        {"b": "done"},
+        3,
+    )
+
+
+def test_a_job_does_not_replace_anothers_companion(local):
+    for job in "ab":
+        local.add(f"../{job}/{job}")
+        local.write(f"../{job}/labels.txt", job)
+    local.run(file="a.yaml", sources="a")
+    assert local.run(file="b.yaml", sources="b") == {"b": "foreign_output"}
+    assert (local.files(), local.text("labels.txt")) == ({"a.onnx", "labels.txt"}, "a")

@@ -1,5 +1,7 @@
 import shutil
 
+import pytest
+
 from graphmill.jobs.state.queue import Queue
 
 
@@ -99,3 +101,30 @@ def test_a_shell_glob_prunes_the_file_that_it_no_longer_names(local):
         local.cli("optimize", *sources[1:], "-o", local.output, "--prune", target=sources[0])
         assert local.files() == {f"{name}.onnx" for name in names}
         sources[-1].unlink()
+
+
+@pytest.mark.parametrize("name", ["m/{}/model", "m_v{}"])
+def test_the_served_version_stays_until_a_later_one_is_out(local, name):
+    for number in (1, 2):
+        local.add(name.format(number))
+    local.run()
+    (local.source / f"{name.format(2)}.onnx").unlink()
+    local.write(f"{name.format(10)}.onnx", "truncated")
+    local.run(prune=True)
+    assert local.files() == {f"{name.format(number)}.onnx" for number in (1, 2)}
+    local.add(name.format(10))
+    local.run(prune=True)
+    assert local.files() == {f"{name.format(number)}.onnx" for number in (1, 10)}
+
+
+@pytest.mark.parametrize("marker", [".not-mounted", "NOT_MOUNTED", "m/README"])
+def test_a_mount_point_with_a_marker_is_not_taken_for_a_deletion(local, marker):
+    for name in ("local", "disk/m/model"):
+        local.add(name)
+    local.run()
+    (local.source / "disk").rename(local.fleet.folder / "away")
+    local.write(f"disk/{marker}")
+    assert "may not be mounted" in local.cli("run", "--prune")
+    assert "disk/m/model.onnx" in local.files()
+    local.cli("run", "disk/", "--prune", "--adopt")
+    assert local.files() == {"local.onnx"}

@@ -67,14 +67,14 @@ def test_patterns_do_some_models_and_leave_the_report_whole(local):
     assert "no model matches" in local.cli("run", "nothing", status=2)
 
 
-def test_one_model_goes_ahead_of_a_run_that_is_under_way(local):
+def test_a_later_run_of_one_model_goes_ahead_and_is_not_undone(local):
     local.add("slow", layers=2, gated=True)
     local.add("urgent", seed=1)
     job, nightly = load_job(local.job(workers=1)), []
     thread = threading.Thread(target=lambda: nightly.append(run(job)))
     thread.start()
     local.fleet.child_of("slow")
-    assert [model.status for model in run(job, patterns=["urgent.onnx"]).models] == ["done"]
+    assert local.run("urgent.onnx", dims={"N": 1}) == {"urgent": "done"}
     assert local.files() == {"urgent.onnx"}
     local.fleet.open_gates()
     wait_for(lambda: nightly)

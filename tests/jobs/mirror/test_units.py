@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from graphmill.jobs import Observer, load_job, run
+from graphmill.jobs.planning.parts import group_parts
 from graphmill.jobs.stores import Folder
 
 
@@ -105,22 +106,52 @@ def test_a_model_that_is_replaced_during_a_run_waits_for_its_new_companions(loca
     assert (local.run(), local.text("labels.txt")) == ({"m": "done"}, "two")
 
 
-def test_a_full_disk_leaves_the_old_unit(local, monkeypatch):
-    local.add("m", seed=1, fault="emit", data="m.onnx_data")
-    local.write("labels.txt", "one")
-    local.run()
-    before, put = local.contents(), Folder.put
+@pytest.mark.parametrize("names", [["m"], ["encoder", "decoder"]])
+@pytest.mark.parametrize("fills", ["before the first file", "among the files"])
+def test_a_full_disk_leaves_the_old_unit(local, monkeypatch, names, fills):
+    def deploy(seed):
+        for name in names:
+            local.add(name, seed=seed, fault="emit" * (seed == 1), data=f"{name}.onnx_data")
+        local.write("labels.txt", f"labels {seed}")
 
     def no_room_for_new_labels(store, name, file, **options):
-        if name == "labels.txt" and file.read_text() == "two":
+        is_new = store.root == local.fleet.output and file.read_bytes() == b"labels 2"
+        if is_new and (name == "labels.txt" or fills == "before the first file"):
             raise OSError(28, "No space left on device")
         put(store, name, file, **options)
 
+    deploy(1)
+    local.run(history=0)
+    before, put = local.contents(), Folder.put
     monkeypatch.setattr(Folder, "put", no_room_for_new_labels)
-    local.add("m", seed=2, data="m.onnx_data")
-    local.write("labels.txt", "two")
-    assert local.run() == {"m": "disk_full"}
+    deploy(2)
+    assert local.run(history=0) == dict.fromkeys(names, "disk_full")
     assert local.contents() == before
+
+
+@pytest.mark.parametrize("name", ["t5/{}_model", "asr/tiny-{}.int8", "sd/vae_{}/model"])
+def test_parts_go_out_and_back_together(local, name):
+    encoder, decoder = name.format("encoder"), name.format("decoder")
+    for part in (encoder, decoder):
+        local.add(part, seed=1)
+    local.run()
+    local.add(encoder, seed=2)
+    local.run()
+    local.add(encoder, seed=3)
+    local.write(f"{decoder}.onnx", "truncated")
+    assert local.run() == {encoder: "held_back", decoder: "bad_model"}
+    local.add(decoder, seed=3)
+    local.run(f"{decoder}.onnx")
+    assert (local.seed(encoder), local.seed(decoder)) == (3, 3)
+    for seeds in ((2, 1), (1, 1)):
+        local.cli("rollback", f"{decoder}.onnx")
+        assert (local.seed(encoder), local.seed(decoder)) == seeds
+
+
+def test_only_models_with_a_role_are_parts():
+    pairs = [[f"{size}-decoder.onnx", f"{size}-encoder.onnx"] for size in ("base", "tiny")]
+    others = ["autoencoder.onnx", "ranker.onnx", "a/encoder.onnx", "b/decoder.onnx"]
+    assert group_parts([*pairs[0], *pairs[1], *others]) == pairs
 
 
 @pytest.mark.parametrize("data", ["weights.bin", "b.onnx_data"])

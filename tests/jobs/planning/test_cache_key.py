@@ -1,5 +1,7 @@
 """A model is done again when its result could change, and only then."""
 
+from importlib import import_module
+
 import onnx
 import pytest
 
@@ -7,6 +9,8 @@ from graphmill.engine import ConfigError
 from graphmill.jobs import Job, run
 from graphmill.jobs.planning import cache_key, versions
 from graphmill.jobs.planning.recipes import Recipes
+from graphmill.jobs.planning.task import Task
+from graphmill.jobs.state.history import Origin
 from tests.jobs.fleet import tiny_model
 
 PLUGIN = '''
@@ -67,10 +71,34 @@ def test_an_upgrade_changes_the_key(library, monkeypatch):
     assert key() != before
 
 
-def test_a_new_build_of_the_same_version_changes_the_key(monkeypatch):
-    before = key()
-    monkeypatch.setattr(cache_key, "_code_digest", lambda package: "edited")
-    assert key() != before
+@pytest.mark.parametrize("package", ["graphmill.engine", "graphmill.plugins"])
+def test_a_new_build_of_the_same_version_changes_the_key(package, tmp_path, monkeypatch):
+    """The package gains a folder, as a portion of a namespace would give it."""
+    module, keys = import_module(package), []
+    monkeypatch.setattr(module, "__path__", [*module.__path__, str(tmp_path)])
+    for code in ("LIMIT = 1", "LIMIT = 2", "LIMIT = 1"):
+        (tmp_path / "rule.py").write_text(code)
+        cache_key._code_digest.cache_clear()  # as in a new process
+        keys.append(key())
+    cache_key._code_digest.cache_clear()
+    assert keys[0] == keys[2] != keys[1]
+
+
+def test_samples_are_not_in_the_key_but_are_watched(tmp_path):
+    recipes = []
+    for text in ("one", "two"):
+        (tmp_path / "a.npz").write_text(text)
+        recipes.append(
+            Recipes(Job(sources="in", output="out", inputs=tmp_path)).for_model("m.onnx")
+        )
+    assert recipes[0].digest == recipes[1].digest and recipes[0].inputs != recipes[1].inputs
+
+
+@pytest.mark.parametrize(("size_mb", "peak_gb"), [(90, 0.4), (104, 0.8), (482, 1.1), (553, 2.0)])
+def test_memory_is_reserved_for_the_measured_peaks_of_quantization(size_mb, peak_gb):
+    recipe = Recipes(Job(sources="in", output="out", goal="latency")).for_model("m.onnx")
+    task = Task("m.onnx", Origin(), 0, recipe, "out", "state")
+    assert 1.1 * peak_gb * 1e9 < task.memory_bytes(size_mb * 10**6) < 3 * peak_gb * 1e9
 
 
 def test_a_plugin_counts_only_where_it_is_used_and_so_does_a_file_that_it_reads(tmp_path):

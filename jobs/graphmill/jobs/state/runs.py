@@ -162,4 +162,5 @@ def _files(store: Store, jobs: Collection[str]) -> list[str]:
 
 def _ending(job: str) -> str:
     """Commands count as one job, because a shell's glob gives each another identity."""
-    return f".{digest_of(UNNAMED if job.startswith(UNNAMED) else job)[:12]}.json.gz"
+    key = digest_of(UNNAMED if job.startswith(UNNAMED) else job)[:12]
+    return f".{key}.json.gz" if job else ".json.gz"
