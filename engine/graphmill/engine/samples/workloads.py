@@ -98,7 +98,8 @@ def other_batches(feeds: Feeds, run: Run, axes: Mapping[str, int]) -> list[Workl
     run(feeds)
     run_s = time.process_time() - start
     factor = next((n for n in _BATCH_FACTORS if n * run_s <= _LONGEST_ADDED_RUN_S), 1)
-    loads, wanted = [], dict[Size, int](small=1, large=rows * factor)
+    wanted: dict[Size, int] = {"small": 1, "large": rows * factor}
+    loads = []
     for size, count in wanted.items():
         if rows and count != rows:
             with suppress(RunError):  # the axis may be no batch after all

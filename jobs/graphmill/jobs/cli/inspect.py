@@ -32,7 +32,7 @@ def command(model: Path, other: Path | None, profile: bool, as_json: bool, **fla
 
     if not profile and any(flags.values()):
         raise click.UsageError("only --profile runs the model, so the other options need it")
-    models = [
+    models: list[dict[str, Any]] = [
         describe(path) | ({"profiles": _profiles(path, **flags)} if profile else {})
         for path in (model, other)
         if path

@@ -305,7 +305,11 @@ class Attempt:
         settings, shared = self._space.settings(self._task), self._space.exact_phase
         settings["verify"]["inputs"] += found_inputs
         output = folder / basename(self._task.origin.target)
-        request = {"source": str(self._source.path), "output": str(output), "settings": settings}
+        request: dict[str, Any] = {
+            "source": str(self._source.path),
+            "output": str(output),
+            "settings": settings,
+        }
         receipt = folder.with_name(f"{folder.name}.json")
         request |= {"shared": shared and str(shared), "receipt": str(receipt)}
         request |= {"faults": str(self._space.new_folder())}
