@@ -36,6 +36,10 @@ def measure_cost(
         traffic = [load for load in loads if load.weight]
         found = found or time_traffic(target, before, target.load(output, "serving"), traffic)
         timings = {name: timing_of(name, speedup) for name, speedup in found.items()}
+        if result.published == "source" and result.operators_after == result.operators_before:
+            for timing in timings.values():  # any difference between two copies of a model is noise
+                timing.speedup_low = min(timing.speedup_low, 1.0)
+                timing.speedup_high = max(timing.speedup_high, 1.0)
         cost.mix, cost.timings = timings.pop(MIX), [timings.pop(load.name) for load in typical]
         cost.other_sizes = [*timings.values()]
         # A new process would not find a target that came with `--plugin`.

@@ -13,7 +13,7 @@ from graphmill.engine.gates import verdict
 from graphmill.jobs.runtime_errors import in_plain_words
 
 if TYPE_CHECKING:
-    from graphmill.engine.result import Judgement, Result, Timing
+    from graphmill.engine.result import Judgement, Result, RouteResult, Timing
 
 PROGRESS_EVERY_S = 20.0
 """How often to say what a long build is doing."""
@@ -110,8 +110,21 @@ def judgement_title(judgement: Judgement) -> str:
 
 def _savings_text(result: Result) -> str:
     sizes = f"{size_text(result.bytes_before or 0)} -> {size_text(result.bytes_after or 0)}"
-    text = f"{result.nodes_before} -> {result.nodes_after} nodes, {sizes}"
-    if not (timing := result.cost and result.cost.timing):
+    nodes = f"{result.nodes_before} -> {result.nodes_after} nodes"
+    return _after_time(result.cost and result.cost.timing, f"{nodes}, {sizes}")
+
+
+def route_text(route: RouteResult) -> str:
+    """What the files of a pipeline save on one request, and how they were judged together."""
+    sizes = f"{size_text(route.bytes_before)} -> {size_text(route.bytes_after)}"
+    judged = (
+        accuracy_text(route.accuracy.evidence) if route.accuracy.passed else route.accuracy.reason
+    )
+    return f"{_after_time(route.timing, sizes)}, {judged}"
+
+
+def _after_time(timing: Timing | None, text: str) -> str:
+    if not timing:
         return text
     if not timing.saved_s:
         return f"CPU time {time_text(timing.before_s)} (no measurable change), {text}"

@@ -4,7 +4,14 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from graphmill.engine.result import Blame, OperatorTimes, PassReport
+from graphmill.engine.result import (
+    Blame,
+    Judgement,
+    OperatorTimes,
+    PassReport,
+    PipelineResult,
+    RouteResult,
+)
 from graphmill.jobs.cli import main
 from graphmill.jobs.report.fleet import fleet_of
 from graphmill.jobs.report.plot import plot_of
@@ -209,3 +216,17 @@ def test_a_run_of_lossy_results_does_not_end_as_if_none_was_checked(tmp_path):
     save_run(f"{tmp_path}/out.graphmill", run_of(*(measured(n, 2, 1, loss=0.004) for n in "ab")))
     ending = report(tmp_path / "out").output.splitlines()[-1]
     assert "2 within the accuracy budget" in ending and "verified" not in ending
+
+
+def test_a_pipeline_counts_once_by_its_first_route(tmp_path):
+    request = measured("", 0.3, 0.1).cost.timing
+    accuracy = Judgement(passed=True, evidence={"next_token_agreement": 0.97})
+    sizes = {"bytes_before": 4000, "bytes_after": 1000, "accuracy": accuracy, "timing": request}
+    routes = [RouteResult(files=["encoder", decoder], **sizes) for decoder in ("merged", "split")]
+    pipeline = PipelineResult(id="p", routes=routes)
+    models = [measured(f"t5/{n}", 2, 1, pipeline=pipeline) for n in ("encoder", "merged", "split")]
+    (savings,) = fleet_of(run_of(*models), None).savings
+    assert (savings.cpu_s.models, savings.cpu_s.before, savings.size_bytes.after) == (1, 0.3, 1000)
+    assert savings.peak_bytes.before == 2 * models[0].cost.peak_bytes_before
+    save_run(f"{tmp_path}/out.graphmill", run_of(*models))
+    assert "t5/encoder + split: CPU time 300 ms -> 100 ms (3.00x" in report(tmp_path / "out").output

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from posixpath import dirname, join
 
 import click
 from rich import box
@@ -17,6 +18,7 @@ from graphmill.jobs.report.savings import (
     hours_text,
     monthly_cpu_hours,
     peak_bytes,
+    pipelines_of,
     savings_of,
     size_bytes,
     timing_of,
@@ -28,6 +30,7 @@ from graphmill.jobs.wording import (
     change_text,
     outcome_text,
     printable,
+    route_text,
     size_text,
     time_text,
 )
@@ -80,6 +83,9 @@ def _row(model: ModelResult) -> dict[str, str]:
 
 
 def _totals(run: Run) -> Iterator[str]:
+    for pipeline, files in [*pipelines_of(filter(is_published, run.models))][:_MOST_ROWS]:
+        for route in pipeline.routes:
+            yield f"{join(dirname(files[0].name), ' + '.join(route.files))}: {route_text(route)}"
     for savings in savings_of(run.models):
         for label, total, before, after in savings.rows():
             of = f" of {savings.variant}" if savings.variant else ""

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from posixpath import basename, dirname
 from typing import NamedTuple
 
 from graphmill.engine.gates.verdict import accuracy_evidence
-from graphmill.engine.result import Timing
+from graphmill.engine.result import Cost, PipelineResult, Timing
 from graphmill.jobs.state.runs import ModelResult
 from graphmill.jobs.wording import size_text, time_text
 
@@ -52,9 +53,8 @@ class Savings:
 def savings_of(models: Iterable[ModelResult]) -> list[Savings]:
     """One for each variant, since a server runs only one of a model's variants."""
     variants = defaultdict(list)
-    for model in models:
-        if model.status in ("done", "cached"):
-            variants[model.variant].append(model)
+    for model in _as_served([model for model in models if model.status in ("done", "cached")]):
+        variants[model.variant].append(model)
     return [
         Savings(
             variant,
@@ -65,6 +65,30 @@ def savings_of(models: Iterable[ModelResult]) -> list[Savings]:
         )
         for variant in sorted(variants)
     ]
+
+
+def pipelines_of(
+    models: Iterable[ModelResult],
+) -> Iterator[tuple[PipelineResult, list[ModelResult]]]:
+    """Each pipeline, with the results of its files."""
+    files = defaultdict(list)
+    for model in models:
+        if model.pipeline:
+            files[dirname(model.name), model.pipeline.id].append(model)
+    return ((own[0].pipeline, own) for own in files.values() if own[0].pipeline)
+
+
+def _as_served(models: Sequence[ModelResult]) -> Iterator[ModelResult]:
+    """The models, with one for each pipeline: its first route, whose files a server loads."""
+    yield from (model for model in models if not model.pipeline)
+    for pipeline, files in pipelines_of(models):
+        route = pipeline.routes[0]
+        peaks = _sum([peak_bytes(file) for file in files if basename(file.name) in route.files])
+        cost = Cost(mix=route.timing)
+        if peaks.models == len(route.files):
+            cost.peak_bytes_before, cost.peak_bytes_after = int(peaks.before), int(peaks.after)
+        sizes = {"bytes_before": route.bytes_before, "bytes_after": route.bytes_after}
+        yield files[0].model_copy(update={"cost": cost, **sizes})
 
 
 def _sum(pairs: Sequence[Pair | None]) -> Sum:

@@ -65,7 +65,7 @@ NOISE = {"signal to noise", "signal to noise in the worst channel"}
         (one_of(100), "MatMul", {*CLASSES, "cosine"}),
         (normal("logits", (1, 5, 300), 4), "Identity", {*CLASSES, "cosine"}),
         (normal("logits", (1, 1)), "MatMul", {*CLASSES, "signal to noise"}),
-        (normal("last_hidden_state", (1, 5, 64)), "Identity", {"cosine", "shift among neighbours"}),
+        (normal("last_hidden_state", (1, 5, 64)), "Identity", {"cosine"}),
         (normal("y", (1, 64)), "LpNormalization", {"cosine", "shift among neighbours"}),
         (normal("y", (1, 64), 0.5), "MatMul", NOISE),
         (normal("y", (1, 3, 8, 8)), "Identity", {"signal to noise"}),
@@ -251,14 +251,16 @@ def spots(share):
     return make
 
 
-def test_a_change_in_a_rare_class_is_not_outweighed_by_the_background():
+@pytest.mark.parametrize("axis", [1, -1])
+def test_a_change_in_a_rare_class_is_not_outweighed_by_the_background(axis):
+    def make(rng):
+        return {"logits": np.moveaxis(spots(0.002)(rng)["logits"], 1, axis)}
+
     def weaken(outputs, _):
-        return {"logits": outputs["logits"] - np.array([0, 1.5])[:, None, None] * is_spot(outputs)}
+        clean, spot = np.split(outputs["logits"], 2, axis)
+        return {"logits": np.concatenate([clean, spot - 1.5 * (spot > 0)], axis)}
 
-    def is_spot(outputs):
-        return outputs["logits"][:, 1:] > 0
-
-    found = findings(spots(0.002), weaken)
+    found = findings(make, weaken)
     assert found.pop("divergence in rare classes").loss > BUDGET > worst(found)
 
 
@@ -303,3 +305,27 @@ def test_embeddings_in_tight_clusters_must_keep_their_neighbours():
     found = findings(make, noise(0.03))
     assert found["cosine"].loss < BUDGET < found["shift among neighbours"].loss
     assert is_within(normal("embedding", (1, 64)), noise(0.1))
+
+
+def test_samples_that_are_one_item_are_not_neighbours():
+    items = np.random.default_rng(0).normal(size=(6, 64))
+
+    def make(rng):
+        return {"embedding": items[rng.integers(6, size=1)] + rng.normal(0, 1e-7, (1, 64))}
+
+    assert is_within(make, noise(0.05))
+
+
+def test_a_smooth_curve_without_a_mean_is_not_taken_for_logits():
+    def make(rng):
+        return {"y": 5 * np.sin(np.arange(24)[None] * np.pi / 12 + rng.uniform(0, 7))}
+
+    assert not is_within(make, noise(0.05), operator="MatMul")
+
+
+def test_a_few_huge_samples_do_not_hide_the_usual_ones():
+    def make(rng):
+        return {"y": rng.normal(size=(1, 1)) + 1000 * (rng.random() < 0.1)}
+
+    assert not is_within(make, noise(0.3))
+    assert is_within(make, noise(0.01))

@@ -18,6 +18,7 @@ _FEWEST_VALUES = 8
 # What a model adds, and the contrast within an answer, are seldom as accurate as the whole.
 _ROOM_FOR_ADDED = 4.0
 _ROOM_FOR_CONTRAST = 20.0
+_ROOM_FOR_OUTLIERS = 100.0
 _LEAST_SHARE = 1e-4
 _MOST_SAMPLES, _MOST_ROWS = 64, 256
 _MOST_INPUTS, _MOST_OUTPUTS = 1 << 15, 1 << 6  # elements of one row that are correlated
@@ -68,6 +69,9 @@ def added_power(arrays: Sequence[Array], view: View, share_left: float) -> Array
     if len(table) >= 4 * len(arrays):  # a level for each sample, as a forecast of many steps has
         contrast = thinned(arrays, lambda array: (rows := view.rows(array)) - rows.mean(0))
         estimates.append(_ROOM_FOR_CONTRAST * contrast.var(0))
+    middle = np.median(table, axis=0)  # a few huge samples must not hide the usual ones
+    usual = np.median([np.square(view.rows(a) - middle).mean(0) for a in arrays], axis=0)
+    estimates.append(np.where(usual > 0, _ROOM_FOR_OUTLIERS * usual, whole))
     least = np.where(np.ptp(table, axis=0) > 0, np.min(estimates, axis=0), whole)
     return np.asarray(np.clip(least, _LEAST_SHARE * whole, whole))
 
@@ -119,10 +123,14 @@ def _share_left(outputs: Sequence[Array], inputs: Sequence[Array], is_end: bool)
     x = _corners([x for _, x in pairs], _MOST_INPUTS, is_end)
     if not y.size or not x.size:
         return 1.0
-    left = 1 - np.square(y.T @ x).max(1)
-    # Among many inputs, one correlates by chance.
+    best = x[:, np.abs(y.T @ x).argmax(1)]
+    left = 1 - np.square((y * best).sum(0))
+    # Among many inputs one correlates by chance, or shares an outlier with the output.
+    halves = [np.sign(table - np.median(table, axis=0)) for table in (y, best)]
+    is_general = np.abs((halves[0] * halves[1]).mean(0)) > 0.4
     by_chance = (x.shape[1] / _CHANCE) ** (-2 / (len(y) - 2))
-    return float(np.quantile(np.where(left < by_chance, left, 1.0), 0.1, method="lower").clip(0))
+    left = np.where(is_general & (left < by_chance), left, 1.0)
+    return float(np.quantile(left, 0.1, method="lower").clip(0))
 
 
 def _corners(arrays: Sequence[Array], most: int, is_end: bool) -> Array:

@@ -66,6 +66,8 @@ _NEIGHBOUR_WEIGHT = 0.4
 _WIDE = 32  # channels, from which a direction means something
 _MOST_PARTS = 256  # channels or classes that are judged one by one
 _VOCABULARY = 1000
+_WIDEST_LOGITS = 30.0  # in standard deviation
+_SAME_ITEM = 1e-4  # of the usual squared distance between two embeddings
 _SOFT_CONFIDENCE = 0.8
 _BACKGROUND_SHARE = 0.9
 _FEWEST_RARE_SAMPLES = 8
@@ -77,6 +79,7 @@ _EMBEDDING_NAME = re.compile("embed|hidden|pool|feature|encod|present", re.IGNOR
 _LOGIT_NAME = re.compile("logit|class", re.IGNORECASE)
 _MOVES = {"Cast", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
 _LINEAR = re.compile("MatMul|Gemm")
+_CONVOLVING = re.compile("Conv|Resize|Upsample")
 _CLASSIFYING = re.compile("LinearClassifier|LogSoftmax")
 _NORMALIZING = re.compile("Normalization|Pool|ReduceMean|^Div$")
 
@@ -96,6 +99,11 @@ class Seen:
     def share_left(self) -> float:
         """The share of its variance that no input gives."""
         return share_left_by_inputs(self.arrays[: len(self.inputs)], self.inputs)
+
+    @property
+    def echoes_input(self) -> bool:
+        """Whether it is mostly one of the inputs, which neither logits nor embeddings are."""
+        return self.share_left < 0.1
 
     @cached_property
     def filled(self) -> list[Array]:
@@ -166,10 +174,9 @@ def _float_measures(seen: Seen) -> list[Measure]:
     if view := _softmax_view(seen) or _binary_view(seen):
         return _logit_measures(seen, view)
     first = seen.filled[0]
-    is_embedding = _EMBEDDING_NAME.search(seen.name) or (
-        _NORMALIZING.search(seen.origin) and first.ndim <= 3 and seen.share_left > 0.1
-    )
-    if is_embedding and first.ndim > 1 and seen.width(-1) >= _WIDE:
+    is_pooled = _NORMALIZING.search(seen.origin) and first.ndim <= 3
+    is_vector = first.ndim > 1 and seen.width(-1) >= _WIDE
+    if (_EMBEDDING_NAME.search(seen.name) or is_pooled) and is_vector and not seen.echoes_input:
         return [Cosine(seen.name, 1.0, View(), seen.table(View()).mean(0)), *_neighbours(seen)]
     view = View(channel_axis(seen.filled))
     return _noise(seen, _REGRESSION_WEIGHT, view, added_power(seen.filled, view, seen.share_left))
@@ -183,53 +190,66 @@ def _noise(seen: Seen, weight: float, view: View, power: Array) -> list[Measure]
 
 
 def _neighbours(seen: Seen) -> list[Measure]:
-    if seen.filled[0].ndim > 3:
+    """A measure for vectors that may be searched: one for each item, or a text's to be pooled."""
+    is_text = any("input_ids" in feeds for feeds in seen.inputs[:1])
+    if seen.filled[0].ndim > (3 if is_text else 2):
         return []
-    points = np.unique(
-        np.concatenate([*map(NeighbourShift.points, seen.filled)])[:_MOST_PARTS], axis=0
-    )
-    if len(points) < _FEWEST_RARE_SAMPLES:
+    points = np.concatenate([*map(NeighbourShift.points, seen.filled)])[:_MOST_PARTS]
+    distances = 2 - 2 * points @ points.T
+    is_other = distances > max(_SAME_ITEM * distances.mean(), 1e-10)
+    if not is_other.any():
         return []
-    nearest = np.sort(2 - 2 * points @ points.T)[:, 1]
     # The samples hold a true neighbour for only some of the items.
-    distance = max(float(np.quantile(nearest, 0.25)), TINY)
-    return [NeighbourShift(seen.name, _NEIGHBOUR_WEIGHT, distance)]
+    nearest = np.quantile(distances.min(1, initial=4.0, where=is_other), 0.25)
+    return [NeighbourShift(seen.name, _NEIGHBOUR_WEIGHT, float(nearest))]
 
 
 def _softmax_view(seen: Seen) -> View | None:
     """How to read the output, if it is the logits or the probabilities of one class in several."""
-    first = seen.filled[0]
-    axis = 1 if first.ndim > 3 else -1
+    first, axis = seen.filled[0], _class_axis(seen)
     if not first.ndim or any(array.shape[axis] < 2 for array in seen.filled):
         return None
     if all(a.min() >= 0 and np.allclose(a.sum(axis), 1, atol=1e-2) for a in seen.filled):
         return View(axis, is_probability=True)
     view = View(axis)
     if not _LOGIT_NAME.search(seen.name) and not _CLASSIFYING.search(seen.origin):
-        is_linear = _LINEAR.search(seen.origin) and not _EMBEDDING_NAME.search(seen.name)
-        if not (is_linear and seen.width(axis) and _looks_like_classes(seen, view)):
+        is_linear = (_CONVOLVING if first.ndim > 3 else _LINEAR).search(seen.origin)
+        is_unnamed = not _EMBEDDING_NAME.search(seen.name)
+        if not (is_linear and is_unnamed and seen.width(axis) and _looks_like_classes(seen, view)):
             return None
     # Numbers whose softmax is nearly flat are scores or embeddings, whatever they are called.
     flat = 1 / first.shape[axis]
     return view if _confidence(seen, view, 1.0) >= min(flat + 0.2 * (1 - flat), 50 * flat) else None
 
 
+def _class_axis(seen: Seen) -> int:
+    """The last axis, but for a picture or a convolution's output that has its channels first."""
+    shape = seen.filled[0].shape
+    if len(shape) > 2 and "Conv" in seen.origin:
+        return 1
+    return 1 if len(shape) > 3 and (shape[1] <= shape[-1] or shape[-1] == shape[-2]) else -1
+
+
 def _looks_like_classes(seen: Seen, view: View) -> bool:
     """Tell a classifier's last layer from a regressor's, where the name does not.
 
     Training through a softmax leaves the sum of a row nearly constant, or makes one entry stand
-    out by more than the largest of as many normal numbers would.
+    out by more than the largest of as many normal numbers would. Classes have no order, so unlike
+    the steps of a forecast, neighbouring entries are not alike.
     """
     table = seen.table(view)
-    width = table.shape[1]
-    if width >= _VOCABULARY and seen.filled[0].ndim == 3 and seen.share_left > 0.1:
+    width, varying = table.shape[1], centre(table - table.mean(0), np.ones(table.shape, bool))
+    is_smooth = np.diff(varying).var() < 0.8 * varying.var()
+    if is_smooth or varying.std() > _WIDEST_LOGITS or seen.echoes_input:
+        return False
+    if width >= _VOCABULARY and seen.filled[0].ndim == 3:
         return True
     commonest = np.bincount(table.argmax(1)).max() / len(table)
     if width * table.mean(1).var() < 0.3 * table.var(0).mean():
         return bool(commonest < 1 or width == 2)
     lead = np.median((table.max(1) - table.mean(1)) / (table.std(1) + TINY))
     by_chance = NormalDist().inv_cdf((width - 0.375) / (width + 0.25))  # Blom's approximation
-    return bool(width > 4 and lead > 1.25 * by_chance and commonest < 0.5 and seen.share_left > 0.1)
+    return bool(width > 4 and lead > 1.25 * by_chance and commonest < 0.5)
 
 
 def _binary_view(seen: Seen) -> View | None:
@@ -237,7 +257,7 @@ def _binary_view(seen: Seen) -> View | None:
     if _LOGIT_NAME.search(seen.name) and seen.origin != "Sigmoid":
         return View(channel_axis(seen.filled), is_binary=True)
     # A sigmoid also bounds pictures and coordinates, but those are seldom near its ends.
-    if seen.origin != "Sigmoid" or seen.share_left <= 0.1:
+    if seen.origin != "Sigmoid" or seen.echoes_input:
         return None
     values = seen.table(View(None))
     if values.min() < 0 or values.max() > 1 or np.median(np.abs(values - 0.5)) < 0.4:
@@ -268,7 +288,9 @@ def _logit_measures(seen: Seen, view: View) -> list[Measure]:
     weight = _BINARY_NOISE_WEIGHT if view.is_binary else _LOGIT_NOISE_WEIGHT
     if is_unseen:  # among many answers for each sample, the rare ones are further from the others
         weight = _UNSEEN_CLASS_WEIGHT if seen.filled[0].ndim < 3 else _REGRESSION_WEIGHT
-    return [*measures, *_noise(seen, weight, view, live_power(table))]
+    is_score = view.is_binary and not view.is_probability  # as a ranker's or a regressor's may be
+    power = added_power(seen.filled, view, seen.share_left) if is_score else live_power(table)
+    return [*measures, *_noise(seen, weight, view, power)]
 
 
 def class_totals(arrays: Sequence[Array], view: View) -> Array:
@@ -297,7 +319,8 @@ def _shows_one_class(seen: Seen, view: View, totals: Array) -> bool:
     if totals.max() <= _BACKGROUND_SHARE * totals.sum():
         return False
     chances = (log_softmax(view.answers(array)[0])[:, totals.argmax()] for array in seen.filled)
-    return sum(own.min() < math.log(1 - CONFIDENCE) for own in chances) < _FEWEST_RARE_SAMPLES
+    clear = sum(own.min() < math.log(1 - CONFIDENCE) for own in chances)
+    return bool(clear < min(_FEWEST_RARE_SAMPLES, len(seen.filled) / _FEWEST_RARE_SAMPLES))
 
 
 def _confidence(seen: Seen, view: View, temperature: float) -> float:
