@@ -2,17 +2,19 @@
 
 import os
 import random
+import shutil
 from collections import defaultdict
 from contextlib import suppress
 from itertools import count
 
+import numpy as np
 import pytest
 
 from graphmill.engine import ConfigError
 from graphmill.jobs.service.history import History
 from graphmill.jobs.state.queue import Queue
 from graphmill.jobs.stores import Folder
-from tests.jobs.fleet import files_in
+from tests.jobs.fleet import WIDTH, files_in
 from tests.jobs.mirror.site import seed_of
 
 UNITS = {"a": ["1/model"], "b": ["encoder", "decoder"]}
@@ -36,6 +38,9 @@ class World:
         """For each model, the seeds and configurations that the source has had side by side."""
         self.protected = {}
         """The bytes of the files that someone has changed or pinned."""
+        self.together = set()
+        """The seeds that the parts in `b` have had side by side, as sets of names and seeds."""
+        self.error, self.is_state_lost = Killed, False
         self.pinned, self.writes_left, self.is_interrupted = set(), None, False
         for method in ("put", "create", "delete", "copy_from"):
             patch.setattr(Folder, method, self._mortal(getattr(Folder, method)))
@@ -47,8 +52,10 @@ class World:
         def write_unless_killed(store, *arguments, **options):
             if self.writes_left is not None:
                 self.writes_left -= 1
-                if self.writes_left < 0:
+                if self.writes_left < 0 and self.error is Killed:
                     raise Killed
+                if self.writes_left == -1:
+                    raise self.error
             done = write(store, *arguments, **options)
             if store.root == self.output:
                 self.check_models_are_whole()
@@ -64,6 +71,7 @@ class World:
             self.pairs[name].add(
                 (self.seeds[name], (self.root / folder / "config.pbtxt").read_text())
             )
+        self.together.add(frozenset((name, self.seeds[name]) for name in self.models("b")))
 
     def write_model(self, name):
         self.seeds[name], path = next(self.numbers), self.root / name
@@ -98,7 +106,7 @@ class World:
         (self.root / f"{old}_data").unlink(missing_ok=True)
         del self.seeds[old]
         number = next(self.numbers) + 1
-        self.write_model(f"a/{number}/model.onnx" if folder == "a" else f"b/m{number}.onnx")
+        self.write_model(f"a/{number}/model.onnx" if folder == "a" else f"{old[:9]}_{number}.onnx")
         self.note_pairs(folder)
 
     def move(self, _):
@@ -111,17 +119,74 @@ class World:
                 file.write(b"\x32\x03fix")  # a doc string
             self.protected[name] = path.read_bytes()
 
-    def roll_back(self, folder):
+    def new_request(self, folder):
+        """Samples change no model, and never go out."""
+        (samples := self.root / folder / "samples" / str(next(self.numbers))).mkdir(parents=True)
+        np.savez(samples / "a.npz", x=np.ones((1, WIDTH), np.float32))
+
+    def expire(self, folder):
+        shutil.rmtree(self.root / folder / "samples", ignore_errors=True)
+
+    def other_job(self, folder):
+        """It has a model of the same name, and may neither publish nor roll back."""
+        name = self.random.choice(self.models(folder))
+        if (self.output / name).exists() and not (self.is_interrupted or self.is_state_lost):
+            shutil.rmtree(theirs := self.site.fleet.folder / "theirs", ignore_errors=True)
+            self.site.fleet.source, before = theirs, self.site.contents()
+            self.site.add(name.removesuffix(".onnx"), seed=199)
+            job = theirs.with_suffix(".yaml")
+            job.write_text("{sources: theirs, output: output, chain: fold, prune: true}")
+            self.site.cli("run", target=job, status=1)
+            self.site.cli("rollback", target=job, status=2)
+            assert self.site.contents() == before
+
+    def unmount(self, folder):
         if self.is_interrupted:
             return
-        with suppress(ConfigError, OSError):
-            restored = History(self.site.output).roll_back([f"/{folder}"], None, False, print)
-            for record in restored:
+        away, before = (self.root / folder).rename(self.root.parent / "away"), self.site.contents()
+        (self.root / folder).mkdir()
+        (self.root / folder / "NOT_MOUNTED").touch()
+        self.start(prune=True)
+        shutil.rmtree(self.root / folder)
+        away.rename(self.root / folder)
+        assert {name for name in before if name.startswith(folder)} <= self.site.files()
+
+    def lose_state(self, _):
+        if not self.is_interrupted:
+            self.site.lose_state()
+            self.is_state_lost = True
+
+    def roll_back(self, folder, interrupt=False):
+        if self.is_interrupted or self.is_state_lost:
+            return
+        history = History(self.site.output)
+        if interrupt:
+            self.writes_left, self.error = self.random.randrange(25), KeyboardInterrupt
+        with suppress(ConfigError, OSError, KeyboardInterrupt):
+            history.roll_back([f"/{folder}"], None, False, print)
+        self.writes_left = None
+        with suppress(ConfigError):
+            if any(record.holdings.is_rolling_back for record in history.select([f"/{folder}"])):
+                history.roll_back([f"/{folder}"], None, False, print)
+            for record in (r for r in history.select([f"/{folder}"]) if r.holdings.pinned):
                 self.pinned.add(record.name)
+                self.protected.pop(f"{record.name}_data", None)  # that of a later version
                 for name in (*record.holdings.files, f"{folder}/config.pbtxt"):
                     self.protected[name] = (self.output / name).read_bytes()
 
+    def stop_rollback(self, folder):
+        self.roll_back(folder, interrupt=True)
+
+    def lose_pinned_file(self, folder):
+        names = [name for name in self.pinned if name.startswith(folder)]
+        is_fixed = any(content.endswith(b"fix") for content in self.protected.values())
+        if names and not (is_fixed or self.is_state_lost):
+            (self.output / self.random.choice(sorted(names))).unlink()
+            self.run()
+
     def unpin(self, folder):
+        if self.is_state_lost:  # only --adopt releases a pin then
+            return
         with suppress(ConfigError):
             History(self.site.output).pin([f"/{folder}"], False)
         self.pinned = {name for name in self.pinned if not name.startswith(folder)}
@@ -132,14 +197,29 @@ class World:
         }
 
     def crash(self, _):
-        self.writes_left = self.random.randrange(60)
+        self.writes_left, self.error = self.random.randrange(90), Killed
         with suppress(Killed):
             self.start()
         self.is_interrupted, self.writes_left = self.writes_left < 0, None
+        self.release_claims()
+
+    def release_claims(self):
+        """As the next run would, once they expire."""
         queue = Queue(self.site.state.location)
-        for record in queue.records().values():  # as the next run would, once the claims expire
+        for record in queue.records().values():
             if record.state in ("running", "queued"):
                 queue.advance(record, state="queued", attempts=0)
+
+    def storage_fault(self, _):
+        """One write fails, after which the units are whole without another run."""
+        if self.is_interrupted:
+            return
+        self.writes_left, self.error = self.random.randrange(90), OSError(28, "No space")
+        with suppress(OSError):
+            self.start(limits={"attempts": 1})
+        self.writes_left = None
+        self.release_claims()
+        self.check_units()
 
     def start(self, **flags):
         policy = self.random.choice(["keep", "keep", "keep", "copy", "omit"])
@@ -148,20 +228,29 @@ class World:
 
     def run(self, _=None, **flags):
         outcomes, self.is_interrupted = self.start(**flags), False
+        self.check_units()
         for folder in UNITS:
-            names = self.models(folder)
+            names, config = self.models(folder), f"{folder}/config.pbtxt"
             is_held = any(name.startswith(folder) for name in self.protected)
-            is_healthy = all(self.seeds[name] for name in names) and not is_held
-            for name in names:
-                if is_healthy:
-                    assert outcomes[name.removesuffix(".onnx")] in ("done", "cached")
-                    assert seed_of(self.output / name) == self.seeds[name]
-                if (self.output / name).exists():
-                    config = (self.output / folder / "config.pbtxt").read_text()
-                    assert (seed_of(self.output / name), config) in self.pairs[name], name
-            if is_healthy:
-                config = f"{folder}/config.pbtxt"
+            is_held |= folder == "b" and bool(self.served("b").keys() - {*names})
+            if all(self.seeds[name] for name in names) and not is_held:
+                assert {outcomes[n.removesuffix(".onnx")] for n in names} <= {"done", "cached"}
+                assert self.served(folder).items() >= {(n, self.seeds[n]) for n in names}
                 assert (self.output / config).read_text() == (self.root / config).read_text()
+
+    def served(self, folder):
+        paths = (self.output / folder).rglob("*.onnx")
+        return {path.relative_to(self.output).as_posix(): seed_of(path) for path in paths}
+
+    def check_units(self):
+        assert not any("samples" in name for name in self.site.files())
+        for folder in UNITS:
+            served = {n: seed for n, seed in self.served(folder).items() if n in self.seeds}
+            for name, seed in served.items():
+                config = (self.output / folder / "config.pbtxt").read_text()
+                assert (seed, config) in self.pairs[name], name
+            if folder == "b":
+                assert any(served.items() <= seeds for seeds in self.together), served
 
     def check_models_are_whole(self):
         for path in self.output.rglob("*.onnx"):
@@ -173,15 +262,19 @@ class World:
 
     def heal(self):
         """With everything repaired, the output is just what a first run would give."""
+        was_lost, self.is_state_lost = self.is_state_lost, False
         for folder in UNITS:
             self.unpin(folder)
+            self.expire(folder)
             self.retrain(folder)
         for name in self.protected.keys() - self.seeds.keys():
             for path in self.output.glob(f"{name}*"):
                 path.unlink()
         self.protected = {}
         self.run(adopt=True, prune=True)
-        assert files_in(self.output) == files_in(self.root)
+        # What was an orphan when the state was lost is no longer known to be ours.
+        strays = files_in(self.output) - files_in(self.root) if was_lost else set()
+        assert files_in(self.output) - strays == files_in(self.root)
         assert set(self.start().values()) == {"cached"}
         kept = Queue(self.site.state.location).records().values()
         archived = {f"history/{digest}" for record in kept for digest in record.holdings.archived()}
@@ -190,6 +283,8 @@ class World:
 
 STEPS = ["run"] * 5 + ["crash", "retrain", "fail"] * 2
 STEPS += ["edit", "configure", "rename", "move", "hotfix", "roll_back", "unpin"]
+STEPS += ["new_request", "expire", "other_job", "unmount", "storage_fault", "stop_rollback"]
+STEPS += ["lose_pinned_file"]
 
 
 @pytest.mark.parametrize(
@@ -198,7 +293,9 @@ STEPS += ["edit", "configure", "rename", "move", "hotfix", "roll_back", "unpin"]
 def test_any_sequence_keeps_the_promises(local, seed, monkeypatch):
     world = World(local, seed, monkeypatch)
     world.run()
-    for _ in range(30):
+    for turn in range(36):
+        if turn == 28 and seed % 2:
+            world.lose_state(None)
         step, folder = world.random.choice(STEPS), world.random.choice([*UNITS])
         print(step, folder)
         getattr(world, step)(folder)
