@@ -13,7 +13,15 @@ OPAQUE = {"Pattern", "Rule", "Where"}
 """Types that plugins make and hand over, but do not look into."""
 INNER = {
     "Registry": {"find", "metrics", "passes", "plugins", "shape_rules", "versions"}
-    | {"commands", "gates", "operator_facts", "sample_readers", "stores", "targets"},
+    | {
+        "commands",
+        "owner_of_form",
+        "gates",
+        "operator_facts",
+        "sample_readers",
+        "stores",
+        "targets",
+    },
     "Shapes": {"forget"},
     "Job": {"settings", "terms"},
     "Override": {"settings"},

@@ -117,6 +117,7 @@ def test_the_readme_links_to_every_page():
 def test_a_plugins_page_has_its_passes_rules_and_options(name):
     passes = BUILT_IN[name].passes.values()
     names = [n for p in passes for n in (p.name, *p.options.model_fields)]
+    names += [form.name for form in BUILT_IN[name].forms]
     assert not undescribed([*names, *(rule.name for p in passes for rule in p.rules)], name)
 
 

@@ -190,7 +190,7 @@ class _Maker:
 
     def _find_fault(self, report: Report) -> Fault | None:
         chain = self.chain.without(*(done.name for done in self.made.passes if done.error))
-        return find_fault(self._load_parent, chain, self.verifier, report)
+        return find_fault(self._load_parent, chain, self.verifier, report, self.retries)
 
     def _blame_wrong(self, report: Report) -> Fault:
         """Record the rule or pass that made the model wrong, or else fail the model."""

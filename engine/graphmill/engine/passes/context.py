@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -103,6 +104,16 @@ class Context:
         skipped = self._left_out.union(self.settings.skip)
         active = [r for r in rules if r.math in allowed and r.name not in skipped]
         rewrite(self, active, options or Options())
+
+    def _fork(self) -> Context:
+        """A context with its own copy of the graph, on which a pass makes the same edits."""
+        model = self.model.clone()
+        model.meta.update(self.model.meta)
+        forked = replace(
+            self, model=model, _report=PassReport(name=self._report.name), _shapes=None
+        )
+        forked._ledger = deepcopy(self._ledger)
+        return forked
 
     def count(self, rule: str, times: int = 1) -> None:
         """Record edits. A group repeats for as long as its passes count any."""

@@ -47,6 +47,10 @@ def explain_rule(
         raise ConfigError(f"rule {name} is skipped")
     if MATH_LEVELS.index(rules[0].math) > MATH_LEVELS.index(settings.math):
         return [f"{name} holds only with --math {rules[0].math}"]
+    if owner.name == "lower":  # a form is explained whether or not it is faster
+        settings = settings.model_copy(
+            update={"options": {"lower": {"forms": [name]}} | settings.options}
+        )
     if not any(owner.name in stage_names(stage) for stage in settings.chain):
         settings = settings.model_copy(update={"chain": (*settings.chain, owner.name)})
 

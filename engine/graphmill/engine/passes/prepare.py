@@ -28,9 +28,7 @@ def prepare(load: Callable[[], ir.Model], settings: Settings) -> tuple[ir.Model,
             sort_model(model)
         except ValueError:
             raise ModelError("the graph has a cycle") from None
-        graph = model.graph
-        if model.ir_version < _FIRST_OVERRIDABLE_IR:
-            graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
+        unlist_weights(model)
         passed_over = _unknown_names(model, settings.equal_dims)
         passed_over += _fix_dims(model, settings.dims) if settings.dims else []
         passed_over += edit_interface(model, settings)
@@ -53,6 +51,12 @@ def finish(model: ir.Model, shapes: Shapes) -> None:
     declare_proved_shapes(model, shapes, refine_outputs=RESIZED in model.meta)
     separate_buffers(model, shapes)
     list_weights_as_inputs(model)
+
+
+def unlist_weights(model: ir.Model) -> None:
+    """Undo `list_weights_as_inputs`, so that passes take the weights for constants."""
+    if model.ir_version < _FIRST_OVERRIDABLE_IR:
+        model.graph.inputs[:] = [v for v in model.graph.inputs if not v.is_initializer()]
 
 
 def list_weights_as_inputs(model: ir.Model) -> None:

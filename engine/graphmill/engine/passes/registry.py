@@ -6,7 +6,7 @@ import inspect
 import re
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -113,6 +113,7 @@ class Plugin:
     version: str
     origin: str
     passes: dict[str, Pass] = field(default_factory=dict)
+    forms: tuple[Rule, ...] = ()
     gates: dict[str, Gate] = field(default_factory=dict)
     metrics: dict[str, str] = field(default_factory=dict)
     shape_rules: Mapping[str, ShapeRule] = field(default_factory=dict)
@@ -134,6 +135,7 @@ class Plugin:
     def claims(self) -> dict[tuple[str, str], str]:
         """The kind of thing that each name stands for, by namespace and name."""
         rules = [rule.name for step in self.passes.values() for rule in step.rules]
+        rules += [form.name for form in self.forms]
         return {
             # `--skip` takes rules and passes alike, and `--set` passes and gates.
             **{("chain", name): "rule" for name in rules},
@@ -193,15 +195,21 @@ class Registry:
         phase: Phase = "exact",
     ) -> None:
         """Register a pass that applies `rules`; where several match, the earliest wins."""
-        listed = tuple(rules)
-        if not all(hasattr(rule, "patterns") for rule in listed):
-            raise ConfigError(f"pass {name} lists something that `rule` has not made into a rule")
+        listed = _listed_rules(name, rules)
 
         def run(ctx: Any, values: Options) -> None:
             ctx.rewrite(listed, values)
 
         plugin, earlier = self._loading.name, _listed(needs)
         self._add(Pass(name, plugin, summary, run, options, True, not once, earlier, listed, phase))
+
+    def forms(self, rules: Iterable[Rule]) -> None:
+        """Offer rules to the pass `lower`, which keeps each only where it measures faster."""
+        from graphmill.engine.passes.lowering import LOWER, lower
+
+        self._loading.forms += _listed_rules(LOWER, rules)
+        if LOWER not in self.passes | self._loading.passes:
+            self.transform(LOWER, lower, once=True, phase="lower")
 
     def gate(
         self,
@@ -232,6 +240,12 @@ class Registry:
             unknown = unknown_name("pass", name, self.passes)
             raise ConfigError(" ".join([str(unknown), *(f"({fault})" for fault in self.faults)]))
         return self.passes[name]
+
+    def owner_of_form(self, name: str | None) -> str | None:
+        """The plugin that offers the form of this name."""
+        return next(
+            (p.name for p in self.plugins.values() for f in p.forms if f.name == name), None
+        )
 
     def shape_rules(self) -> dict[str, ShapeRule]:
         """For each operator the last plugin wins, as for sharding rules."""
@@ -270,8 +284,7 @@ class Registry:
         self._add(Pass(name, plugin, summary, run, options, edits, repeatable, earlier, (), phase))
 
     def _add(self, new: Pass) -> None:
-        for name in (new.name, *(rule.name for rule in new.rules)):
-            _check(name, new.options, [new.phase])
+        _check(new.name, new.options, [new.phase])
         if self._loading.passes.setdefault(new.name, new) is not new:
             raise ConfigError(f"pass {new.name} is registered twice")
 
@@ -298,12 +311,23 @@ class Registry:
                     )
         self.plugins[new.name] = new
         self.passes |= new.passes
+        if new.forms:
+            lower = self.passes["lower"]
+            self.passes["lower"] = replace(lower, rules=lower.rules + new.forms)
         self.gates |= new.gates
         self.metrics |= new.metrics
 
 
 def _listed(names: Sequence[Any]) -> tuple[Any, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _listed_rules(name: str, rules: Iterable[Rule]) -> tuple[Rule, ...]:
+    for rule in (listed := tuple(rules)):
+        if not hasattr(rule, "patterns"):
+            raise ConfigError(f"pass {name} lists something that `rule` has not made into a rule")
+        _check(rule.name, Options, [])
+    return listed
 
 
 def _summary(function: object) -> str:

@@ -299,6 +299,16 @@ class Builder:
         name = f"{node.domain}.{node.op_type}"
         return self.make(name, *inputs, outputs=len(node.outputs), **kept, **settings)[0]
 
+    def branch(self, make: Callable[[], Value]) -> ir.Graph:
+        """A branch for an If, which holds the nodes that `make` makes and gives its result."""
+        start, fresh_name = len(self._made), self._ctx._ledger.fresh_name
+        result = make()
+        nodes, self._made[start:] = self._made[start:], []
+        for value in (value for node in nodes for value in node.outputs):
+            value.name = fresh_name("v")
+        result.dtype = self.dtype(result)
+        return ir.Graph([], [result], nodes=nodes, name=fresh_name("branch"))
+
     def inline(self, body: ir.Graph | ir.Function) -> list[Value]:
         """The outputs of a copy of one of the root's branches, or of the function that it calls."""
         if isinstance(body, ir.Function):

@@ -18,6 +18,7 @@ from graphmill.engine.model.graphs import (
     op_name,
     reads,
     subgraphs,
+    walk,
 )
 from graphmill.engine.model.operators import NEWEST_OPSET, OLDEST_OPSET
 from graphmill.engine.rewrite.builder import FIRST_VERSION, Builder, Host
@@ -144,7 +145,7 @@ class _Driver:
     ) -> list[ir.Node] | None:
         try:
             replacement = rule.apply(b, found)
-            added = None if replacement is None else self._commit(b, _by_value(replacement, roots))
+            added = None if replacement is None else self._commit(b, by_value(replacement, roots))
         except Unknown:
             added = None
         if added is not None:
@@ -178,7 +179,8 @@ class _Driver:
         if not ledger.book(change.growth_bytes):
             raise Unknown
         b._made = []
-        for domain in dict.fromkeys(node.domain for node in made):
+        inner = (n for node in made for graph in subgraphs(node) for n in walk(graph))
+        for domain in dict.fromkeys(node.domain for node in (*made, *inner)):
             for imports in (self._body.opset_imports, self._ctx.model.opset_imports):
                 imports.setdefault(domain, FIRST_VERSION)
         assert root.graph is not None
@@ -186,7 +188,8 @@ class _Driver:
         return hoisted + self._editor.commit(root, made, replaced, b._scopes[0])
 
 
-def _by_value(replacement: Replacing, roots: list[ir.Node]) -> dict[ir.Value, ir.Value]:
+def by_value(replacement: Replacing, roots: list[ir.Node]) -> dict[ir.Value, ir.Value]:
+    """The new value for each old one, however a rule has spelt its replacement."""
     if isinstance(replacement, Mapping):
         return dict(replacement)
     olds = roots[0].outputs if len(roots) == 1 else [root.outputs[0] for root in roots]

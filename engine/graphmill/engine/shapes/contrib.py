@@ -29,6 +29,10 @@ def _attention(site: Site) -> Fact:
     return Fact(site.fact().dtype, (*site.shape()[:2], hidden))
 
 
+def _quantized_attention(site: Site) -> Fact:
+    return Fact(site.fact(2).dtype, _attention(site).shape)
+
+
 def _multi_head_attention(site: Site) -> Fact:
     value = site.shape(2) if site.has(2) else ()
     return Fact(site.fact().dtype, (*site.shape()[:2], value[2] if len(value) == 3 else unknown()))
@@ -77,6 +81,7 @@ _MICROSOFT: dict[str, ShapeRule] = {
     "MatMulIntegerToFloat": lambda site: Fact(site.fact(2).dtype, matmul(site)),
     "MatMulNBits": lambda site: Fact(site.fact().dtype, (*site.shape()[:-1], site.attr("N"))),
     "MultiHeadAttention": _multi_head_attention,
+    "QAttention": _quantized_attention,
     "QLinearAdd": _quantized_pair,
     "QLinearMul": _quantized_pair,
     "SkipLayerNormalization": _skip_normalization,

@@ -164,6 +164,8 @@ def _with_chain(
     registry = registry or load_plugins()
     owners = [p.name for p in registry.passes.values() if any(r.name == rule for r in p.rules)]
     assert owners or "chain" in settings, f"no pass has a rule called {rule!r}"
+    if "lower" in owners:  # a form is applied whether or not it is faster here
+        settings = {"options": {"lower": {"forms": [rule]}}, **settings}
     return registry, {"chain": tuple(dict.fromkeys(["fold", *owners])), **settings}
 
 

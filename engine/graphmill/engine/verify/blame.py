@@ -21,9 +21,9 @@ from graphmill.engine.model.graphs import sort_model
 from graphmill.engine.model.protos import Outline
 from graphmill.engine.model.save import outline_model, write_model
 from graphmill.engine.passes.chain import Chain, Stage
-from graphmill.engine.passes.context import Context
+from graphmill.engine.passes.context import Context, Retries
 from graphmill.engine.passes.registry import Pass
-from graphmill.engine.result import Blame, PassReport
+from graphmill.engine.result import Blame
 from graphmill.engine.verify.check import Report, Verifier
 from graphmill.engine.verify.network import Network
 from graphmill.engine.verify.reproducer import reproducer
@@ -67,11 +67,12 @@ def find_fault(
     chain: Chain,
     verifier: Verifier,
     report: Report,
+    retries: Retries | None = None,
 ) -> Fault | None:
     """Find the first edit after which the model gets the verdict of `report`, if one does."""
     # Some faults show only from end to end or in the saved file, which is slower to check.
     for saves in (False, True) if report.verdict == "failed" else (False,):
-        if fault := _Search(load, chain, verifier, report, saves).run():
+        if fault := _Search(load, chain, verifier, report, saves, retries).run():
             return fault
     return None
 
@@ -93,6 +94,8 @@ class _Search:
     verifier: Verifier
     wanted: Report
     saves: bool
+    retries: Retries | None
+    """Holds what a pass has measured, so that it chooses the same again."""
 
     def run(self) -> Fault | None:
         if not (turn := self._first_bad_turn()):
@@ -105,7 +108,7 @@ class _Search:
         blame = Blame(
             pass_name=step.name,
             rule=rule,
-            plugin=step.plugin,
+            plugin=self.chain.registry.owner_of_form(rule) or step.plugin,
             value=report.value or "",
             reason=report.reason or "",
             is_wrong=report.verdict == "failed",
@@ -131,7 +134,7 @@ class _Search:
             nonlocal found, good
             if self._is_bad(good := good or self._inspect(ctx.model)):
                 raise _Stop  # it was bad before the first pass
-            start, rewrites = _copy(ctx) if step.rules else None, list[str]()
+            start, rewrites = ctx._fork() if step.rules else None, list[str]()
             returned = _run_counting(step, ctx, options, rewrites.append)
             if rewrites or not step.rules:  # a pass written by hand may edit without counting
                 if self._is_bad(state := self._inspect(ctx.model)):
@@ -147,7 +150,9 @@ class _Search:
             return replace(stage, steps=tuple(steps))
 
         with suppress(_Stop):
-            replace(self.chain, stages=[*map(watched, self.chain.stages)]).run(self.load)
+            replace(self.chain, stages=[*map(watched, self.chain.stages)]).run(
+                self.load, self.retries
+            )
         return found
 
     def _first_bad_rewrite(self, turn: _Turn) -> tuple[str, _Turn]:
@@ -163,7 +168,7 @@ class _Search:
 
     def _after_rewrites(self, turn: _Turn, limit: int) -> _State:
         assert turn.start
-        ctx, rewrites = _copy(turn.start), list[str]()
+        ctx, rewrites = turn.start._fork(), list[str]()
 
         def count(rule: str) -> None:
             rewrites.append(rule)
@@ -190,15 +195,6 @@ class _Search:
 
         report = report_of(check)
         return _State(outline, report)
-
-
-def _copy(ctx: Context) -> Context:
-    """A context with its own copy of the graph, on which a pass makes the same edits again."""
-    model = ctx.model.clone()
-    model.meta.update(ctx.model.meta)
-    copied = replace(ctx, model=model, _report=PassReport(name=ctx._report.name), _shapes=None)
-    copied._ledger = copy.deepcopy(ctx._ledger)
-    return copied
 
 
 def _run_counting(step: Pass, ctx: Context, options: Any, counted: Callable[[str], None]) -> Any:

@@ -3,7 +3,7 @@
 from graphmill.engine import Registry, hookimpl
 from graphmill.plugins.patterns import (
     elementwise,
-    lowering,
+    forms,
     neutral,
     pieces,
     products,
@@ -34,5 +34,4 @@ _FAMILIES = (
 def register_passes(registry: Registry) -> None:
     rules = [rule for family in _FAMILIES for rule in family.RULES]
     registry.rules("patterns", rules, "Rewrite patterns of nodes into fewer nodes.")
-    summary = "Rewrite attention into forms that onnxruntime runs faster."
-    registry.rules("lower", lowering.RULES, summary, phase="lower")
+    registry.forms(forms.RULES)

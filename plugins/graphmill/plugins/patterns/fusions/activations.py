@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from graphmill.engine import Builder, Unknown, Value, made_by, op, operand, require, rule, scaling
 from graphmill.plugins.patterns.fusions.algebra import (
@@ -35,7 +36,9 @@ def _gated(b: Builder, gate: Gate) -> Value | None:
     return None
 
 
-def _gelu_gate(b: Builder, factor: Value, x: Value) -> tuple[float, Callable[[], Value]]:
+def _gelu_gate(
+    make: Callable[[Value, bool], Value], b: Builder, factor: Value, x: Value
+) -> tuple[float, Callable[[], Value]]:
     curve = core(b, factor, "Erf", "Tanh")
     node, outer = b.site(curve).node, polynomial(b, factor, curve)
     is_exact = node.op_type == "Erf"
@@ -43,7 +46,12 @@ def _gelu_gate(b: Builder, factor: Value, x: Value) -> tuple[float, Callable[[],
     require(
         is_close(b, polynomial(b, operand(node), x), wanted) and is_close(b, outer, [outer[0]] * 2)
     )
-    return 2 * outer[0], lambda: b.Gelu(x, approximate=None if is_exact else "tanh")
+    return 2 * outer[0], lambda: make(x, is_exact)
+
+
+def fused_gelu(b: Builder, make: Callable[[Value, bool], Value]) -> Value | None:
+    """The root, with `make(x, is_exact)` for the GELU among its factors."""
+    return _gated(b, partial(_gelu_gate, make))
 
 
 def _ramp(b: Builder, value: Value) -> tuple[Value, float, float, float]:
@@ -74,7 +82,7 @@ def _hard_swish_gate(b: Builder, factor: Value, x: Value) -> tuple[float, Callab
 @rule("fuse-gelu", op("Mul", "Div")(...), when=lambda b: b.has("Gelu"))
 def fuse_gelu(b: Builder) -> Value | None:
     """x (1 + erf(x / √2)) / 2, or its tanh approximation, however the terms are grouped."""
-    return _gated(b, _gelu_gate)
+    return fused_gelu(b, lambda x, is_exact: b.Gelu(x, approximate=None if is_exact else "tanh"))
 
 
 @rule("fuse-hard-swish", op("Mul", "Div")(...))

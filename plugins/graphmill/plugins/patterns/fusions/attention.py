@@ -30,7 +30,7 @@ from graphmill.plugins.patterns.fusions.algebra import FUSED_TYPES
 weights, v, probabilities = variables("weights v probabilities")
 MAX_STEPS = 8
 FIRST_OPSET = 23
-_ABSORBING = -1e30  # added to any score that a float32 model meets, this stays what it is
+ABSORBING = -1e30  # added to any score that a float32 model meets, this stays what it is
 
 
 @dataclass
@@ -41,6 +41,8 @@ class Scores:
     scale: float = 1.0
     softcap: float | None = None
     biases: list[Value] = field(default_factory=list)
+    is_filled: bool = False
+    """Whether a bias stands for a Where, which would also have hidden NaN and infinity."""
 
 
 def is_requested(b: Builder) -> bool:
@@ -89,13 +91,13 @@ def read_scores(b: Builder, value: Value, steps: int = MAX_STEPS) -> Scores:
     if node := made_by(value, "Where"):
         test, *options = operands(node)
         fills = [scalar(b, option) for option in options]
-        require(fills.count(None) == 1 and min(f for f in fills if f is not None) <= _ABSORBING)
+        require(fills.count(None) == 1 and min(f for f in fills if f is not None) <= ABSORBING)
         found = read_scores(b, options[fills.index(None)], steps - 1)
         dtype = b.dtype(value)
         # The fill replaces the earlier biases too: added to them, it would rank masked places.
         kept = reduce(b.Add, found.biases) if found.biases else b.constant(0, dtype)
         chosen = (kept if fill is None else b.constant(fill, dtype) for fill in fills)
-        found.biases = [b.Where(test, *chosen)]
+        found.biases, found.is_filled = [b.Where(test, *chosen)], True
         return found
     if node := made_by(value, "Add"):
         left, right = operands(node)
@@ -195,7 +197,7 @@ def fuse_attention(b: Builder, weights: Value, probabilities: Value, v: Value) -
 @rule("guard-by-threshold", op.Where(op.IsNaN(weights), 0, weights @ op.Softmax(...)))
 def guard_by_threshold(b: Builder, weights: Value) -> Value:
     """A probability that is not above zero is zero or NaN, so one faster node makes NaN zero."""
-    require(b.target.name == "onnxruntime" and not b.has("Attention"))
+    require(b.target.allows("com.microsoft") and not b.has("Attention"))
     require(b.dtype(weights) is ir.DataType.FLOAT and b.shape(weights) == b.shape(b.result))
     return b.ThresholdedRelu(weights, alpha=0.0)
 

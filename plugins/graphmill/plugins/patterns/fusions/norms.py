@@ -63,7 +63,7 @@ def _uncentered(b: Builder, value: Value, axes: list[int]) -> Value | None:
     return None
 
 
-def _spread(b: Builder, value: Value) -> tuple[Value, bool, list[int], float]:
+def read_spread(b: Builder, value: Value) -> tuple[Value, bool, list[int], float]:
     """Reads `variance + epsilon`: the tensor, whether it is centered first, the axes, epsilon."""
     node = made_by(value, "Add")
     if node is None:
@@ -117,7 +117,7 @@ def fuse_normalization(b: Builder) -> Value | None:
     terms = as_product(b, b.result)
     for value, power in terms.factors:
         if power == -0.5:
-            x, centered, axes, epsilon = _spread(b, value)
+            x, centered, axes, epsilon = read_spread(b, value)
             terms.take(value, power)
             tops = [
                 v for v, _ in terms.factors if (_uncentered(b, v, axes) if centered else v) is x
@@ -136,7 +136,7 @@ def fuse_distributed_normalization(
     terms = as_product(b, gain)
     for value, power in terms.factors:
         if power == -0.5:
-            source, centered, axes, epsilon = _spread(b, value)
+            source, centered, axes, epsilon = read_spread(b, value)
             require(source is x and centered and _mean_of(b, mean) == (x, axes))
             terms.take(value, power)
             return b.Add(terms.times(b, _normalized(b, x, True, axes, epsilon)), offset)

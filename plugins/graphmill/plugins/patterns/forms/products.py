@@ -1,0 +1,138 @@
+"""One product for several that read the same input, such as attention's query, key and value."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from graphmill.engine import (
+    Builder,
+    Replacement,
+    Unknown,
+    Value,
+    made_by,
+    op,
+    op_name,
+    operand,
+    operands,
+    optional_operand,
+    product,
+    require,
+    rule,
+    static,
+)
+
+INTEGER_PRODUCT = "com.microsoft.MatMulIntegerToFloat"
+_BLOCK_PRODUCT = "com.microsoft.MatMulNBits"
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Where an operator has its inputs."""
+
+    columns: dict[int, int]
+    """The inputs with an entry for each column of the result, and on which axis."""
+    bias: int | None = None
+    """The last input, unless the bias is an Add of its own."""
+
+
+_LAYOUTS = {
+    "MatMul": _Layout({1: 1}),
+    INTEGER_PRODUCT: _Layout({1: 1, 3: 0}, bias=6),
+    _BLOCK_PRODUCT: _Layout({1: 0, 2: 0}, bias=5),
+}
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A product with constant weights, and its bias."""
+
+    node: ir.Node
+    result: Value
+    columns: int
+    bias: ir.TensorProtocol | None
+    kind: Hashable
+    """Equal for products that differ only in their columns."""
+
+    @property
+    def operator(self) -> str:
+        return op_name(self.node)
+
+
+def _linear(b: Builder, node: ir.Node) -> Linear:
+    layout, result = _LAYOUTS[op_name(node)], node.outputs[0]
+    require(len(b.shape(operand(node))) > 1 and b.dtype(result).is_floating_point())
+    require(op_name(node) == _BLOCK_PRODUCT or len(b.shape(operand(node, 1))) == 2)
+    columns = static(b.shape(operand(node, 1)))[layout.columns[1]]
+    kind: list[Hashable] = [op_name(node), operand(node)]
+    kind += sorted((name, attr.value) for name, attr in node.attributes.items() if name != "N")
+    for index in range(1, layout.bias or 2):
+        if (value := optional_operand(node, index)) is None:
+            kind.append(None)
+        elif (axis := layout.columns.get(index)) is not None:
+            sizes = list(b.tensor(value).shape.numpy())
+            require(axis < len(sizes) and columns and sizes[axis] % columns == 0)
+            sizes[axis] //= columns
+            kind.append((b.dtype(value), *sizes))
+        else:  # a scale or a zero point, which must be one number for all the columns
+            require(product(b.shape(value)) == 1)
+            kind.append(value if b.fact(value).tensor is None else b.array(value).item())
+    bias = optional_operand(node, layout.bias) if layout.bias else None
+    if not layout.bias and b.is_private(result) and op_name(add := result.consumers()[0]) == "Add":
+        other = operand(add, int(add.inputs[0] is result))
+        if add.graph is node.graph and b.fact(other).tensor and b.shape(other) == (columns,):
+            result, bias = add.outputs[0], other
+    require(bias is None or b.shape(bias) == (columns,))
+    return Linear(node, result, columns, b.tensor(bias) if bias else None, tuple(kind))
+
+
+def linear_giving(b: Builder, value: Value) -> Linear:
+    """The product whose result, with any bias, is `value`."""
+    for term in operands(add) if (add := made_by(value, "Add")) else [value]:
+        if (node := made_by(term, *_LAYOUTS)) and (layer := _linear(b, node)).result is value:
+            return layer
+    raise Unknown
+
+
+def _side_by_side(b: Builder, tensors: Sequence[ir.TensorProtocol], axis: int) -> Value:
+    shape = list(tensors[0].shape.numpy())
+    shape[axis] = sum(tensor.shape.numpy()[axis] for tensor in tensors)
+    return b.computed(lambda *arrays: np.concatenate(arrays, axis), *tensors, shape=shape)
+
+
+def joined(
+    b: Builder, layers: Sequence[Linear], with_bias: bool
+) -> tuple[list[Value | None], Value | None]:
+    """The inputs of one product with the columns of all `layers`, and its bias."""
+    first, layout = layers[0], _LAYOUTS[layers[0].operator]
+    inputs = [optional_operand(first.node, index) for index in range(layout.bias or 2)]
+    for index, axis in layout.columns.items():
+        tensors = [b.tensor(operand(layer.node, index)) for layer in layers]
+        inputs[index] = _side_by_side(b, tensors, axis)
+    dtype = b.dtype(first.result).numpy()
+    biases = [layer.bias or ir.Tensor(np.zeros(layer.columns, dtype)) for layer in layers]
+    return inputs, _side_by_side(b, biases, 0) if with_bias else None
+
+
+@rule("join-products", op(*_LAYOUTS)(...))
+def join_products(b: Builder) -> Replacement:
+    """Products of one input become one product and a Split."""
+    layers = [first := _linear(b, b.node)]
+    for node in operand(b.node).consumers():
+        if node is not b.node and op_name(node) == first.operator and b.is_ahead(node):
+            with suppress(Unknown):
+                layers += [other] if (other := _linear(b, node)).kind == first.kind else []
+    require(len(layers) > 1)
+    inputs, bias = joined(b, layers, with_bias=any(layer.bias for layer in layers))
+    sizes = [layer.columns for layer in layers]
+    if first.operator == "MatMul":
+        whole = b.Add(b.MatMul(*inputs), bias) if bias else b.MatMul(*inputs)
+    else:
+        whole = b.copy(b.node, *inputs, bias, N=sum(sizes) if "N" in b.node.attributes else None)
+    parts = b.make("Split", whole, outputs=len(sizes), axis=len(b.shape(whole)) - 1, split=sizes)
+    return {layer.result: part for layer, part in zip(layers, parts, strict=True)}
+
+
+RULES = [join_products]

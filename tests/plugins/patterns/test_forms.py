@@ -1,0 +1,259 @@
+"""Each form gives the same answers at any size, and declines what it would change."""
+
+from itertools import product
+
+import numpy as np
+import onnx
+import pytest
+from onnx.numpy_helper import from_array
+
+from graphmill.engine import load_plugins, open_session
+from graphmill.engine.testing import assert_rewrites, assert_unchanged, parse_model, run_passes
+from tests.downstream.old_runtimes import run_in_oldest
+from tests.plugins.cases import spelled_out
+
+REGISTRY = load_plugins()
+GROUPED = """g (float[B,6,S,4] q, float[B,2,T,4] k) => (float[B,6,S,4] y)
+    <int64[1] two = {2}, int64[5] times = {1, 1, 3, 1, 1}, int64[4] more = {1, 3, 1, 1}> {
+    u = Unsqueeze(k, two)  e = Expand(u, times)  few = Shape(k)  many = Mul(few, more)
+    r = Reshape<allowzero=1>(e, many)  t = Transpose<perm=[0, 1, 3, 2]>(r)
+    s = MatMul(q, t)  p = Tanh(s)  y = MatMul(p, r) }"""
+ROTARY = """g (float[B,3,S,8] x, float[TABLE,1,S,4] angles) => (float[B,3,S,8] y) {
+    both = Concat<axis=-1>(angles, angles)  c = Cos(both)  s = Sin(both)
+    low, high = Split<axis=3, num_outputs=2>(x)  n = Neg(high)  r = Concat<axis=-1>(n, low)
+    a = Mul(x, c)  b = Mul(r, s)  y = Add(a, b) }"""
+ATTENTION = """g (float[B,S,8] q, float[B,T,8] k) => (float[B,S,2,4] y)
+    <int64[4] split = {0, 0, 2, 4}, float half = {0.5}> {
+    a = Reshape(q, split)  qs = Transpose<perm=[0, 2, 1, 3]>(a)
+    b = Reshape(k, split)  ks = Transpose<perm=[0, 2, 3, 1]>(b)  vs = Transpose<perm=[0, 2, 1, 3]>(b)
+    s = MatMul(qs, ks)  m = Mul(s, half)  p = Softmax(m)  o = MatMul(p, vs)
+    y = Transpose<perm=[0, 2, 1, 3]>(o) }"""
+RNG = np.random.default_rng(0)
+WEIGHTS = {"scale": np.float32(0.03), "zero": np.uint8(128), "other": np.uint8(100)}
+for name, columns in {"q": 8, "k": 8, "v": 8, "n": 4}.items():
+    WEIGHTS |= {
+        f"w{name}": RNG.standard_normal((8, columns), "f") / 3,
+        f"b{name}": RNG.standard_normal(columns, "f"),
+        f"i{name}": RNG.integers(-64, 64, (8, columns), "i1"),
+        f"s{name}": RNG.uniform(0.005, 0.01, columns).astype("f"),
+        f"p{name}": RNG.integers(0, 256, (columns, 1, 8), "u1"),
+    }
+
+
+def graph(body, inputs=""):
+    return spelled_out(f"(float[B,S,8] x{inputs}) => (float[?,?,?] y)", body)
+
+
+def three(product):
+    return " ".join(product.replace("@", name) for name in "qkv")
+
+
+FLOAT = three("m@ = MatMul(x, w@) @ = Add(m@, b@)")
+INTEGER = "u = QuantizeLinear(x, scale, zero) " + three(
+    "@ = com.microsoft.MatMulIntegerToFloat(u, i@, scale, s@, zero, , b@)"
+)
+BLOCKS = three("@ = com.microsoft.MatMulNBits<K=8, N=8, bits=4, block_size=16>(x, p@, s@, , , b@)")
+USED = " qk = Mul(q, k) y = Sub(qk, v)"
+ADDED = "mask = Where(test, 0.0, -3.4028235e38) t = Add(s, mask)"
+FILLED = "t = Where(test, s, -3.4028235e38)"
+GUARD = "soft = Softmax(t) p = ThresholdedRelu<alpha=0.0>(soft)"
+
+
+def attention(products, masking=ADDED, softmax="p = Softmax(t)", test="B,1,1,S"):
+    body = f"""{products} {three("split@ = Reshape(@, [0,0,2,4])")}
+        hq = Transpose<perm=[0,2,1,3]>(splitq) hk = Transpose<perm=[0,2,3,1]>(splitk)
+        hv = Transpose<perm=[0,2,1,3]>(splitv) raw = MatMul(hq, hk) s = Mul(raw, 0.5)
+        {masking} {softmax} o = MatMul(p, hv)
+        back = Transpose<perm=[0,2,1,3]>(o) y = Reshape(back, [0,0,8])"""
+    return graph(body, f", bool[{test}] test")
+
+
+RESIDUAL = "r = Relu(x) t = Add(r, x) y = LayerNormalization(t, bq, bk)"
+PRE_NORM = RESIDUAL.replace("y =", "n =") + " y = Sub(n, t)"
+BARE_NORM = """m = ReduceMean(x, [-1]) c = Sub(x, m) p = Pow(c, 2.0) v = ReduceMean(p, [-1])
+    e = Add(v, 0.001) d = Sqrt(e) y = Div(c, d)"""
+WITH_GAIN = BARE_NORM.replace("y =", "n =") + " y = Mul(n, bq)"
+GELU = "d = Div(x, 1.4142135) e = Erf(d) a = Add(e, 1.0) h = Mul(0.5, a) y = Mul(x, h)"
+TANH_GELU = """c = Pow(x, 3.0) m = Mul(c, 0.044715) s = Add(x, m) i = Mul(s, 0.7978846)
+    e = Tanh(i) a = Add(e, 1.0) h = Mul(0.5, a) y = Mul(x, h)"""
+BIASED = "m = MatMul(x, wn) y = Add(m, bn)"
+OPEN = "n = Shape<start=1, end=2>(x) all = Expand(bool{1}, n) " + ADDED.replace("test", "all")
+UNEVEN = "a = MatMul(x, wq) m = MatMul(x, wn) n = Add(bn, m) y = Concat<axis=2>(n, a)"
+
+FIRES = [
+    ("heads-into-rows", GROUPED, "Expand"),
+    ("lower-rotary", ROTARY.replace("TABLE", "1"), "Neg"),
+    ("lower-rotary", ROTARY.replace("TABLE", "B"), "Neg"),
+    ("lower-attention", ATTENTION, "Softmax"),
+    ("lower-attention", attention(INTEGER, "t = Mul(s, 2.0)", GUARD), "Softmax"),
+    ("lower-masked-attention", attention(FLOAT), "Softmax"),
+    ("lower-masked-attention", attention(FLOAT, test="S,S"), "Softmax"),
+    ("lower-masked-attention", attention(INTEGER, FILLED, GUARD, "1,2,S,1"), "Softmax"),
+    ("pack-attention", attention(FLOAT), "MatMul"),
+    ("pack-attention", attention(FLOAT.replace("Add(mk, bk)", "MatMul(x, wk)")), "MatMul"),
+    ("pack-attention", attention(INTEGER, softmax=GUARD), "MatMulIntegerToFloat"),
+    ("pack-attention", attention(INTEGER, "t = Where(test, -3.0e38, s)", test="S,S"), "Softmax"),
+    ("pack-attention", attention(INTEGER, "t = Mul(s, 2.0)"), "Softmax"),
+    ("transpose-in-product", attention(FLOAT), None),
+    ("mask-by-addition", attention(INTEGER, FILLED), None),
+    ("drop-open-mask", attention(FLOAT, OPEN), "Where"),
+    ("join-products", graph(FLOAT + USED), None),
+    ("join-products", graph(INTEGER + USED), None),
+    ("join-products", graph(BLOCKS + USED), None),
+    ("join-products", graph(UNEVEN), None),
+    ("sum-before-normalization", graph(RESIDUAL), "Add"),
+    ("lower-skip-normalization", graph(RESIDUAL), "Add"),
+    ("lower-skip-normalization", graph(PRE_NORM), "Add"),
+    ("complete-normalization", graph(BARE_NORM), None),
+    ("complete-normalization", graph(WITH_GAIN), None),
+    ("lower-gelu", graph(GELU), "Erf"),
+    ("lower-gelu", graph(TANH_GELU), "Tanh"),
+    ("bias-into-product", graph(BIASED), "Add"),
+]
+ONLY_STANDARD = {"heads-into-rows", "mask-by-addition", "drop-open-mask", "bias-into-product"}
+ONLY_STANDARD |= {"join-products", "sum-before-normalization"}
+
+
+def built(text, opset=18):
+    model = parse_model(text, opset)
+    read = {name for node in model.graph.node for name in node.input}
+    read -= {name for node in model.graph.node for name in node.output}
+    model.graph.initializer.extend(from_array(w, n) for n, w in WEIGHTS.items() if n in read)
+    if "com.microsoft" in text:
+        model.opset_import.add(domain="com.microsoft", version=1)
+    return model
+
+
+def lowered(form, source, **settings):
+    settings = {"target": "onnxruntime", "equal_dims": ["*"], **settings}
+    options = {"lower": {"forms": [form]}}
+    result, fired = run_passes(source, REGISTRY, chain=["lower"], options=options, **settings)
+    return result, form in fired
+
+
+def feeds(model, **sizes):
+    """A random mask this small often hides a whole row."""
+    rng, found = np.random.default_rng(0), {}
+    for value in model.graph.input:
+        tensor = value.type.tensor_type
+        x = rng.standard_normal(
+            [sizes.get(d.dim_param, d.dim_value) for d in tensor.shape.dim], "f"
+        )
+        found[value.name] = x > 0 if tensor.elem_type == onnx.TensorProto.BOOL else x
+    return found
+
+
+def form_of(case):
+    return case[0]
+
+
+@pytest.mark.parametrize("case", FIRES, ids=form_of)
+def test_a_form_gives_the_same_answers_at_any_size(case):
+    form, text, gone = case
+    result, has_fired = lowered(form, source := built(text))
+    assert has_fired and gone not in {node.op_type for node in result.graph.node}
+    onnx.checker.check_model(result)
+    old, new = (open_session(m.SerializeToString(), mode="optimized") for m in (source, result))
+    for batch, length, keys in product([0, 1, 3], [0, 1, 3], [1, 5]):
+        given = feeds(source, B=batch, S=length, T=keys)
+        np.testing.assert_allclose(*new.run(None, given), *old.run(None, given), atol=2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [case for case in FIRES if "attention" in case[0]], ids=form_of)
+def test_fused_attention_runs_in_the_oldest_onnxruntime_even_on_an_empty_batch(case, tmp_path):
+    form, text, _ = case
+    source = built(text)
+    onnx.save(lowered(form, source)[0], tmp_path / "result.onnx")
+    for batch in (0, 3):
+        given = feeds(source, B=batch, S=3, T=5)
+        expected = open_session(source.SerializeToString()).run(None, given)[0]
+        found = run_in_oldest(tmp_path / "result.onnx", given)["y"]
+        np.testing.assert_allclose(found, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("case", FIRES, ids=form_of)
+def test_a_standard_target_gets_only_standard_operators(case):
+    form, text, _ = case
+    assert lowered(form, built(text), target="standard")[1] == (form in ONLY_STANDARD)
+
+
+DYNAMIC = INTEGER.replace(
+    "u = QuantizeLinear(x, scale, zero)", "u, by, at = DynamicQuantizeLinear(x)"
+)
+DYNAMIC = DYNAMIC.replace("scale", "by").replace("zero", "at")
+TURNS = GROUPED.replace("two = {2}", "two = {1}").replace("1, 1, 3, 1, 1", "1, 3, 1, 1, 1")
+NEVER = ADDED.replace("-3.4028235e38", "float{-inf}")
+TWO = "q = MatMul(x, wq) k = MatMul(@) y = Mul(q, k)"
+DECLINES = {
+    "heads that take turns": ("heads-into-rows", TURNS),
+    "a mask": ("lower-attention", attention(FLOAT)),
+    "no mask": ("lower-masked-attention", ATTENTION),
+    "a guard that may hide NaN": ("lower-masked-attention", attention(FLOAT, softmax=GUARD)),
+    "scales from the data": ("lower-masked-attention", attention(DYNAMIC, softmax=GUARD)),
+    "a guard of rows at -inf": ("lower-masked-attention", attention(INTEGER, NEVER, GUARD)),
+    "a Where that may hide NaN": ("lower-masked-attention", attention(FLOAT, FILLED)),
+    "a mask with a larger batch": ("lower-masked-attention", attention(FLOAT, test="T,1,1,S")),
+    "a Softmax by column": ("pack-attention", attention(FLOAT, softmax="p = Softmax<axis=2>(t)")),
+    "other inputs": ("pack-attention", attention("z = Neg(x) " + FLOAT.replace("x, wk", "z, wk"))),
+    "a mask for each head": ("pack-attention", attention(INTEGER, test="B,2,1,S")),
+    "two biases": ("pack-attention", attention(INTEGER, ADDED.replace("0.0", "1.0"))),
+    "blocks": ("pack-attention", attention(BLOCKS)),
+    "scores that may be NaN": ("mask-by-addition", attention(FLOAT, FILLED)),
+    "a fill that adds up": ("mask-by-addition", attention(INTEGER, "t = Where(test, s, -9.0)")),
+    "a mask from the input": ("drop-open-mask", attention(FLOAT)),
+    "a closed mask": ("drop-open-mask", attention(FLOAT, OPEN.replace("bool{1}", "bool{0}"))),
+    "computed weights": ("join-products", graph("w = Neg(wk) " + TWO.replace("@", "x, w"))),
+    "another input": ("join-products", graph("z = Neg(x) " + TWO.replace("@", "z, wk"))),
+    "other zero points": (
+        "join-products",
+        graph(INTEGER.replace("sk, zero", "sk, other") + " y = Mul(q, k)"),
+    ),
+    "no normalization": ("sum-before-normalization", graph("t = Add(x, x) y = Relu(t)")),
+    "a skip that broadcasts": (
+        "lower-skip-normalization",
+        graph(RESIDUAL.replace("r, x", "r, bv")),
+    ),
+    "a whole normalization": (
+        "complete-normalization",
+        graph(WITH_GAIN.replace("y =", "g =") + " y = Add(g, bk)"),
+    ),
+    "another curve": ("lower-gelu", graph(GELU.replace("1.4142135", "1.5"))),
+    "a bias for each row": ("bias-into-product", graph("m = MatMul(x, wq) y = Add(m, wk)")),
+}
+
+
+@pytest.mark.parametrize("why", DECLINES)
+def test_a_form_declines(why):
+    form, text = DECLINES[why]
+    assert not lowered(form, built(text))[1]
+
+
+def test_a_reshape_that_would_read_an_empty_size_as_a_copy_is_not_made():
+    assert not lowered("bias-into-product", built(graph(BIASED), opset=13))[1]
+
+
+def test_finite_math_lets_a_guard_go():
+    source = built(attention(FLOAT, softmax=GUARD))
+    assert lowered("pack-attention", source, math="finite")[1]
+
+
+def test_the_layers_share_one_mask():
+    second = "raw2 = MatMul(hq, hk) t2 = Where(test, raw2, -3.4028235e38) t = Max(t1, t2)"
+    source = built(attention(INTEGER, FILLED.replace("t =", "t1 =") + second))
+    result, _ = lowered("mask-by-addition", source)
+    assert [node.op_type for node in result.graph.node].count("Where") == 1
+
+
+def test_a_nan_guard_becomes_a_threshold():
+    guarded = """g (float[2,3] x) => (float[2,3] y) <float zero = {0}> {
+        p = Softmax(x)  n = IsNaN(p)  y = Where(n, zero, p) }"""
+    after = (
+        "g (float[2,3] x) => (float[2,3] y) { p = Softmax(x)  y = ThresholdedRelu<alpha=0.0>(p) }"
+    )
+    masked = np.array([[-np.inf] * 3, [0, -np.inf, 1]], np.float32)
+    assert_rewrites(
+        "guard-by-threshold", guarded, after, feeds=[{"x": masked}], target="onnxruntime"
+    )
+    assert_unchanged("guard-by-threshold", guarded)
+    assert_unchanged("guard-by-threshold", guarded.replace("Softmax", "Neg"), target="onnxruntime")
