@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-slow test-deploy lint fuzz clean
+.PHONY: install demo test test-slow test-deploy lint docs fuzz clean
 
 install: $(VENV)/installed
 
@@ -33,10 +33,17 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Rewrites the generated tables, and builds the manual into site/index.html.
+docs: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[docs]'
+	$(BIN)/python -m tests.reference
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . site
+	cp site/README.html site/index.html
+
 fuzz: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[fuzz]'
 	$(BIN)/python -m tests.engine.differential.fuzzer --graphs 50000
 	$(BIN)/python -m tests.engine.model.wire_fuzzer -max_total_time=120
 
 clean:
-	rm -rf $(VENV) dist demo-output demo-output.graphmill demo-output.html demo-samples.txt
+	rm -rf $(VENV) dist site demo-output demo-output.graphmill demo-output.html demo-samples.txt

@@ -38,7 +38,7 @@ def members(kind):
         found |= dict.fromkeys(inspect.get_annotations(base))
         found |= dict.fromkeys(re.findall(r"self\.(\w+)(?::.*)? = ", inspect.getsource(base)))
         found |= vars(base)
-    hidden = {"model_config", *INNER.get(kind.__name__, ())}
+    hidden = {"model_config", "model_post_init", *INNER.get(kind.__name__, ())}
     return {name: found[name] for name in sorted(found) if name[0] != "_" and name not in hidden}
 
 
@@ -50,14 +50,14 @@ def public():
 
 
 def listing():
-    lines = [f"hook {name}{_parameters(getattr(Hooks, name))}" for name in HOOKS]
+    lines = [f"hook {name}{parameters(getattr(Hooks, name))}" for name in HOOKS]
     for module, name, value in public():
-        lines.append(f"{module}.{name}{_parameters(value)}")
-        lines += [f"    {member}{_parameters(what)}" for member, what in members(value).items()]
+        lines.append(f"{module}.{name}{parameters(value)}")
+        lines += [f"    {member}{parameters(what)}" for member, what in members(value).items()]
     return "\n".join(lines) + "\n"
 
 
-def _parameters(function):
+def parameters(function):
     if not inspect.isfunction(function):
         return ""
     signature = inspect.signature(function)

@@ -19,7 +19,7 @@ from graphmill.jobs import Job, load_job
 from graphmill.jobs.cli import main
 from graphmill.jobs.metrics.families import Families
 from graphmill.jobs.spec.jobfile import _models_in
-from tests import public_names
+from tests import public_names, reference
 from tests.manual import PAGES, ROOT, blocks_of, furnish, prose_of, quoted_words, text_of
 
 BUILT_IN = {name: plugin for name, plugin in load_plugins().plugins.items() if plugin.is_built_in}
@@ -109,6 +109,10 @@ def test_links_lead_somewhere(page):
             assert anchor in anchors, f"{file}#{anchor}"
 
 
+def test_the_generated_tables_are_current():
+    assert reference.write("--check", "--diff") == 0, "run `python -m tests.reference`"
+
+
 def test_the_readme_links_to_every_page():
     assert not [page for page in PAGES.keys() - {"README"} if f"{page}.md" not in text_of("README")]
 
@@ -137,7 +141,7 @@ def test_every_job_file_key_is_described():
             yield name
             yield from (key for inner in _models_in(field.annotation) for key in keys(inner))
 
-    assert not undescribed(keys(Job), "job-files", "operations", "verification")
+    assert not undescribed(keys(Job), "job-files")
 
 
 @pytest.mark.parametrize("name", main.list_commands(None))
@@ -154,7 +158,7 @@ def test_every_hook_and_public_name_is_described():
     for _, name, value in public_names.public():
         is_keys = name in ("Job", "Limits", "Override", "Source", "Variant")
         names += [name, *(() if is_keys else public_names.members(value))]
-    assert not undescribed(names, "python-api", "stores", "targets", "writing-plugins")
+    assert not undescribed(names, "api", "job-files", "writing-plugins")
 
 
 def test_the_public_names_are_those_listed():

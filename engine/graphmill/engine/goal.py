@@ -15,13 +15,15 @@ class Goal:
     """One of `exact`, `latency` and `size`."""
 
     name: GoalName
+    """As `--goal` takes it."""
     chain: tuple[str, ...]
     """The passes that run, unless the user names others."""
     gates: tuple[str, ...] = ()
     """The built-in gates that decide whether a candidate is worth having."""
     time_price: float = 0.0
+    """What the source's whole time counts for, where a pass must trade time against bytes."""
     size_price: float = 0.0
-    """What the source's whole time and all its bytes count for, where a pass must trade them."""
+    """What all the source's bytes count for in that trade."""
     target: str = "standard"
     """The target, unless the user names another."""
 

@@ -31,6 +31,8 @@ class Optimized(Generic[_Model]):
     """What `optimize` gives."""
 
     model: _Model
+    """With an `output`, its path. Otherwise an onnx-ir model for an onnx-ir model, and else a
+    `ModelProto`."""
     result: Result
     """What `graphmill optimize --json` prints for the model."""
     emitted: dict[str, bytes]

@@ -29,7 +29,7 @@ def _from_text(value: Any) -> Any:
 
 
 Size = Annotated[NonNegativeInt, BeforeValidator(_from_text)]
-"""The type of an option that holds bytes. It takes a number, or text for `parse_size`."""
+"""An option that takes bytes, or text such as `64MiB`."""
 
 
 def split_commas(value: Any) -> Any:
@@ -47,10 +47,12 @@ def read_names(value: Any) -> Any:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(read_names)]
-"""The type of an option that lists names. It takes a list, or text such as `a,b` or `[a, b]`."""
+"""An option that takes a list, or text with commas. `ctx.select` matches them as glob patterns."""
 
 File = Annotated[Path, _IS_FILE]
-"""The type of an option that names a file or folder to read. A job sends it to its workers."""
+"""An option that names a file or folder to read. `File | None` and `tuple[File, ...]` work too. A
+job resolves it from its own folder, and redoes a model when it changes. Up to 4 MiB are sent to the
+workers; put more where they can read it, such as in a bucket."""
 
 
 def file_options(options: type[BaseModel]) -> list[str]:

@@ -49,12 +49,17 @@ class PassReport(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     name: str
+    """The pass's name."""
     seconds: float = 0.0
+    """The time that it took."""
     nodes_removed: int = 0
+    """How many fewer nodes it left."""
     rewrites: dict[str, int] = Field(default_factory=dict)
     """How often each rule fired."""
     warnings: list[str] = Field(default_factory=list)
+    """What it gave to `ctx.warn`."""
     metrics: dict[str, float] = Field(default_factory=dict)
+    """What it gave to `ctx.metric`."""
     details: dict[str, Any] = Field(default_factory=dict)
     """JSON data that the pass left for the report."""
     error: str | None = None
@@ -69,11 +74,13 @@ class Judgement(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     passed: bool
+    """Whether the candidate may be published."""
     reason: str = ""
     """The finding in one line, with its figures."""
     evidence: dict[str, Any] = Field(default_factory=dict)
     """The measurements behind it, as JSON data."""
     gate: str = ""
+    """The gate's name. Graphmill fills in this and the phase."""
     phase: Phase = "exact"
     """The phase that made the candidate."""
 
@@ -109,12 +116,14 @@ class Timing(BaseModel):
     """A workload's name, such as `sample`, `large prompt` or `token`, or else `mix`."""
     before_s: float
     after_s: float
+    """The CPU seconds of the source and of the result."""
     speedup_low: float
     speedup_high: float
     """Given the noise, the true speed-up lies from `speedup_low` to `speedup_high`."""
 
     @property
     def speedup(self) -> float:
+        """How many times as fast the result is."""
         return self.before_s / self.after_s
 
     @property
@@ -129,8 +138,10 @@ class OperatorTimes(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     workload: str
+    """The workload's name."""
     before_s: dict[str, float]
     after_s: dict[str, float]
+    """Seconds by operator."""
     matrix_share_before: float
     matrix_share_after: float
     """The share in matrix products. The rest is all that rewriting the graph could still save."""
@@ -146,7 +157,9 @@ class Cost(BaseModel):
     timings: list[Timing] = Field(default_factory=list)
     """The workloads of a typical size."""
     other_sizes: list[Timing] = Field(default_factory=list)
+    """The small and the large workloads."""
     profiles: list[OperatorTimes] = Field(default_factory=list)
+    """The time by operator."""
     peak_bytes_before: int | None = None
     peak_bytes_after: int | None = None
     """Resident memory of a process that serves only this model."""
@@ -156,6 +169,7 @@ class Cost(BaseModel):
     inputs: dict[str, list[int]] = Field(default_factory=dict)
     """The shapes of the inputs that were timed."""
     has_real_inputs: bool = False
+    """Whether they were the user's samples, and not generated."""
     problem: str | None = None
     """Why some figures are missing."""
 
@@ -195,12 +209,17 @@ class Result(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     source: str
+    """Where the model came from."""
     source_digest: str | None = Field(default=None, exclude=True)
     """A digest of the source's content, in the result that a model registry is given."""
     output: str | None = None
+    """Where the result went."""
     status: Status
+    """`done`, `cached`, `failed` or `cancelled`."""
     goal: GoalName = "exact"
+    """The goal that the result was made for."""
     target: str = "standard"
+    """The runtime that it was made for."""
     min_onnxruntime: str | None = None
     """The oldest onnxruntime that is known to load the result, such as `1.18`."""
     published: Literal["source"] | Phase = "exact"
@@ -208,6 +227,7 @@ class Result(BaseModel):
     gates: list[Judgement] = Field(default_factory=list)
     """Every judgement in order, those on refused candidates included."""
     verification: Verdict = "unverified"
+    """`verified`, `approximate` (lossy, and within its budget), `unverified` or `failed`."""
     verification_reason: str | None = None
     """Why the model is not verified, or what qualifies its being verified."""
     needs_samples: str | None = None
@@ -217,26 +237,36 @@ class Result(BaseModel):
     coverage: float | None = None
     """The share of the source's nodes that verification ran."""
     blamed: list[Blame] = Field(default_factory=list)
+    """Rules and passes that gave wrong answers, and were left out. Each has `pass_name`, `rule`,
+    `plugin`, `value`, `reason`, `reproducer` and `is_wrong`."""
     left_out: list[Blame] = Field(default_factory=list)
     """Rules and passes whose changes could not be checked. Wrong ones are in `blamed`."""
     error: str | None = None
+    """Why the model failed."""
     cause: str | None = None
     """The kind of failure: a value of `Cause`, such as `bad_model` or `verification`."""
     nodes_before: int | None = None
     nodes_after: int | None = None
+    """The nodes of the source and of the result."""
     bytes_before: int | None = None
     bytes_after: int | None = None
+    """Their sizes, with external data."""
     cost: Cost | None = None
     """Measured on request, and for the goals `latency` and `size`."""
     pipeline: PipelineResult | None = None
+    """For a file of a pipeline, its `id` and its `routes`. Each route has `files`, `bytes_before`,
+    `bytes_after`, the verdict on `accuracy`, and the `timing` of one request."""
     operators_before: dict[str, int] = Field(default_factory=dict)
     operators_after: dict[str, int] = Field(default_factory=dict)
+    """Their nodes by operator."""
     passes: list[PassReport] = Field(default_factory=list)
+    """What each pass did."""
     files: list[str] = Field(default_factory=list)
     """All that was written, relative to the output's folder. The model itself comes last."""
     seconds: float = 0.0
+    """The wall-clock time that the model took."""
     cpu_seconds: float = 0.0
-    """What the build itself took."""
+    """The CPU time that the build took."""
 
     @property
     def is_passed_through(self) -> bool:

@@ -61,6 +61,7 @@ class Group(Options):
     """Passes that run in turn, again and again until none changes the model."""
 
     passes: tuple[str, ...] = Field(min_length=1)
+    """The passes' names, in order."""
     max_rounds: PositiveInt = 10
     """The cap on rounds; 1 runs the group once."""
 
@@ -77,13 +78,14 @@ class Verification(Options):
     """How a result is checked against its source."""
 
     enabled: bool = True
+    """With `false`, every change is published unchecked."""
     inputs: tuple[str, ...] = ()
-    """Local paths of the user's own samples: `.npz` files, `test_data_set` folders, or folders
-    of either. A sample that does not name a model's inputs is passed over for that model."""
+    """Files or folders of samples, which in a job may be in a bucket. By default they are found by
+    convention, or else generated. The job key `inputs` is short for this."""
     required: bool = False
     """Fail a model that could not be verified, instead of publishing it unchanged."""
     accept_unverified: bool = False
-    """Publish changes that could not be checked, instead of leaving them out."""
+    """Publish changes that could not be checked, instead of leaving them out. `required` wins."""
     tolerance: float | None = Field(default=None, gt=0, lt=1)
     """The relative error allowed in floats, where that of their type is too tight."""
     libraries: tuple[str, ...] = ()
@@ -94,6 +96,7 @@ class Metric(Options):
     """A task's score, computed from labels. As text it is `NAME,label=ARRAY,output=OUTPUT`."""
 
     name: Literal["accuracy", "f1", "average-precision", "rmse", "dice", "perplexity"]
+    """Which score to compute."""
     label: str | None = None
     """The samples' array of labels; by default `label`, `labels` or their only other array."""
     output: str | None = None
@@ -120,27 +123,30 @@ class Settings(Options):
     """Everything that decides one model's result."""
 
     goal: GoalName = "exact"
-    """What to make least: nodes, CPU time or bytes. It picks the chain and the gates."""
+    """What to minimize: nodes (`exact`), CPU time (`latency`) or bytes (`size`). It picks the chain
+    and the gates."""
     max_loss: float = Field(default=0.01, ge=0, lt=1)
     """The share of a task's score that a lossy result may lose. With 0, no lossy pass runs."""
     metric: _Metrics = ()
-    """Scores to compute from the samples' labels, in place of the estimated limits."""
+    """Scores to compute from the samples' labels, in place of the estimated limits: `f1`, `{name:
+    f1, label: tags, output: logits}`, or a list of these."""
     target: str | None = None
-    """The runtime that the result is for, such as `onnxruntime` or `onnxruntime==1.20`."""
+    """The runtime that the result is for, such as `onnxruntime==1.20`; by default the goal's."""
     float16: bool = False
     """Convert to float16, in place of the goal's own lossy passes."""
     chain: _Chain = Field(default_factory=_default_chain)
-    """Stages in order. Neighbouring repeatable passes form a group by themselves."""
+    """Passes in order; by default the goal's. Neighbours that edit the graph repeat as a group, and
+    `{passes: [a, b], max_rounds: 3}` states such a group."""
     gates: Names = ()
     """Plugins' gates that a candidate must pass, beside the built-in ones."""
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """Options by the name of a pass or gate. Values may be text, as typed on a command line."""
+    """Options by the name of a pass or gate, such as `{layout: {devices: 4}}`."""
     skip: Names = ()
     """Rules or passes to leave out."""
     dims: dict[str, NonNegativeInt] = Field(default_factory=dict)
-    """Named dimensions to fix in the model."""
+    """Named input dimensions to fix, such as `{batch: 1}`."""
     input_shapes: dict[str, _Sizes] = Field(default_factory=dict)
-    """Sizes to fix, by the name of the input. -1 leaves a dimension as it is."""
+    """Shapes to fix, such as `{x: [1, 3, 640, 640]}`. -1 leaves a dimension as it is."""
     outputs: _ValueNames = ()
     """The outputs to keep, in order. An inner value that is named here becomes an output."""
     cut_inputs: _ValueNames = ()
@@ -148,20 +154,22 @@ class Settings(Options):
     freeze_weights: bool = False
     """Treat weights that are also listed as inputs as constants."""
     equal_dims: Names = ()
-    """Input dimensions that are always equal: all of a name, of `a=b`, or with `*` of each name."""
+    """Names of input dimensions that are always equal. `a=b` ties two, and `*` means every name."""
     opset: PositiveInt | None = None
     """Raise the model to this version of the standard operators first."""
     math: Math = "safe"
     """What rules may assume about values."""
     strict: bool = False
-    """Fail the model when a pass is rolled back."""
+    """Fail the model when a pass is rolled back or found wrong."""
     verify: Verification = Field(default_factory=Verification)
+    """How the result is checked. In a job file, `false` turns that off."""
     threads: PositiveInt = 1
-    """CPUs that solvers and onnxruntime may use."""
+    """The CPUs for each model, which solvers and onnxruntime may use."""
     batch: PositiveInt = 1
     """How many requests the server puts into one call. It decides what is timed."""
     feedback: dict[str, str] | None = None
-    """For each input that callers feed back, its output. By default they are found by name."""
+    """For each input that callers feed back, its output: `{h0: hn}`, or `{}` for none. By default
+    they are found by names and shapes."""
     measure: bool = False
     """Measure what the source and the result cost to serve, though the goal is `exact`."""
 
@@ -184,6 +192,7 @@ class Settings(Options):
 
     @property
     def is_measured(self) -> bool:
+        """Whether the cost is measured, on request or because the goal needs it."""
         return self.measure or self.goal != "exact"
 
     def dim_group(self, name: str) -> str | None:

@@ -20,6 +20,13 @@ class Workers(Protocol):
 
 
 class StartWorkers(Protocol):
+    """The function that `click.pass_obj` gives a plugin's command.
+
+    `with start_workers(kind, count, address=, cpus=, timeout_s=)` yields `Workers`: `count` objects
+    of the class `kind` in processes on the cluster. Each is made as `kind(host, folder)`, with its
+    node's IP address and a temporary folder.
+    """
+
     def __call__(
         self, kind: type, count: int, *, address: str | None, cpus: int, timeout_s: float
     ) -> AbstractContextManager[Workers]:

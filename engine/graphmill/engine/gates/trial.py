@@ -22,14 +22,19 @@ class Trial:
     """One candidate before a gate. All models are files, which the gate must leave as they are."""
 
     source: Path
+    """The user's model."""
     exact: Path
     """The exact phase's result: the source's answers, with any edits that the user asked for."""
     baseline: Path
     """The model that this candidate should improve on: the one before it, or the source."""
     candidate: Path
+    """The model to judge."""
     phase: Phase
+    """The phase that made the candidate."""
     settings: Settings
+    """The user's settings."""
     registry: "Registry"
+    """Everything that the loaded plugins offer."""
     has_lossy_parent: bool = False
     """Whether the candidate was made from a lossy one."""
     memo: dict[str, Any] = field(default_factory=dict)
@@ -53,8 +58,10 @@ class Trial:
 
     @property
     def goal(self) -> Goal:
+        """The user's goal."""
         return GOALS[self.settings.goal]
 
     @property
     def target(self) -> Target:
+        """The runtime that the result is for."""
         return Target.of(self.settings, self.registry)

@@ -18,7 +18,7 @@ PLAIN_TYPES = frozenset(
     {ir.DataType.BOOL, ir.DataType.DOUBLE, ir.DataType.FLOAT, ir.DataType.FLOAT16}
     | {dtype for dtype in ir.DataType if dtype.is_integer() and dtype.bitwidth >= 8}
 )
-"""The types of numbers that numpy and onnxruntime can pass to each other."""
+"""The element types that numpy and onnxruntime can pass to each other."""
 
 
 def names(text: str) -> frozenset[str]:
@@ -30,15 +30,17 @@ UNARY = names("""
     Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu
     HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu Round
     Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu""")
-"""Operators that map each element of their one input by itself."""
+"""Elementwise operators with one input."""
 COMMUTATIVE = names("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Mul Or Xor")
+"""Operators whose two inputs can be swapped."""
 BROADCASTING = COMMUTATIVE | names("""
     BitShift Div Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod Pow PRelu Sub Sum
     Where""")
-"""Operators that work element by element on inputs broadcast together."""
+"""Elementwise operators that broadcast their inputs against each other."""
 REDUCTIONS = names("""
     ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
     ReduceSum ReduceSumSquare""")
+"""Operators that reduce along axes."""
 RESHAPES = names("Flatten Reshape Squeeze Unsqueeze")
 """Operators that give their first input another shape, and leave its elements in their order."""
 MOVES = RESHAPES | names("Concat Expand Gather Identity Slice Split Tile Transpose")
@@ -47,6 +49,7 @@ SHAPE_READERS = names("Shape Size")
 """Operators whose result does not depend on the elements of their input."""
 RANDOM = names("""
     Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike""")
+"""Operators that draw random numbers."""
 
 
 @dataclass(frozen=True)
@@ -134,9 +137,9 @@ class OperatorFacts:
     """What a plugin knows of an operator that the standard does not define."""
 
     pure: bool = False
-    """The same inputs always give the same outputs."""
+    """The same inputs always give the same outputs, so repeated nodes can be merged."""
     commutative: bool = False
-    """Its two inputs can be swapped."""
+    """Its two inputs can be swapped, so patterns match both orders."""
 
 
 def is_commutative(node: ir.Node, declared: Mapping[str, OperatorFacts]) -> bool:

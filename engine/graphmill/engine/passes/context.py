@@ -52,11 +52,15 @@ class Context:
     """One model on its way through the chain."""
 
     model: ir.Model
+    """The onnx-ir model, which a transform edits in place."""
     settings: Settings
+    """The user's settings."""
     registry: Registry
+    """Everything that the loaded plugins offer."""
     results: dict[str, Any] = field(default_factory=dict)
     """What each earlier pass of this phase returned, by pass name."""
     retries: Retries = field(default_factory=Retries)
+    """Lets a lossy or lowering pass try again."""
     _report: PassReport = field(default_factory=lambda: PassReport(name=""))
     _files: dict[str, str | bytes | ir.Model] = field(default_factory=dict)
     _runners: dict[str, Runner] = field(default_factory=dict)
@@ -70,10 +74,12 @@ class Context:
 
     @property
     def goal(self) -> Goal:
+        """The user's goal."""
         return GOALS[self.settings.goal]
 
     @cached_property
     def target(self) -> Target:
+        """The runtime that the result is for."""
         return for_source(Target.of(self.settings, self.registry), self._source_needs)
 
     @cached_property
@@ -88,7 +94,7 @@ class Context:
 
     @property
     def shapes(self) -> Shapes:
-        """Proved types, shapes and small values."""
+        """Proved types, shapes and small values. After your own edits, ask `shapes_at({})`."""
         if self._shapes is None:
             self._shapes = self.shapes_at({})
         return self._shapes
@@ -116,7 +122,7 @@ class Context:
         return forked
 
     def count(self, rule: str, times: int = 1) -> None:
-        """Record edits. A group repeats for as long as its passes count any."""
+        """Record edits, after each complete one. A group repeats while its passes count any."""
         if times:
             self._report.rewrites[rule] = self._report.rewrites.get(rule, 0) + times
 
@@ -125,6 +131,7 @@ class Context:
         return self._ledger.book(size_bytes)
 
     def warn(self, message: str) -> None:
+        """Leave a warning for the terminal and the report."""
         if message not in self._report.warnings:
             self._report.warnings.append(message)
 
@@ -145,16 +152,29 @@ class Context:
         self._report.metrics[name] = value
 
     def detail(self, **data: Any) -> None:
-        """Leave a little JSON data for the report."""
+        """Leave a little JSON data for the report.
+
+        `title=` heads its section there, and a list of records becomes a table.
+        """
         self._report.details.update(data)
 
     def emit(self, suffix: str, content: str | bytes | ir.Model) -> None:
-        """Publish a file beside `NAME.onnx`, as `NAME` + `suffix`: `.memory.json`, `.dir/file`."""
+        """Publish text, bytes or a model beside `NAME.onnx`, as `NAME` + `suffix`.
+
+        The suffix may name a file in a folder: `.memory.json`, `.dir/file`.
+        """
         parts = suffix.split("/")
         if not suffix.startswith(".") or parts[0] == ".onnx" or {"", ".", ".."} & set(parts):
             raise ValueError(f"{suffix!r} does not name a file beside the model")
         self._files[suffix] = content
 
     def verify_with(self, label: str, runner: Runner) -> None:
-        """Have verification run the emitted files too, and compare their outputs likewise."""
+        """Have verification compare `runner(stem, inputs)` with the source too.
+
+        `stem` is the result's path without `.onnx`, and inputs and outputs go by name. A third
+        parameter gets a function that opens a model file with the source's random seeds. If the
+        outputs are too sensitive to compare, a runner with a parameter `checkpoint` is run again
+        with `checkpoint(name, value, part=None)`. That compares an inner value with the model's, or
+        with `part` of it, and returns the model's to go on with.
+        """
         self._runners[label] = runner

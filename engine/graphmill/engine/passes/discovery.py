@@ -26,6 +26,7 @@ MAX_WHEEL_BYTES = 256 << 20
 """The limit on a wheel's unpacked size. Ray's store takes packages of up to 512 MiB."""
 
 hookimpl = pluggy.HookimplMarker("graphmill")
+"""The decorator that marks a plugin's hook."""
 
 _wheel_folders: set[str] = set()
 """Unpacked wheels on `sys.path`, which must not be mistaken for installed plugins."""

@@ -49,11 +49,11 @@ class Hooks:
 
     @hookspec
     def register_sharding_rules(self) -> Mapping[str, Any] | None:
-        """Return the layout plugin's factor rules by operator, named likewise."""
+        """Return the layout plugin's factor rules by operator, named as for shape rules."""
 
     @hookspec
     def register_operator_facts(self) -> Mapping[str, OperatorFacts] | None:
-        """Return what is known of operators outside the standard, named likewise."""
+        """Return `OperatorFacts` for operators outside the standard, named as for shape rules."""
 
     @hookspec
     def register_targets(self) -> Mapping[str, type[Target]] | None:
@@ -252,6 +252,7 @@ class Registry:
         return {op: rule for p in self.plugins.values() for op, rule in p.shape_rules.items()}
 
     def sharding_rules(self) -> dict[str, Any]:
+        """The sharding rules of all plugins. For each operator the last plugin wins."""
         return {op: rule for p in self.plugins.values() for op, rule in p.sharding_rules.items()}
 
     def operator_facts(self) -> dict[str, OperatorFacts]:

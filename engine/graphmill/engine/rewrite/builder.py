@@ -24,6 +24,7 @@ from graphmill.engine.shapes.site import Array, Fact, Shape, Site, Unknown
 
 Value = ir.Value
 Ints = list[int]
+"""A list of integers, such as a captured `perm`."""
 FIRST_VERSION = 1
 """The version at which a model imports a domain that a rule brings in."""
 
@@ -58,12 +59,17 @@ class Builder:
     def __init__(self, ctx: Host, body: ir.Graph, options: Any) -> None:
         opsets = body.opset_imports
         self.in_function = body is not ctx.model.graph
+        """Whether the root is in a local function."""
         self.options = options
         """The options of the pass that the rule belongs to."""
         self.settings = ctx.settings
+        """The user's settings."""
         self.target = ctx.target
+        """The runtime that the result is for."""
         self.operators = ctx.operators
+        """What plugins have declared of operators, by `op_name`."""
         self.opset = opsets.get("", 0)
+        """The version of the standard operators."""
         self.memo: dict[str, Any] = {}
         """Scratch space that lasts for one sweep over the graph, keyed by rule name."""
         self._ctx, self._opsets, self._shapes = ctx, opsets, ctx.shapes
@@ -78,9 +84,11 @@ class Builder:
         return self.node.outputs[0]
 
     def is_model_output(self, value: Value) -> bool:
+        """Whether the value is an output of the model."""
         return value.is_graph_output() and value.graph is self._ctx.model.graph
 
     def allows(self, math: Math) -> bool:
+        """Whether `--math` is at this level or above."""
         return MATH_LEVELS.index(self.settings.math) >= MATH_LEVELS.index(math)
 
     def site(self, of: ir.Node | Value | None = None) -> Site:
@@ -91,14 +99,17 @@ class Builder:
         return self._shapes.infer(node, self._opsets)
 
     def fact(self, value: Value) -> Fact:
+        """All that is proved of the value."""
         return self._shapes.fact(value)
 
     def dtype(self, value: Value) -> ir.DataType:
+        """The value's proved element type."""
         if (dtype := self.fact(value).dtype) is None:
             raise Unknown
         return dtype
 
     def shape(self, value: Value) -> Shape:
+        """The value's proved shape."""
         if (shape := self.fact(value).shape) is None:
             raise Unknown
         return shape
@@ -324,7 +335,7 @@ class Builder:
         return outputs
 
     def callee(self) -> ir.Function | None:
-        """The local function that the root calls."""
+        """The local function that the root calls, or None."""
         functions = self._ctx.model.functions
         return functions.get(self.node.op_identifier()) if functions else None
 

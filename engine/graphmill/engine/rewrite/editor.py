@@ -27,6 +27,7 @@ from graphmill.engine.model.internals import (
 from graphmill.engine.shapes.inference import Shapes
 
 Value = ir.Value
+"""A value of an onnx-ir graph."""
 GROWTH_FLOOR_BYTES = 16 * 1024
 GROWTH_FRACTION = 0.01
 _SMALL_EDIT_BYTES = 1024

@@ -21,6 +21,7 @@ class GraphEditor:
 
     def __init__(self, model: ir.Model, prefix: str) -> None:
         self.model = model
+        """The model that is edited."""
         self.prefix = prefix
         """Begins each new name."""
         self._waiting: list[ir.Node] = []
@@ -75,10 +76,11 @@ class GraphEditor:
         return taken
 
     def insert_before(self, node: ir.Node) -> None:
+        """Put the waiting nodes right before `node`."""
         _graph_of(node).insert_before(node, self.take())
 
     def insert_after(self, value: ir.Value) -> None:
-        """Put the waiting nodes right after the place where `value` comes into being."""
+        """Put the waiting nodes right after the place where `value` is defined."""
         if producer := value.producer():
             _graph_of(producer).insert_after(producer, self.take())
         else:

@@ -68,7 +68,7 @@ class Var(Pattern):
 
 @dataclass(frozen=True)
 class Where(Pattern):
-    """Any value that passes a test."""
+    """Matches any value that passes a test: `Where(lambda b, value: ...)`."""
 
     test: Callable[[Builder, ir.Value], object]
     wanted: str = ""
@@ -217,6 +217,10 @@ def variables(names: str) -> list[Var]:
 
 
 op = Operators()
+"""Makes patterns of nodes, such as `op.Mul(x, y)`."""
 ONES = filled_with(1)
+"""Matches a tensor of ones. It may have any shape, and so may broadcast."""
 ZEROS = filled_with(0)
+"""Matches a tensor of zeros. It may have any shape, and so may broadcast."""
 CONSTANT = Where(lambda b, value: b.fact(value).tensor is not None, "a constant")
+"""Matches a constant. An initializer that callers can override is not one."""

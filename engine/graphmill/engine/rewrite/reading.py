@@ -16,17 +16,19 @@ def made_by(value: Value | None, *ops: str) -> ir.Node | None:
 
 
 def operand(node: ir.Node, index: int = 0) -> Value:
-    """An input that must be there."""
+    """One input of a node. The rule declines if it is missing."""
     if (value := optional_operand(node, index)) is None:
         raise Unknown
     return value
 
 
 def optional_operand(node: ir.Node, index: int) -> Value | None:
+    """One input of a node, or None if it is missing."""
     return node.inputs[index] if index < len(node.inputs) else None
 
 
 def operands(node: ir.Node) -> list[Value]:
+    """All the inputs of a node. The rule declines if one is missing."""
     return [operand(node, index) for index in range(len(node.inputs))]
 
 

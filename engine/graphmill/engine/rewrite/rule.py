@@ -99,7 +99,11 @@ def _check_captures(name: str, patterns: Sequence[Pattern], *users: Var | Functi
 
 @overload
 def rule(
-    name: str, *patterns: Pattern, when: Function | None = None, math: Math = "safe"
+    name: str,
+    *patterns: Pattern,
+    when: Function | None = None,
+    math: Math = "safe",
+    summary: str = "",
 ) -> Callable[[Function], Rule]: ...
 @overload
 def rule(
@@ -108,6 +112,7 @@ def rule(
     to: Var | Function,
     when: Function | None = None,
     math: Math = "safe",
+    summary: str = "",
 ) -> Rule: ...
 def rule(
     name: str,
@@ -115,12 +120,14 @@ def rule(
     to: Var | Function | None = None,
     when: Function | None = None,
     math: Math = "safe",
+    summary: str = "",
 ) -> Rule | Callable[[Function], Rule]:
     """Define a rule, with `to=` or as a decorator.
 
     `to` is a capture, or like `when` a function of a Builder and of captures by their names.
     A second pattern is a second root, which shares a captured value with the first.
-    `math` is the lowest `--math` level at which the rule holds.
+    `math` is the lowest `--math` level at which the rule holds. `summary` is what
+    `graphmill plugins` shows; by default it is the first line of a decorated function's docstring.
     """
     if len(patterns) not in (1, 2) or not all(isinstance(one, Pattern) for one in patterns):
         raise ConfigError(f"rule {name} needs one pattern or two, such as op.Relu(x)")
@@ -132,7 +139,7 @@ def rule(
     def define(target: Var | Function) -> Rule:
         _check_captures(name, patterns, target, when)
         about = target.__doc__ if to is None else None  # a shared function describes no one rule
-        summary = (about or "").partition("\n")[0]
-        return Rule(name, patterns, target, when, math, summary)
+        first_line = (about or "").partition("\n")[0]
+        return Rule(name, patterns, target, when, math, summary or first_line)
 
     return define if to is None else define(to)

@@ -23,8 +23,11 @@ class NodeTime:
     """One node of the graph that the runtime ran, which may stand for several of the model's."""
 
     name: str
+    """The node's name in the runtime's graph."""
     operator: str
+    """Its operator."""
     seconds: float
+    """Its time in one run."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,11 @@ class Profile:
     """The time of one run, by node."""
 
     nodes: tuple[NodeTime, ...]
+    """Each node's time."""
 
     @property
     def seconds(self) -> float:
+        """The sum of the nodes' times."""
         return sum(node.seconds for node in self.nodes)
 
     @property

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
 Mode = Literal["literal", "optimized", "serving", "stage"]
+"""How a session is opened; see `open_session`."""
 
 
 def open_session(

@@ -56,7 +56,9 @@ class Target:
     """
 
     name: str = "standard"
+    """The name that `--target` takes."""
     threads: int = 1
+    """The CPUs for one session."""
     libraries: tuple[str, ...] = ()
     """Shared libraries of custom operators."""
     version: Version = DEFAULT_VERSION

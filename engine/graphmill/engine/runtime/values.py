@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 Array = npt.NDArray[Any]
 Feeds = Mapping[str, Any]
 Run = Callable[[Feeds], Mapping[str, Any]]
-"""Runs a model, and returns its outputs by name."""
+"""A function that takes a model's inputs by name, and returns its outputs by name."""
 """Values by name: arrays, or for ONNX's other types lists, dictionaries and None."""
 
 RESIDENT_BYTES = 256 << 20

@@ -47,7 +47,7 @@ class Dataset:
 
     @property
     def files(self) -> Sequence[Path]:
-        """Those that fit the model, from the smallest to the largest."""
+        """The samples' files that fit the model, from the smallest to the largest."""
         ranked = sorted(self._requests.fitting, key=lambda request: request.size_bytes)
         return list(dict.fromkeys(request.path for request in ranked))
 
@@ -63,7 +63,11 @@ class Dataset:
 
     @property
     def calibration(self) -> Samples:
-        """For fitting ranges and weights."""
+        """For fitting ranges and weights.
+
+        Like `tuning` and `held_out`, it is a sequence of inputs by name, and also has `scripts`,
+        and `arrays(index)` with any labels.
+        """
         return self._rehearsal.parts[0]
 
     @property
@@ -73,7 +77,7 @@ class Dataset:
 
     @property
     def held_out(self) -> Samples:
-        """For the gates alone."""
+        """For the gates alone. A pass must not read them."""
         return self._rehearsal.parts[2]
 
     @property
@@ -103,11 +107,12 @@ class Dataset:
 
     @property
     def has_real_workloads(self) -> bool:
+        """Whether the workloads come from the user's samples, and are not generated."""
         return self._traffic[1]
 
     @cached_property
     def shortage(self) -> str | None:
-        """Why the samples cannot show accuracy, and what to bring."""
+        """Why the samples cannot show accuracy, and what to bring. None if they can."""
         count = self.count
         asides = [f"{len(self.misfits)} did not fit: {why}" for why in self.misfits[:1]]
         if count >= FEWEST_SAMPLES:

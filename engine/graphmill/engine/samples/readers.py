@@ -29,6 +29,7 @@ class SampleFile:
     """What a reader is given."""
 
     path: Path
+    """The file to read."""
     inputs: Sequence[ir.Value]
     """The model's inputs. One that is an initializer may be left out."""
     model_folder: Path | None

@@ -35,7 +35,9 @@ class Script:
     """
 
     first: Callable[[], Feeds]
+    """The inputs of the first call."""
     state: State = field(default_factory=State)
+    """What is fed back from call to call."""
     later: Sequence[Feeds] = ()
     """For each later call, the inputs that change, apart from the state."""
 

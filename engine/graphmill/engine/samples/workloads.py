@@ -32,16 +32,20 @@ class Workload:
     kind: str
     """`sample`, or for a decoder `prompt` or `token`."""
     size: Size
+    """`small`, `typical` or `large`."""
     feeds: Feeds
+    """The inputs by name."""
     weight: float
     """How many such calls an average request makes. With 0, it only must not get slower."""
 
     @property
     def shapes(self) -> dict[str, list[int]]:
+        """The inputs' shapes by name."""
         return {name: list(getattr(value, "shape", ())) for name, value in self.feeds.items()}
 
     @property
     def name(self) -> str:
+        """The size and the kind together, such as `large prompt`."""
         return self.kind if self.size == "typical" else f"{self.size} {self.kind}"
 
 

@@ -96,6 +96,8 @@ class Poly:
 
 
 Dim: TypeAlias = int | Poly
+"""An `int`, or a polynomial in dynamic dimensions, for which `+`, `-` and `*` work. `==` means
+proved equal, so two unknown dimensions never are."""
 _INTERNED: WeakValueDictionary[object, Symbol] = WeakValueDictionary()
 
 
@@ -331,6 +333,7 @@ def if_positive(count: Dim, size: Dim, otherwise: Dim) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
+    """The product of the dimensions."""
     result: Dim = 1
     for dim in dims:
         result = result * dim

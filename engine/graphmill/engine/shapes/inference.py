@@ -105,6 +105,7 @@ class Shapes:
         return self.fact(value).elements
 
     def fact(self, value: ir.Value) -> Fact:
+        """All that is proved of the value."""
         if value not in self._facts and value.const_value is None and not self._is_complete:
             self._is_complete = True
             for body in bodies(self._model):

@@ -51,6 +51,7 @@ def shape_of(*ops: str) -> Callable[[_Rule], _Rule]:
 
 
 def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
+    """The shape that broadcasting gives."""
     columns = zip_longest(*map(reversed, shapes), fillvalue=1)
     return tuple(reduce(broadcast, column) for column in columns)[::-1]
 

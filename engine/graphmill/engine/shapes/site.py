@@ -14,7 +14,9 @@ from graphmill.engine.model.operators import attribute, signature
 from graphmill.engine.shapes.dims import Dim, unknown
 
 Shape = tuple[Dim, ...]
+"""A tuple of `Dim`."""
 Array = NDArray[Any]
+"""A numpy array."""
 MAX_ELEMENTS = 64
 """Integer and boolean tensors up to this size are followed element by element."""
 
@@ -28,9 +30,11 @@ class Fact:
     """What is proved of one tensor. None is "not known"."""
 
     dtype: ir.DataType | None = None
+    """The element type."""
     shape: Shape | None = None
+    """The dimensions, each a number or symbolic."""
     elements: tuple[Dim, ...] | None = None
-    """The contents, flattened; booleans are 0 and 1."""
+    """The flattened contents of a small integer tensor. Booleans are 0 and 1."""
     tensor: ir.TensorProtocol | None = None
     """Set for a constant."""
 
@@ -41,9 +45,14 @@ class Site:
     __slots__ = ("facts", "node", "opset", "signature")
 
     def __init__(self, node: ir.Node, facts: Sequence[Fact | None], opsets: Mapping[str, int]):
-        self.node, self.facts = node, facts
+        self.node = node
+        """The onnx-ir node."""
+        self.facts = facts
+        """What is proved of each input."""
         self.opset = opsets.get(node.domain)
+        """The version of the node's domain."""
         self.signature = signature(node.domain, node.op_type, self.opset)
+        """The operator's schema, for `attribute_key`."""
 
     def attr(self, name: str) -> Any:
         """The attribute's value, else its default, else None."""
@@ -57,14 +66,17 @@ class Site:
         return index if self.has(index) else None
 
     def has(self, index: int) -> bool:
+        """Whether the node is given this input."""
         return index < len(self.facts) and self.facts[index] is not None
 
     def fact(self, index: int = 0) -> Fact:
+        """What is proved of one input."""
         if index >= len(self.facts) or (fact := self.facts[index]) is None:
             raise Unknown
         return fact
 
     def shape(self, index: int = 0) -> Shape:
+        """An input's shape."""
         if (shape := self.fact(index).shape) is None:
             raise Unknown
         return shape
@@ -76,6 +88,7 @@ class Site:
         return tensor.numpy()
 
     def elements(self, index: int) -> list[Dim]:
+        """The flattened contents of a small integer input."""
         if (elements := self.fact(index).elements) is None:
             raise Unknown
         return list(elements)
@@ -143,4 +156,5 @@ def boxed(elements: Sequence[Dim], shape: Sequence[Dim]) -> Array:
 
 
 ShapeRule = Callable[[Site], Shape | Fact | list[Shape | Fact | None] | None]
-"""Gives the first output's shape or Fact, or a list with one per output."""
+"""Takes a `Site`, and returns a `Fact`, a list with one for each output, or None. A bare `Shape`
+will do where ONNX knows the type."""

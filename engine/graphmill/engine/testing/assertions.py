@@ -83,7 +83,8 @@ def assert_rewrites(
 
     The result must also pass ONNX's checker, compute the same (on `feeds`, or on random inputs at
     several sizes) and be left alone by a second run. The chain is `fold` and the rule's pass,
-    unless `settings`, which are those of `Settings`, name one.
+    unless `settings`, which are those of `Settings`, name one. For a transform, give what it counts
+    as `rule`.
     """
     registry, settings = _with_chain(rule, registry, settings)
     source = parse_model(before, opset)
@@ -109,7 +110,7 @@ def assert_unchanged(
     registry: Registry | None = None,
     **settings: Any,
 ) -> None:
-    """`rule` declines this valid model."""
+    """`rule` declines this valid model. Give each guard such a test."""
     registry, settings = _with_chain(rule, registry, settings)
     source = parse_model(text, opset)
     onnx.checker.check_model(source)

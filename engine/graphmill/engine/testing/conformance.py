@@ -28,6 +28,7 @@ TRAPS = Path(__file__).with_name("traps")
 
 
 def trap_names() -> list[str]:
+    """The names of the trap models: one small model for each way in which optimizers go wrong."""
     return sorted(path.stem for path in TRAPS.glob("*.onnxtxt"))
 
 

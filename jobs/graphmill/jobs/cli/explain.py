@@ -15,7 +15,9 @@ from graphmill.jobs.wording import printable
 @click.argument("model", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.argument("rule")
 @click.option(
-    "--node", metavar="NAME", help="A node or its output.  [default: every possible root]"
+    "--node",
+    metavar="NAME",
+    help="Explain only this node, by its name or its output's.  [default: every possible root]",
 )
 @plugin_flag
 @settings_flags

@@ -28,7 +28,9 @@ def _together(*options: Callable[[_Command], _Command]) -> Callable[[_Command], 
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 state_flag = click.option(
-    "--state", metavar="DIR", help="Where the queue is kept.  [default: OUTPUT.graphmill]"
+    "--state",
+    metavar="DIR",
+    help="Where the queue and the history are kept.  [default: OUTPUT.graphmill]",
 )
 plugin_flag = click.option(
     "--plugin", "plugins", multiple=True, metavar="FILE", help="Load a plugin's wheel or .py file."
@@ -48,13 +50,14 @@ judging_flags = _together(
         "--metric",
         multiple=True,
         metavar="NAME[,label=ARRAY][,output=NAME]",
-        help="Judge by labels: accuracy, f1, average-precision, rmse, dice, perplexity.",
+        help="Judge an output by the samples' labels, with accuracy, f1, average-precision, rmse, "
+        "dice or perplexity.",
     ),
     click.option(
         "--feedback",
         multiple=True,
         metavar="INPUT=OUTPUT",
-        help="State that callers feed back.  [default: found by names and shapes]",
+        help="An output that callers feed back.  [default: found by names and shapes]",
     ),
     click.option("--no-feedback", is_flag=True, help="No output is fed back into an input."),
 )
@@ -70,45 +73,97 @@ settings_flags = _together(
         "--max-loss",
         type=float,
         metavar="FRACTION",
-        help="The share of a task's score that a goal may lose.  [default: 0.01]",
+        help="The share of a task's score that a lossy result may lose.  [default: 0.01]",
     ),
     click.option(
         "--target",
         metavar="TARGET",
-        help="standard, onnxruntime, onnxruntime==VERSION or a plugin's.  [default: by the goal]",
+        help="The runtime that will serve the result: standard, onnxruntime, onnxruntime==VERSION, "
+        "openvino or a plugin's.  [default: by the goal]",
     ),
     click.option(
-        "--batch", type=click.IntRange(1), metavar="N", help="Requests in a call.  [default: 1]"
+        "--batch",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Time calls of N requests, as your server batches them.  [default: 1]",
     ),
     judging_flags,
-    click.option("--float16", is_flag=True, help="Convert to float16, within --max-loss."),
-    click.option("--chain", metavar="PASS,...", help="Passes in order.  [default: by the goal]"),
-    click.option("--gate", "gates", multiple=True, metavar="GATE", help="Add a plugin's gate."),
+    click.option(
+        "--float16",
+        is_flag=True,
+        help="Convert to float16 within --max-loss, keeping float inputs and outputs.",
+    ),
+    click.option(
+        "--chain",
+        metavar="PASS,...",
+        help="Passes in order.  [default: the goal's, which for exact is fold,patterns]",
+    ),
+    click.option(
+        "--gate",
+        "gates",
+        multiple=True,
+        metavar="GATE",
+        help="Have a plugin's gate judge each candidate too.",
+    ),
     click.option("--skip", multiple=True, metavar="RULE", help="Leave out a rule or a pass."),
     click.option(
-        "--set", "options", multiple=True, metavar="PASS.OPTION=VALUE", help="Set a pass's option."
+        "--set",
+        "options",
+        multiple=True,
+        metavar="PASS.OPTION=VALUE",
+        help="Set a pass's option, or with PASS.OPTION.KEY=VALUE one entry of it.",
     ),
-    click.option("--dim", "dims", multiple=True, metavar="NAME=SIZE", help="Fix a dimension."),
+    click.option(
+        "--dim",
+        "dims",
+        multiple=True,
+        metavar="NAME=SIZE",
+        help="Fix the input dimensions of this name. The outputs' sizes are derived.",
+    ),
     click.option(
         "--equal-dims",
         multiple=True,
         metavar="NAME,...",
-        help="Input dimensions of this name are always equal. Also NAME=OTHER, or * for any name.",
+        help="Promise that the input dimensions of this name are always equal. NAME=OTHER ties two "
+        "names, and * stands for every name.",
     ),
-    click.option("--opset", type=click.IntRange(1), metavar="N", help="Raise the opset first."),
+    click.option(
+        "--opset", type=click.IntRange(1), metavar="N", help="Raise the model to this opset first."
+    ),
     click.option(
         "--math",
         type=click.Choice(["safe", "finite", "aggressive"]),
         help="What rules may assume about values.  [default: safe]",
     ),
     click.option("--no-verify", is_flag=True, help="Do not compare the result with its source."),
-    click.option("--inputs", multiple=True, metavar="SAMPLES", help="A file or folder of samples."),
-    click.option("--require-verified", is_flag=True, help="Fail a model that is not verified."),
-    click.option("--accept-unverified", is_flag=True, help="Keep changes that cannot be checked."),
-    click.option("--tolerance", type=float, help="The difference that verification allows."),
-    click.option("--custom-ops", multiple=True, metavar="LIB.so", help="An operator library."),
-    click.option("--measure", is_flag=True, help="Measure CPU time and memory, before and after."),
-    click.option("--strict", is_flag=True, help="Fail a model when a pass is rolled back."),
+    click.option(
+        "--inputs",
+        multiple=True,
+        metavar="SAMPLES",
+        help="Your own samples: a file or folder of text, tables, pictures, sound or arrays.",
+    ),
+    click.option(
+        "--require-verified",
+        is_flag=True,
+        help="Fail a model that cannot be verified, instead of publishing it unchanged.",
+    ),
+    click.option(
+        "--accept-unverified",
+        is_flag=True,
+        help="Publish changes that cannot be verified, instead of leaving them out.",
+    ),
+    click.option("--tolerance", type=float, help="The relative error to allow in floats."),
+    click.option(
+        "--custom-ops", multiple=True, metavar="LIB.so", help="Load onnxruntime custom operators."
+    ),
+    click.option(
+        "--measure",
+        is_flag=True,
+        help="Measure CPU time and memory, before and after. The goals latency and size always do.",
+    ),
+    click.option(
+        "--strict", is_flag=True, help="Fail a model when a pass is rolled back or found wrong."
+    ),
     click.option(
         "--threads", type=click.IntRange(1), metavar="N", help="CPUs for each model.  [default: 1]"
     ),
@@ -116,15 +171,20 @@ settings_flags = _together(
 
 run_flags = _together(
     click.option(
-        "--workers", type=click.IntRange(1), metavar="N", help="Models at a time.  [default: CPUs]"
+        "--workers",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Models at a time.  [default: one for each CPU]",
     ),
-    click.option("--address", metavar="RAY_ADDRESS", help="Join this Ray cluster; start none."),
+    click.option("--address", metavar="RAY_ADDRESS", help="Join this Ray cluster, and start none."),
     click.option(
         "--executor",
         type=click.Choice(["auto", "local", "ray"]),
         help="Run models on Ray, or without it.  [default: auto, which is local for a small run]",
     ),
-    click.option("--samples", metavar="ROOT", help="A folder of samples under the models' names."),
+    click.option(
+        "--samples", metavar="ROOT", help="A folder or bucket with samples under the models' names."
+    ),
     plugin_flag,
     state_flag,
     click.option(
@@ -136,11 +196,17 @@ run_flags = _together(
     click.option(
         "--fail-on",
         type=click.Choice(["any", "new"]),
-        help="Which failures give exit status 1.  [default: any]",
+        help="Whether any failure gives exit status 1, or only a new one.  [default: any]",
     ),
-    click.option("--dry-run", is_flag=True, help="Show what would run and why; write nothing."),
+    click.option(
+        "--dry-run",
+        is_flag=True,
+        help="Show what would run, why, and with which samples. Write nothing.",
+    ),
     click.option("--limit", type=click.IntRange(1), metavar="N", help="Try at most N models."),
-    click.option("--prune", is_flag=True, help="Remove our outputs that the job no longer makes."),
+    click.option(
+        "--prune", is_flag=True, help="Remove the job's outputs whose source is gone or excluded."
+    ),
     click.option("--force", is_flag=True, help="Optimize models even if nothing has changed."),
     adopt_flag,
     click.option("--metrics-file", metavar="FILE", help="Write Prometheus metrics at the end."),
@@ -160,7 +226,10 @@ interface_flags = _together(
         help="Fix an input's shape. -1 leaves a dimension dynamic.",
     ),
     click.option(
-        "--outputs", multiple=True, metavar="NAME,...", help="Keep these outputs or inner values."
+        "--outputs",
+        multiple=True,
+        metavar="NAME,...",
+        help="Keep only these outputs, which may be inner values.",
     ),
     click.option(
         "--cut-inputs", multiple=True, metavar="NAME,...", help="Make these inner values inputs."

@@ -18,11 +18,20 @@ _MOST_CHARACTERS = 100
 @click.argument(
     "other", required=False, type=click.Path(exists=True, dir_okay=False, path_type=Path)
 )
-@click.option("--profile", is_flag=True, help="Run each model, and show where its time goes.")
-@click.option("--inputs", multiple=True, metavar="FILE.npz", help="Profile on these samples.")
+@click.option(
+    "--profile",
+    is_flag=True,
+    help="Run each model, and show its time by the operators that the runtime really runs. "
+    "Without --inputs it runs small generated inputs, whose shares can be far from real ones.",
+)
+@click.option("--inputs", multiple=True, metavar="SAMPLES", help="Profile on these samples.")
 @click.option("--target", metavar="TARGET", help="Profile in this runtime.  [default: onnxruntime]")
-@click.option("--threads", type=click.IntRange(1), metavar="N", help="Profile on N.  [default: 1]")
-@click.option("--custom-ops", multiple=True, metavar="LIB.so", help="An operator library.")
+@click.option(
+    "--threads", type=click.IntRange(1), metavar="N", help="Profile on N CPUs.  [default: 1]"
+)
+@click.option(
+    "--custom-ops", multiple=True, metavar="LIB.so", help="Load onnxruntime custom operators."
+)
 @plugin_flag
 @json_flag
 def command(model: Path, other: Path | None, profile: bool, as_json: bool, **flags: Any) -> None:

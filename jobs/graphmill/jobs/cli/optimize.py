@@ -39,7 +39,9 @@ if TYPE_CHECKING:
 
 @click.command("optimize")
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
-@click.option("-o", "--output", required=True, metavar="OUTPUT", help="A file, folder or bucket.")
+@click.option(
+    "-o", "--output", required=True, metavar="OUTPUT", help="The file, folder or bucket to write."
+)
 @settings_flags
 @interface_flags
 @run_flags

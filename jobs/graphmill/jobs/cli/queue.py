@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 @queue_arguments
 @json_flag
 def status(target: str, patterns: tuple[str, ...], state: str | None, as_json: bool) -> None:
-    """Count the models by status, and list those that run or have failed, or all that match."""
+    """Count the models by status, and list those that run or have failed, or all that match.
+
+    A result that waits for other models counts as failed, with the cause held_back.
+    """
     from graphmill.jobs.state.control import JobState
 
     records = JobState(target, state).select(patterns)

@@ -31,12 +31,23 @@ _MODEL = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.command()
 @click.argument("source", type=_MODEL)
 @click.argument("result", type=_MODEL)
-@click.option("--inputs", multiple=True, metavar="FILE.npz", help="Compare on these inputs too.")
+@click.option("--inputs", multiple=True, metavar="SAMPLES", help="Compare on these samples too.")
 @click.option("--dim", "dims", multiple=True, metavar="NAME=SIZE", help="Compare at this size.")
 @click.option("--equal-dims", multiple=True, metavar="NAME", help="Give these axes one size.")
 @click.option("--tolerance", type=float, help="The relative error to allow in floats.")
-@click.option("--custom-ops", "libraries", multiple=True, metavar="LIB.so", help="Operators.")
-@click.option("--require-verified", "required", is_flag=True, help="Exit 1 when unverified.")
+@click.option(
+    "--custom-ops",
+    "libraries",
+    multiple=True,
+    metavar="LIB.so",
+    help="Load onnxruntime custom operators.",
+)
+@click.option(
+    "--require-verified",
+    "required",
+    is_flag=True,
+    help="Exit with status 1 if the comparison proves too little.",
+)
 @click.option("--math", metavar="LEVEL", help="What RESULT may assume.  [default: safe]")
 @click.option("--threads", type=click.IntRange(1), metavar="N", help="CPUs to use.  [default: 1]")
 @click.option(

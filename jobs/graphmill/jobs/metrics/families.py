@@ -26,11 +26,23 @@ class Families:
         add = self._add
 
         # Work that this process has seen.
-        self.jobs = add(Counter, "jobs_total", "Models that a run has dealt with.", "status")
-        self.failures = add(Counter, "failures_total", "Failed models.", "cause")
+        self.jobs = add(
+            Counter,
+            "jobs_total",
+            "Each model, once a run: done, cached, failed or cancelled.",
+            "status",
+        )
+        self.failures = add(Counter, "failures_total", "Failed models, known ones too.", "cause")
         self.retries = add(Counter, "retries_total", "Attempts that were made again.", "cause")
-        self.verifications = add(Counter, "verifications_total", "Results checked.", "result")
-        self.rewrites = add(Counter, "rewrites_total", "Rewrites applied.", "pass", "rule")
+        self.verifications = add(
+            Counter,
+            "verifications_total",
+            "Verdicts on new results: verified, approximate, unverified or failed.",
+            "result",
+        )
+        self.rewrites = add(
+            Counter, "rewrites_total", "Rewrites in published results.", "pass", "rule"
+        )
         self.rollbacks = add(Counter, "pass_rollbacks_total", "Passes that raised.", "pass")
         self.nodes = add(Counter, "nodes_total", "Nodes of the models optimized.", "stage")
         self.bytes = add(Counter, "model_bytes_total", "Size of the models optimized.", "stage")
@@ -38,7 +50,7 @@ class Families:
         self.pass_seconds = add(
             Histogram, "pass_duration_seconds", "Time for one pass on one model.", "pass"
         )
-        self.runs = add(Counter, "runs_total", "Runs, by how they ended.", "result")
+        self.runs = add(Counter, "runs_total", "Runs: finished, stopped or error.", "result")
 
         # The present.
         self.waiting = add(Gauge, "queued_jobs", "Models waiting for a worker.")
@@ -47,44 +59,80 @@ class Families:
         self.progress_at = add(
             Gauge, "last_progress_timestamp_seconds", "When a run began or an attempt last ended."
         )
-        self.run_error = add(Gauge, "run_error", "1 if the latest run broke off with an error.")
-        self.next_run_at = add(Gauge, "next_run_timestamp_seconds", "When the next run is due.")
-        self.file_error = add(Gauge, "job_file_error", "1 if the scheduler cannot use the file.")
+        self.run_error = add(
+            Gauge,
+            "run_error",
+            "1 if the latest run ended with an error, or the scheduler cannot use the state.",
+        )
+        self.next_run_at = add(
+            Gauge, "next_run_timestamp_seconds", "When the scheduler starts the next run."
+        )
+        self.file_error = add(
+            Gauge, "job_file_error", "1 if the scheduler cannot use the job file."
+        )
 
         # The last finished run, cached models included. These survive restarts.
         self.finished_at = add(
             Gauge, "last_run_timestamp_seconds", "When the last run finished; 0 if none has."
         )
-        self.run_seconds = add(Gauge, "last_run_duration_seconds", "How long that run took.")
-        self.models = add(Gauge, "fleet_models", "Models after the last run.", "outcome")
+        self.run_seconds = add(Gauge, "last_run_duration_seconds", "How long the last run took.")
+        self.models = add(
+            Gauge,
+            "fleet_models",
+            "Models that are verified, approximate, unverified, failed or cancelled.",
+            "outcome",
+        )
         self.new_failures = add(
             Gauge, "fleet_new_failures", "Failures that the run before did not have."
         )
         self.wrong_results = add(
-            Gauge, "fleet_wrong_results", "Models on which verification caught a wrong pass."
+            Gauge,
+            "fleet_wrong_results",
+            "Models on which verification caught a wrong pass, even if it was then left out.",
         )
         self.fleet_nodes = add(Gauge, "fleet_nodes", "Nodes of all published models.", "stage")
         self.fleet_bytes = add(Gauge, "fleet_size_bytes", "Size of all published models.", "stage")
-        self.flagged = add(Gauge, "fleet_flagged_models", "Models to look at.", "flag")
+        self.flagged = add(
+            Gauge,
+            "fleet_flagged_models",
+            "Published models to look at: unchanged, short_of_samples, slower, pinned, drifted, "
+            "lost_saving or unchecked.",
+            "flag",
+        )
         self.rejected_samples = add(
-            Gauge, "fleet_rejected_samples", "Samples that their own source fails on."
+            Gauge,
+            "fleet_rejected_samples",
+            "Samples that were skipped, because their own source fails on them.",
         )
         self.fleet_failures = add(Gauge, "fleet_failures", "Failed models.", "cause")
         self.run_models = add(Gauge, "last_run_models", "Models of the last run.", "status")
-        self.run_retries = add(Gauge, "last_run_retries", "Attempts that it made again.")
+        self.run_retries = add(Gauge, "last_run_retries", "Attempts that the last run made again.")
         self.run_model_seconds = add(
-            Gauge, "last_run_model_seconds", "Time for one of its new results.", "statistic"
+            Gauge,
+            "last_run_model_seconds",
+            "The median and the max of the time for one new result of the last run.",
+            "statistic",
         )
 
         def cost(name: str, help_text: str, of: str = "variant") -> Gauge:
             return add(Gauge, name, help_text, of, "stage")
 
-        self.fleet_cpu = cost("fleet_inference_cpu_seconds", "One inference of each model.")
-        self.fleet_monthly = cost("fleet_monthly_cpu_seconds", "CPU time at the stated requests.")
-        self.fleet_peak = cost("fleet_peak_memory_bytes", "Memory to serve each model alone.")
-        self.model_cpu = cost("model_inference_cpu_seconds", "One inference.", "model")
+        self.fleet_cpu = cost(
+            "fleet_inference_cpu_seconds", "One inference of each measured model, summed."
+        )
+        self.fleet_monthly = cost(
+            "fleet_monthly_cpu_seconds", "CPU time for 30 days of requests_per_day."
+        )
+        self.fleet_peak = cost(
+            "fleet_peak_memory_bytes", "Memory to serve each model alone, summed."
+        )
+        self.model_cpu = cost(
+            "model_inference_cpu_seconds", "One inference of this model.", "model"
+        )
         self.model_size = cost("model_size_bytes", "Size with external data.", "model")
-        self.model_peak = cost("model_peak_memory_bytes", "Memory to serve it alone.", "model")
+        self.model_peak = cost(
+            "model_peak_memory_bytes", "Memory to serve this model alone.", "model"
+        )
 
         self.plugins = PluginMetrics(self._families)
         self.registry.register(self.plugins)

@@ -68,7 +68,7 @@ class Source(Options):
     """A place that holds models."""
 
     path: str
-    """A folder, file or glob, local or at an s3://, gs://, az:// or hf:// address."""
+    """A folder, file or glob, local or at a store's address, such as `s3://bucket/prefix`."""
     include: Names = ()
     """Patterns of the models to take; by default every `.onnx` file."""
     exclude: Names = ()
@@ -76,7 +76,7 @@ class Source(Options):
     into: str = ""
     """The folder of the output that mirrors this source."""
     companions: bool | Names = Field(default=True, union_mode="left_to_right")
-    """Copy the files that a model server needs, and any others that these patterns match."""
+    """Copy the files that a model server needs. Patterns take more files, and `false` none."""
 
     @model_validator(mode="before")
     @classmethod
@@ -95,11 +95,11 @@ class Limits(Options):
     """What one model may use."""
 
     time: Seconds = 3600.0
-    """Wall-clock time for the chain and its verification."""
+    """Wall-clock time for the chain and its verification: seconds, or `90s`, `20m`, `2h`."""
     memory: Size | None = None
-    """Resident memory, without mapped files."""
+    """Resident memory, without mapped files: `500MB`, `4GiB`."""
     scratch: Size | None = None
-    """Temporary disk: downloads and the result before it is published."""
+    """Temporary disk under `TMPDIR`, for downloads and the unpublished result."""
     attempts: PositiveInt = 3
     """Tries after a crash, a lost worker or a storage fault. A bad file gets one."""
 
@@ -108,18 +108,19 @@ class Terms(Settings):
     """The engine's settings for one model, and how the queue treats it."""
 
     priority: int = 0
-    """Higher goes first."""
+    """Higher goes first. Among equals, larger models go first."""
     limits: Limits = Field(default_factory=Limits)
+    """What one model may use."""
     resources: dict[str, PositiveFloat] = Field(default_factory=dict)
-    """Ray resources to hold while the model is worked on, such as `GPU: 1`."""
+    """Ray resources to hold while the model is worked on, such as `{bench: 1}`."""
     labels: dict[str, str] = Field(default_factory=dict)
     """Ray label selectors for the node on which the model is worked on."""
     on_failure: OnFailure = "keep"
-    """Keep the last result, copy the source, or omit the model from the output."""
+    """For a failed model, `keep` the last result, `copy` the source if it loads, or `omit` it."""
     history: int = Field(default=3, ge=0, le=100)
-    """How many earlier versions of the model to keep in the state."""
+    """How many earlier versions of the model to keep in the state, from 0 to 100."""
     load_time: Pause | None = None
-    """How long a reader may take to load the model; by default an estimate from its size."""
+    """How long a reader may take to load a model with external data; by default set by its size."""
     samples: str | None = None
     """A folder or bucket that holds samples under the models' names."""
     requests_per_day: float | None = Field(default=None, gt=0, allow_inf_nan=False)
@@ -143,6 +144,7 @@ class Terms(Settings):
         return values
 
     def settings(self) -> Settings:
+        """The part of these keys that the engine takes."""
         return Settings(**{name: getattr(self, name) for name in Settings.model_fields})
 
 
@@ -150,7 +152,7 @@ class Override(Terms):
     """Settings for some models. Tables are merged into the job's, and other values replace."""
 
     match: Names = Field(min_length=1)
-    """Patterns of models, by their names in the output."""
+    """A pattern or a list of them, for the models' names in the output."""
     variants: Names = ()
     """The variants that it applies to; by default all."""
 
@@ -159,50 +161,56 @@ class Variant(Terms):
     """One of several results for each model, with settings that are laid over the job's."""
 
     output: str | None = None
-    """Its own folder or bucket; by default the job's."""
+    """Its own folder or bucket. If every variant has one, the job's defaults to the first."""
     suffix: str = Field(default="", pattern=r"^[\w.-]*$")
-    """Added to each model's name, before `.onnx`."""
+    """Added before `.onnx`, as in `model_small.onnx`. Files that are named after the model
+    follow."""
 
 
 class Job(Terms):
     """All that a job file says."""
 
     version: Literal[1] = 1
+    """The version of this format."""
     sources: Annotated[
         tuple[Source, ...], BeforeValidator(partial(_listed, single=(str, dict, Source)))
     ] = Field(min_length=1)
+    """One source or a list of them. Each is a path, or a table of a source's keys."""
     output: str
     """The folder or bucket that mirrors the sources."""
     state: str | None = None
-    """Where the queue is kept; by default OUTPUT.graphmill."""
+    """Where the queue and the history are kept; by default `OUTPUT.graphmill`."""
     plugins: Names = ()
     """Plugin wheels and `.py` files, which are sent to the workers."""
     overrides: tuple[Override, ...] = ()
-    """Applied in order, so that the last match wins."""
+    """Settings for some of the models. They apply in order, so the last match wins."""
     variants: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], Variant] = Field(
         default_factory=dict
     )
+    """Several results for each model, by the variant's name."""
     prune: bool = False
     """Remove our outputs whose source is gone or no longer included."""
     fail_on: Literal["any", "new"] = "any"
-    """Whether a failure that the last run reported fails this one too."""
+    """Whether `any` failure gives exit status 1, or only a `new` one, which the last run lacked."""
     workers: PositiveInt | None = None
     """Models at a time; by default as many as there are CPUs."""
     address: str | None = None
-    """The Ray cluster to join; by default RAY_ADDRESS, or else none."""
+    """The Ray cluster to join; by default `RAY_ADDRESS`, or else none."""
     executor: Literal["auto", "local", "ray"] = "auto"
-    """Where models run. `auto` does a small run without Ray, unless a cluster is named."""
+    """Where models run: `local`, `ray`, or `auto`, which does a small run without Ray."""
     max_wait: Seconds = 1800.0
-    """How long to wait for a cluster, or for a node with room for a model."""
+    """How long to wait for a cluster, or for a node with room for a model: seconds, or `30m`."""
     name: Annotated[str, Field(min_length=1, max_length=100)] | None = None
-    """The job's name in metrics and reports; by default that of the output folder."""
+    """The job's name in metrics, logs and the report; by default that of the output folder."""
     schedule: Annotated[str, AfterValidator(check_expression)] | None = None
-    """A cron expression, for `graphmill schedule`."""
+    """Five cron fields, six with seconds first, or `@hourly`, `@daily`, `@weekly` or `@monthly`.
+    Quote one that starts with `*` or `@`."""
     timezone: Annotated[str, AfterValidator(check_timezone)] = "UTC"
-    """The schedule's time zone."""
+    """The schedule's IANA time zone."""
     metrics: Outlets = Field(default_factory=Outlets)
+    """Where the run's metrics go."""
     report: Annotated[str, AfterValidator(check_file)] | None = None
-    """An .html, .json or .csv file to which each finished run writes the fleet report."""
+    """An `.html`, `.json` or `.csv` file, local or in a bucket, written after each finished run."""
 
     _file: str | None = PrivateAttr(default=None)
     """The job file that it was read from."""

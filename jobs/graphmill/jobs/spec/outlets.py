@@ -26,11 +26,12 @@ class Outlets(Options):
     model_config = ConfigDict(hide_input_in_errors=True)  # a URL may hold a password
 
     file: str | None = None
-    """A local text file, as node_exporter's textfile collector reads."""
+    """A local text file to replace at the end, as for node_exporter's textfile collector."""
     pushgateway: str | None = Field(default=None, repr=False)
-    """A Pushgateway's URL."""
+    """A Pushgateway's URL, which may hold `user:password@`. The push at the end is grouped by
+    `job="graphmill"` and `fleet`."""
     listen: str | None = None
-    """`[HOST:]PORT` at which to serve them during the run."""
+    """`[HOST:]PORT` at which to serve `/metrics` during the run; without a host, on loopback."""
 
     @field_validator("file")
     @classmethod

@@ -31,6 +31,7 @@ class ModelResult(Result, Alarms):
     known: bool = False
     """The run before reported the same failure of the same file."""
     variant: str = ""
+    """The name of its variant, if the job has any."""
     pinned: bool = False
     """Runs leave the model as it is. The figures are those of the version in the output."""
     requests_per_day: float | None = None
@@ -38,16 +39,22 @@ class ModelResult(Result, Alarms):
 
 
 class Run(Stored):
+    """The outcome of one run of a job."""
+
     version: Literal[1] = 1
+    """The version of its stored form."""
     id: str
+    """Tells it from the job's other runs."""
     job: str = ""
     """The job's identity."""
     output: str
+    """The job's output."""
     started_at: float
+    """When it began, in seconds since the epoch."""
     finished_at: float
-    """Seconds since the epoch, like `started_at`."""
+    """When it ended."""
     models: list[ModelResult]
-    """By name. A companion file is here only if it could not be copied."""
+    """In order of name. A companion file is here only if it could not be copied."""
     orphans: list[str] = Field(default_factory=list)
     """Outputs whose source is gone."""
     pruned: bool = False
@@ -58,6 +65,7 @@ class Run(Stored):
     """Whether patterns chose its models. The state then keeps them as part of the last full run."""
 
     def failures(self, which: Literal["any", "new"] = "any") -> list[ModelResult]:
+        """The failed models. `new` leaves out the failures that the run before reported too."""
         failed = (model for model in self.models if model.status == "failed")
         return [model for model in failed if which == "any" or not model.known]
 

@@ -16,6 +16,7 @@ class Stored(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     def replace(self, **changes: Any) -> Self:
+        """A copy with these fields changed."""
         return self.model_copy(update=changes)
 
 

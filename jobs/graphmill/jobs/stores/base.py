@@ -25,6 +25,7 @@ class Entry(NamedTuple):
     """A file's size and version, as `list` and `stat` report them."""
 
     size_bytes: int
+    """The file's size."""
     stamp: str
     """Text that changes whenever the content may have changed, such as an ETag. Never empty."""
 
@@ -45,6 +46,7 @@ class Readable(ABC):
 
     def __init__(self, location: str) -> None:
         self.location = location
+        """The place's path or address."""
 
     def locate(self, name: str) -> str:
         """Return the file's full path or address."""

@@ -12,7 +12,7 @@ from graphmill.plugins.float16.probes import Trials, find_overflows
 
 class Float16Options(Options):
     keep: Names = ()
-    """Operators or nodes to leave in float, as glob patterns."""
+    """Operators or nodes to leave in float, as glob patterns such as `Gemm,/head/*`."""
     weights_only: bool = False
     """Store the weights in float16, but compute in float."""
 

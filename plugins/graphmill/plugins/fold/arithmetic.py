@@ -70,7 +70,7 @@ def zero_absorbs(b: Builder) -> bool:
 
 @rule("zero-minus", op.Sub(c @ ZEROS, x))
 def zero_minus(b: Builder, c: Value, x: Value) -> Value | None:
-    """0 - x is Neg(x)."""
+    """0 - x is Neg(x). For floats it needs `--math finite` if the sign of a zero can matter."""
     negatable = is_float(b) or b.dtype(x) in _NEGATABLE
     return stretched(b, b.Neg(x), c) if negatable and sign_is_right(b, c, True) else None
 
@@ -92,7 +92,7 @@ def _is_all(b: Builder, value: Value | None, zero_point: Value | None = None) ->
 
 @rule("matmul-zero", op("MatMul", "MatMulInteger", "Gemm")(left, right, ...), when=zero_absorbs)
 def matmul_zero(b: Builder, left: Value, right: Value) -> Value | None:
-    """A product with a zero matrix is zero, or Gemm's bias. Floats need `--math finite`."""
+    """MatMul, Gemm or MatMulInteger by zeros is zero, or the bias. Floats need `--math finite`."""
     is_gemm = b.node.op_type == "Gemm"
     points = (None, None) if is_gemm else (optional_operand(b.node, 2), optional_operand(b.node, 3))
     if not (_is_all(b, left, points[0]) or _is_all(b, right, points[1])):
@@ -108,7 +108,7 @@ def matmul_zero(b: Builder, left: Value, right: Value) -> Value | None:
 
 @rule("quantized-matmul-zero", op.QLinearMatMul(...))
 def quantized_matmul_zero(b: Builder) -> Value | None:
-    """An operand that equals its zero point gives the output's zero point."""
+    """QLinearMatMul by an operand that equals its zero point gives the output's zero point."""
     left, left_scale, left_point, right, right_scale, right_point, scale, point = b.node.inputs
     assert left and right and point
     if not (_is_all(b, left, left_point) or _is_all(b, right, right_point)):
@@ -120,20 +120,55 @@ def quantized_matmul_zero(b: Builder) -> Value | None:
 
 
 RULES = [
-    rule("mul-one", op("Mul", "And")(x, c @ ONES), to=stretched),
-    rule("div-one", op.Div(x, c @ ONES), to=stretched),
-    rule("or-false", op("Or", "Xor")(x, c @ ZEROS), to=stretched),
     rule(
-        "add-zero", op.Add(x, c @ ZEROS), to=stretched, when=lambda b, c: sign_is_right(b, c, True)
+        "mul-one",
+        op("Mul", "And")(x, c @ ONES),
+        to=stretched,
+        summary="x * 1 and x AND true are x.",
+    ),
+    rule("div-one", op.Div(x, c @ ONES), to=stretched, summary="x / 1 is x."),
+    rule(
+        "or-false",
+        op("Or", "Xor")(x, c @ ZEROS),
+        to=stretched,
+        summary="x OR false and x XOR false are x.",
     ),
     rule(
-        "sub-zero", op.Sub(x, c @ ZEROS), to=stretched, when=lambda b, c: sign_is_right(b, c, False)
+        "add-zero",
+        op.Add(x, c @ ZEROS),
+        to=stretched,
+        when=lambda b, c: sign_is_right(b, c, True),
+        summary="x + 0 is x. Floats need `--math finite` if the sign of a zero can matter.",
     ),
-    rule("or-true", op.Or(x, c @ ONES), to=absorbed),
-    rule("mul-zero", op("Mul", "And")(x, c @ ZEROS), to=absorbed, when=zero_absorbs),
-    rule("zero-over", op.Div(c @ ZEROS, x), to=absorbed, math="aggressive"),
-    rule("pow-one", op.Pow(x, c @ ONES), to=stretched),
-    rule("double-negation", op.Neg(op.Neg(x)) | op.Not(op.Not(x)), to=x),
+    rule(
+        "sub-zero",
+        op.Sub(x, c @ ZEROS),
+        to=stretched,
+        when=lambda b, c: sign_is_right(b, c, False),
+        summary="x - 0 is x. Floats need `--math finite` if the sign of a zero can matter.",
+    ),
+    rule("or-true", op.Or(x, c @ ONES), to=absorbed, summary="x OR true is true."),
+    rule(
+        "mul-zero",
+        op("Mul", "And")(x, c @ ZEROS),
+        to=absorbed,
+        when=zero_absorbs,
+        summary="x * 0 is 0, and x AND false is false. Floats need `--math finite`.",
+    ),
+    rule(
+        "zero-over",
+        op.Div(c @ ZEROS, x),
+        to=absorbed,
+        math="aggressive",
+        summary="0 / x is 0, for integers too.",
+    ),
+    rule("pow-one", op.Pow(x, c @ ONES), to=stretched, summary="x to the power of 1 is x."),
+    rule(
+        "double-negation",
+        op.Neg(op.Neg(x)) | op.Not(op.Not(x)),
+        to=x,
+        summary="Neg(Neg(x)) and Not(Not(x)) are x.",
+    ),
     zero_minus,
     one_over,
     matmul_zero,

@@ -42,18 +42,19 @@ class FoldOptions(Options):
     max_growth_bytes: NonNegativeInt = 65536
     """The most that folding one node may add to the file."""
     inline: Literal["exported", "all", "none"] = "exported"
-    """Which local functions to inline. A runtime may have its own kernel for a hand-made one."""
+    """Which local functions to inline: `exported` (PyTorch's, in the domains `pkg.*`), `all` or
+    `none`. Others stay by default, since a runtime may have its own kernel for one."""
 
 
 @rule("lift-constant", op.Constant(...))
 def lift_constant(b: Builder) -> Value | None:
-    """A Constant node becomes an initializer, except in a function, which can have none."""
+    """Turn a Constant node into an initializer, except in a function, which can have none."""
     return None if b.in_function else b.constant(b.tensor(b.result))
 
 
 @rule("fold-shape", op()(...))
 def fold_shape(b: Builder) -> Value | None:
-    """Shape arithmetic whose result does not depend on a dynamic dimension."""
+    """Compute shape arithmetic whose result does not depend on a dynamic dimension."""
     fact = b.fact(b.result)
     if fact.elements is None or fact.tensor is not None:
         return None
@@ -108,7 +109,7 @@ def _fold_in_float32(b: Builder, inputs: dict[Value, ir.TensorProtocol]) -> Valu
 
 @rule("fold-constants", op()(...))
 def fold_constants(b: Builder) -> Replacement:
-    """A node that reads only constants. Random operators and quantized weights stay."""
+    """Compute a node that reads only constants. Random operators and quantized weights stay."""
     node = b.node
     # A result too large to store may still lead to a small one further on.
     held: dict[Value, ir.TensorProtocol] = b.memo.setdefault("fold-constants", {})
@@ -133,7 +134,7 @@ def fold_constants(b: Builder) -> Replacement:
 
 @rule("cast-like", op.CastLike(x, like, ...))
 def cast_like(b: Builder, x: Value, like: Value) -> Value:
-    """CastLike needs only its second input's type, so it is a Cast."""
+    """Turn CastLike into Cast, since only its second input's type matters."""
     attributes, tensor = b.node.attributes, b.fact(x).tensor
     if tensor is not None and b.dtype(like) is ir.DataType.FLOAT16:
         require(_fits_float16(tensor))  # onnxruntime folds a Cast, though not a CastLike
@@ -142,7 +143,7 @@ def cast_like(b: Builder, x: Value, like: Value) -> Value:
 
 @rule("constant-if", op.If(x @ CONSTANT, ...))
 def constant_if(b: Builder, x: Value) -> Replacement:
-    """An If whose condition is known is its branch."""
+    """Replace an If whose condition is known by its branch."""
     if b.tensor(x).size != 1:
         return None
     return b.inline(b.site().attr("then_branch" if b.array(x).item() else "else_branch"))
@@ -150,7 +151,7 @@ def constant_if(b: Builder, x: Value) -> Replacement:
 
 @rule("inline-function", op()(...))
 def inline_function(b: Builder) -> Replacement:
-    """A call becomes the function's body, where rules can see its shapes and constants."""
+    """Replace a call of a local function by its body, where the option `inline` allows it."""
     if b.in_function or (function := b.callee()) is None:
         return None
     is_exported = function.domain.startswith("pkg.")  # as PyTorch's exporter names its domains
@@ -160,14 +161,14 @@ def inline_function(b: Builder) -> Replacement:
 
 @rule("remove-identity", op.Identity(x))
 def remove_identity(b: Builder, x: Value) -> Value | None:
-    """Identity copies its input. A copy of a shared bias is left for `fold-constants` to make."""
+    """Remove an Identity. A copy of a shared bias is left for `fold-constants` to make."""
     is_shared = b.fact(x).tensor is not None and not b.is_private(x)
     return None if is_shared and is_own_bias(b, b.result) else x
 
 
 @rule("remove-dropout", op.Dropout(x, ...))
 def remove_dropout(b: Builder, x: Value) -> Replacement:
-    """Outside training, Dropout keeps everything."""
+    """Remove a Dropout outside training."""
     if b.site().has(2) and b.site().elements(2) != [0]:
         return None
     mask = b.node.outputs[1] if len(b.node.outputs) > 1 else None

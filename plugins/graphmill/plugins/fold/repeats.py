@@ -63,7 +63,10 @@ def is_own_bias(b: Builder, value: Value) -> bool:
 
 @rule("merge-weights", op()(...))
 def merge_weights(b: Builder) -> Replacement:
-    """Initializers with the same type, shape and bytes."""
+    """Keep one of several initializers with the same type, shape and bytes.
+
+    For the target `standard` biases stay separate, because other tools need them so.
+    """
     seen: set[Value] = b.memo.setdefault("merge-weights-seen", set())
     replaced = {}
     for value in b.node.inputs:
@@ -91,7 +94,10 @@ def _earlier(b: Builder, table: str, key: Any) -> ir.Node | None:
 
 @rule("merge-repeats", op()(...))
 def merge_repeats(b: Builder) -> Replacement:
-    """The same operator on the same inputs, with the same attributes."""
+    """Keep one of several nodes with the same operator, inputs and attributes.
+
+    That includes the `com.microsoft` operators that have no state and draw no random numbers.
+    """
     node = b.node
     if not is_pure(node, b.operators):
         return None

@@ -79,10 +79,11 @@ def _from_twin(b: Builder, value: Value, operator: str, index: int) -> Value | N
 
 @rule("share-transposed", op.Gather(table @ CONSTANT, x, ...))
 def share_table(b: Builder, table: Value, x: Value) -> Value | None:
-    """An embedding table that is also stored transposed, for the output layer, is stored once.
+    """Store a tied embedding once where the file also has its transpose.
 
-    Runtimes compute the Transpose when they load the model. The MatMul keeps its initializer,
-    because other tools quantize only such products.
+    Runtimes compute the Transpose as they load the model. The MatMul's copy is kept, because other
+    tools quantize only such products, and the table only after their own constant folding, such as
+    onnxruntime's `quant_pre_process`. For the target `onnxruntime` the table is kept instead.
     """
     require(b.target.name == "standard" and _only_read_by(table, "Gather", 0))
     shared = _from_twin(b, table, "MatMul", 1)
@@ -99,7 +100,11 @@ def share_output_layer(b: Builder, x: Value, weight: Value) -> Value | None:
 
 @rule("share-branch-weights", op("If", *_READ_ANYWHERE)(...))
 def share_branch_weights(b: Builder) -> Replacement:
-    """Equal weights in the branches of an If, as in a merged decoder, are stored once."""
+    """Store equal weights in the branches of an If once, as in a merged decoder.
+
+    Only those of products and lookups move out, since onnxruntime runs a Conv slower on an outer
+    weight.
+    """
     # An If is visited before its branches. Other operators may not let theirs read outer values.
     branches: set[ir.Graph] = b.memo.setdefault("share-branch-weights", set())
     if b.node.op_type == "If" and not b.in_function:

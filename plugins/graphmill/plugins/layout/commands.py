@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from graphmill.engine import StartWorkers
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_address = click.option("--address", metavar="RAY_ADDRESS", help="The cluster to run on.")
+_address = click.option(
+    "--address", metavar="RAY_ADDRESS", help="The Ray cluster to run on.  [default: a private one]"
+)
 _threads = click.option(
     "--threads", type=click.IntRange(1), default=1, metavar="N", help="CPUs for each rank."
 )
@@ -19,7 +21,11 @@ _threads = click.option(
 
 @click.command("measure-ranks")
 @click.option(
-    "--ranks", type=click.IntRange(2, 256), default=2, metavar="N", help="How many.  [default: 2]"
+    "--ranks",
+    type=click.IntRange(2, 256),
+    default=2,
+    metavar="N",
+    help="How many processes to start.  [default: 2]",
 )
 @_address
 @_threads
@@ -42,14 +48,18 @@ def measure_ranks(
 @click.command("run-sharded")
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option(
-    "--inputs", required=True, metavar="IN.npz", type=_FILE, help="The model's inputs by name."
+    "--inputs",
+    required=True,
+    metavar="IN.npz",
+    type=_FILE,
+    help="An .npz file of the model's inputs by name.",
 )
 @click.option(
     "-o",
     "--output",
     metavar="OUT.npz",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Where to write its outputs.",
+    help="The .npz file for its outputs.",
 )
 @_address
 @_threads
@@ -61,7 +71,11 @@ def measure_ranks(
     metavar="SECONDS",
     help="The longest wait for free CPUs, for loading and for a run.  [default: 600]",
 )
-@click.option("--measure", is_flag=True, help="Time the plan, beside the unsharded NAME.onnx.")
+@click.option(
+    "--measure",
+    is_flag=True,
+    help="Time the plan, beside its prediction and the unsharded NAME.onnx.",
+)
 @click.pass_obj
 def run_sharded(
     start_workers: StartWorkers,

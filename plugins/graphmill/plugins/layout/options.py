@@ -38,21 +38,24 @@ class DeviceFigures(Options):
 
 class LayoutOptions(DeviceFigures):
     mesh: str | None = None
-    """The devices, as a grid with named axes: x=2,y=2."""
+    """The devices as a grid, such as `x=2,y=2`: up to 256 on 3 axes, or on 2 for least time."""
     devices: int | None = Field(default=None, ge=1, le=MAX_RANKS)
-    """Search the meshes of this many devices instead. Their axes are x, y and z."""
+    """Search the meshes of this many devices instead. Their axes are `x`, `y` and `z`. With device
+    figures and no pin, it also tries each count that divides this one."""
     max_axes: int = Field(default=2, ge=1, le=MAX_AXES)
     """The most axes that a searched mesh may have."""
     budget: str | None = None
-    """The most memory for one device: bytes, text such as 64MiB, or a share of the weights: 55%."""
+    """The most weights and live tensors on one device: bytes, `64MiB`, or a share of the model's
+    weights, `55%`."""
     objective: Literal["memory", "time"] | None = None
-    """What to minimize: by default time when a budget or device figures are given, else memory."""
+    """What to minimize: by default `time` with a budget or device figures, and else `memory`."""
     dims: dict[str, Annotated[int, Field(ge=0, le=2**24)]] = Field(default_factory=dict)
-    """Sizes of named input dimensions to plan for. The model keeps them dynamic."""
+    """Sizes to plan for, as `dims.NAME=SIZE`; by default 1 for an input's first dimension, and else
+    128. The model stays dynamic."""
     pin: Annotated[dict[str, str], BeforeValidator(_pairs)] = Field(default_factory=dict)
-    """Dimensions that must be split, each with its mesh axis: batch=x,fc1.weight:0=y."""
+    """Dimensions that must be split, each with its mesh axis: `batch=x,fc1.weight:0=y`."""
     forbid: Names = ()
-    """Dimensions that must stay whole."""
+    """Dimensions that must stay whole: `sequence,embedding.*:0`."""
     time_limit_s: float = Field(default=24, gt=0, le=1e6)
     """When the solver stops at the latest. It is given work for about a third of this."""
 

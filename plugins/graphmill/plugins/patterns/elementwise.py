@@ -129,7 +129,13 @@ def regroup_constants(
 
 
 RULES = [
-    rule("same-type", op.Cast(x, ...), to=x, when=lambda b, x: b.dtype(x) == b.dtype(b.result)),
+    rule(
+        "same-type",
+        op.Cast(x, ...),
+        to=x,
+        when=lambda b, x: b.dtype(x) == b.dtype(b.result),
+        summary="Remove a Cast to the same type.",
+    ),
     merge_casts,
     implicit_broadcast,
     merge_expands,
@@ -138,18 +144,21 @@ RULES = [
         op(*_IDEMPOTENT)(x @ op(*_IDEMPOTENT)(y)),
         to=x,
         when=lambda b, x: made_by(x, b.node.op_type),
+        summary="Remove a repeated Abs, Relu, Sign or rounding.",
     ),
     merge_clips,
     rule(
         "known-where",
         op.Where(ONES, x, y) | op.Where(ZEROS, y, x) | op.Where(test, x, x),
         to=_chosen,
+        summary="Replace a Where whose choice is known.",
     ),
     rule(
         "negated-where",
         op.Where(inner @ op.Not(test), x, y),
         to=lambda b, test, x, y: b.Where(test, y, x),
         when=lambda b, inner: b.is_private(inner),
+        summary="Swap a Where's branches to drop a Not.",
     ),
     # The root of a float is far from 0 and from infinity, so its reciprocal cannot overflow.
     rule(
@@ -157,6 +166,7 @@ RULES = [
         op.Mul(x, inner @ op.Reciprocal(y @ op.Sqrt(first))),
         to=lambda b, x, y: b.Div(x, y),
         when=lambda b, inner: b.is_private(inner),
+        summary="x * (1 / sqrt(y)) is a division.",
     ),
     regroup_constants,
 ]

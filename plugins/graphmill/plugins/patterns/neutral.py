@@ -38,7 +38,7 @@ def _is_zeros(b: Builder, value: Value) -> bool:
 
 @rule("zero-state", op("GRU", "LSTM", "RNN")(...))
 def zero_state(b: Builder) -> Replacement:
-    """A recurrent layer starts from zeros by default, so it needs no such initial state."""
+    """Drop an LSTM's, GRU's or RNN's initial state of zeros, which is the default."""
     node, inputs = b.node, list(b.node.inputs)
     states = [value for value in inputs[_STATE_INPUTS] if value is not None]
     # Both states go or neither, since some importers take one only together with the other.
@@ -49,7 +49,7 @@ def zero_state(b: Builder) -> Replacement:
 
 @rule("same-size-resize", op("Resize", "Upsample")(x, ...))
 def same_size_resize(b: Builder, x: Value) -> Value | None:
-    """Resizing by a factor of 1, or to the size that the input has."""
+    """Remove a Resize or Upsample by a factor of 1, or to the input's own size."""
     site = b.site()
     require(site.attr("coordinate_transformation_mode") in _KEEP_POSITIONS)
     if (index := site.position("sizes")) is not None and site.shape(index) != (0,):

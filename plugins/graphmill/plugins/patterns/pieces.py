@@ -209,9 +209,27 @@ def gather_all(b: Builder, x: Value, indices: Value) -> Value | None:
 
 
 RULES = [
-    rule("whole-slice", op.Slice(x, ...), to=x, when=lambda b: not _cuts(b, b.result)),
-    rule("whole-split", op.Split(x, ...), to=x, when=lambda b: len(b.node.outputs) == 1),
-    rule("empty-pad", op.Pad(x, ..., pads=pads), to=x, when=lambda b, pads: pads and not any(pads)),
+    rule(
+        "whole-slice",
+        op.Slice(x, ...),
+        to=x,
+        when=lambda b: not _cuts(b, b.result),
+        summary="Remove a Slice that takes everything.",
+    ),
+    rule(
+        "whole-split",
+        op.Split(x, ...),
+        to=x,
+        when=lambda b: len(b.node.outputs) == 1,
+        summary="Remove a Split into one piece.",
+    ),
+    rule(
+        "empty-pad",
+        op.Pad(x, ..., pads=pads),
+        to=x,
+        when=lambda b, pads: pads and not any(pads),
+        summary="Remove a Pad that adds nothing.",
+    ),
     piece_of_concat,
     merge_slices,
     slices_to_split,

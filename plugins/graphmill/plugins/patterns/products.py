@@ -69,7 +69,10 @@ def transpose_into_gemm(b: Builder) -> Value | None:
 
 @rule("batched-transpose", op.Reshape(op.Transpose(flat @ op.Reshape(x, ...), perm=[0, 2, 1]), ...))
 def batched_transpose(b: Builder, x: Value, flat: Value) -> Value | None:
-    """Replace a swap of the last two axes that is wrapped in Reshapes by one Transpose."""
+    """Replace a swap of the last two axes that is wrapped in Reshapes by one Transpose.
+
+    PyTorch's dynamo exporter transposes attention keys that way.
+    """
     require(len(b.shape(x)) > 2)
     *front, rows, columns = b.shape(x)
     swapped = (*front, columns, rows)

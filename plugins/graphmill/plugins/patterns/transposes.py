@@ -155,7 +155,11 @@ def _before_transpose(b: Builder, value: Value, perm: Ints) -> Value:
 
 @rule("sink-transpose", op(*sorted(_ANY_LAYOUT))(...))
 def sink_transpose(b: Builder) -> list[Value] | None:
-    """Moves Transposes past a connected group of operators, if that leaves fewer of them."""
+    """Move Transposes past a connected group of operators, if that leaves fewer of them.
+
+    They pass elementwise operators, Concat, Split, Slice, Pad and reductions. tf2onnx puts such
+    Transposes around every Conv.
+    """
     node = b.node
     verdicts: dict[ir.Node, Ints | None] = b.memo.setdefault("sink-transpose", {})
     if node not in verdicts:
@@ -181,6 +185,7 @@ RULES = [
         op.Transpose(x, perm=inner),
         to=x,
         when=lambda b, inner: inner == sorted(inner),
+        summary="Remove a Transpose that moves nothing.",
     ),
     merge_transposes,
     sink_transpose,

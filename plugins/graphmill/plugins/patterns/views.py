@@ -91,13 +91,16 @@ def _free_axis(b: Builder) -> int | None:
 
 @rule("same-shape", op(*VIEWS, "Expand", "Tile")(x, ...))
 def same_shape(b: Builder, x: Value) -> Value | None:
-    """A reshaping or broadcast that leaves the shape as it is."""
+    """Remove a Reshape, Squeeze, Unsqueeze, Flatten, Expand or Tile that changes nothing."""
     return x if b.shape(x) == b.shape(b.result) else None
 
 
 @rule("merge-views", op(*VIEWS, "Transpose")(x, ...))
 def merge_views(b: Builder, x: Value) -> Value | None:
-    """Merge two reshaping nodes into one, or remove both if they cancel."""
+    """Merge two reshaping nodes into one, or remove both if they cancel.
+
+    A Transpose that moves only axes of size 1 counts as such a node.
+    """
     if (origin := viewed(b, x)) is None or viewed(b, b.result) is None:
         return None
     # The transformer optimizer knows an attention mask by its two Unsqueezes.

@@ -50,7 +50,7 @@ def _per_channel(b: Builder, found: Layer, x: Value, c: Value) -> Array:
 
 @rule("fold-scale", op.Mul(_LAYER, c @ CONSTANT) | op.Div(_LAYER, c @ CONSTANT))
 def fold_scale(b: Builder, x: Value, c: Value) -> Value:
-    """A factor for each channel goes into the weights and the bias."""
+    """Fold a factor for each channel into a layer, a normalization or an embedding table."""
     found = layer(b, x)
     factor = _per_channel(b, found, x, c)
     require(np.isfinite(factor).all() and factor.all())
@@ -59,7 +59,7 @@ def fold_scale(b: Builder, x: Value, c: Value) -> Value:
 
 @rule("fold-bias", op.Add(_LAYER, c @ CONSTANT) | op.Sub(_LAYER, c @ CONSTANT))
 def fold_bias(b: Builder, x: Value, c: Value) -> Value:
-    """A shift for each channel goes into the bias."""
+    """Fold a shift for each channel into the bias of a layer or a normalization."""
     found = layer(b, x)
     shift = _per_channel(b, found, x, c)
     require(found.takes_bias and shift.any())
@@ -73,7 +73,7 @@ def fold_bias(b: Builder, x: Value, c: Value) -> Value:
 
 @rule("fold-batch-norm", op.BatchNormalization(_LAYER, ...))
 def fold_batch_norm(b: Builder, x: Value) -> Value:
-    """At inference, BatchNormalization is a scale and a shift for each channel."""
+    """Fold BatchNormalization into the Conv, ConvTranspose, Gemm or MatMul before it."""
     site, found = b.site(), layer(b, x)
     require(len(b.node.outputs) == 1 and not site.attr("training_mode"))
     require(made_by(x, "Conv", "ConvTranspose", "Gemm") or found.axis == 1 - len(b.shape(x)))
@@ -146,7 +146,10 @@ def fold_input_scale(b: Builder, x: Value, c: Value) -> Value | None:
 
 @rule("fold-gated-residual", op.Add(left, right @ op.Mul(left, gate @ op.HardSigmoid(_LAYER, ...))))
 def fold_gated_residual(b: Builder, x: Value, gate: Value, left: Value, right: Value) -> Value:
-    """v + v HardSigmoid(layer) is v Clip(layer, 1, 2), with the slope and offset in the layer."""
+    """Turn `x + x * HardSigmoid(layer)` into `x * Clip(layer, 1, 2)`.
+
+    That is a squeeze-and-excitation block with a shortcut. The slope and offset go into the layer.
+    """
     site = b.site(gate)
     require(b.opset >= 11 and b.is_private(gate, right) and b.dtype(x) is ir.DataType.FLOAT)
     require(site.attr("alpha") and not reaches_step(b, b.result))

@@ -14,7 +14,8 @@ class QuantizeOptions(Options):
     batch_independent: bool = True
     """False also offers one run-time scale for a batch, so that its rows affect each other."""
     repeat: File | None = None
-    """The path of an earlier result's `.quantize.json`, whose choice is taken without measuring."""
+    """An earlier result's `.quantize.json`, whose choice is taken without measuring. The gates
+    still judge it."""
     remember: bool = True
     """False times each layer afresh, and keeps no timings in the user's cache folder."""
 

@@ -16,11 +16,24 @@ if TYPE_CHECKING:
 
 @click.command("reshard")
 @click.option("--mesh", required=True, metavar="x=2,y=4", help="The devices' axes.")
-@click.option("--from", "source", required=True, metavar="LAYOUT", help="How the tensor lies.")
-@click.option("--to", "target", required=True, metavar="LAYOUT", help="How it is wanted.")
+@click.option(
+    "--from", "source", required=True, metavar="LAYOUT", help="The tensor's present layout."
+)
+@click.option(
+    "--to", "target", required=True, metavar="LAYOUT", help="The layout that it should have."
+)
 @click.option("--to-mesh", metavar="MESH", help="Another arrangement of the devices, for --to.")
-@click.option("--collectives-only", is_flag=True, help="Never use a direct exchange.")
-@click.option("--simulate", "replay", is_flag=True, help="Replay the plan on numbered elements.")
+@click.option(
+    "--collectives-only",
+    is_flag=True,
+    help="Never use a direct exchange, and fail if no collectives are found.",
+)
+@click.option(
+    "--simulate",
+    "replay",
+    is_flag=True,
+    help="Replay the plan on numbered elements, check every tile and recount the traffic.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as one JSON document.")
 def command(
     mesh: str,

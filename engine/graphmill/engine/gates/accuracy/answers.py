@@ -75,6 +75,7 @@ class Answers:
         self.run_s = (time.process_time() - start) / len(self)
         """The CPU time of one sample."""
         self.measures = self._select_measures(model, samples)
+        """The measures that suit the model's outputs."""
         self._labelled: list[LabelledOutput] = []
         if settings and isinstance(samples, Samples):
             firsts, growth = [calls[0] for calls in self._calls], (held_out or 0) / len(self) or 1

@@ -20,8 +20,11 @@ class Finding:
     """One measure of one output."""
 
     output: str
+    """The output's name."""
     measure: str
+    """The measure's name."""
     unit: str
+    """The unit of the value, the bound and the limit."""
     value: float
     """The mean over the samples."""
     bound: float

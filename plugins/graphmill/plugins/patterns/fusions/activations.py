@@ -81,20 +81,21 @@ def _hard_swish_gate(b: Builder, factor: Value, x: Value) -> tuple[float, Callab
 
 @rule("fuse-gelu", op("Mul", "Div")(...), when=lambda b: b.has("Gelu"))
 def fuse_gelu(b: Builder) -> Value | None:
-    """x (1 + erf(x / √2)) / 2, or its tanh approximation, however the terms are grouped."""
+    """Fuse Gelu (from opset 20), in its Erf or its Tanh form, however the terms are grouped."""
     return fused_gelu(b, lambda x, is_exact: b.Gelu(x, approximate=None if is_exact else "tanh"))
 
 
 @rule("fuse-hard-swish", op("Mul", "Div")(...))
 def fuse_hard_swish(b: Builder) -> Value | None:
-    """x clip(x / 6 + 1 / 2, 0, 1), by Clip or by HardSigmoid."""
+    """Fuse `x * clip(x/6 + 1/2, 0, 1)` into HardSwish, or before opset 14 into HardSigmoid and
+    Mul."""
     fused = _gated(b, _hard_swish_gate)
     return None if fused is None or reaches_step(b, b.result) else fused
 
 
 @rule("fuse-hard-sigmoid", op("Mul", "Div")(op.Clip(op.Add(...), ...), ...))
 def fuse_hard_sigmoid(b: Builder) -> Value | None:
-    """clip(x + c, 0, h) / h."""
+    """Fuse `clip(x + c, 0, h) / h` into HardSigmoid."""
     if (found := scaling(b, b.result)) is None or b.dtype(b.result) not in FUSED_TYPES:
         return None
     argument, slope, _, height = _ramp(b, found[0])

@@ -171,7 +171,10 @@ _GUARDED = op.Where(op.IsNaN(probabilities), 0, probabilities)
     when=lambda b: b.has("Attention"),
 )
 def fuse_attention(b: Builder, weights: Value, probabilities: Value, v: Value) -> Value | None:
-    """Scaled, masked and capped dot-product attention, with or without an axis for the heads."""
+    """Fuse Attention (from opset 23), with or without an axis for the heads.
+
+    It takes scales anywhere, added and filled masks, a soft cap and a NaN guard.
+    """
     softmax = made_by(_uncast(probabilities), "Softmax")
     if softmax is None:
         return None
@@ -196,7 +199,11 @@ def fuse_attention(b: Builder, weights: Value, probabilities: Value, v: Value) -
 
 @rule("guard-by-threshold", op.Where(op.IsNaN(weights), 0, weights @ op.Softmax(...)))
 def guard_by_threshold(b: Builder, weights: Value) -> Value:
-    """A probability that is not above zero is zero or NaN, so one faster node makes NaN zero."""
+    """Replace the IsNaN and Where that guard a Softmax by a faster ThresholdedRelu.
+
+    A probability that is not above zero is zero or NaN. It needs opset 10 and the target
+    `onnxruntime`.
+    """
     require(b.target.allows("com.microsoft") and not b.has("Attention"))
     require(b.dtype(weights) is ir.DataType.FLOAT and b.shape(weights) == b.shape(b.result))
     return b.ThresholdedRelu(weights, alpha=0.0)

@@ -113,7 +113,11 @@ def _normalized(b: Builder, x: Value, centered: bool, axes: list[int], epsilon: 
 
 @rule("fuse-normalization", op("Mul", "Div")(...))
 def fuse_normalization(b: Builder) -> Value | None:
-    """x, less its mean or not, over the root of its mean square plus epsilon."""
+    """Fuse LayerNormalization (from opset 17), RMSNormalization (23) or InstanceNormalization.
+
+    The variance may come from the centered input or from the mean square, and its root from Sqrt,
+    Pow or Reciprocal.
+    """
     terms = as_product(b, b.result)
     for value, power in terms.factors:
         if power == -0.5:
@@ -132,7 +136,8 @@ def fuse_normalization(b: Builder) -> Value | None:
 def fuse_distributed_normalization(
     b: Builder, x: Value, gain: Value, offset: Value, mean: Value
 ) -> Value | None:
-    """TensorFlow's x g + (b - mean g), where g is the scale over the deviation."""
+    """Fuse a normalization in TensorFlow's form `x*g + (b - mean*g)`, with g = scale /
+    deviation."""
     terms = as_product(b, gain)
     for value, power in terms.factors:
         if power == -0.5:

@@ -92,14 +92,17 @@ def _rotated(b: Builder, x: Value, cos: Value, sin: Value, is_doubled: bool) -> 
 
 @rule("fuse-rotary", DOUBLED, when=lambda b: b.has("RotaryEmbedding"))
 def fuse_rotary(b: Builder, x: Value, low: Value, high: Value, cos: Value, sin: Value) -> Value:
-    """x cos + (-high, low) sin, with tables that hold each angle twice."""
+    """Fuse `x*cos + (-high, low)*sin` into RotaryEmbedding (from opset 23).
+
+    The tables must hold each angle twice. Interleaved pairs are not fused.
+    """
     require(halved(b, low, high) is x)
     return _rotated(b, x, cos, sin, is_doubled=True)
 
 
 @rule("fuse-rotary-halves", HALVES, when=lambda b: b.has("RotaryEmbedding"))
 def fuse_rotary_halves(b: Builder, low: Value, high: Value, cos: Value, sin: Value) -> Value:
-    """(low cos - high sin, high cos + low sin)."""
+    """Fuse `(low*cos - high*sin, high*cos + low*sin)` into RotaryEmbedding (from opset 23)."""
     return _rotated(b, halved(b, low, high), cos, sin, is_doubled=False)
 
 
