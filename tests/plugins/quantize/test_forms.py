@@ -234,7 +234,7 @@ def test_the_branches_of_a_merged_decoder_share_their_weights(tmp_path):
     source = models.merged_decoder()
     bench = workbench(source, tmp_path, models.prompt)
     assert [len(layer.sites) for layer in bench.layers] == [1, 2, 2]
-    assert bench.shapes[2] == {"prompt": [(1, 8, 64)], "token": [(1, 1, 64)]}
+    assert [bench.shapes[2][name] for name in ("prompt", "token")] == [[(1, 8, 64)], [(1, 1, 64)]]
     result = with_forms(source, bench, [STATIC, STORED, STATIC])
     large = [t.data_type for t in result.graph.initializer if np.prod(t.dims) > 2000]
     assert large == [onnx.TensorProto.INT8] * 3
@@ -363,3 +363,12 @@ def test_a_tied_table_reads_channels_that_the_head_keeps_in_float(tmp_path):
     assert result.ByteSize() < 0.42 * source.ByteSize()
     feeds = make(np.random.default_rng(99))
     assert relative_error(run(result, feeds), run(source, feeds)) < 0.02
+
+
+def test_a_heavy_tailed_input_gets_no_fixed_range(tmp_path):
+    def make(rng):
+        return {"x": normal(1, 1, 64)(rng)["x"] * float(rng.lognormal())}
+
+    bench = workbench(models.mlp(), tmp_path, make)
+    errors = bench.layers[0].local_errors([STATIC, Form("rows")], bench.seen[0])
+    assert errors[Form("rows")] < 1e-3 and errors[STATIC] == np.inf

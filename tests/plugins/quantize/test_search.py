@@ -107,3 +107,17 @@ def test_a_second_model_of_one_architecture_times_no_layer_again(tmp_path):
     assert any(timed)
     assert offered_times(tuned, 15) == pytest.approx(first) and not any(timed)
     assert offered_times(tuned, 15, remember=False) == pytest.approx(first) and any(timed)
+
+
+def test_the_goal_size_gives_no_larger_file_and_both_store_a_tied_table_once(tmp_path):
+    text = """g (int64[N, S] ids) => (float[N, S, 300] logits) {
+        e = Gather(table, ids)  h = MatMul(e, w)  t = Tanh(h)
+        head = Transpose(table)  logits = MatMul(t, head) }"""
+    source = models.model(text, table=(300, 256), w=(256, 256))
+
+    def make(rng):
+        return {"ids": rng.integers(300, size=(1, 8))}
+
+    fast, small = (build(tmp_path, source, make, goal=goal)[0] for goal in ("latency", "size"))
+    assert fast.bytes_after < 0.32 * fast.bytes_before
+    assert small.bytes_after < fast.bytes_after + 2048  # the solver counts weights, not nodes

@@ -25,13 +25,15 @@ from graphmill.plugins.quantize.layers import (
     common_count,
 )
 from graphmill.plugins.quantize.rounding import SAFE_LIMIT, TINY
-from graphmill.plugins.quantize.statistics import Statistics
+from graphmill.plugins.quantize.statistics import Range, Statistics
 
 _F32 = ir.DataType.FLOAT
 _OUTLIERS = 16
 _COLUMNS_TO_TEST, _COLUMNS_FOR_PEAKS = 96, 1024
 _WEIGHTS_TO_TIME, _MOST_ROWS_TO_TIME = 6 << 20, 256
 _SMALL_BLOCK = 32
+_HEAVY_TAIL = 2.0
+"""An input that needs more headroom has no bound that samples can show, so it is scaled by row."""
 
 
 @dataclass(frozen=True)
@@ -98,16 +100,17 @@ class _Inputs:
     def prepare(self, values: Array, form: Form) -> Array:
         return np.asarray((values - self.mean * form.is_centred) / self.divisor(form), np.float32)
 
-    def uint8_range(self, form: Form) -> tuple[np.float32, np.uint8]:
+    def range(self, form: Form) -> Range:
+        """Of the channels that the form rounds."""
         outliers = self.outliers(form)
-        return self._range.mapped(lambda v: np.delete(self.prepare(v, form), outliers, 1)).uint8()
+        return self._range.mapped(lambda v: np.delete(self.prepare(v, form), outliers, 1))
 
     def rounding_errors(self, rows: Array, form: Form) -> Array:
         """How far the rows that the form's kernel sees are from the true ones."""
         rows = self.prepare(rows, form)
         rows[:, self.outliers(form)] = 0
-        if form.kernel in ("static", "pairs"):
-            rounded = rounding.through_uint8(rows, *self.uint8_range(form))
+        if form.has_fixed_range:
+            rounded = rounding.through_uint8(rows, *self.range(form).uint8())
         elif form.kernel == "batch":
             rounded = rounding.through_uint8(rows, *rounding.uint8_range(rows.min(), rows.max()))
         else:
@@ -213,6 +216,8 @@ class Dense(Layer):
 
         @cache
         def of_inputs(form: Form) -> float:
+            if form.has_fixed_range and inputs.range(form).headroom > _HEAVY_TAIL:
+                return math.inf
             is_exact = form.kernel == "stored"
             return 0.0 if is_exact else relative(inputs.rounding_errors(rows, form) @ matrix)
 
@@ -230,8 +235,8 @@ class Dense(Layer):
             arrays["centre"] = inputs.mean
         if form.smoothing:
             arrays["factors"] = 1 / divisor
-        if form.kernel in ("static", "pairs"):
-            arrays["scale"], arrays["zero"] = map(np.asarray, inputs.uint8_range(form))
+        if form.has_fixed_range:
+            arrays["scale"], arrays["zero"] = map(np.asarray, inputs.range(form).uint8())
         mean, outliers = inputs.prepare(inputs.mean, form), inputs.outliers(form)
         # A bias is free in some kernels. In the others it is not worth a node for that alone.
         is_biased = form.is_centred or form.kernel not in ("stored", "rows", "split")

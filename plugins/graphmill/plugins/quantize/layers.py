@@ -67,6 +67,10 @@ class Form:
         return _BLOCKS_SINCE[self.bits] if self.kernel == "blocks" else None
 
     @property
+    def has_fixed_range(self) -> bool:
+        return self.kernel in ("static", "pairs")
+
+    @property
     def is_shareable(self) -> bool:
         """Whether a tied table can look its rows up in the weights of a layer in this form."""
         is_blocked_in_float = self.kernel == "stored" and self.block

@@ -45,17 +45,20 @@ class Range:
     def peak(self) -> Array:
         return np.asarray(np.maximum(self.highs.max(0), -self.lows.min(0)))
 
-    def uint8(self, ceiling: float = math.inf) -> tuple[np.float32, np.uint8]:
-        """The scale and zero point that cover every sample, with headroom for later requests.
+    @property
+    def headroom(self) -> float:
+        """How far beyond the samples a later request may reach.
 
-        Where one sample reaches far beyond the usual ones, a later request may well reach as far
-        beyond that, so the headroom grows with the ratio.
+        Where one sample reaches far beyond the usual ones, another may reach as far beyond that.
         """
         peaks = np.maximum(self.highs.max(1), -self.lows.min(1))
         usual = np.quantile(peaks[peaks >= 0], 0.75, method="lower")
         ratio = float(peaks.max()) / max(_USUAL_SPREAD * float(usual), TINY)
-        headroom = min(max(ratio, _LEAST_HEADROOM), _MOST_HEADROOM)
-        low, high = headroom * float(self.lows.min()), headroom * float(self.highs.max())
+        return min(max(ratio, _LEAST_HEADROOM), _MOST_HEADROOM)
+
+    def uint8(self, ceiling: float = math.inf) -> tuple[np.float32, np.uint8]:
+        """The scale and zero point that cover every sample, with headroom."""
+        low, high = self.headroom * np.array([self.lows.min(), self.highs.max()], float)
         return uint8_range(low, min(high, ceiling))
 
 
@@ -81,7 +84,7 @@ class Statistics:
     def is_usable(self) -> bool:
         """Whether there are rows to fit and to test on, and only finite values."""
         has_rows = all(self._stem.with_suffix(use).exists() for use in (".fit", ".test"))
-        return has_rows and bool(np.isfinite(self.inputs.peak).all())
+        return has_rows and all((r.peak < np.inf).all() for r in (self.inputs, self.outputs))
 
     def pick(self, count: int, width: int) -> Array:
         """Which of a call's `count` rows to keep. Of very wide rows, fewer are kept."""
