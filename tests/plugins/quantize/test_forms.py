@@ -137,7 +137,7 @@ def test_every_form_of_the_default_version_agrees_in_older_runtimes(tmp_path, ru
     onnx.save(model, path := tmp_path / "all.onnx")
     feeds = {value.name: x for value in together.input}
     here, there = Target().load(path)(feeds), run_elsewhere(path, feeds)
-    assert len(here) == 14 and all(relative_error(there[n], y) < 0.02 for n, y in here.items())
+    assert len(here) == 18 and all(relative_error(there[n], y) < 0.02 for n, y in here.items())
 
 
 @pytest.mark.parametrize(
@@ -372,3 +372,14 @@ def test_a_heavy_tailed_input_gets_no_fixed_range(tmp_path):
     bench = workbench(models.mlp(), tmp_path, make)
     errors = bench.layers[0].local_errors([STATIC, Form("rows")], bench.seen[0])
     assert errors[Form("rows")] < 1e-3 and errors[STATIC] == np.inf
+
+
+def test_a_large_diagonal_is_kept_apart_so_that_it_sets_no_step(tmp_path):
+    text = "g (float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }"
+    added = np.random.default_rng(0).normal(0, 0.01, (64, 64))
+    source = models.model(text, w=(2 * np.eye(64) + added).astype("f"))
+    bench, x = workbench(source, tmp_path, normal(8, 64)), normal(8, 64)(np.random.default_rng(99))
+    forms = [Form("stored", block=32), Form("stored", block=32, keeps_peaks=True)]
+    results = (run(with_forms(source, bench, [form]), x) - 2 * x["x"] for form in forms)
+    plain, apart = (relative_error(y, x["x"] @ added) for y in results)
+    assert apart < 0.007 < plain / 10

@@ -159,14 +159,16 @@ class Dense(Layer):
             for smoothing in (None, "peak", "spread")
             for is_centred in (False, True)
         ]
-        in_blocks = [replace(STORED, block=_SMALL_BLOCK)] * (self.width % _SMALL_BLOCK == 0)
-        return prepared + (self.stored_forms() + in_blocks) * allowed.for_size
+        blocks = [size for size in (_SMALL_BLOCK, _SMALL_BLOCK // 2) if self.width % size == 0]
+        stored = self.stored_forms() + [replace(STORED, block=size) for size in blocks]
+        if has_negative_axes:  # and ScatterElements
+            stored += [replace(STORED, block=size, keeps_peaks=True) for size in (0, *blocks)]
+        return prepared + stored * allowed.for_size
 
     def size_bytes(self, form: Form) -> int:
         blocks = math.ceil(self.width / self._block(form))
-        return self.columns * (
-            blocks * (self._block(form) * form.bits // 8 + 4) + 4 + 4 * form.outliers
-        )
+        floats = 1 + form.outliers + 2 * form.keeps_peaks
+        return self.columns * (blocks * (self._block(form) * form.bits // 8 + 4) + 4 * floats)
 
     def observed(self, site: Occurrence) -> list[ir.Value]:
         return [site.input]
@@ -208,6 +210,8 @@ class Dense(Layer):
             divisor, block = inputs.divisor(form)[:, None], self._block(form)
             scaled = matrix * divisor
             scaled[inputs.outliers(form)] = 0
+            if form.keeps_peaks:
+                _take_peaks(scaled)
             steps = rounding.block_steps(scaled, block, limit)
             integers = rounding.round_weights(scaled, steps, block, limit)
             return relative(
@@ -254,9 +258,16 @@ class Dense(Layer):
                 arrays["outliers"], arrays[f"floats{index}"] = outliers, matrix[outliers]
                 bias -= mean[outliers] @ matrix[outliers]
                 matrix[outliers] = 0  # so it does no harm that their inputs overflow uint8
+            if form.keeps_peaks:
+                places, peaks = _take_peaks(matrix)
+                bias -= mean[places[0]] * peaks[0]
             steps = rounding.block_steps(matrix, block, limit)
             integers = rounding.round_weights(matrix, steps, block, limit, feedback)
             del matrix
+            if form.keeps_peaks:  # what rounding has put in their places is part of them
+                rest = np.take_along_axis(integers, places, 0)
+                peaks += rest * np.take_along_axis(steps, places // block, 0)
+                arrays[f"places{index}"], arrays[f"peaks{index}"] = places, peaks
             # The bias takes up what rounding does to the mean input.
             for start, step in zip(range(0, self.width, block), steps, strict=True):
                 rows = slice(start, start + block)
@@ -280,10 +291,7 @@ class Dense(Layer):
         if form.outliers:
             outliers = out.op("Gather", x, out.constant(tensors["outliers"], "outliers"), axis=-1)
         for index in range(len(self.products)):
-            weights, steps = tensors[f"weights{index}"], tensors[f"steps{index}"]
-            role = f"bias{index}"
-            bias = out.constant(tensors[role], "bias") if role in tensors else None
-            y = multiply(weights, steps, bias)
+            y = multiply(dense_kernels.Weights.of(out, tensors, index))
             if form.outliers:
                 floats = out.constant(tensors[f"floats{index}"], "floats")
                 y = out.op("Add", y, out.op("MatMul", outliers, floats))
@@ -300,6 +308,14 @@ class Dense(Layer):
     def _narrowed(self, columns: int) -> Self:
         stride = math.ceil(self.columns / columns)
         return replace(self, products=[replace(p, stride=stride) for p in self.products])
+
+
+def _take_peaks(matrix: Array) -> tuple[Array, Array]:
+    """Zero each column's largest weight, such as the diagonal. Returns their rows and values."""
+    places = np.abs(matrix).argmax(0, keepdims=True).astype(np.int32)
+    peaks = np.take_along_axis(matrix, places, 0)
+    np.put_along_axis(matrix, places, 0, 0)
+    return places, peaks
 
 
 def _limit(form: Form) -> int:

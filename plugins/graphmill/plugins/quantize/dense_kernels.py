@@ -15,9 +15,28 @@ _PART_LIMIT = 63
 SPLIT_LIMIT = _PART_LIMIT * 2 * _PART_LIMIT
 """The largest integer of an input in two parts of seven bits."""
 
-_Tensor = ir.TensorProtocol
-Multiply = Callable[[_Tensor, _Tensor, ir.Value | None], ir.Value]
-"""Makes the product with weights and their steps, and adds any bias."""
+
+@dataclass(frozen=True)
+class Weights:
+    """The constants of one of a layer's products."""
+
+    integers: ir.TensorProtocol
+    steps: ir.TensorProtocol
+    bias: ir.Value | None
+    peaks: tuple[ir.Value, ...]
+    """If each column's largest weight is kept apart, their rows and their values."""
+
+    @classmethod
+    def of(cls, out: Emitter, tensors: Tensors, index: int) -> "Weights":
+        def constant(role: str) -> ir.Value | None:
+            tensor = tensors.get(f"{role}{index}")
+            return None if tensor is None else out.constant(tensor, role)
+
+        peaks = tuple(filter(None, map(constant, ("places", "peaks"))))
+        return cls(tensors[f"weights{index}"], tensors[f"steps{index}"], constant("bias"), peaks)
+
+    def operands(self, out: Emitter) -> tuple[ir.Value, ir.Value]:
+        return out.constant(self.integers, "weights"), out.constant(self.steps, "steps")
 
 
 def arrange(integers: Array, steps: Array, form: Form) -> tuple[Array, Array]:
@@ -35,7 +54,9 @@ def _unsigned(integers: Array, form: Form) -> Array:
     return np.asarray(integers.view(np.uint8) + np.uint8(2 ** (form.bits - 1)))
 
 
-def multiplier(out: Emitter, x: ir.Value, form: Form, tensors: Tensors, width: int) -> Multiply:
+def multiplier(
+    out: Emitter, x: ir.Value, form: Form, tensors: Tensors, width: int
+) -> Callable[[Weights], ir.Value]:
     """Prepare `x` once for all the products that read it."""
     if form.kernel == "blocks":
         return partial(_block_product, out, x, form, width)
@@ -83,10 +104,8 @@ def _scaled_by_row(
     return _Quantized(out.op("Concat", high, low, axis=-2), scale, zero, peaks)
 
 
-def _integer_product(
-    out: Emitter, x: _Quantized, form: Form, weights: _Tensor, steps: _Tensor, bias: ir.Value | None
-) -> ir.Value:
-    w, w_steps = out.constant(weights, "weights"), out.constant(steps, "steps")
+def _integer_product(out: Emitter, x: _Quantized, form: Form, weights: Weights) -> ir.Value:
+    (w, w_steps), bias = weights.operands(out), weights.bias
     zeros = [x.zero, out.constant(np.uint8(128), "zero") if form.is_unsigned else None]
     if out.may_fuse:
         operator, operands = f"{MICROSOFT}.MatMulIntegerToFloat", (x.values, w, x.scale, w_steps)
@@ -103,39 +122,31 @@ def _integer_product(
     return _biased(out, out.op("Mul", y, x.row_peaks) if x.row_peaks else y, bias)
 
 
-def _product_of_pairs(
-    out: Emitter, x: _Quantized, weights: _Tensor, steps: _Tensor, bias: ir.Value | None
-) -> ir.Value:
+def _product_of_pairs(out: Emitter, x: _Quantized, weights: Weights) -> ir.Value:
     """A float MatMul of dequantized values, which is all that some runtimes compute in int8."""
-    zeros = out.constant(np.zeros(steps.size, np.int8), "zeros")
-    w = out.constant(weights, "weights"), out.constant(steps, "steps"), zeros
+    zeros = out.constant(np.zeros(weights.steps.size, np.int8), "zeros")
     floats = out.op("DequantizeLinear", x.values, x.scale, x.zero)
-    return _biased(out, out.op("MatMul", floats, out.op("DequantizeLinear", *w, axis=1)), bias)
+    matrix = out.op("DequantizeLinear", *weights.operands(out), zeros, axis=1)
+    return _biased(out, out.op("MatMul", floats, matrix), weights.bias)
 
 
-def _stored_product(
-    out: Emitter, x: ir.Value, width: int, weights: _Tensor, steps: _Tensor, bias: ir.Value | None
-) -> ir.Value:
-    matrix = out.expanded(weights, steps)
-    if len(weights.shape) > 2:
+def _stored_product(out: Emitter, x: ir.Value, width: int, weights: Weights) -> ir.Value:
+    matrix = out.expanded(weights.integers, weights.steps)
+    if len(weights.integers.shape) > 2:
         matrix = out.op("Reshape", matrix, out.constant(np.array([width, -1], np.int64), "shape"))
-    return _biased(out, out.op("MatMul", x, matrix), bias)
+    if weights.peaks:
+        matrix = out.op("ScatterElements", matrix, *weights.peaks)
+    return _biased(out, out.op("MatMul", x, matrix), weights.bias)
 
 
-def _block_product(
-    out: Emitter,
-    x: ir.Value,
-    form: Form,
-    width: int,
-    weights: _Tensor,
-    steps: _Tensor,
-    bias: ir.Value | None,
-) -> ir.Value:
-    w, w_steps = out.constant(weights, "weights"), out.constant(steps, "steps")
-    sizes = {"K": width, "N": weights.shape[0], "bits": form.bits, "block_size": form.block}
+def _block_product(out: Emitter, x: ir.Value, form: Form, width: int, weights: Weights) -> ir.Value:
+    columns, operands = (
+        weights.integers.shape[0],
+        (*weights.operands(out), None, None, weights.bias),
+    )
+    sizes = {"K": width, "N": columns, "bits": form.bits, "block_size": form.block}
     # Level 4 rounds the input to int8 too, block by block. Without it the kernel is very slow.
-    operator = f"{MICROSOFT}.MatMulNBits"
-    return out.op(operator, x, w, w_steps, None, None, bias, accuracy_level=4, **sizes)
+    return out.op(f"{MICROSOFT}.MatMulNBits", x, *operands, accuracy_level=4, **sizes)
 
 
 def _biased(out: Emitter, y: ir.Value, bias: ir.Value | None) -> ir.Value:

@@ -40,6 +40,8 @@ class Form:
     """How many input channels, those of the widest range, are multiplied in float."""
     is_unsigned: bool = False
     """Whether the weights are uint8, whose slower kernel lets them use all eight bits."""
+    keeps_peaks: bool = False
+    """Whether each output's largest weight is kept in float, so that it sets no step."""
 
     def __str__(self) -> str:
         words = {
@@ -56,6 +58,7 @@ class Form:
         details = {
             "unsigned weights": self.is_unsigned,
             f"{self.outliers} channels in float": self.outliers,
+            "largest weights in float": self.keeps_peaks,
             "centred": self.is_centred,
             f"smoothed by {self.smoothing}": self.smoothing,
         }
@@ -73,8 +76,8 @@ class Form:
     @property
     def is_shareable(self) -> bool:
         """Whether a tied table can look its rows up in the weights of a layer in this form."""
-        is_blocked_in_float = self.kernel == "stored" and self.block
-        return self.kernel != "float" and self.bits >= 8 and not is_blocked_in_float
+        is_rearranged = self.kernel == "stored" and (self.block or self.keeps_peaks)
+        return self.kernel != "float" and self.bits >= 8 and not is_rearranged
 
     @property
     def bare(self) -> "Form":
