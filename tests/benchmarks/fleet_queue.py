@@ -23,8 +23,8 @@ import psutil
 
 from graphmill.jobs.service.driver import run_job
 from graphmill.jobs.spec.job import Job
-from graphmill.jobs.state.observer import Observer
 from graphmill.jobs.state.queue import Queue
+from graphmill.jobs.state.runs import Observer
 
 
 class Stopwatch(Observer):

@@ -8,8 +8,7 @@ from pathlib import Path
 from graphmill.jobs.platforms import require_linux
 from graphmill.jobs.spec.job import Job, Limits, Override, Source, Variant
 from graphmill.jobs.spec.jobfile import load_job
-from graphmill.jobs.state.observer import Observer
-from graphmill.jobs.state.runs import ModelResult, Run
+from graphmill.jobs.state.runs import ModelResult, Observer, Run
 from graphmill.jobs.stores import Entry, ModelRegistry, Readable, Store
 
 __all__ = [

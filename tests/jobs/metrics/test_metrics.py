@@ -19,9 +19,9 @@ from graphmill.jobs import load_job
 from graphmill.jobs.cli import main
 from graphmill.jobs.metrics import export
 from graphmill.jobs.metrics import recorder as recorder_module
+from graphmill.jobs.metrics.export import serving
 from graphmill.jobs.metrics.families import Families
 from graphmill.jobs.metrics.recorder import Recorder
-from graphmill.jobs.metrics.server import serving
 from graphmill.jobs.spec.outlets import Outlets, split_address
 from graphmill.jobs.state.runs import save_run
 from tests.jobs.results import cached, done, failed, measured, run_of

@@ -7,7 +7,7 @@ import pytest
 
 from graphmill.engine import ConfigError
 from graphmill.jobs import Job, run
-from graphmill.jobs.planning import cache_key, versions
+from graphmill.jobs.planning import recipes, versions
 from graphmill.jobs.planning.recipes import Recipes
 from graphmill.jobs.planning.task import Task
 from graphmill.jobs.state.history import Origin
@@ -78,20 +78,18 @@ def test_a_new_build_of_the_same_version_changes_the_key(package, tmp_path, monk
     monkeypatch.setattr(module, "__path__", [*module.__path__, str(tmp_path)])
     for code in ("LIMIT = 1", "LIMIT = 2", "LIMIT = 1"):
         (tmp_path / "rule.py").write_text(code)
-        cache_key._code_digest.cache_clear()  # as in a new process
+        recipes._code_digest.cache_clear()  # as in a new process
         keys.append(key())
-    cache_key._code_digest.cache_clear()
+    recipes._code_digest.cache_clear()
     assert keys[0] == keys[2] != keys[1]
 
 
 def test_samples_are_not_in_the_key_but_are_watched(tmp_path):
-    recipes = []
+    made = []
     for text in ("one", "two"):
         (tmp_path / "a.npz").write_text(text)
-        recipes.append(
-            Recipes(Job(sources="in", output="out", inputs=tmp_path)).for_model("m.onnx")
-        )
-    assert recipes[0].digest == recipes[1].digest and recipes[0].inputs != recipes[1].inputs
+        made.append(Recipes(Job(sources="in", output="out", inputs=tmp_path)).for_model("m.onnx"))
+    assert made[0].digest == made[1].digest and made[0].inputs != made[1].inputs
 
 
 @pytest.mark.parametrize(("size_mb", "peak_gb"), [(90, 0.4), (104, 0.8), (482, 1.1), (553, 2.0)])

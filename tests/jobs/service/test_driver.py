@@ -16,9 +16,8 @@ from graphmill.jobs.service.driver import run_job
 from graphmill.jobs.spec.jobfile import load_job
 from graphmill.jobs.state import claim as claims
 from graphmill.jobs.state.control import JobState
-from graphmill.jobs.state.observer import Observer
 from graphmill.jobs.state.queue import Queue, state_location
-from graphmill.jobs.state.runs import last_runs
+from graphmill.jobs.state.runs import Observer, last_runs
 from graphmill.jobs.stores import Folder, open_source
 from tests.jobs.fleet import WIDTH, answers, files_in, install_faulty_plugin
 

@@ -7,8 +7,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from graphmill.jobs.cli.summary import print_summary
-from graphmill.jobs.state.observer import Observer
-from graphmill.jobs.state.runs import ModelResult, Run
+from graphmill.jobs.state.runs import ModelResult, Observer, Run
 from graphmill.jobs.wording import (
     PROGRESS_EVERY_S,
     evidence_lines,

@@ -31,7 +31,7 @@ def command(target: str, files: tuple[str, ...], state: str | None, as_json: boo
         except ValueError as error:
             raise click.BadParameter(f"{file}: {error}", param_hint="-o") from None
     kept = JobState(target, state)
-    fleet = read_fleet(kept.location, kept.job and kept.job.name, kept.identities())
+    fleet = read_fleet(kept.location, kept.job.name if kept.job else None, kept.identities())
     for file in files:
         write_report(fleet, file)
         say(f"{len(fleet.entries)} model(s) in {file}")

@@ -12,8 +12,8 @@ from graphmill.jobs.executors.base import Executor, Needs, Outcome
 from graphmill.jobs.planning.inventory import Inventory
 from graphmill.jobs.planning.task import Task
 from graphmill.jobs.state.claim import LOOK_S, Heartbeat
-from graphmill.jobs.state.observer import Notify
 from graphmill.jobs.state.queue import Commit, Failure, Record
+from graphmill.jobs.state.runs import Notify
 from graphmill.jobs.wording import duration_text
 from graphmill.jobs.worker.entry import Assignment
 

@@ -1,30 +1,37 @@
-"""The metrics of one short run: served while it lasts, then written or pushed."""
+"""The ways out for metrics: served over HTTP with a health check, written to a file, or pushed."""
 
+import json
 import logging
+import socket
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from socketserver import ThreadingTCPServer
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from prometheus_client import CollectorRegistry, exposition
+from prometheus_client.exposition import choose_encoder
 
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.result import Result
 from graphmill.engine.settings import parse_options
 from graphmill.jobs.metrics.families import Families
 from graphmill.jobs.metrics.recorder import Recorder
-from graphmill.jobs.metrics.server import serving
 from graphmill.jobs.redaction import redact
-from graphmill.jobs.spec.outlets import Outlets, without_login
+from graphmill.jobs.spec.outlets import Outlets, split_address, without_login
 from graphmill.jobs.state.runs import ModelResult, Run, last_runs
 
 DEADLINE_S = 10.0
 """The longest that an outlet may hold up the end of a run."""
 
 _log = logging.getLogger(__name__)
+Health = Callable[[], dict[str, Any]]
+"""Returns JSON data, in which `healthy` decides the HTTP status."""
 
 
 @contextmanager
@@ -116,3 +123,52 @@ def _push(url: str, registry: CollectorRegistry, fleet: str) -> None:
     known = registry.get_sample_value("graphmill_last_run_timestamp_seconds", {"fleet": fleet})
     send = exposition.pushadd_to_gateway if known is None else exposition.push_to_gateway
     send(without_login(url), "graphmill", registry, {"fleet": fleet}, DEADLINE_S, handler)
+
+
+@contextmanager
+def serving(
+    address: str, registry: CollectorRegistry, health: Health = lambda: {"healthy": True}
+) -> Iterator[str]:
+    """Answer at /metrics and /healthz, and yield the URL. Raises OSError if it cannot listen."""
+    host, port = split_address(address)
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 30
+
+        def do_GET(self) -> None:
+            path = self.path.partition("?")[0]
+            if path == "/metrics":
+                encode, kind = choose_encoder(self.headers.get("Accept", ""))
+                self._reply(200, kind, encode(registry))
+            elif path == "/healthz":
+                state = health()
+                body = json.dumps({"version": 1, **state}).encode()
+                self._reply(200 if state["healthy"] else 503, "application/json", body)
+            else:
+                self._reply(404, "text/plain", b"See /metrics and /healthz\n")
+
+        def _reply(self, status: int, kind: str, body: bytes) -> None:
+            with suppress(OSError):  # the client has left
+                self.send_response(status)
+                self.send_header("Content-Type", kind)
+                self.send_header("Content-Length", str(len(body)))
+                self.end_headers()
+                self.wfile.write(body)
+
+        def log_message(self, *_: Any) -> None:
+            pass
+
+    class Server(ThreadingTCPServer):  # not HTTPServer, which asks DNS for its own name
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        allow_reuse_address = daemon_threads = True
+
+    try:
+        server = Server((host, port), Handler)
+    except OSError as error:
+        raise OSError(f"cannot listen on {address}: {error.strerror}") from None
+    with server:
+        threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
+        try:
+            yield f"http://{f'[{host}]' if ':' in host else host}:{server.server_address[1]}"
+        finally:
+            server.shutdown()

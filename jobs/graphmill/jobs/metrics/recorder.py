@@ -20,8 +20,7 @@ from graphmill.jobs.report.savings import (
     size_bytes,
 )
 from graphmill.jobs.report.totals import is_published, totals_of
-from graphmill.jobs.state.observer import Observer
-from graphmill.jobs.state.runs import ModelResult, Run
+from graphmill.jobs.state.runs import ModelResult, Observer, Run
 from graphmill.jobs.wording import printable
 
 MOST_NAMED_MODELS = 100

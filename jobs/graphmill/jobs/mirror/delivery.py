@@ -39,14 +39,12 @@ class Delivery:
             self._mirror.ownership.check(record, seen, {record.origin.target: File(digest="new")})
         if holdings.current:
             files = {
-                name: file.model_copy(update={"stamp": seen[name].file.stamp})
+                name: file.replace(stamp=seen[name].file.stamp)
                 if name in seen and seen[name].file.digest == file.digest
                 else file
                 for name, file in holdings.files.items()
             }
-            holdings = holdings.replace(
-                current=holdings.current.model_copy(update={"files": files})
-            )
+            holdings = holdings.replace(current=holdings.current.replace(files=files))
         return holdings, {name: found.file.stamp for name, found in seen.items()}
 
     def fetch(self, scratch: Path) -> Path:
@@ -116,14 +114,14 @@ class Registration:
         self._claim.confirm()
         model = self._claim.record.origin.target
         figures = {name: value for name, value in result if name not in _MAY_QUOTE_REQUESTS}
-        about = Result(**figures | {"source_digest": bundle.version.source_digest})
+        about = Result.model_validate(figures | {"source_digest": bundle.version.source_digest})
         self._registry.register(model, paths, about)
         stamps = {model: ""} | self._registry.stamps([model])
         files = {
-            name: file.model_copy(update={"stamp": stamps.get(name, IN_REGISTRY)})
+            name: file.replace(stamp=stamps.get(name, IN_REGISTRY))
             for name, file in bundle.version.files.items()
         }
-        return Holdings(current=bundle.version.model_copy(update={"files": files, "number": 1}))
+        return Holdings(current=bundle.version.replace(files=files, number=1))
 
     def stage(self, bundle: Bundle) -> Holdings:
         raise AssertionError("a registry's versions share no files, so none waits for another")
@@ -190,7 +188,7 @@ def publish_staged(
         changes, states = [], []
         for record, policy in models:
             staged = record.holdings.staged
-            bundle = staged and mirror.archive.bundle(staged, mirror.scratch)
+            bundle = mirror.archive.bundle(staged, mirror.scratch) if staged else None
             changes.append(Change(take(stack, mirror, record), bundle, policy))
             states.append(record.state)
         held = publish_unit(mirror, changes, companions, adopt, displaced)

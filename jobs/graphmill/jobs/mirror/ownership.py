@@ -130,8 +130,8 @@ class Ownership:
         file = describe(path)
         if not isinstance(self._output, Folder):
             path.unlink()
-            return file.model_copy(update={"stamp": stamp, "mode": None})
-        return file.model_copy(update={"stamp": stamp})
+            return file.replace(stamp=stamp, mode=None)
+        return file.replace(stamp=stamp)
 
 
 def is_another_jobs(old: Origin, new: Origin, same_settings: bool = True) -> bool:

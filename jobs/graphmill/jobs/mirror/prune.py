@@ -57,7 +57,7 @@ def follow_moves(survey: Survey, records: Mapping[str, Record]) -> dict[str, Ori
             has_moved = old.job == new.job or source_exists(old) is False
             moves[old.job, old.root] = new.root if has_moved else None
     return {
-        name: old.model_copy(update={"root": root, "job": old.job and survey.job})
+        name: old.replace(root=root, job=old.job and survey.job)
         for name, record in records.items()
         if name not in survey.wanted and (root := moves.get(((old := record.origin).job, old.root)))
     }
@@ -125,7 +125,7 @@ def still_needed(
                 needed[name] = "no model that replaces it has been published"
             elif name in waiting or any(record.beside(p) in behind for p in record.origin.parts):
                 needed[name] = "the files that it is served with have not been updated"
-    served_with, unmanaged = set(), set()
+    served_with, unmanaged = set[str](), set()
     for name, model in models.items():
         if not model.holdings.current or (name in leaving and name not in needed):
             continue

@@ -293,7 +293,7 @@ class Mirror:
                 companions[name] = found.file
         files = {name: seen[name].file for name in names}
         if current and all(seen[name].ours for name in names):
-            return current.model_copy(update={"files": files, "companions": companions})
+            return current.replace(files=files, companions=companions)
         number = _next_number(record.holdings)
         return Version(number=number, kind="adopted", files=files, companions=companions)
 
@@ -352,9 +352,7 @@ class Mirror:
         mark = self.ownership.mark(change.record, file)
         may_move = path in self._drafts or (not interim and path.is_relative_to(self.scratch))
         self.store.put(name, path, move=may_move, mark=mark)
-        change.written[name] = file.model_copy(
-            update={"stamp": self.store.stamps([name]).get(name, "")}
-        )
+        change.written[name] = file.replace(stamp=self.store.stamps([name]).get(name, ""))
 
     def _holdings_after(self, change: Change, parts: Sequence[Change]) -> Holdings:
         before = change.record.holdings
@@ -362,11 +360,11 @@ class Mirror:
             version = change.bundle.version
             stamps = {name: seen.file.stamp for name, seen in change.seen.items()}
             files = {
-                name: change.written.get(name) or file.model_copy(update={"stamp": stamps[name]})
+                name: change.written.get(name) or file.replace(stamp=stamps[name])
                 for name, file in version.files.items()
             }
         elif before.current and not change.record.companion:
-            version, files = before.current.model_copy(update={"number": 0}), before.current.files
+            version, files = before.current.replace(number=0), before.current.files
         else:
             return Holdings(history=before.history)
         if version.number:  # restored
@@ -376,7 +374,7 @@ class Mirror:
         else:
             number = max(_next_number(part.record.holdings) for part in parts)
             about = {"number": number, "published_at": time.time()}
-        current = version.model_copy(update={**about, "files": files, "companions": {}})
+        current = version.replace(**about, files=files, companions={})
         ours = {name: seen.file for name, seen in change.seen.items() if seen.ours}
         superseded = {n: file for n, file in (ours | change.written).items() if n not in files}
         history = [old for old in before.history if old.number != current.number]

@@ -156,7 +156,7 @@ def _companion_origin(mirror: Mirror, model: Record, name: str) -> Origin:
         return record.origin
     origin = model.origin
     path = normpath(join(dirname(origin.path), relpath(name, dirname(origin.target) or ".")))
-    return origin.model_copy(update={"path": path, "target": name, "companions": (), "folders": ()})
+    return origin.replace(path=path, target=name, companions=(), folders=())
 
 
 def _companion_changes(

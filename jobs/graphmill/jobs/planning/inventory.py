@@ -232,7 +232,7 @@ class Inventory:
         names.update(origin.target for origin in beside.values())
         if not names:
             return task
-        origin = task.origin.model_copy(update={"companions": tuple(sorted(names))})
+        origin = task.origin.replace(companions=tuple(sorted(names)))
         return replace(task, origin=origin, companion_stamps=stamps)
 
     def _add_model(self, task: Task) -> None:

@@ -99,7 +99,7 @@ class Snapshot:
         """The job's records that it no longer wants, by name, each with the reason."""
         scope, moved = self.scope, self.inventory.moved
         records = {
-            name: record.model_copy(update={"origin": moved[name]}) if name in moved else record
+            name: record.replace(origin=moved[name]) if name in moved else record
             for name, record in self.records.items()
             if scope.has(name, record.origin)
         }

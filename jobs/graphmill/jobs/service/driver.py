@@ -18,13 +18,14 @@ from graphmill.jobs.service.leftovers import Leftovers
 from graphmill.jobs.service.releases import Releases
 from graphmill.jobs.service.upkeep import Upkeep
 from graphmill.jobs.spec.job import Job
-from graphmill.jobs.state.observer import Observer, notifier
 from graphmill.jobs.state.queue import Failure, Record
 from graphmill.jobs.state.runs import (
     ModelResult,
+    Observer,
     Run,
     amend_last_run,
     last_runs,
+    notifier,
     outcome_of_record,
     save_run,
 )
@@ -105,25 +106,19 @@ class _Driver:
         )
         if not stopped:
             try:
-                if run.partial and last_runs(inventory.state, 1, inventory.identities):
-                    copied = {n for n in inventory.companions if not releases.now.why_copy(n)}
-                    amend_last_run(
-                        inventory.state,
-                        run.models,
-                        inventory.identities,
-                        copied.union(orphans if prune else ()),
-                    )
-                else:
-                    save_run(
-                        inventory.state,
-                        run,
-                        inventory.identities,
-                        carry_over={task.name for task in plan.put_off},
-                    )
+                self._save(run, plan, releases.now)
             except OSError as error:  # the commits stand, and the caller still gets the results
                 self._note(f"the run's summary was not saved: {error}")
         self._notify(lambda observer: observer.ended(run))
         return run
+
+    def _save(self, run: Run, plan: Plan, now: Snapshot) -> None:
+        state, jobs = self._inventory.state, self._inventory.identities
+        if run.partial and last_runs(state, 1, jobs):
+            copied = {name for name in self._inventory.companions if not now.why_copy(name)}
+            amend_last_run(state, run.models, jobs, copied.union(run.orphans if run.pruned else ()))
+        else:
+            save_run(state, run, jobs, carry_over={task.name for task in plan.put_off})
 
     def _report_plan(self, plan: Plan) -> None:
         models = len(plan.settled) + len(plan.to_do) + len(plan.refused)

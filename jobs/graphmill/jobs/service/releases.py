@@ -61,7 +61,7 @@ class Releases:
         """Publish the loose companions, and report what a stopped run has left staged."""
         inventory = self._inventory
         for name in sorted(self._staged):
-            cancelled = self._records[name].model_copy(update={"state": "cancelled"})
+            cancelled = self._records[name].replace(state="cancelled")
             self._report(inventory.models[name], cancelled, None)
         for name in () if stopped else self.now.due_companions():
             file = inventory.companions[name]

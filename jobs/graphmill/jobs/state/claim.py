@@ -71,7 +71,7 @@ class Claim:
         """A renewal can miss a loss (see `Queue.renew`), so confirm a late one, and a few more."""
         self.check()
         renewed_at = self.record.updated_at
-        self._hold(self._queue.renew(self.record.model_copy(update={"progress": self.progress()})))
+        self._hold(self._queue.renew(self.record.replace(progress=self.progress())))
         now = time.time()
         if now - renewed_at > CLAIM_S / 2 or now - self._confirmed_at > _CONFIRM_S:
             self.confirm()

@@ -146,12 +146,12 @@ class Queue:
 
     def get(self, name: str) -> Record:
         series = _series_of(name)
-        return self._latest(series, self._numbers(series)).model_copy(update={"name": name})
+        return self._latest(series, self._numbers(series)).replace(name=name)
 
     def advance(self, record: Record, **changes: Any) -> Record | None:
         """Store `record` with these changes, unless someone else has changed it since."""
         series, number = _series_of(record.name), record.number + 1
-        new = record.model_copy(update={**changes, "number": number, "updated_at": time.time()})
+        new = record.replace(**changes, number=number, updated_at=time.time())
         if not self.store.create(_file(series, number), new.model_dump_json().encode()):
             return None
         # Old numbers are removed, so ours may have been free only because it is long past.
@@ -167,7 +167,7 @@ class Queue:
         newer number in force, and `is_latest` tells.
         """
         series, number = _series_of(record.name), record.number + 1
-        new = record.model_copy(update={"number": number, "updated_at": time.time()})
+        new = record.replace(number=number, updated_at=time.time())
         if not self.store.create(_file(series, number), new.model_dump_json().encode()):
             return None
         with suppress(OSError):  # the next `advance` removes it

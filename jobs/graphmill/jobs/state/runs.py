@@ -1,9 +1,10 @@
-"""What a run did, and the last two runs as the state keeps them."""
+"""What a run does, as observers follow it, and the last two runs as the state keeps them."""
 
 import gzip
+import logging
 import re
 import zlib
-from collections.abc import Collection, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Sequence, Set
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -93,7 +94,7 @@ def save_run(
     store, jobs = open_store(state), {run.job, *jobs}
     for last in last_runs(state, 1, jobs) if carry_over else ():
         models = [*run.models, *(model for model in last.models if model.name in carry_over)]
-        run = run.model_copy(update={"models": sorted(models, key=lambda model: model.name)})
+        run = run.replace(models=sorted(models, key=lambda model: model.name))
     content = gzip.compress(run.model_dump_json().encode(), compresslevel=1)
     # Numbers only grow, so that a run whose clock was ahead does not stay the latest.
     taken = (re.match(r"runs/(\d+)-", file) for file in store.list("runs"))
@@ -152,7 +153,7 @@ def amend_last_run(
         by_name[model.name] = model.model_copy(update={"requests_per_day": rate})
     models = [by_name[name] for name in sorted(by_name)]
     orphans = [name for name in runs[0].orphans if name not in drop]
-    run = runs[0].model_copy(update={"models": models, "orphans": orphans})
+    run = runs[0].replace(models=models, orphans=orphans)
     with scratch_folder() as scratch:
         (scratch / "run").write_bytes(
             gzip.compress(run.model_dump_json().encode(), compresslevel=1)
@@ -172,3 +173,48 @@ def _ending(job: str) -> str:
     """Commands count as one job, because a shell's glob gives each another identity."""
     key = digest_of(UNNAMED if job.startswith(UNNAMED) else job)[:12]
     return f".{key}.json.gz" if job else ".json.gz"
+
+
+class Observer:
+    """Override what you need. Calls come from the thread that runs the job, and should be quick."""
+
+    def planned(self, models: int, to_do: int) -> None:
+        """The sources hold this many models, and so many of them need work."""
+
+    def queue_changed(self, waiting: int, running: int, oldest_wait_s: float) -> None:
+        """Called about once a second while there is work, and with zeros at the end."""
+
+    def started(self, name: str) -> None:
+        """An attempt has been handed to the executor."""
+
+    def progressed(self, name: str, text: str) -> None:
+        """What is being done to a model that takes long. Called about twice a minute for each."""
+
+    def retried(self, name: str, cause: str, error: str) -> None:
+        """An attempt came to nothing, and there will be another."""
+
+    def finished(self, result: ModelResult) -> None:
+        """Called once for each model. A cache hit has the status `cached`."""
+
+    def noted(self, message: str) -> None:
+        """Something that an operator would want in the log."""
+
+    def ended(self, run: Run) -> None:
+        """The run is over. Not called if it raises."""
+
+
+Notify = Callable[[Callable[[Observer], None]], None]
+
+
+def notifier(observers: Iterable[Observer]) -> Notify:
+    """A function that tells each observer. One that raises is logged, and never fails the run."""
+    listed = tuple(observers)
+
+    def notify(tell: Callable[[Observer], None]) -> None:
+        for observer in listed:
+            try:
+                tell(observer)
+            except Exception as error:
+                logging.getLogger(__name__).warning("%s: %r", type(observer).__name__, error)
+
+    return notify

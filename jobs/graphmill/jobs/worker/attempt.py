@@ -410,7 +410,7 @@ class Attempt:
             samples_digest=self._samples_digest,
             fingerprint=fingerprint,
             obstacles=self._obstacles,
-            alarms=alarms or Alarms(lost_saving=last and last.alarms.lost_saving),
+            alarms=alarms or Alarms(lost_saving=last.alarms.lost_saving if last else None),
             **self._stamps(),
         )
         return {"commit": commit, "holdings": holdings}

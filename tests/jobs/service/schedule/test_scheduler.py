@@ -12,7 +12,8 @@ import pytest
 from click.testing import CliRunner
 
 from graphmill.jobs.cli import main
-from graphmill.jobs.service.schedule import child, turns, watch
+from graphmill.jobs.service.schedule import child, turns
+from graphmill.jobs.service.schedule import scheduler as scheduling
 from graphmill.jobs.service.schedule.scheduler import keep_schedules
 from graphmill.jobs.spec.jobfile import load_job
 from graphmill.jobs.state import claim
@@ -50,7 +51,7 @@ class Scheduler:
 
 @pytest.fixture
 def schedule(monkeypatch, capfd):
-    monkeypatch.setattr(watch, "_POLL_S", 0.05)
+    monkeypatch.setattr(scheduling, "_POLL_S", 0.05)
     monkeypatch.setattr(turns, "_IDLE_LOOK_S", 0.05)
     monkeypatch.setattr(turns, "_FIRST_LOOK_S", 0.05)
     with ExitStack() as stack:
@@ -76,7 +77,7 @@ def runs(monkeypatch):
         return not started.hold
 
     started = Runs()
-    monkeypatch.setattr(watch, "run_apart", run_apart)
+    monkeypatch.setattr(scheduling, "run_apart", run_apart)
     return started
 
 
@@ -126,7 +127,7 @@ def test_a_second_scheduler_waits_and_takes_up_an_interrupted_run(tmp_path, runs
 
 
 def test_a_run_whose_claim_cannot_be_renewed_is_stopped(tmp_path, runs, schedule, monkeypatch):
-    monkeypatch.setattr(watch, "_UNRENEWED_S", 0.01)
+    monkeypatch.setattr(scheduling, "_UNRENEWED_S", 0.01)
     runs.hold = True
     schedule(write_job(tmp_path / "job.yaml"))
     wait_for(lambda: len(runs) > 1)
@@ -165,7 +166,7 @@ def test_an_unusable_state_is_reported_and_outlasted(tmp_path, runs, schedule):
 
 def test_a_stuck_scheduler_is_unhealthy(tmp_path, runs, schedule, monkeypatch):
     scheduler = schedule(write_job(tmp_path / "job.yaml", NEVER_SOON))
-    monkeypatch.setattr(watch, "_STUCK_S", 0)
+    monkeypatch.setattr(scheduling, "_STUCK_S", 0)
     with pytest.raises(urllib.error.HTTPError, match="503"):
         scheduler.jobs()
 

@@ -19,8 +19,7 @@ from graphmill.engine.runtime.child import Child
 from graphmill.jobs.service.driver import run_job
 from graphmill.jobs.service.monitoring import monitoring
 from graphmill.jobs.spec.job import Job
-from graphmill.jobs.state.observer import Observer, notifier
-from graphmill.jobs.state.runs import Run
+from graphmill.jobs.state.runs import Observer, Run, notifier
 
 _GRACE_S = 20.0
 _POLL_S = 0.2
