@@ -320,7 +320,7 @@ def _shows_one_class(seen: Seen, view: View, totals: Array) -> bool:
         return False
     chances = (log_softmax(view.answers(array)[0])[:, totals.argmax()] for array in seen.filled)
     clear = sum(own.min() < math.log(1 - CONFIDENCE) for own in chances)
-    return bool(clear < min(_FEWEST_RARE_SAMPLES, len(seen.filled) / _FEWEST_RARE_SAMPLES))
+    return bool(clear < min(_FEWEST_RARE_SAMPLES, len(seen.filled) / 10))
 
 
 def _confidence(seen: Seen, view: View, temperature: float) -> float:
