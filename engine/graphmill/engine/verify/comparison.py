@@ -53,6 +53,7 @@ class Comparison:
         self._ends, self._segmenter = ends, Segmenter(source.network, result)
         self._by_name = True
         self._differing: dict[str, Mismatch] = {}  # the paired values that proved to be others
+        self._smaller: set[str] = set()  # those of them that have fewer elements
         self.pairs = pair_values(source.network, result, ends)
         self.segments = self._segmenter.find(self.pairs)
 
@@ -76,6 +77,9 @@ class Comparison:
         """Compare the changed values on one sample."""
         outputs, self.reference.latest = self.program.network.outputs, sample
         earlier, wrong = dict(self._differing), self._find_wrong(sample, self.segments.changed)
+        if self._unpair_parts(wrong):
+            self.check_sample(sample)
+            return
         if self._names_mislead(wrong):
             self._by_name, self._differing = False, {}
             self.pairs = pair_values(self._source, self.program.network, self._ends, by_name=False)
@@ -123,6 +127,20 @@ class Comparison:
         """Whether so many values differ that the two graphs' names must be unrelated."""
         many = max(_MANY_DIFFERENCES, len(self.segments.changed) // 2)
         return self._by_name and len(wrong) > many
+
+    def _unpair_parts(self, wrong: Collection[str]) -> bool:
+        """Give up the guessed pairs where the result computes only a part of the source's value.
+
+        The steps after such a value look like the source's, but work on that part alone. They
+        become one segment, up to the next value that has kept its name.
+        """
+        sure = {new for new, old in self.pairs.items() if new == old or new in self._ends}
+        if not (parts := self._smaller.intersection(wrong) - sure):
+            return False
+        lost = (parts | self._downstream(parts, sure)) - sure
+        self.pairs = {new: old for new, old in self.pairs.items() if new not in lost}
+        self._uncut({name: why for name, why in self._differing.items() if name not in lost})
+        return True
 
     def _uncut(self, differing: dict[str, Mismatch]) -> Pairs:
         """Stop cutting at `differing`, and return the values whose segments that changes."""
@@ -190,7 +208,10 @@ class Comparison:
         pending, tolerance = dict(names), tolerance_for(sample, self.tolerance)
         try:
             for name, value in self.program.run(given, names):
-                if (distance := tolerance.distance(sample.values[pending.pop(name)], value)).text:
+                expected = sample.values[pending.pop(name)]
+                if (distance := tolerance.distance(expected, value)).text:
+                    if getattr(value, "size", 0) < getattr(expected, "size", 0):
+                        self._smaller.add(name)
                     yield name, distance
         except RunError as error:
             if len(left := list(pending.items())) == 1:

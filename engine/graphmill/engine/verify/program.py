@@ -169,9 +169,13 @@ class Program:
                 constants[name] = ir.Tensor(perturb(constants[name].numpy()))
         # A value that is both fed and made is made under another name, which nothing reads.
         alias = {name: f"{name} (recomputed)" for name in made if name in feeds}
+        # ONNX infers a size of 0 for Attention's result where that of its values is unknown.
+        varying = () if any(step.operator == "Attention" for step in window) else known
         model = submodel(
             (step.node for step in window),
-            inputs={name: self._type(name, value, name in known) for name, value in feeds.items()},
+            inputs={
+                name: self._type(name, value, name in varying) for name, value in feeds.items()
+            },
             constants=constants,
             outputs=(alias.get(name, name) for name in outputs),
             opsets=network.opsets,
