@@ -5,7 +5,16 @@ import math
 import numpy as np
 
 from tests.engine.differential.arithmetic import affine, clipped, floats, matmul, reduced
-from tests.engine.differential.moves import concatenated, cut, reshaped, transposed, unsqueezed
+from tests.engine.differential.moves import (
+    END,
+    concatenated,
+    cut,
+    reshaped,
+    sliced,
+    transposed,
+    unsqueezed,
+    with_dim,
+)
 from tests.engine.differential.sketch import BOOL, F16, F32, broadcast, combined
 
 
@@ -179,4 +188,46 @@ def attention(g):
     return reshaped(g, y, (*y.shape[:2], combined(y.shape[2:], "*")))
 
 
-MOTIFS = {normalization: 3, activation: 3, rotary: 2, attention: 4}
+def few_rows(g):
+    """Layers of whose result only some rows are read, as a classifier reads one token."""
+
+    def layers():
+        y = attention(g) if g.chance(0.3) else g.input((*g.random_shape(g.randint(1, 2)), 4), F32)
+        for _ in range(g.randint(1, 4)):
+            y = row_layer(g, y)
+        return y
+
+    if g.in_function or (y := g.hidden(layers)).rank < 2:
+        return floats(g)
+    axis = g.rarely(g.randrange(y.rank - 1), y.rank - 1)
+    size = y.shape[axis]
+    if g.chance(0.35):
+        return sliced(g, y, {axis: g.choice([(0, 1, 1), (-1, END, 1), (1, 2, 1), (1, END, 3)])})
+    index = g.choice([0, -1 if g.opset >= 11 else 0, int(size != 1)])
+    indices = g.choice([index, index, [index], [index, 0]])
+    shape = (*y.shape[:axis], *np.shape(indices), *y.shape[axis + 1 :])
+    return g.op("Gather", y, g.constant(indices), axis=g.written(axis, y.rank), shape=shape)
+
+
+def row_layer(g, x):
+    """One step that treats some axes' rows alone, and mixes those of others."""
+    if x.rank < 2 or not x.is_float or not isinstance(width := x.shape[-1], int):
+        return x
+    axis = g.rarely(x.rank - 1, *range(x.rank))
+
+    def dense():
+        return matmul(g, x, g.weight((width, width), x.dtype))
+
+    return g.choice([
+        dense,
+        lambda: g.binary("Add", dense(), x),
+        lambda: g.binary("Mul", dense(), g.input(g.thinned(x.shape), x.dtype)),
+        lambda: g.op("Softmax", dense(), axis=g.written(axis, x.rank), exact=False),
+        lambda: g.binary("Sub", x, reduced(g, "ReduceMean", dense(), [axis])),
+        lambda: transposed(g, dense(), g.sample(range(x.rank), x.rank)),
+        lambda: reshaped(g, dense(), (*with_dim(x.shape, -1, 1), width)),
+        lambda: reshaped(g, dense(), (combined(x.shape[:-1], "*"), width), [-1, width]),
+    ])()  # fmt: skip
+
+
+MOTIFS = {normalization: 3, activation: 3, rotary: 2, attention: 4, few_rows: 3}

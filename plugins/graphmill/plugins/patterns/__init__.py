@@ -7,6 +7,7 @@ from graphmill.plugins.patterns import (
     neutral,
     pieces,
     products,
+    rows,
     sequences,
     sizes,
     transposes,
@@ -27,6 +28,7 @@ _FAMILIES = (
     elementwise,
     weights,
     sizes,
+    rows,
 )
 
 

@@ -50,7 +50,7 @@ def piece(b: Builder, value: Value) -> Piece | None:
                 cuts_of[node] = [0, *accumulate(b.shape(out)[axis] for out in node.outputs)]
             start = cuts_of[node][value.index() or 0]
             return Piece(whole, axis, start, start + b.shape(value)[axis])
-        if cuts := _cuts(b, value):
+        if cuts := slice_cuts(b, value):
             (axis, (start, count, step)), *more = cuts.items()
             return Piece(whole, axis, start, start + count) if step == 1 and not more else None
     except Unknown:
@@ -58,7 +58,7 @@ def piece(b: Builder, value: Value) -> Piece | None:
     return None
 
 
-def _cuts(b: Builder, sliced: Value) -> dict[int, tuple[Dim, Dim, int]]:
+def slice_cuts(b: Builder, sliced: Value) -> dict[int, tuple[Dim, Dim, int]]:
     """The first index, count and step on each axis that a Slice does not take whole."""
     site = b.site(sliced)
     cuts = {
@@ -213,7 +213,7 @@ RULES = [
         "whole-slice",
         op.Slice(x, ...),
         to=x,
-        when=lambda b: not _cuts(b, b.result),
+        when=lambda b: not slice_cuts(b, b.result),
         summary="Remove a Slice that takes everything.",
     ),
     rule(
