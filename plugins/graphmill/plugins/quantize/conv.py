@@ -127,22 +127,23 @@ class Conv(Layer):
             x_range = [out.constant(tensors[role].numpy(), role) for role in ("scale", "zero")]
             out.quantized[x] = out.op("QuantizeLinear", x, *x_range), x_range[0], x_range[1]
         steps = tensors["steps"].numpy()
-        bias_steps = steps.astype(np.float64) * weight_tensor(out.quantized[x][1]).numpy()
-        whole_bias = np.clip(np.rint(tensors["bias"].numpy() / bias_steps), -(2**30), 2**30)
-        scale, zero = (out.constant(tensors[r].numpy(), r) for r in ("out_scale", "out_zero"))
         w = [out.constant(tensors[role], role) for role in ("weights", "steps")]
         w.append(out.constant(np.zeros(len(steps), np.int8), "zeros"))
         if out.wants_pairs:
+            # Its readers quantize the output: OpenVINO got a MaxPool between two pairs wrong.
+            x = out.op("DequantizeLinear", *out.quantized[x])
             floats = (
-                out.op("DequantizeLinear", *out.quantized[x]),
+                x,
                 out.op("DequantizeLinear", *w, axis=0),
+                out.constant(tensors["bias"], "bias"),
             )
-            y = out.op("Conv", *floats, out.constant(tensors["bias"], "bias"), **self.attributes)
-            quantized = out.op("QuantizeLinear", self._activate(out, y), scale, zero)
-        else:
-            bias = out.constant(whole_bias.astype(np.int32), "bias")
-            operands = *out.quantized[x], *w, scale, zero, bias
-            quantized = out.op("QLinearConv", *operands, **self.attributes)
+            return [self._activate(out, out.op("Conv", *floats, **self.attributes))]
+        bias_steps = steps.astype(np.float64) * weight_tensor(out.quantized[x][1]).numpy()
+        whole_bias = np.clip(np.rint(tensors["bias"].numpy() / bias_steps), -(2**30), 2**30)
+        bias = out.constant(whole_bias.astype(np.int32), "bias")
+        scale, zero = (out.constant(tensors[r].numpy(), r) for r in ("out_scale", "out_zero"))
+        operands = *out.quantized[x], *w, scale, zero, bias
+        quantized = out.op("QLinearConv", *operands, **self.attributes)
         y = out.op("DequantizeLinear", quantized, scale, zero)
         out.quantized[y] = quantized, scale, zero
         return [y]
