@@ -57,7 +57,7 @@ image() {
     buildah rm "$container"
 }
 
-# Boots the image with systemd in a virtual machine that has no network, and the unit as it is.
+# Boots the image with systemd and the unit as it is, in an emulated machine without a network.
 service() {
     local container root
     container=$(buildah from --pull-never graphmill)
@@ -72,7 +72,6 @@ sources: /srv/models
 output: /var/lib/graphmill/optimized
 report: /var/lib/graphmill/report.html
 schedule: "*/10 * * * * *"
-executor: ray
 END
     install -m 755 /dev/stdin "$root/check" <<'END'
 #!/bin/bash -ex
@@ -97,10 +96,10 @@ END
     cp "$root"/boot/vmlinuz-* "$work/kernel" && cp "$root"/boot/initrd.img-* "$work/initrd"
     rm -f "$work/disk" && mke2fs -q -t ext4 -d "$root" "$work/disk" 4G
     buildah rm "$container"
-    timeout 1500 qemu-system-x86_64 -accel kvm -accel tcg -cpu max -m 4G -nic none -display none \
+    timeout 1500 qemu-system-x86_64 -accel tcg -cpu max -m 4G -nic none -display none \
         -no-reboot -serial "file:$work/console.log" -kernel "$work/kernel" -initrd "$work/initrd" \
         -drive "file=$work/disk,format=raw,if=virtio" \
-        -append 'root=/dev/vda rw quiet panic=1 console=ttyS0 init=/lib/systemd/systemd systemd.unit=check.service'
+        -append 'root=/dev/vda rw panic=1 console=ttyS0 init=/lib/systemd/systemd systemd.unit=check.service'
     rm "$work/disk"
     cat "$work/console.log"
     grep -q "The service works" "$work/console.log"
