@@ -55,7 +55,7 @@ def account(model: Path, place: str, settings: Settings, registry: Registry) -> 
 def account_of_task(task: Task, registry: Registry) -> str:
     """The same for a job's model, which is downloaded if it has samples."""
     from graphmill.jobs.mirror.source import SourceChanged
-    from graphmill.jobs.worker.attempt import Workspace
+    from graphmill.jobs.worker.workspace import Workspace
 
     terms = task.recipe.terms
     if not (place := ", ".join(terms.verify.inputs) or (task.samples and task.samples.place)):

@@ -10,9 +10,10 @@ from graphmill.jobs.planning.task import Task
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.state.claim import Claim, ClaimLost, claimed
 from graphmill.jobs.state.queue import Failure, Queue, Record
-from graphmill.jobs.worker.attempt import Attempt, Outgrown, Reported, Workspace
+from graphmill.jobs.worker.attempt import Attempt, Outgrown, Reported
 from graphmill.jobs.worker.children import ForkServer
 from graphmill.jobs.worker.isolation import Isolator, Setback, read_progress
+from graphmill.jobs.worker.workspace import Workspace
 
 _WORTH_REPEATING = frozenset(
     {Cause.CRASH, Cause.DISK_FULL, Cause.IO, Cause.SOURCE_CHANGED, Cause.WORKER_LOST}
