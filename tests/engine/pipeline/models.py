@@ -88,6 +88,6 @@ def write_pipeline(folder, parts=tuple(GRAPHS), seed=0, gain=1.0):
             if f"({name}," in GRAPHS[part] or f", {name})" in GRAPHS[part]:
                 model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
         onnx.save(model, folder / f"{part}.onnx")
-    config = {"decoder_start_token_id": 2, "eos_token_id": [3, 4, 5, 6]}
+    config = {"decoder_start_token_id": 2, "eos_token_id": [*range(3, 11)]}
     (folder / "generation_config.json").write_text(json.dumps(config))
     (folder / "samples.txt").write_text("\n".join(REQUESTS))

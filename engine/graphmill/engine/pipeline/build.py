@@ -15,7 +15,7 @@ from pathlib import Path
 from graphmill.engine.build.outcome import cpu_seconds, optimize_file
 from graphmill.engine.cost import timing_of
 from graphmill.engine.edited_source import open_source
-from graphmill.engine.errors import ModelError
+from graphmill.engine.errors import ConfigError, ModelError
 from graphmill.engine.gates.accuracy.answers import Answers
 from graphmill.engine.gates.accuracy.gate import BUDGET_S, judgement_of
 from graphmill.engine.gates.trial import Trial
@@ -114,10 +114,11 @@ class _PipelineBuild:
     _folder: Path
     _built: dict[str, Path] = field(default_factory=dict)
     _held_out: Samples = field(init=False)
-    _answers: Answers = field(init=False)
+    _answers: dict[tuple[str, ...], Answers] = field(default_factory=dict)
+    """The source's, by route."""
 
     def __post_init__(self) -> None:
-        """Derive the samples, and keep the source's answers. Raises NoPipeline."""
+        """Derive the samples. Raises NoPipeline."""
         parts, encoder = self._parts, self._parts[ENCODER]
         if any(getattr(part.settings, edit) for part in parts.values() for edit in INTERFACE_EDITS):
             raise NoPipeline("their inputs or outputs are edited")
@@ -136,8 +137,6 @@ class _PipelineBuild:
             self._held_out = derive_samples(
                 opened.samples._distinct, source, inputs, encoder.source.parent, self._folder
             )
-        decoder = load_model(parts[route[-1]].source)
-        self._answers = Answers(decoder, source, self._held_out, BUDGET_S, self._settings)
 
     def build(self, name: str) -> Result:
         part = self._parts[name]
@@ -167,7 +166,7 @@ class _PipelineBuild:
         """Judge the files of one route as they are published."""
         try:
             found = self._judge(route, self._built, self._budget)
-        except MemoryError:
+        except (ConfigError, MemoryError):
             raise
         except Exception as error:  # runtimes' errors share no narrower base
             found = Judgement(passed=False, reason=f"it fails: {runtime_message(error)}")
@@ -191,8 +190,14 @@ class _PipelineBuild:
         return Route({n: self._target.load(files.get(n, self._sources[n]), mode) for n in route})
 
     def _judge(self, route: tuple[str, ...], files: Mapping[str, Path], limit: float) -> Judgement:
-        found = self._answers.examine(self._open(route, files), limit)
-        return judgement_of(found, len(self._answers), limit)
+        if route not in self._answers:
+            decoder, source = load_model(self._sources[route[-1]]), self._open(route, {})
+            self._answers[route] = Answers(
+                decoder, source, self._held_out, BUDGET_S, self._settings
+            )
+            del source  # so that one pipeline at a time is in memory
+        answers = self._answers[route]
+        return judgement_of(answers.examine(self._open(route, files), limit), len(answers), limit)
 
     def _time(self, route: tuple[str, ...]) -> Timing:
         """One whole request, whose answer is of the median length."""

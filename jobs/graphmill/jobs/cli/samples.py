@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from graphmill.engine.edited_source import open_source
 from graphmill.engine.errors import ConfigError, ModelError
-from graphmill.engine.passes.chain import split_chain
+from graphmill.engine.passes.chain import is_lossy
 from graphmill.engine.passes.registry import Registry
+from graphmill.engine.pipeline.parts import ENCODER
 from graphmill.engine.samples.dataset import FEWEST_SAMPLES
 from graphmill.engine.settings import Settings
 from graphmill.jobs.redaction import redact
@@ -46,8 +47,7 @@ def account(model: Path, place: str, settings: Settings, registry: Registry) -> 
             return f"it will fail: {error}"
         text = f"{count} different samples in {redact(place)} fit"
         text += f", and {len(misfits)} file(s) do not ({misfits[0]})" if misfits else ""
-    is_lossy = any(chain.phase == "lossy" for chain in split_chain(settings, registry))
-    if is_lossy and count < FEWEST_SAMPLES:
+    if is_lossy(settings, registry) and count < FEWEST_SAMPLES:
         return f"{text}; without {FEWEST_SAMPLES}, only exact changes can be made"
     return text if count or not settings.verify.enabled else f"{text}; generated inputs verify it"
 
@@ -57,6 +57,8 @@ def account_of_task(task: Task, registry: Registry) -> str:
     from graphmill.jobs.mirror.source import SourceChanged
     from graphmill.jobs.worker.workspace import Workspace
 
+    if task.pipeline and (encoder := task.pipeline.parts[ENCODER]).name != task.name:
+        return f"derived by running its pipeline on the samples of {encoder.name}"
     terms = task.recipe.terms
     if not (place := ", ".join(terms.verify.inputs) or (task.samples and task.samples.place)):
         return account(Path(), "", terms.settings(), registry)

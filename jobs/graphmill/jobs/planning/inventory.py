@@ -8,6 +8,7 @@ from functools import cached_property
 from posixpath import splitext
 
 from graphmill.engine.errors import ConfigError
+from graphmill.engine.pipeline.parts import ENCODER, find_pipelines
 from graphmill.engine.result import Cause, Result
 from graphmill.engine.settings import INTERFACE_EDITS
 from graphmill.jobs.mirror import places
@@ -17,6 +18,7 @@ from graphmill.jobs.mirror.ownership import another_jobs_error, is_another_jobs
 from graphmill.jobs.mirror.prune import Survey, follow_moves
 from graphmill.jobs.planning.discover import Found, Listing, split_location
 from graphmill.jobs.planning.parts import group_parts
+from graphmill.jobs.planning.pipelines import is_judged_whole, join_parts
 from graphmill.jobs.planning.recipes import Recipes
 from graphmill.jobs.planning.sample_search import SampleSearch
 from graphmill.jobs.planning.task import Task
@@ -185,7 +187,21 @@ class Inventory:
                 if not destination.is_registry:
                     names = map(found.output_name, parts.get(path, ()))
                     task = self._with_parts(task, {destination.target(n, n) for n in names})
-                self._add_model(self._with_companions(task, beside[path], destination))
+                tasks[path] = self._with_companions(task, beside[path], destination)
+            for task in (tasks | self._pipelines(found, tasks, destination)).values():
+                self._add_model(task)
+
+    def _pipelines(
+        self, found: Found, tasks: Mapping[str, Task], destination: Destination
+    ) -> dict[str, Task]:
+        """New tasks, by their paths, for the models that are built as pipelines."""
+        joined: list[Task] = []
+        for paths in find_pipelines(tasks):
+            if is_judged_whole(parts := {part: tasks[path] for part, path in paths.items()}):
+                companions = self._samples.companions(found, paths[ENCODER])
+                stamps = self.output_stamps[destination.location]
+                joined += join_parts(parts, companions, self.records, stamps)
+        return {task.origin.path: task for task in joined}
 
     def _with_parts(self, task: Task, names: set[str]) -> Task:
         """A part that is gone from the source is served with the others until it is pruned."""

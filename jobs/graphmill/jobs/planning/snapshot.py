@@ -40,7 +40,8 @@ class Snapshot:
             return None
         if reason := task.why_again(record, self.inventory.output_stamps[task.output]):
             return reason
-        if not self.inventory.was_read(task.origin, record):
+        sources = task.pipeline.parts.values() if task.pipeline else [task]
+        if not all(self.inventory.was_read(one.origin, self.record(one.name)) for one in sources):
             return "source changed"
         if record.commit and record.commit.samples_stamp != task.samples_stamp:
             return "samples changed"

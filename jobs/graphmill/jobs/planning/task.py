@@ -63,6 +63,16 @@ class Recipe:
 
 
 @dataclass(frozen=True)
+class Pipeline:
+    """The files that are built and judged together."""
+
+    parts: Mapping[str, "Task"]
+    samples_stamp: str
+    is_outdated: bool
+    """Whether one must be built again whatever its source holds, and so all must."""
+
+
+@dataclass(frozen=True)
 class Task:
     name: str
     """The name of its record: the name in the output, after `VARIANT:` for a variant's output."""
@@ -86,8 +96,9 @@ class Task:
     """Leave the result in the state, for the driver to publish with the model's neighbours."""
     displaces: tuple[str, ...] = ()
     """Records whose files are in the way, because a file has become a folder or the reverse."""
+    pipeline: Pipeline | None = None
     followers: tuple["Task", ...] = ()
-    """The model's other variants, which this task's worker does first, from one download."""
+    """What this task's worker does too: the model's other variants, or its pipeline's files."""
 
     @property
     def source(self) -> str:
@@ -95,6 +106,8 @@ class Task:
 
     @property
     def samples_stamp(self) -> str:
+        if self.pipeline:
+            return self.pipeline.samples_stamp
         return (self.samples.stamp if self.samples else "") + self.recipe.inputs
 
     def beside(self, names: Iterable[str]) -> list[str]:
@@ -123,6 +136,8 @@ class Task:
             return "forced"
         if commit.recipe != self.recipe.digest:
             return "settings or versions changed" if commit.recipe else "retry requested"
+        if self.pipeline and self.pipeline.is_outdated:
+            return "its pipeline is built again"
         if holdings.writing or is_retired(holdings):
             return "left unfinished"
         if commit.result.status == "failed":
@@ -153,12 +168,13 @@ class Task:
 
 
 def group_variants(tasks: Iterable[Task]) -> list[Task]:
-    """Make the variants of a model that can run on the same node followers of the last of them."""
+    """Make a pipeline's files, or a model's variants that suit one node, followers of the last."""
     groups: dict[str, list[Task]] = {}
     for task in tasks:
         terms = task.recipe.terms
         place = (task.source, terms.threads, terms.limits.memory, terms.resources, terms.labels)
-        groups.setdefault(repr(place), []).append(task)
+        names = task.pipeline and [part.name for part in task.pipeline.parts.values()]
+        groups.setdefault(repr(names or place), []).append(task)
     return [
         task
         for *followers, leader in groups.values()

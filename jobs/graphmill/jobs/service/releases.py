@@ -14,6 +14,7 @@ from graphmill.jobs.mirror.ownership import Foreign
 from graphmill.jobs.mirror.places import version_of
 from graphmill.jobs.mirror.publish import open_mirror
 from graphmill.jobs.mirror.source import SourceChanged, check_companions
+from graphmill.jobs.planning.pipelines import judged_apart
 from graphmill.jobs.planning.plan import Plan, Unit
 from graphmill.jobs.planning.task import Task
 from graphmill.jobs.state.claim import ClaimLost
@@ -126,7 +127,14 @@ class Releases:
         if companions and (blocker := self._needs_old_companions(unit, staged, companions)):
             return f"{companions[0]} has changed, and must stay as it is for {blocker}"
         parts = (part for name in staged if (part := self._missing_part(name, staged)))
-        return next((f"it works together with {part}" for part in parts), None)
+        if part := next(parts, None):
+            return f"it works together with {part}"
+        for pipeline in filter(None, (self._inventory.models[name].pipeline for name in staged)):
+            holdings = (self.now.record(task.name).holdings for task in pipeline.parts.values())
+            versions = (held.staged or held.current for held in holdings)
+            if judged_apart(version and version.result for version in versions):
+                return "not all the files of its pipeline have a result that was judged with it"
+        return None
 
     def _missing_part(self, model: str, staged: list[str]) -> str | None:
         """Name a part that the output would hold in a version that does not match the model's."""

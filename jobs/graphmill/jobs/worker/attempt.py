@@ -30,6 +30,7 @@ from graphmill.jobs.state.history import Holdings
 from graphmill.jobs.state.queue import Alarms, Commit, Failure, Queue, Record
 from graphmill.jobs.stores.base import IN_REGISTRY
 from graphmill.jobs.worker.isolation import Isolator, Setback, check_scratch
+from graphmill.jobs.worker.pipeline import PipelineWork
 from graphmill.jobs.worker.served import Recheck, Served, is_lossy, lost_saving, lost_size
 from graphmill.jobs.worker.workspace import Workspace
 
@@ -51,7 +52,15 @@ class Reported(Setback):
 class Attempt:
     """Its two methods return the changes that finish the task's record."""
 
-    def __init__(self, task: Task, claim: Claim, space: Workspace, isolator: Isolator) -> None:
+    def __init__(
+        self,
+        task: Task,
+        claim: Claim,
+        space: Workspace,
+        isolator: Isolator,
+        pipeline: PipelineWork | None = None,
+    ) -> None:
+        self._pipeline = pipeline
         self._task, self._claim, self._space, self._isolator = task, claim, space, isolator
         self._terms, self._source = task.recipe.terms, space.source
         self._delivery = open_delivery(
@@ -95,6 +104,8 @@ class Attempt:
     def _failure_policy(self) -> OnFailure:
         """A result that holds stays whatever `on_failure` says, and a wrong one never does."""
         policy, holdings = self._terms.on_failure, self._claim.record.holdings
+        if self._pipeline and self._pipeline.has_drifted:
+            return "copy" if policy == "keep" else policy
         if not (self._served or (holdings.current and policy != "keep")):
             return policy
         with suppress(OSError, Setback, SourceChanged, Foreign, ConfigError):
@@ -115,7 +126,8 @@ class Attempt:
             return {}
         self._fetch(admitted_bytes)
         inputs, digest = self._space.samples(self._task)
-        self._samples_digest = digest + self._task.recipe.inputs
+        pipeline = self._pipeline
+        self._samples_digest = pipeline.digest if pipeline else digest + self._task.recipe.inputs
         holdings, stamps = self._delivery.look()
         last = self._claim.record.commit
         record = self._claim.record.model_copy(update={"holdings": holdings})
@@ -125,12 +137,17 @@ class Attempt:
                 self._source.check()  # it was only touched, or uploaded again
                 return {"commit": last.model_copy(update=self._stamps()), "holdings": holdings}
         self._served = served = self._find_served(holdings, stamps)
-        if served and served.needs_no_build():
+        if served and pipeline and pipeline.needs_no_build(self._call):
+            served.rechecked()
+            return self._keep(served, holdings)
+        if served and not pipeline and served.needs_no_build():
             return self._keep(served, holdings)
         if self._claim.record.setback:  # perhaps for this reason, which would only recur
             check_companions(self._task.origin.root, self._task.companion_stamps)
-        folder = self._space.new_folder()
-        result = self._optimize(folder, inputs)
+        result, folder = (
+            pipeline.result_of(self._task, self._call) if pipeline else self._optimize(inputs)
+        )
+        self._name_the_source(result)
         self._source.check()
         if result.status == "failed":
             raise Reported(result)
@@ -138,7 +155,7 @@ class Attempt:
         above = dirname(self._task.origin.target)
         paths = {join(above, file): folder / file for file in result.files}
         paths = self._fit_configurations(result, paths) | paths
-        if served and served.is_better_than(result):
+        if served and not pipeline and served.is_better_than(result):
             return self._keep(served, holdings)
         if served and served.is_suspect and served.recheck and not self._task.force:
             _require_samples(served.recheck)
@@ -165,6 +182,8 @@ class Attempt:
         return Served(task, version, result, alarms, partial(self._recheck, result))
 
     def _recheck(self, result: Result) -> Recheck:
+        if self._pipeline:
+            return self._pipeline.recheck(self._call)
         settings = self._space.settings(self._task)
         settings["verify"]["inputs"] += self._space.samples(self._task)[0]
         try:
@@ -244,11 +263,15 @@ class Attempt:
             if not self._source.is_local:
                 check_scratch(size_bytes, self._terms.limits)
 
-        if not self._source.digest:
+        if self._pipeline:
+            self._pipeline.fetch(admit)
+        elif not self._source.digest:
             self._source.fetch(admit)
-        admit(self._source.size_bytes)
+        admit((self._pipeline or self._source).size_bytes)
 
-    def _optimize(self, folder: Path, found_inputs: list[str]) -> Result:
+    def _optimize(self, found_inputs: list[str]) -> tuple[Result, Path]:
+        """The result, and the folder that holds its files."""
+        folder = self._space.new_folder()
         settings, shared = self._space.settings(self._task), self._space.exact_phase
         settings["verify"]["inputs"] += found_inputs
         output = folder / basename(self._task.origin.target)
@@ -268,13 +291,15 @@ class Attempt:
             if not unmeasured or setback.failure.cause == Cause.SCRATCH:
                 raise
             result = unmeasured
+        return result, folder
+
+    def _name_the_source(self, result: Result) -> None:
         result.source = self._task.source
         result.error = self._shown(result.error)
         result.verification_reason = self._shown(result.verification_reason)
         for report in result.passes:
             report.error = self._shown(report.error)
             report.warnings = [*map(self._shown, report.warnings)]
-        return result
 
     def _shown(self, text: str | None) -> Any:
         """A message with the source's own location in place of our download's."""
@@ -283,6 +308,8 @@ class Attempt:
 
     def _call(self, **request: Any) -> Any:
         limits, scratch = self._terms.limits, self._space.scratch
+        if pipeline := self._task.pipeline:  # one call does the work of all its files
+            limits = limits.model_copy(update={"time": limits.time * len(pipeline.parts)})
         return self._isolator.call(request, limits, scratch, self._claim.check)
 
     def _copy_modes(self, folder: Path, files: list[str]) -> None:

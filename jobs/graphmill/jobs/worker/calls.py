@@ -17,6 +17,8 @@ from graphmill.engine.gates.output_shapes import reported_shapes
 from graphmill.engine.model.graphs import count_operators
 from graphmill.engine.model.load import load_model
 from graphmill.engine.passes.registry import Registry
+from graphmill.engine.pipeline.build import Part, judge_pipeline, optimize_pipeline
+from graphmill.engine.pipeline.derive import NoPipeline
 from graphmill.engine.result import Cause, Result
 from graphmill.engine.runtime.isolation import without_isolation
 from graphmill.engine.runtime.sessions import open_session, runtime_message
@@ -42,9 +44,7 @@ g (float[N, 2] x) => (float[N, 2] y) <float[2] c = {1, 2}, float[2, 2] w = {1, 2
 def _optimize(request: dict[str, Any], registry: Registry) -> Any:
     settings = Settings.model_validate(request["settings"])
     try:
-        needed = request.get("versions", {})
-        if wrong := differences(needed, versions_of(registry), needed):
-            raise ConfigError("; ".join([f"on {os.uname().nodename}, {wrong}", *registry.faults]))
+        _require_versions(request.get("versions", {}), registry)
         source, output = Path(request["source"]), Path(request["output"])
         places = {k: Path(request[k]) for k in ("shared", "receipt", "faults") if request.get(k)}
         shared, receipt, faults = map(places.get, ("shared", "receipt", "faults"))
@@ -52,10 +52,44 @@ def _optimize(request: dict[str, Any], registry: Registry) -> Any:
             source, output, settings, registry, shared, receipt=receipt, faults=faults
         )
     except ConfigError as error:  # the driver accepted these settings, so this node differs
-        result = Result(
-            source=request["source"], status="failed", cause=Cause.CONFIG, error=str(error)
-        )
+        result = _refusal(request["source"], error)
     return result.model_dump(mode="json")
+
+
+def _optimize_pipeline(request: dict[str, Any], registry: Registry) -> Any:
+    parts = _parts(request)
+    try:
+        _require_versions(request["versions"], registry)
+        results = optimize_pipeline(parts, registry)
+    except ConfigError as error:
+        results = {name: _refusal(str(part.source), error) for name, part in parts.items()}
+    return {name: result.model_dump(mode="json") for name, result in results.items()}
+
+
+def _recheck_pipeline(request: dict[str, Any], registry: Registry) -> Recheck | str:
+    try:
+        verdict = judge_pipeline(_parts(request), registry)
+    except NoPipeline as error:
+        return Recheck(None, str(error), has_samples=False)
+    except (ConfigError, ModelError) as error:
+        return str(error)
+    return Recheck(verdict.passed, verdict.reason)
+
+
+def _parts(request: dict[str, Any]) -> dict[str, Part]:
+    return {
+        name: Part(Path(p["source"]), Path(p["output"]), Settings.model_validate(p["settings"]))
+        for name, p in request["parts"].items()
+    }
+
+
+def _require_versions(needed: dict[str, str], registry: Registry) -> None:
+    if wrong := differences(needed, versions_of(registry), needed):
+        raise ConfigError("; ".join([f"on {os.uname().nodename}, {wrong}", *registry.faults]))
+
+
+def _refusal(source: str, error: ConfigError) -> Result:
+    return Result(source=source, status="failed", cause=Cause.CONFIG, error=str(error))
 
 
 def _recheck(request: dict[str, Any], registry: Registry) -> Recheck | str:
@@ -133,7 +167,9 @@ def _describe(_: dict[str, Any], registry: Registry) -> Any:
 
 CALLS = {
     "optimize": _optimize,
+    "optimize_pipeline": _optimize_pipeline,
     "recheck": _recheck,
+    "recheck_pipeline": _recheck_pipeline,
     "try_loading": _try_loading,
     "interfaces": _interfaces,
     "describe": _describe,

@@ -4,6 +4,7 @@ import threading
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from graphmill.engine.result import Cause
 from graphmill.jobs.planning.task import Task
@@ -13,6 +14,7 @@ from graphmill.jobs.state.queue import Failure, Queue, Record
 from graphmill.jobs.worker.attempt import Attempt, Outgrown, Reported
 from graphmill.jobs.worker.children import ForkServer
 from graphmill.jobs.worker.isolation import Isolator, Setback, read_progress
+from graphmill.jobs.worker.pipeline import PipelineWork
 from graphmill.jobs.worker.workspace import Workspace
 
 _WORTH_REPEATING = frozenset(
@@ -44,18 +46,42 @@ def work(
     """
     try:
         with scratch_folder() as scratch, _claim(assignment, cancelled) as claim:
-            space = Workspace(assignment.task, scratch)
             claim.progress = partial(read_progress, scratch)
+            if pipeline := assignment.task.pipeline:
+                shared = PipelineWork(pipeline, scratch)
+                return _work_on_pipeline(assignment, claim, shared, server, cancelled)
+            space = Workspace(assignment.task, scratch)
             # The other variants come first, while our claim shows the driver that we are alive.
             for task in () if assignment.refusal else assignment.task.followers:
                 record = Queue(task.state).get(task.name)
                 if record.state == "queued" and not record.attempts:
                     follower = replace(assignment, task=task, record=record)
                     with suppress(ClaimLost), _claim(follower, cancelled) as its_claim:
-                        _try(follower, its_claim, space, server)
-            return _try(assignment, claim, space, server)
+                        its_claim.advance(**_try(follower, its_claim, space, server))
+            return claim.advance(**_try(assignment, claim, space, server))
     except ClaimLost:
         return None
+
+
+def _work_on_pipeline(
+    assignment: Assignment,
+    claim: Claim,
+    shared: PipelineWork,
+    server: ForkServer,
+    cancelled: threading.Event | None,
+) -> Record:
+    """The other files are claimed only once the work is done, so that a retry finds them queued."""
+    changes = _try(assignment, claim, shared.space_of(assignment.task), server, shared)
+    result = changes["commit"].result if "commit" in changes else None
+    refusal = None
+    if result and result.status == "failed":
+        refusal = Failure(cause=result.cause or Cause.INTERNAL, error=result.error or "")
+    for task in assignment.task.followers if result else ():
+        if (record := Queue(task.state).get(task.name)).state == "queued":
+            follower = replace(assignment, task=task, record=record, refusal=refusal)
+            with suppress(ClaimLost), _claim(follower, cancelled) as own:
+                own.advance(**_try(follower, own, shared.space_of(task), server, shared))
+    return claim.advance(**changes)
 
 
 def _claim(
@@ -75,19 +101,27 @@ def _may_share_a_child(task: Task, claim: Claim, space: Workspace) -> bool:
     return max(task.size_bytes, claim.record.size_bytes) <= _SMALL_BYTES
 
 
-def _try(assignment: Assignment, claim: Claim, space: Workspace, server: ForkServer) -> Record:
+def _try(
+    assignment: Assignment,
+    claim: Claim,
+    space: Workspace,
+    server: ForkServer,
+    pipeline: PipelineWork | None = None,
+) -> dict[str, Any]:
+    """Make one attempt, and return the changes to its record."""
     task, attempts = assignment.task, claim.record.attempts
-    attempt = Attempt(task, claim, space, Isolator(server, _may_share_a_child(task, claim, space)))
+    isolator = Isolator(server, _may_share_a_child(task, claim, space))
+    attempt = Attempt(task, claim, space, isolator, pipeline)
     if assignment.refusal:
-        return claim.advance(state="finished", **attempt.fail(assignment.refusal))
+        return {"state": "finished", **attempt.fail(assignment.refusal)}
     try:
         outcome = attempt.run(assignment.admitted_bytes)
     except Outgrown:
-        size_bytes = space.source.size_bytes
-        return claim.advance(state="queued", attempts=attempts - 1, size_bytes=size_bytes)
+        size_bytes = (pipeline or space.source).size_bytes
+        return {"state": "queued", "attempts": attempts - 1, "size_bytes": size_bytes}
     except (Setback, OSError) as error:
         failure = error.failure if isinstance(error, Setback) else Failure.of_storage(error)
         if failure.cause in _WORTH_REPEATING and attempts < task.recipe.terms.limits.attempts:
-            return claim.advance(state="queued", setback=failure)
+            return {"state": "queued", "setback": failure}
         outcome = attempt.fail(failure, error.result if isinstance(error, Reported) else None)
-    return claim.advance(state="finished", **outcome)
+    return {"state": "finished", **outcome}

@@ -1,0 +1,118 @@
+"""A pipeline on a worker: one call builds all its files, and each record then takes its own."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from posixpath import basename
+from typing import Any
+
+from graphmill.engine.pipeline.parts import ENCODER
+from graphmill.engine.result import Cause, Result
+from graphmill.jobs.planning.pipelines import judged_apart
+from graphmill.jobs.planning.task import Pipeline, Task
+from graphmill.jobs.state.history import Version
+from graphmill.jobs.state.queue import Queue
+from graphmill.jobs.state.stored import digest_of
+from graphmill.jobs.stores import ModelRegistry, open_output
+from graphmill.jobs.worker.isolation import Setback
+from graphmill.jobs.worker.served import Recheck
+from graphmill.jobs.worker.workspace import Workspace
+
+Call = Callable[..., Any]
+"""Makes a call in a child process."""
+
+
+class PipelineWork:
+    """What the attempts at a pipeline's files share, so that they all come to the same end."""
+
+    def __init__(self, pipeline: Pipeline, scratch: Path) -> None:
+        self._pipeline, self._tasks = pipeline, pipeline.parts
+        self._spaces = {part: Workspace(task, scratch) for part, task in self._tasks.items()}
+        self._folders = {part: space.new_folder() for part, space in self._spaces.items()}
+        self._results: dict[str, Any] = {}
+        self._recheck: Recheck | None = None
+
+    def space_of(self, task: Task) -> Workspace:
+        return self._spaces[self._part_of(task)]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(space.source.size_bytes for space in self._spaces.values())
+
+    @property
+    def has_drifted(self) -> bool:
+        return self._recheck is not None and self._recheck.passed is False
+
+    def fetch(self, admit: Callable[[int], None]) -> None:
+        """Get all the files. `admit` is told their size before each download, and may raise."""
+        for space in self._spaces.values():
+            if not space.source.digest:
+                space.source.fetch(lambda _: admit(self.size_bytes))
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all the sources and the samples, since each file's result depends on them all."""
+        sources = [(space.source.digest, space.source.modes) for space in self._spaces.values()]
+        samples = [self._spaces[part].samples(task)[1] for part, task in self._tasks.items()]
+        return digest_of(sources, samples, [task.recipe.inputs for task in self._tasks.values()])
+
+    def needs_no_build(self, call: Call) -> bool:
+        """Whether only the samples have changed, and the served pipeline is not refused on them."""
+        results = [version.result for version in self._served.values()]
+        if self._pipeline.is_outdated or not results or judged_apart(results):
+            return False
+        return bool(results[0] and results[0].pipeline) and self.recheck(call).passed is not False
+
+    def recheck(self, call: Call) -> Recheck:
+        """Judge the served files together, on the samples as they are now."""
+        if not self._served:
+            return Recheck(None, "the output does not hold all of its pipeline")
+        if not self._recheck:
+            reply = call(call="recheck_pipeline", parts=self._requests(self._fetch_served))
+            if isinstance(reply, str):
+                raise Setback(Cause.CONFIG, reply)
+            self._recheck = Recheck(*reply)
+        return self._recheck
+
+    def result_of(self, task: Task, call: Call) -> tuple[Result, Path]:
+        """A file's result and its folder. The first to ask has all of them built."""
+        if not self._results:
+            parts = self._requests(self._output_of)
+            versions = {k: v for t in self._tasks.values() for k, v in t.recipe.versions.items()}
+            self._results = call(call="optimize_pipeline", parts=parts, versions=versions)
+        for space in self._spaces.values():
+            space.source.check()
+        part = self._part_of(task)
+        return Result.model_validate(self._results[part]), self._folders[part]
+
+    def _part_of(self, task: Task) -> str:
+        return next(part for part, other in self._tasks.items() if other.name == task.name)
+
+    @cached_property
+    def _served(self) -> Mapping[str, Version]:
+        """The output's versions, if each was made from its source as that is now."""
+        versions = {}
+        for part, task in self._tasks.items():
+            version = Queue(task.state).get(task.name).holdings.current
+            if not version or version.source_digest != self._spaces[part].source.digest:
+                return {}
+            versions[part] = version
+        is_registry = isinstance(open_output(self._tasks[ENCODER].output), ModelRegistry)
+        return {} if is_registry else versions
+
+    def _fetch_served(self, part: str) -> Path:
+        task, folder = self._tasks[part], self._spaces[part].new_folder()
+        store = open_output(task.output)
+        return {n: store.fetch(n, folder) for n in self._served[part].files}[task.origin.target]
+
+    def _output_of(self, part: str) -> Path:
+        return self._folders[part] / basename(self._tasks[part].origin.target)
+
+    def _requests(self, output_of: Callable[[str], Path]) -> dict[str, dict[str, Any]]:
+        requests = {}
+        for part, space in self._spaces.items():
+            settings = space.settings(task := self._tasks[part])
+            settings["verify"]["inputs"] += space.samples(task)[0]
+            source, output = str(space.source.path), str(output_of(part))
+            requests[part] = {"source": source, "output": output, "settings": settings}
+        return requests
