@@ -17,7 +17,7 @@ import onnx
 import pytest
 
 from graphmill.engine import Settings, load_plugins, optimize
-from graphmill.engine.edited_source import open_source
+from graphmill.engine.build.source import open_source
 from graphmill.engine.testing import parse_model
 from tests.downstream.ocr import ocr_model
 from tests.downstream.tools import TOOLS, measure, regressions, run_onnxruntime

@@ -111,7 +111,7 @@ def judgement_title(judgement: Judgement) -> str:
 def _savings_text(result: Result) -> str:
     sizes = f"{size_text(result.bytes_before or 0)} -> {size_text(result.bytes_after or 0)}"
     nodes = f"{result.nodes_before} -> {result.nodes_after} nodes"
-    return _after_time(result.cost and result.cost.timing, f"{nodes}, {sizes}")
+    return _after_time(result.cost.timing if result.cost else None, f"{nodes}, {sizes}")
 
 
 def route_text(route: RouteResult) -> str:

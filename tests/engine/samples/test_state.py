@@ -6,7 +6,7 @@ import onnx_ir as ir
 import pytest
 
 from graphmill.engine import ConfigError, Settings, load_plugins, open_session, runner
-from graphmill.engine.edited_source import open_source
+from graphmill.engine.build.source import open_source
 from graphmill.engine.samples.state import find_state
 from graphmill.engine.testing import parse_model
 from tests.engine.samples.stateful import integrator, merged_decoder, save

@@ -11,7 +11,7 @@ from typing import Any
 
 from graphmill.engine.build.candidate import Candidate
 from graphmill.engine.build.making import make_candidate
-from graphmill.engine.edited_source import Source
+from graphmill.engine.build.source import Source
 from graphmill.engine.errors import UnverifiedError, WrongResultError
 from graphmill.engine.files import atomic_write
 from graphmill.engine.gates.panel import goal_gates, judge, required_gates

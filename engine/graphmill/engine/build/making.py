@@ -15,7 +15,7 @@ from typing import Any
 import onnx_ir as ir
 
 from graphmill.engine.build.candidate import Candidate, Contents
-from graphmill.engine.edited_source import freezing_advice
+from graphmill.engine.build.source import freezing_advice
 from graphmill.engine.errors import ModelError, UnverifiedError, WrongResultError
 from graphmill.engine.gates.output_shapes import (
     Reported,

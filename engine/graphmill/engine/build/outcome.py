@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from graphmill.engine.build.cost import measure_cost
 from graphmill.engine.build.loop import Build
-from graphmill.engine.cost import measure_cost
-from graphmill.engine.edited_source import open_source
+from graphmill.engine.build.source import open_source
 from graphmill.engine.errors import ConfigError, ModelError, UnverifiedError, WrongResultError
 from graphmill.engine.files import atomic_write
 from graphmill.engine.gates.verdict import explain_verdict

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from graphmill.engine.build.cost import timing_of
 from graphmill.engine.build.outcome import cpu_seconds, optimize_file
-from graphmill.engine.cost import timing_of
-from graphmill.engine.edited_source import open_source
+from graphmill.engine.build.source import open_source
 from graphmill.engine.errors import ConfigError, ModelError
 from graphmill.engine.gates.accuracy.answers import Answers
 from graphmill.engine.gates.accuracy.gate import BUDGET_S, judgement_of

@@ -50,7 +50,7 @@ def derive_samples(
     if config.get("decoder_start_token_id") is None:
         raise NoPipeline("no generation_config.json beside them gives decoder_start_token_id")
     cache = empty_cache(inputs.get(MERGED) or inputs.get(WITH_PAST, ()))
-    accepted, scripts, rejections, state = [], list[Script](), [], None
+    accepted, scripts, rejections, state = list[Request](), list[Script](), [], None
     for number, request in enumerate(requests := requests[:_MOST_REQUESTS], 1):
         report_progress(f"running the pipeline on sample {number} of {len(requests)}")
         try:

@@ -117,14 +117,16 @@ def find_state(
 def empty_cache(inputs: Iterable[ir.Value]) -> dict[str, Any]:
     """A decoder's cache before its first token, with the switch of a merged one. Else nothing."""
     cache, switches = {}, {}
-    for value in (value for value in inputs if value.shape is not None and value.dtype):
-        name, dims = str(value.name), list(value.shape or ())
+    for value in inputs:
+        if value.shape is None or value.dtype is None:
+            continue
+        name, dims = str(value.name), list(value.shape)
         if re.search("past|cache", name) and value.dtype == ir.DataType.BOOL:
             switches[name] = np.zeros([1] * len(dims), bool)
         elif re.search("past|cache", name) and len(dims) > 2:
             batch = next((axis for axis, dim in enumerate(dims) if "batch" in str(dim)), 0)
             sizes = [d if isinstance(d, int) else int(at == batch) for at, d in enumerate(dims)]
-            cache[name] = np.zeros(sizes, value.dtype and value.dtype.numpy())
+            cache[name] = np.zeros(sizes, value.dtype.numpy())
     return cache and cache | switches
 
 

@@ -65,7 +65,7 @@ def _profiles(
     **flags: Any,
 ) -> dict[str, Any]:
     """By workload, where the time of one run goes."""
-    from graphmill.engine.cost import profile_model
+    from graphmill.engine.build.cost import profile_model
     from graphmill.engine.settings import Settings, parse_options
     from graphmill.jobs.cli.plugins import registry_with
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from graphmill.engine.edited_source import open_source
+from graphmill.engine.build.source import open_source
 from graphmill.engine.errors import ConfigError, ModelError
 from graphmill.engine.passes.chain import is_lossy
 from graphmill.engine.passes.registry import Registry

@@ -86,7 +86,7 @@ def command(source: Path, result: Path, as_json: bool, **flags: Any) -> None:
 
 
 def _verify(source: Path, result: Path, settings: Settings) -> dict[str, Any]:
-    from graphmill.engine.edited_source import open_source
+    from graphmill.engine.build.source import open_source
     from graphmill.engine.passes.registry import load_plugins
     from graphmill.engine.verify import verify_files
 
@@ -97,7 +97,7 @@ def _verify(source: Path, result: Path, settings: Settings) -> dict[str, Any]:
 
 
 def _judge(source: Path, result: Path, settings: Settings) -> dict[str, Any]:
-    from graphmill.engine.gates.accuracy.pair import judge_pair
+    from graphmill.engine.build.pair import judge_pair
 
     found = judge_pair(source, result, settings)
     verdict = "unverified" if "unjudged" in found.evidence else "approximate"

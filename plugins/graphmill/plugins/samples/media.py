@@ -61,7 +61,7 @@ def _named(
     file: SampleFile, arrays: Mapping[str, Any], target: ir.Value, signal: Any
 ) -> dict[str, Any]:
     """The model's inputs among `arrays`. A batch of a fixed size is filled with copies."""
-    named = {str(v.name): arrays[v.name] for v in file.inputs if v.name in arrays}
+    named = {name: arrays[name] for value in file.inputs if (name := str(value.name)) in arrays}
     rows = target.shape[0] if target.shape and isinstance(target.shape[0], int) else 1
     named[str(target.name)] = signal
     return {name: np.repeat(array, max(rows, 1), axis=0) for name, array in named.items()}

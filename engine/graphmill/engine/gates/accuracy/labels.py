@@ -174,7 +174,7 @@ class LabelledOutput:
             raise ConfigError(
                 f"metric {self._metric.name}: {unknown_name('output', name, outputs)}"
             )
-        size = np.size(self._raw_labels(index))
+        size = np.asarray(self._raw_labels(index)).size
         widths = {n: () if self._metric.name == "rmse" else v.shape[1:] for n, v in outputs.items()}
         fitting = (n for n, v in outputs.items() if v.size / max(size, 1) in (1, *widths[n]))
         return name or next(fitting, next(iter(outputs)))
@@ -206,7 +206,7 @@ class LabelledOutput:
         """For each sample, how many of its labels bear on the score."""
         if self._scorer.is_error or self._scorer.counts_background:
             return [int(tally.counts.sum()) for tally in self._before.values()]
-        return [np.count_nonzero(as_classes(own) > 0) for own in labels]
+        return [int(np.count_nonzero(as_classes(own) > 0)) for own in labels]
 
     def _shortage(self, samples: float, labels: Sequence[Array]) -> str | None:
         scorer = self._scorer

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from graphmill.engine.edited_source import Source, open_source
+from graphmill.engine.build.source import Source, open_source
 from graphmill.engine.errors import ConfigError, ModelError
 from graphmill.engine.gates.latency import MIX, time_traffic
 from graphmill.engine.model.load import load_model

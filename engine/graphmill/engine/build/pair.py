@@ -4,7 +4,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from graphmill.engine.edited_source import open_source
+from graphmill.engine.build.source import open_source
 from graphmill.engine.errors import ConfigError, ModelError
 from graphmill.engine.gates.accuracy.gate import judge_accuracy
 from graphmill.engine.gates.coverage import judge_coverage, unreached_nodes
