@@ -7,7 +7,7 @@ import pytest
 
 from graphmill.engine.pipeline.parts import ENCODER, MERGED, PARTS
 from graphmill.jobs.worker.attempt import Attempt
-from graphmill.jobs.worker.isolation import Setback
+from graphmill.jobs.worker.isolation import AttemptFailed
 from tests.engine.pipeline.models import NOISE, write_pipeline
 
 pytestmark = pytest.mark.slow
@@ -63,7 +63,7 @@ def test_a_crash_is_retried_as_a_whole_and_a_failure_publishes_nothing(local, ru
 
     def fail_or_call(attempt, **request):
         if request["call"] == "optimize_pipeline" and (cause := causes.pop()):
-            raise Setback(cause, "planted")
+            raise AttemptFailed(cause, "planted")
         return call(attempt, **request)
 
     monkeypatch.setattr(Attempt, "_call", fail_or_call)

@@ -21,8 +21,8 @@ from graphmill.jobs.planning.inventory import Scope
 from graphmill.jobs.planning.plan import make_plan
 from graphmill.jobs.planning.snapshot import Snapshot
 from graphmill.jobs.report.savings import savings_of
+from graphmill.jobs.service.cleanup import Cleanup
 from graphmill.jobs.service.driver import run_job
-from graphmill.jobs.service.leftovers import Leftovers
 from graphmill.jobs.service.monitoring import monitoring
 from graphmill.jobs.spec.job import Job, Source
 from graphmill.jobs.spec.outlets import Outlets
@@ -122,10 +122,10 @@ def _show_plan(now: Snapshot, prune: bool, as_json: bool) -> None:
         if not chosen.isdisjoint(file.owners) and (changed := now.why_copy(name)):
             lines.append(("copy", name, changed))
     lines += [("ignore", path, "a model server does not need it") for path in inventory.left_behind]
-    leftovers = Leftovers(now)
-    orphans = [name for name in leftovers.orphans if name not in leftovers.needed]
-    lines += [("remove" if prune else "leave", name, leftovers.orphans[name]) for name in orphans]
-    lines += [("leave", name, why) for name, why in leftovers.needed.items()]
+    cleanup = Cleanup(now)
+    orphans = [name for name in cleanup.orphans if name not in cleanup.needed]
+    lines += [("remove" if prune else "leave", name, cleanup.orphans[name]) for name in orphans]
+    lines += [("leave", name, why) for name, why in cleanup.needed.items()]
     for action, name, why in lines:
         if why != "unchanged":
             click.echo(printable(f"{action:8} {name}: {why}"), err=as_json)

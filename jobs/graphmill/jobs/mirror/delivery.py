@@ -7,12 +7,12 @@ from pathlib import Path
 
 from graphmill.engine.result import Result
 from graphmill.jobs.mirror.content import Bundle, content_digest
-from graphmill.jobs.mirror.ownership import Foreign, another_jobs_error, is_another_jobs
+from graphmill.jobs.mirror.ownership import ForeignFiles, another_jobs_error, is_another_jobs
 from graphmill.jobs.mirror.publish import Change, Mirror, Policy, SharedClaim, is_retired
 from graphmill.jobs.mirror.rollback import take, undo_interrupted
 from graphmill.jobs.mirror.source import fetch_companion
 from graphmill.jobs.state.claim import Claim
-from graphmill.jobs.state.history import File, Holdings, Origin
+from graphmill.jobs.state.history import File, Origin, OwnedFiles
 from graphmill.jobs.state.queue import Commit, Queue, Record
 from graphmill.jobs.stores import ModelRegistry, open_output, open_source
 from graphmill.jobs.stores.base import IN_REGISTRY
@@ -28,10 +28,10 @@ class Delivery:
     def __init__(self, mirror: Mirror, claim: Claim, policy: Policy) -> None:
         self._mirror, self._claim, self._policy = mirror, claim, policy
 
-    def look(self) -> tuple[Holdings, dict[str, str]]:
+    def look(self) -> tuple[OwnedFiles, dict[str, str]]:
         """Return the holdings with the stamps that unchanged files have now, and all stamps.
 
-        Raises Foreign if someone has changed the graph, which spares optimizing it in vain.
+        Raises ForeignFiles if someone has changed the graph, which spares optimizing it in vain.
         """
         record = self._claim.record
         holdings, seen = record.holdings, self._mirror.ownership.inspect(record)
@@ -64,23 +64,23 @@ class Delivery:
         result: Result,
         companions: Mapping[str, Origin],
         displaced: Iterable[str],
-    ) -> Holdings:
+    ) -> OwnedFiles:
         change = Change(self._claim, bundle, self._policy)
         return publish_unit(self._mirror, [change], companions, self._policy.adopt, displaced)[0]
 
-    def stage(self, bundle: Bundle) -> Holdings:
-        """Raises Foreign now, so that a model that cannot go out holds the others back."""
+    def stage(self, bundle: Bundle) -> OwnedFiles:
+        """Raises ForeignFiles now, so that a model that cannot go out holds the others back."""
         if not self._policy.adopt:
             record, ownership = self._claim.record, self._mirror.ownership
             ownership.check(record, ownership.inspect(record, bundle.paths), bundle.version.files)
         return self._mirror.stage(self._claim, bundle)
 
-    def withdraw(self) -> Holdings:
+    def withdraw(self) -> OwnedFiles:
         return self._mirror.withdraw(self._claim, self._policy).replace(staged=None)
 
-    def keep(self) -> Holdings:
+    def keep(self) -> OwnedFiles:
         if is_half_published(self._claim.record):
-            with suppress(OSError, Foreign):  # then the next run tries again
+            with suppress(OSError, ForeignFiles):  # then the next run tries again
                 return undo_interrupted(self._mirror, self._claim, self._policy)
         return self._claim.record.holdings.replace(staged=None)
 
@@ -91,7 +91,7 @@ class Registration:
     def __init__(self, registry: ModelRegistry, claim: Claim, scratch: Path) -> None:
         self._registry, self._claim, self._scratch = registry, claim, scratch
 
-    def look(self) -> tuple[Holdings, dict[str, str]]:
+    def look(self) -> tuple[OwnedFiles, dict[str, str]]:
         holdings = self._claim.record.holdings
         return holdings, self._registry.stamps(holdings.files)
 
@@ -107,7 +107,7 @@ class Registration:
 
     def publish(
         self, bundle: Bundle, result: Result, companions: Mapping[str, Origin], _: Iterable[str]
-    ) -> Holdings:
+    ) -> OwnedFiles:
         paths = dict(bundle.paths)
         for origin in companions.values():
             paths = {**fetch_companion(origin, self._scratch)[0].paths, **paths}
@@ -121,12 +121,12 @@ class Registration:
             name: file.replace(stamp=stamps.get(name, IN_REGISTRY))
             for name, file in bundle.version.files.items()
         }
-        return Holdings(current=bundle.version.replace(files=files, number=1))
+        return OwnedFiles(current=bundle.version.replace(files=files, number=1))
 
-    def stage(self, bundle: Bundle) -> Holdings:
+    def stage(self, bundle: Bundle) -> OwnedFiles:
         raise AssertionError("a registry's versions share no files, so none waits for another")
 
-    def keep(self) -> Holdings:
+    def keep(self) -> OwnedFiles:
         return self._claim.record.holdings
 
     withdraw = keep
@@ -147,7 +147,7 @@ def publish_unit(
     adopt: bool = False,
     displaced: Iterable[str] = (),
     only_if_unchanged: bool = False,
-) -> list[Holdings]:
+) -> list[OwnedFiles]:
     """Publish models together with companions from the source, and commit the companions' records.
 
     `only_if_unchanged` passes over the companions whose content is not what was published last.
@@ -164,7 +164,7 @@ def publish_unit(
         if last and not adopt and is_another_jobs(record.origin, origin):
             if last.fingerprint == bundle.version.fingerprint:
                 continue
-            raise Foreign({}, another_jobs_error(record.origin))
+            raise ForeignFiles({}, another_jobs_error(record.origin))
         changes.append(
             Change(SharedClaim(mirror.queue, record, origin), bundle, Policy(adopt=adopt))
         )

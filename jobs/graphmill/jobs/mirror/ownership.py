@@ -24,7 +24,7 @@ _PINNED = "-pinned"
 """Ends the mark of a pinned model's graph, so that the pin outlives the state."""
 
 
-class Foreign(Exception):
+class ForeignFiles(Exception):
     """The output holds files that we may not replace."""
 
     def __init__(self, stamps: Mapping[str, str], reason: str) -> None:
@@ -32,7 +32,7 @@ class Foreign(Exception):
         self.stamps = dict(stamps)
 
 
-class Seen(NamedTuple):
+class OutputFile(NamedTuple):
     """A file that the output holds."""
 
     file: File
@@ -56,7 +56,7 @@ class Ownership:
             if found and found != wanted and found.split("-")[:2] == wanted.split("-")[:2]:
                 self._output.set_mark(name, wanted)
 
-    def inspect(self, record: Record, names: Iterable[str] = ()) -> dict[str, Seen]:
+    def inspect(self, record: Record, names: Iterable[str] = ()) -> dict[str, OutputFile]:
         """Look at the record's files and at `names`. Those that do not exist are left out."""
         holdings, seen = record.holdings, {}
         for name in sorted({*holdings.names(), *names}):
@@ -70,30 +70,34 @@ class Ownership:
                 ours = same is not None or file.digest in digests
             else:
                 ours = self._output.mark(name) == self.mark(record, file)
-            seen[name] = Seen(file, ours)
+            seen[name] = OutputFile(file, ours)
         return seen
 
-    def check(self, record: Record, seen: Mapping[str, Seen], new: Mapping[str, File]) -> None:
-        """Raise Foreign unless each of the `new` files is absent, ours, or there already."""
+    def check(
+        self, record: Record, seen: Mapping[str, OutputFile], new: Mapping[str, File]
+    ) -> None:
+        """Raise ForeignFiles unless each of the `new` files is absent, ours, or there already."""
         graph = record.origin.target
         is_unknown = graph in seen and graph not in record.holdings.names()
         if is_unknown and self._output.mark(graph).endswith(_PINNED):
             reason = "was pinned in a state that has been lost; --adopt lets runs update it again"
-            raise Foreign({graph: seen[graph].file.stamp}, f"{self._output.locate(graph)} {reason}")
-        strangers = {
+            raise ForeignFiles(
+                {graph: seen[graph].file.stamp}, f"{self._output.locate(graph)} {reason}"
+            )
+        foreign = {
             name: seen[name].file.stamp
             for name, file in new.items()
             if name in seen and not seen[name].ours and seen[name].file.digest != file.digest
         }
-        if strangers:
-            name = [*strangers][-1]
+        if foreign:
+            name = [*foreign][-1]
             known = name in record.holdings.files
             what = "was changed after Graphmill wrote it" if known else "is not this job's file"
             remedy = "--adopt replaces it, with a copy in the history unless `history` is 0"
-            raise Foreign(strangers, f"{self._output.locate(name)} {what}; {remedy}")
+            raise ForeignFiles(foreign, f"{self._output.locate(name)} {what}; {remedy}")
 
     def check_room(self, name: str, removable: Iterable[str]) -> None:
-        """Raise Foreign if a folder stands where the file `name` goes, or a file above it."""
+        """Raise ForeignFiles if a folder stands where the file `name` goes, or a file above it."""
         if not isinstance(self._output, Folder) or (self._output.root / name).is_file():
             return
         path, ours = self._output.root / name, set(removable)
@@ -102,9 +106,9 @@ class Ownership:
             blocking += self._output.list(name)
         elif os.path.lexists(path):
             blocking.append(name)
-        if strangers := [other for other in blocking if other not in ours]:
-            where = self._output.locate(strangers[0])
-            raise Foreign({}, f"{where} is in the way of {name}; move it elsewhere")
+        if foreign := [other for other in blocking if other not in ours]:
+            where = self._output.locate(foreign[0])
+            raise ForeignFiles({}, f"{where} is in the way of {name}; move it elsewhere")
 
     def reserve(self, record: Record, name: str) -> bool:
         """Whether this model may use a data file's name that its neighbours could want too."""

@@ -25,7 +25,7 @@ _DEAD_CLAIM_S = 86400  # nobody takes over a claim on a source that is gone
 
 
 @dataclass(frozen=True)
-class Survey:
+class SourceSurvey:
     """What one job has seen of its sources. Other jobs may share its output and its state."""
 
     job: str
@@ -44,7 +44,7 @@ class Survey:
     """Whether the job's patterns would take this file."""
 
 
-def follow_moves(survey: Survey, records: Mapping[str, Record]) -> dict[str, Origin]:
+def follow_moves(survey: SourceSurvey, records: Mapping[str, Record]) -> dict[str, Origin]:
     """Return new origins for the records that were left behind when their source folder moved."""
     moves: dict[tuple[str, str], str | None] = {}
     for name, new in survey.wanted.items():
@@ -63,7 +63,9 @@ def follow_moves(survey: Survey, records: Mapping[str, Record]) -> dict[str, Ori
     }
 
 
-def find_orphans(survey: Survey, records: Mapping[str, Record], takes_over: bool) -> dict[str, str]:
+def find_orphans(
+    survey: SourceSurvey, records: Mapping[str, Record], takes_over: bool
+) -> dict[str, str]:
     """Return the job's records that it no longer wants, by name, each with the reason.
 
     With `takes_over` the user has declared all these records to be this job's.
@@ -75,7 +77,7 @@ def find_orphans(survey: Survey, records: Mapping[str, Record], takes_over: bool
     return orphans
 
 
-def _why_orphan(survey: Survey, record: Record, takes_over: bool) -> str | None:
+def _why_orphan(survey: SourceSurvey, record: Record, takes_over: bool) -> str | None:
     origin, is_ours = record.origin, record.origin.job == survey.job
     if origin.output not in survey.outputs and not (is_ours and origin.variant):
         return None
@@ -96,7 +98,7 @@ def _why_orphan(survey: Survey, record: Record, takes_over: bool) -> str | None:
 
 
 def still_needed(
-    survey: Survey,
+    survey: SourceSurvey,
     records: Mapping[str, Record],
     leaving: Mapping[str, str],
     behind: Collection[str],
@@ -143,7 +145,7 @@ def still_needed(
 class _Successors:
     """The models that a job wants, by the places in which they may replace an orphan."""
 
-    def __init__(self, survey: Survey, records: Mapping[str, Record]) -> None:
+    def __init__(self, survey: SourceSurvey, records: Mapping[str, Record]) -> None:
         self._unreadable = survey.unreadable
         self._in_folder: defaultdict[tuple[str, str], list[bool]] = defaultdict(list)
         self._releases: defaultdict[tuple[str, str], list[tuple[list[int], bool]]] = defaultdict(

@@ -14,10 +14,10 @@ from typing import Any
 from graphmill.engine.files import DRAFT_SUFFIX
 from graphmill.engine.model.external import content_name, data_files, load_time_s, relocate
 from graphmill.jobs.mirror.content import Archive, Bundle, describe
-from graphmill.jobs.mirror.ownership import Ownership, Seen
+from graphmill.jobs.mirror.ownership import OutputFile, Ownership
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.state.claim import Claim
-from graphmill.jobs.state.history import File, Holdings, Origin, Version
+from graphmill.jobs.state.history import File, Origin, OwnedFiles, Version
 from graphmill.jobs.state.queue import Queue, Record
 from graphmill.jobs.stores import Folder, open_store
 from graphmill.jobs.stores.base import folders_above
@@ -43,7 +43,7 @@ class Change:
     bundle: Bundle | None
     """None keeps a model as it is while its companions change, and removes a companion."""
     policy: Policy = Policy()
-    seen: dict[str, Seen] = field(default_factory=dict, init=False)
+    seen: dict[str, OutputFile] = field(default_factory=dict, init=False)
     interim: dict[str, Path] = field(default_factory=dict, init=False)
     """The content-named data and then the graph that readers use while the data is replaced."""
     deferred: list[str] = field(default_factory=list, init=False)
@@ -104,7 +104,7 @@ class Mirror:
         self._drafts: list[Path] = []
 
     def check(self, changes: Iterable[Change]) -> None:
-        """Look at the output, and raise Foreign if the changes would replace others' files."""
+        """Look at the output, and raise ForeignFiles if the changes would replace others' files."""
         for change in changes:
             change.seen = self.ownership.inspect(change.record, change.files)
             if not change.policy.adopt:
@@ -112,11 +112,11 @@ class Mirror:
 
     def publish(
         self, models: Sequence[Change], companions: Sequence[Change], displaced: Iterable[str] = ()
-    ) -> list[Holdings]:
+    ) -> list[OwnedFiles]:
         """Write the changes, and return the holdings to commit for the models, then the companions.
 
         `displaced` names records whose source has made way for these files, as when a file has
-        become a folder. Raises Foreign before anything is written, ClaimLost, or OSError.
+        become a folder. Raises ForeignFiles before anything is written, ClaimLost, or OSError.
         """
         self.check(changes := [*models, *companions])
         leaving = [self.queue.get(name) for name in displaced]
@@ -144,7 +144,7 @@ class Mirror:
                 self._drafts.pop().unlink(missing_ok=True)
         return [self._holdings_after(c, parts if c in parts else [c]) for c in changes]
 
-    def stage(self, claim: Claim, bundle: Bundle) -> Holdings:
+    def stage(self, claim: Claim, bundle: Bundle) -> OwnedFiles:
         """Keep a result in the state, to be published later with its neighbours."""
         holdings = claim.advance(
             holdings=claim.record.holdings.replace(staged=bundle.version)
@@ -152,7 +152,7 @@ class Mirror:
         self.archive.add(bundle)
         return holdings
 
-    def withdraw(self, claim: Claim, policy: Policy) -> Holdings:
+    def withdraw(self, claim: Claim, policy: Policy) -> OwnedFiles:
         """Take a model out of the output and into its history, unless someone has changed it."""
         change = Change(claim, None, Policy(history=policy.history))
         change.seen = self.ownership.inspect(claim.record)
@@ -160,7 +160,7 @@ class Mirror:
         claim.confirm()
         if not self.remove(claim.record):
             return claim.record.holdings
-        return Holdings(history=claim.record.holdings.history)
+        return OwnedFiles(history=claim.record.holdings.history)
 
     def remove(self, record: Record, spare: Iterable[str] = ()) -> bool:
         """Remove a record's files, except those in `spare` and those that someone has changed.
@@ -354,7 +354,7 @@ class Mirror:
         self.store.put(name, path, move=may_move, mark=mark)
         change.written[name] = file.replace(stamp=self.store.stamps([name]).get(name, ""))
 
-    def _holdings_after(self, change: Change, parts: Sequence[Change]) -> Holdings:
+    def _holdings_after(self, change: Change, parts: Sequence[Change]) -> OwnedFiles:
         before = change.record.holdings
         if change.bundle:
             version = change.bundle.version
@@ -366,7 +366,7 @@ class Mirror:
         elif before.current and not change.record.companion:
             version, files = before.current.replace(number=0), before.current.files
         else:
-            return Holdings(history=before.history)
+            return OwnedFiles(history=before.history)
         if version.number:  # restored
             about: Mapping[str, Any] = {}
         elif before.current and not is_retired(before) and not change.written:
@@ -401,13 +401,13 @@ def open_mirror(output: str, queue: Queue) -> Iterator[Mirror]:
         yield Mirror(output, queue, scratch)
 
 
-def is_retired(holdings: Holdings) -> bool:
+def is_retired(holdings: OwnedFiles) -> bool:
     """Whether the current version is being replaced, if only by one with other companions."""
     numbers = [version.number for version in holdings.versions()]
     return holdings.current is not None and numbers[0] in numbers[1:]
 
 
-def _next_number(holdings: Holdings) -> int:
+def _next_number(holdings: OwnedFiles) -> int:
     return 1 + max((version.number for version in holdings.versions()), default=0)
 
 

@@ -11,7 +11,7 @@ from graphmill.jobs.mirror.content import Bundle
 from graphmill.jobs.mirror.publish import Change, Mirror, Policy, SharedClaim
 from graphmill.jobs.mirror.source import SourceChanged, SourceFiles, fetch_companion
 from graphmill.jobs.state.claim import Claim, ClaimLost, claimed
-from graphmill.jobs.state.history import Holdings, Origin, Version
+from graphmill.jobs.state.history import Origin, OwnedFiles, Version
 from graphmill.jobs.state.queue import CLAIM_S, Queue, Record
 
 Destination = int | Literal["source"] | None
@@ -103,7 +103,7 @@ def _pin(mirror: Mirror, claim: Claim, bundle: Bundle, beside: _Beside, is_archi
         mirror.archive.add(one)
 
 
-def undo_interrupted(mirror: Mirror, claim: Claim, policy: Policy) -> Holdings:
+def undo_interrupted(mirror: Mirror, claim: Claim, policy: Policy) -> OwnedFiles:
     """Put back what a publication had begun to replace before it was interrupted."""
     record = claim.record
     if not (current := record.holdings.current):
@@ -179,7 +179,7 @@ def _companion_changes(
     return [change for _, change in changes.values()]
 
 
-def _publish(mirror: Mirror, models: list[Change], companions: list[Change]) -> list[Holdings]:
+def _publish(mirror: Mirror, models: list[Change], companions: list[Change]) -> list[OwnedFiles]:
     """Companions are left without a commit, so the next run compares each with its source."""
     held = mirror.publish(models, companions)
     for change, holdings in zip(companions, held[len(models) :], strict=True):

@@ -87,7 +87,7 @@ class Listing:
         return False
 
 
-class Found:
+class SourceContents:
     """What one source holds. `listings` is shared among sources, so that each root is read once."""
 
     def __init__(

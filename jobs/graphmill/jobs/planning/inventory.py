@@ -15,8 +15,8 @@ from graphmill.jobs.mirror import places
 from graphmill.jobs.mirror.companions import Companion
 from graphmill.jobs.mirror.configurations import configurations_of
 from graphmill.jobs.mirror.ownership import another_jobs_error, is_another_jobs
-from graphmill.jobs.mirror.prune import Survey, follow_moves
-from graphmill.jobs.planning.discover import Found, Listing, split_location
+from graphmill.jobs.mirror.prune import SourceSurvey, follow_moves
+from graphmill.jobs.planning.discover import Listing, SourceContents, split_location
 from graphmill.jobs.planning.parts import group_parts
 from graphmill.jobs.planning.pipelines import is_judged_whole, join_parts
 from graphmill.jobs.planning.recipes import Recipes
@@ -99,7 +99,9 @@ class Inventory:
         self.recipes = Recipes(job)
         self.notes = [*self.recipes.plugin_faults]
         listings: dict[tuple[str, bool], Listing] = {}
-        self._found = [Found(source, (*outputs, self.state), listings) for source in job.sources]
+        self._found = [
+            SourceContents(source, (*outputs, self.state), listings) for source in job.sources
+        ]
         self._listings = {root: listings[root, deep] for root, deep in sorted(listings)}
         # Records come before the output, so that what another run commits meanwhile looks whole.
         self.records = self.queue.records()
@@ -162,7 +164,7 @@ class Inventory:
             for path in commit.read
         }
 
-    def _add_source(self, found: Found) -> None:
+    def _add_source(self, found: SourceContents) -> None:
         for path in filter(lambda path: not _is_text(path), found.models):
             name = found.listing.store.locate(path).encode(errors="backslashreplace").decode()
             self._refuse(name, name, Cause.BAD_MODEL, "its name is not UTF-8; rename it")
@@ -192,7 +194,7 @@ class Inventory:
                 self._add_model(task)
 
     def _pipelines(
-        self, found: Found, tasks: Mapping[str, Task], destination: Destination
+        self, found: SourceContents, tasks: Mapping[str, Task], destination: Destination
     ) -> dict[str, Task]:
         """New tasks, by their paths, for the models that are built as pipelines."""
         joined: list[Task] = []
@@ -211,7 +213,11 @@ class Inventory:
         return replace(task, origin=task.origin.replace(parts=parts)) if parts else task
 
     def _add_companion(
-        self, found: Found, companion: Companion, owners: list[Task], destination: Destination
+        self,
+        found: SourceContents,
+        companion: Companion,
+        owners: list[Task],
+        destination: Destination,
     ) -> Origin:
         name = found.output_name(companion.path)
         if companion.is_namesake:
@@ -258,7 +264,7 @@ class Inventory:
                 "give their sources different `into` folders"
             )
 
-    def _task(self, found: Found, path: str, destination: Destination) -> Task | None:
+    def _task(self, found: SourceContents, path: str, destination: Destination) -> Task | None:
         plain, entries = found.output_name(path), found.listing.entries
         origin = self._origin(found, path, destination, destination.target(plain, plain))
         name = destination.prefix + origin.target
@@ -299,7 +305,9 @@ class Inventory:
                 self.identities.add(record.origin.job)
         return task
 
-    def _origin(self, found: Found, path: str, destination: Destination, target: str) -> Origin:
+    def _origin(
+        self, found: SourceContents, path: str, destination: Destination, target: str
+    ) -> Origin:
         folders, mount = places.whereabouts(found.root, path)
         return Origin(
             job=self._identity,
@@ -327,7 +335,7 @@ class Inventory:
         is_apart = places.name_within(other, self.location_of(origin)) != ""
         return other if is_apart and open_output(other).stat(record.origin.target) else None
 
-    def _refuse_unreadable(self, found: Found, folder: str, error: OSError) -> None:
+    def _refuse_unreadable(self, found: SourceContents, folder: str, error: OSError) -> None:
         """Fail the models that the folder is known to hold, or else the folder itself."""
         location = found.listing.store.locate(folder)
         known = {
@@ -342,11 +350,11 @@ class Inventory:
     def _refuse(self, name: str, source: str, cause: Cause, error: str) -> None:
         self.refused[name] = Result(source=source, status="failed", cause=cause, error=error)
 
-    def _survey(self, roots: set[str]) -> Survey:
+    def _survey(self, roots: set[str]) -> SourceSurvey:
         wanted = {name: task.origin for name, task in self.models.items()}
         wanted |= {name: file.origin for name, file in self.companions.items()}
         listings = self._listings.values()
-        return Survey(
+        return SourceSurvey(
             job=self._identity,
             outputs={*self.output_stamps, *(origin.output for origin in wanted.values())},
             wanted=wanted,

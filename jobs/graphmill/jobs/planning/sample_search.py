@@ -10,7 +10,7 @@ from posixpath import basename, dirname, join, splitext
 
 from graphmill.engine.errors import ConfigError
 from graphmill.jobs.mirror.server_files import is_known
-from graphmill.jobs.planning.discover import Found, Listing
+from graphmill.jobs.planning.discover import Listing, SourceContents
 from graphmill.jobs.planning.samples import SampleIndex, Samples, own_folders
 from graphmill.jobs.stores import Entry, Readable, normalize, open_source
 
@@ -25,7 +25,7 @@ class SampleSearch:
         self._beside, self._known = cache(self._index_source), cache(_known_files)
 
     def find(
-        self, found: Found, model: str, root: str | None, given: Collection[str] = ()
+        self, found: SourceContents, model: str, root: str | None, given: Collection[str] = ()
     ) -> Samples | None:
         """The model's samples. If the files `given` are its inputs, only their companions."""
         samples = Samples(found.root, {}) if given else None
@@ -53,7 +53,7 @@ class SampleSearch:
         models = frozenset(file for file in entries if file.endswith(".onnx"))
         return SampleIndex(store.location, entries, self._suffixes).beside(name, models)
 
-    def companions(self, found: Found, model: str) -> dict[str, str]:
+    def companions(self, found: SourceContents, model: str) -> dict[str, str]:
         """The stamps of the tokenizers and configurations beside a model, the nearest last."""
         stamps = {} if dirname(model) else {**self._above(found.root)}
         for folder in reversed(own_folders(model)):
@@ -68,7 +68,7 @@ class SampleSearch:
     def _index_listing(self, listing: Listing) -> SampleIndex:
         return SampleIndex(listing.root, listing.entries, self._suffixes)
 
-    def _index_source(self, found: Found) -> SampleIndex:
+    def _index_source(self, found: SourceContents) -> SampleIndex:
         """The samples beside the models, whose folders a listing of one level has not entered."""
         if (listing := found.listing).is_recursive:
             return self._listed(listing)

@@ -11,7 +11,7 @@ from graphmill.jobs.state.history import Origin
 from graphmill.jobs.state.queue import Commit, Record
 from graphmill.jobs.stores.base import IN_REGISTRY
 
-PASSING_CAUSES = frozenset(
+TRANSIENT_CAUSES = frozenset(
     {
         Cause.CONFIG,
         Cause.DISK_FULL,
@@ -162,7 +162,7 @@ class Task:
         cause = commit.result.cause
         moved = any(output_stamps.get(name) != stamp for name, stamp in commit.obstacles.items())
         cleared = cause == Cause.FOREIGN_OUTPUT and (self.adopt or moved or not commit.obstacles)
-        if cause in PASSING_CAUSES or cleared:
+        if cause in TRANSIENT_CAUSES or cleared:
             return f"failed last time ({cause})"
         return "failed under other limits" if commit.allowance != self.recipe.allowance else None
 

@@ -14,9 +14,9 @@ from graphmill.jobs.planning.inventory import Scope
 from graphmill.jobs.planning.plan import Plan, make_plan
 from graphmill.jobs.planning.snapshot import Snapshot
 from graphmill.jobs.planning.task import Task, group_variants
-from graphmill.jobs.service.leftovers import Leftovers
-from graphmill.jobs.service.releases import Releases
-from graphmill.jobs.service.upkeep import Upkeep
+from graphmill.jobs.service.cleanup import Cleanup
+from graphmill.jobs.service.publisher import UnitPublisher
+from graphmill.jobs.service.recovery import Recovery
 from graphmill.jobs.spec.job import Job
 from graphmill.jobs.state.queue import Failure, Record
 from graphmill.jobs.state.runs import (
@@ -66,32 +66,32 @@ class _Driver:
     ) -> None:
         self._job, self._notify, self._stop = job, notifier(observers), stop
         self._id, self._started_at = uuid.uuid4().hex[:12], time.time()
-        self._upkeep = Upkeep(Snapshot.of(job, scope))
-        self._inventory = self._upkeep.now.inventory
+        self._recovery = Recovery(Snapshot.of(job, scope))
+        self._inventory = self._recovery.now.inventory
         self._results: dict[str, ModelResult] = {}
 
     def run(self, prune: bool) -> Run:
-        inventory, upkeep = self._inventory, self._upkeep
+        inventory, recovery = self._inventory, self._recovery
         with self._writing_queue():
-            upkeep.update_origins()
-        upkeep.keep_pins()
-        upkeep.commit_published_parts()
-        upkeep.refresh_companions()
-        plan = make_plan(upkeep.now)
-        releases = Releases(plan, self._settle, self._note, prune)
+            recovery.update_origins()
+        recovery.keep_pins()
+        recovery.commit_published_parts()
+        recovery.refresh_companions()
+        plan = make_plan(recovery.now)
+        publisher = UnitPublisher(plan, self._settle, self._note, prune)
         self._report_plan(plan)
-        releases.begin()
-        self._do(group_variants(plan.to_do), releases)
+        publisher.begin()
+        self._do(group_variants(plan.to_do), publisher)
         stopped = self._stop.is_set()
-        releases.end(stopped)
-        unreported = {n: why for n, why in upkeep.broken_pins.items() if n not in self._results}
-        for name, failure in (releases.failures | unreported).items():
-            source = inventory.survey.wanted.get(name, releases.now.record(name).origin).source
+        publisher.end(stopped)
+        unreported = {n: why for n, why in recovery.broken_pins.items() if n not in self._results}
+        for name, failure in (publisher.failures | unreported).items():
+            source = inventory.survey.wanted.get(name, publisher.now.record(name).origin).source
             self._report(ModelResult(name=name, source=source, status="failed", **dict(failure)))
         for task in plan.to_do:
             if task.name not in self._results:
                 self._settle(task, Record(name=task.name, state="cancelled", origin=task.origin))
-        orphans = [] if stopped else self._tidy(releases.now, prune)
+        orphans = [] if stopped else self._tidy(publisher.now, prune)
         run = Run(
             id=self._id,
             job=inventory.survey.job,
@@ -106,7 +106,7 @@ class _Driver:
         )
         if not stopped:
             try:
-                self._save(run, plan, releases.now)
+                self._save(run, plan, publisher.now)
             except OSError as error:  # the commits stand, and the caller still gets the results
                 self._note(f"the run's summary was not saved: {error}")
         self._notify(lambda observer: observer.ended(run))
@@ -136,12 +136,12 @@ class _Driver:
         for name, result in plan.refused.items():
             self._report(ModelResult(**dict(result), name=name))
 
-    def _do(self, tasks: Sequence[Task], releases: Releases) -> None:
+    def _do(self, tasks: Sequence[Task], publisher: UnitPublisher) -> None:
         inventory, job, stop = self._inventory, self._job, self._stop
         if not tasks or stop.is_set():
             return
         with self._writing_queue():
-            enqueue = partial(self._enqueue, releases.now)
+            enqueue = partial(self._enqueue, publisher.now)
             records = inventory.queue.store.each(enqueue, tasks)
         if stop.is_set():
             return
@@ -157,10 +157,10 @@ class _Driver:
                 inventory,
                 self._id,
                 self._notify,
-                releases.settle,
+                publisher.settle,
                 workers=job.workers,
                 max_wait_s=job.max_wait,
-                urgent=bool(releases.now.scope.patterns),
+                urgent=bool(publisher.now.scope.patterns),
             ).run(tasks, records, stop)
 
     @contextmanager
@@ -181,7 +181,7 @@ class _Driver:
         return queue.enqueue(record, **about) or queue.get(task.name)
 
     def _settle(self, task: Task, record: Record, unpublished: Failure | None = None) -> None:
-        unpublished = unpublished or self._upkeep.broken_pins.get(task.name)
+        unpublished = unpublished or self._recovery.broken_pins.get(task.name)
         about: dict[str, object] = {"source": task.source, "variant": task.origin.variant}
         about |= {"status": "failed", "output": None, **dict(unpublished)} if unpublished else {}
         model = outcome_of_record(record, self._id).model_copy(update=about)
@@ -207,13 +207,13 @@ class _Driver:
         """Remove what no longer serves, and return the names of the orphans that pruning takes."""
         orphans = []
         try:
-            leftovers = Leftovers(now)
-            for name, why in leftovers.orphans.items():
-                if name in leftovers.needed:
-                    self._note(f"{name}: {why}, but it stays, as {leftovers.needed[name]}")
+            cleanup = Cleanup(now)
+            for name, why in cleanup.orphans.items():
+                if name in cleanup.needed:
+                    self._note(f"{name}: {why}, but it stays, as {cleanup.needed[name]}")
                 else:
                     orphans.append(name)
-            leftovers.remove(prune, self._stop)
+            cleanup.remove(prune, self._stop)
         except OSError as error:
             self._note(f"old files are left for the next run: {error}")
         return orphans

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs.mirror.ownership import Foreign
+from graphmill.jobs.mirror.ownership import ForeignFiles
 from graphmill.jobs.mirror.prune import remove_superseded
 from graphmill.jobs.mirror.publish import open_mirror
 from graphmill.jobs.mirror.rollback import Destination, earlier_versions, end_rollback, roll_back
@@ -74,7 +74,7 @@ class History:
                 neighbours = self._by_output(others)[output]
                 with open_mirror(output, self._queue) as mirror:
                     restored += roll_back(mirror, records, neighbours, to, adopt)
-        except (Foreign, SourceChanged) as error:
+        except (ForeignFiles, SourceChanged) as error:
             raise OSError(str(error)) from None
         except ClaimLost:
             raise OSError("a run has just changed one of these models; try again") from None

@@ -72,7 +72,7 @@ class Version(Stored):
         return digest_of({name: file.digest for name, file in self.files.items()})
 
 
-class Holdings(Stored):
+class OwnedFiles(Stored):
     """All the files that one record answers for, in the output and in the state."""
 
     current: Version | None = None
@@ -110,7 +110,7 @@ class Holdings(Stored):
         return {file.digest for v in kept for file in (*v.files.values(), *v.companions.values())}
 
 
-def without_reproducers(holdings: Holdings) -> Holdings:
+def without_reproducers(holdings: OwnedFiles) -> OwnedFiles:
     """Up to release 0.2 a result's files included reproducers, which can hold a request.
 
     They leave every version, so that no rollback restores one, and the next run removes them.
@@ -147,5 +147,5 @@ def from_format_1(record: dict[str, Any]) -> dict[str, Any]:
             result=commit["result"] if done else None,
         )
     superseded = {name: File(stamp=stamp) for name, stamp in commit.get("superseded", {}).items()}
-    holdings = Holdings(current=current, superseded=superseded)
+    holdings = OwnedFiles(current=current, superseded=superseded)
     return {**record, "version": 2, "origin": origin, "holdings": holdings}

@@ -20,7 +20,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.result import Cause, Result
 from graphmill.jobs.redaction import redact
-from graphmill.jobs.state.history import Holdings, Origin, from_format_1, without_reproducers
+from graphmill.jobs.state.history import Origin, OwnedFiles, from_format_1, without_reproducers
 from graphmill.jobs.state.stored import Stored, refuse_newer
 from graphmill.jobs.stores import Store, normalize, open_store
 
@@ -107,7 +107,7 @@ class Record(Stored):
     commit: Commit | None = None
     """The latest commit, which stays while the job is done again."""
     origin: Origin = Field(default_factory=Origin)
-    holdings: Holdings = Field(default_factory=Holdings)
+    holdings: OwnedFiles = Field(default_factory=OwnedFiles)
 
     @property
     def is_claimed(self) -> bool:

@@ -15,7 +15,7 @@ from graphmill.engine.result import Cause, Result, unmeasured_result
 from graphmill.jobs.mirror.configurations import check_configurations
 from graphmill.jobs.mirror.content import Archive, Bundle
 from graphmill.jobs.mirror.delivery import Registration, open_delivery
-from graphmill.jobs.mirror.ownership import Foreign
+from graphmill.jobs.mirror.ownership import ForeignFiles
 from graphmill.jobs.mirror.places import name_within
 from graphmill.jobs.mirror.source import (
     SourceChanged,
@@ -26,22 +26,22 @@ from graphmill.jobs.planning.task import Task
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.spec.job import OnFailure
 from graphmill.jobs.state.claim import Claim
-from graphmill.jobs.state.history import Holdings
+from graphmill.jobs.state.history import OwnedFiles
 from graphmill.jobs.state.queue import Alarms, Commit, Failure, Queue, Record
 from graphmill.jobs.stores.base import IN_REGISTRY
-from graphmill.jobs.worker.isolation import Isolator, Setback, check_scratch
+from graphmill.jobs.worker.isolation import AttemptFailed, Isolator, check_scratch
 from graphmill.jobs.worker.pipeline import PipelineWork
-from graphmill.jobs.worker.served import Recheck, Served, is_lossy, lost_saving, lost_size
+from graphmill.jobs.worker.served import Recheck, ServedResult, is_lossy, lost_saving, lost_size
 from graphmill.jobs.worker.workspace import Workspace
 
 _TOO_COSTLY_TO_RUN = (Cause.TOO_LARGE, Cause.MEMORY, Cause.TIMEOUT)
 
 
-class Outgrown(Exception):
+class NeedsMoreMemory(Exception):
     """With its external data, the model needs more memory than Ray admitted it for."""
 
 
-class Reported(Setback):
+class ModelFailed(AttemptFailed):
     """The engine failed the model, and has figures about it."""
 
     def __init__(self, result: Result) -> None:
@@ -68,23 +68,23 @@ class Attempt:
         )
         self._samples_digest = ""
         self._obstacles: dict[str, str] = {}
-        self._served: Served | None = None
+        self._served: ServedResult | None = None
 
     def run(self, admitted_bytes: int) -> dict[str, Any]:
-        """Do the task, or raise Setback, OSError, Outgrown or ClaimLost."""
+        """Do the task, or raise AttemptFailed, OSError, NeedsMoreMemory or ClaimLost."""
         try:
             try:
                 return self._run(admitted_bytes)
-            except Setback:
+            except AttemptFailed:
                 self._source.check()  # a file that changes under its reader explains any fault
                 raise
         except SourceChanged as error:
-            raise Setback(Cause.SOURCE_CHANGED, str(error)) from None
-        except Foreign as error:
+            raise AttemptFailed(Cause.SOURCE_CHANGED, str(error)) from None
+        except ForeignFiles as error:
             self._obstacles = error.stamps
-            raise Setback(Cause.FOREIGN_OUTPUT, str(error)) from None
+            raise AttemptFailed(Cause.FOREIGN_OUTPUT, str(error)) from None
         except ConfigError as error:
-            raise Setback(Cause.CONFIG, str(error)) from None
+            raise AttemptFailed(Cause.CONFIG, str(error)) from None
 
     def fail(self, failure: Failure, result: Result | None = None) -> dict[str, Any]:
         """Leave the output as `on_failure` says."""
@@ -96,7 +96,7 @@ class Attempt:
         if policy == "copy" and failure.cause != Cause.SOURCE_CHANGED:
             try:
                 return self._deliver(result, self._copy_of_source(failure.cause))
-            except (OSError, Setback, SourceChanged, Foreign) as error:
+            except (OSError, AttemptFailed, SourceChanged, ForeignFiles) as error:
                 result.error += f"; the source was not copied either: {redact(str(error))}"
         holdings = self._delivery.withdraw() if policy == "omit" else self._delivery.keep()
         return self._finish(result, holdings)
@@ -108,7 +108,7 @@ class Attempt:
             return "copy" if policy == "keep" else policy
         if not (self._served or (holdings.current and policy != "keep")):
             return policy
-        with suppress(OSError, Setback, SourceChanged, Foreign, ConfigError):
+        with suppress(OSError, AttemptFailed, SourceChanged, ForeignFiles, ConfigError):
             if not self._served:
                 self._fetch(None)
                 self._served = self._find_served(*self._delivery.look())
@@ -150,7 +150,7 @@ class Attempt:
         self._name_the_source(result)
         self._source.check()
         if result.status == "failed":
-            raise Reported(result)
+            raise ModelFailed(result)
         self._copy_modes(folder, result.files)
         above = dirname(self._task.origin.target)
         paths = {join(above, file): folder / file for file in result.files}
@@ -162,7 +162,7 @@ class Attempt:
         Archive(Queue(self._task.state)).keep_reproducers(record, result, self._is_state_private())
         return self._deliver(result, paths)
 
-    def _find_served(self, holdings: Holdings, stamps: dict[str, str]) -> Served | None:
+    def _find_served(self, holdings: OwnedFiles, stamps: dict[str, str]) -> ServedResult | None:
         """The result that the output holds, if it is whole and is what the task asks for."""
         task, last, version = self._task, self._claim.record.commit, holdings.current
         if not (version and version.kind == "optimized" and (result := version.result)):
@@ -179,7 +179,7 @@ class Attempt:
         if not (is_whole and is_asked_for and same_modes):
             return None
         alarms = last.alarms if last else Alarms()
-        return Served(task, version, result, alarms, partial(self._recheck, result))
+        return ServedResult(task, version, result, alarms, partial(self._recheck, result))
 
     def _recheck(self, result: Result) -> Recheck:
         if self._pipeline:
@@ -199,11 +199,11 @@ class Attempt:
             may_be_lossy=self._task.recipe.is_lossy,
         )
         if isinstance(reply, str):
-            raise Setback(Cause.CONFIG, self._shown(reply))
+            raise AttemptFailed(Cause.CONFIG, self._shown(reply))
         recheck = Recheck(*reply)
         return recheck._replace(reason=self._shown(recheck.reason))
 
-    def _keep(self, served: Served, holdings: Holdings) -> dict[str, Any]:
+    def _keep(self, served: ServedResult, holdings: OwnedFiles) -> dict[str, Any]:
         """Finish with the served result, which then counts as cached."""
         self._source.check()
         recipe, recheck = self._task.recipe, served.recheck or Recheck(True)
@@ -259,7 +259,7 @@ class Attempt:
     def _fetch(self, admitted_bytes: int | None) -> None:
         def admit(size_bytes: int) -> None:
             if admitted_bytes and self._task.memory_bytes(size_bytes) > admitted_bytes:
-                raise Outgrown
+                raise NeedsMoreMemory
             if not self._source.is_local:
                 check_scratch(size_bytes, self._terms.limits)
 
@@ -286,7 +286,7 @@ class Attempt:
         try:
             reply = self._call(call="optimize", versions=self._task.recipe.versions, **request)
             result = Result.model_validate(reply)
-        except Setback as setback:  # while measuring, it costs the figures and not the model
+        except AttemptFailed as setback:  # while measuring, it costs the figures and not the model
             unmeasured = unmeasured_result(receipt, str(setback))
             if not unmeasured or setback.failure.cause == Cause.SCRATCH:
                 raise
@@ -327,7 +327,7 @@ class Attempt:
         if problem := self._call(
             call="try_loading", run=cause not in _TOO_COSTLY_TO_RUN, **request
         ):
-            raise Setback(
+            raise AttemptFailed(
                 Cause.BAD_MODEL, "it does not load" if cause == Cause.BAD_MODEL else problem
             )
         check_scratch(self._source.size_bytes, self._terms.limits)
@@ -367,7 +367,7 @@ class Attempt:
     def _finish(
         self,
         result: Result,
-        holdings: Holdings,
+        holdings: OwnedFiles,
         fingerprint: str = "",
         alarms: Alarms | None = None,
     ) -> dict[str, Any]:
@@ -393,7 +393,7 @@ class Attempt:
 def _require_samples(recheck: Recheck) -> None:
     """Fail, and so leave what is served, where too few samples can neither clear nor fault it."""
     if recheck.passed is None and not recheck.has_samples:
-        raise Setback(
+        raise AttemptFailed(
             Cause.UNVERIFIED,
             f"its lossy result from release 0.2 must be judged again, but {recheck.reason}; "
             "or run with --force, which publishes an exact result",

@@ -11,9 +11,9 @@ from graphmill.jobs.planning.task import Task
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.state.claim import Claim, ClaimLost, claimed
 from graphmill.jobs.state.queue import Failure, Queue, Record
-from graphmill.jobs.worker.attempt import Attempt, Outgrown, Reported
+from graphmill.jobs.worker.attempt import Attempt, ModelFailed, NeedsMoreMemory
 from graphmill.jobs.worker.children import ForkServer
-from graphmill.jobs.worker.isolation import Isolator, Setback, read_progress
+from graphmill.jobs.worker.isolation import AttemptFailed, Isolator, read_progress
 from graphmill.jobs.worker.pipeline import PipelineWork
 from graphmill.jobs.worker.workspace import Workspace
 
@@ -116,12 +116,12 @@ def _try(
         return {"state": "finished", **attempt.fail(assignment.refusal)}
     try:
         outcome = attempt.run(assignment.admitted_bytes)
-    except Outgrown:
+    except NeedsMoreMemory:
         size_bytes = (pipeline or space.source).size_bytes
         return {"state": "queued", "attempts": attempts - 1, "size_bytes": size_bytes}
-    except (Setback, OSError) as error:
-        failure = error.failure if isinstance(error, Setback) else Failure.of_storage(error)
+    except (AttemptFailed, OSError) as error:
+        failure = error.failure if isinstance(error, AttemptFailed) else Failure.of_storage(error)
         if failure.cause in _WORTH_REPEATING and attempts < task.recipe.terms.limits.attempts:
             return {"state": "queued", "setback": failure}
-        outcome = attempt.fail(failure, error.result if isinstance(error, Reported) else None)
+        outcome = attempt.fail(failure, error.result if isinstance(error, ModelFailed) else None)
     return {"state": "finished", **outcome}

@@ -32,7 +32,7 @@ _LOG_TAIL_BYTES = 16_000
 _REUSING_CALLS = frozenset({"optimize", "interfaces"})
 
 
-class Setback(Exception):
+class AttemptFailed(Exception):
     """An attempt ended without a result."""
 
     def __init__(self, cause: str, error: str) -> None:
@@ -50,7 +50,9 @@ def read_progress(scratch: Path) -> str:
 def check_scratch(size_bytes: int, limits: Limits) -> None:
     if limits.scratch and size_bytes > limits.scratch:
         limit = size_text(limits.scratch)
-        raise Setback(Cause.SCRATCH, f"needs more than its {limit} of disk; raise limits.scratch")
+        raise AttemptFailed(
+            Cause.SCRATCH, f"needs more than its {limit} of disk; raise limits.scratch"
+        )
 
 
 class Isolator:
@@ -66,11 +68,11 @@ class Isolator:
     def call(
         self, request: dict[str, Any], limits: Limits, scratch: Path, check: Callable[[], None]
     ) -> Any:
-        """Return the child's reply, or raise Setback. `check` may raise to end the call early."""
+        """Return the child's reply, or raise AttemptFailed. `check` may raise to end the call."""
         reuse = self._reuse and request["call"] in _REUSING_CALLS
         call = _Call(self._server, request, limits, scratch, check, reuse)
         if (child := self._server.take(reuse)).is_used:
-            with suppress(Setback):
+            with suppress(AttemptFailed):
                 if not (answer := call.make_in(child)).went_wrong:
                     return answer.reply
             child = self._server.take(reuse=False)
@@ -112,8 +114,10 @@ class _Call:
         except (EOFError, ConnectionError):
             if (status := child.exit_status()) is None:
                 last_words = _where(self._server.last_output())
-                raise Setback(Cause.WORKER_LOST, f"the fork server died{last_words}") from None
-            raise Setback(Cause.CRASH, _ending(status) + _where(_tail(self._log))) from None
+                raise AttemptFailed(
+                    Cause.WORKER_LOST, f"the fork server died{last_words}"
+                ) from None
+            raise AttemptFailed(Cause.CRASH, _ending(status) + _where(_tail(self._log))) from None
         return answer
 
     def _receive(self, connection: Connection, enforce: Callable[[float], None]) -> Any:
@@ -131,10 +135,10 @@ class _Call:
                 os.kill(child.pid, signal.SIGUSR1)  # faulthandler then logs its stack
             time.sleep(_CHECK_S)
             running = f"still running after {limits.time:g} s{_where(_tail(self._log))}"
-            raise Setback(Cause.TIMEOUT, f"{running}; raise limits.time")
+            raise AttemptFailed(Cause.TIMEOUT, f"{running}; raise limits.time")
         if limits.memory and _uses_more(child.pid, limits.memory):
             limit = size_text(limits.memory)
-            raise Setback(
+            raise AttemptFailed(
                 Cause.MEMORY, f"used more than its {limit} of memory; raise limits.memory"
             )
         self._check_disk()
@@ -146,7 +150,7 @@ class _Call:
 
 def _check_start(elapsed_s: float) -> None:
     if elapsed_s > _START_S:
-        raise Setback(Cause.WORKER_LOST, f"the engine did not start in {_START_S:g} s")
+        raise AttemptFailed(Cause.WORKER_LOST, f"the engine did not start in {_START_S:g} s")
 
 
 def _uses_more(pid: int, limit_bytes: int) -> bool:

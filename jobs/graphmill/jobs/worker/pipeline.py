@@ -14,7 +14,7 @@ from graphmill.jobs.state.history import Version
 from graphmill.jobs.state.queue import Queue
 from graphmill.jobs.state.stored import digest_of
 from graphmill.jobs.stores import ModelRegistry, open_output
-from graphmill.jobs.worker.isolation import Setback
+from graphmill.jobs.worker.isolation import AttemptFailed
 from graphmill.jobs.worker.served import Recheck
 from graphmill.jobs.worker.workspace import Workspace
 
@@ -70,7 +70,7 @@ class PipelineWork:
         if not self._recheck:
             reply = call(call="recheck_pipeline", parts=self._requests(self._fetch_served))
             if isinstance(reply, str):
-                raise Setback(Cause.CONFIG, reply)
+                raise AttemptFailed(Cause.CONFIG, reply)
             self._recheck = Recheck(*reply)
         return self._recheck
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from graphmill.engine.result import Result
 from graphmill.jobs.planning.task import Task
-from graphmill.jobs.state.history import Holdings, Version
+from graphmill.jobs.state.history import OwnedFiles, Version
 from graphmill.jobs.state.queue import Alarms
 
 _DEARER = 1.25
@@ -25,7 +25,7 @@ class Recheck(NamedTuple):
 
 
 @dataclass
-class Served:
+class ServedResult:
     """A result in the output that was made from the source as it is, and for the same settings."""
 
     task: Task
@@ -97,7 +97,7 @@ def lost_saving(old: Result, new: Result) -> str | None:
     return f"it has {share:.0%} of its source's bytes, and had {was:.0%}" if is_larger else None
 
 
-def lost_size(holdings: Holdings) -> str | None:
+def lost_size(holdings: OwnedFiles) -> str | None:
     """Say so if a result has replaced a much smaller file of which the state knew nothing."""
     current, earlier = holdings.current, holdings.history[:1]
     if not (current and earlier and earlier[0].kind == "adopted"):

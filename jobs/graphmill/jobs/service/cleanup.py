@@ -13,7 +13,7 @@ from graphmill.jobs.stores import Folder, ModelRegistry, open_output
 from graphmill.jobs.stores.base import folders_above
 
 
-class Leftovers:
+class Cleanup:
     """The job's records that it no longer wants. Finding them writes nothing."""
 
     def __init__(self, now: Snapshot) -> None:

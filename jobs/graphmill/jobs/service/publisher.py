@@ -10,7 +10,7 @@ from graphmill.jobs.mirror.delivery import (
     publish_staged,
     undo_staged,
 )
-from graphmill.jobs.mirror.ownership import Foreign
+from graphmill.jobs.mirror.ownership import ForeignFiles
 from graphmill.jobs.mirror.places import version_of
 from graphmill.jobs.mirror.publish import open_mirror
 from graphmill.jobs.mirror.source import SourceChanged, check_companions
@@ -24,7 +24,7 @@ Report = Callable[[Task, Record, Failure | None], None]
 """Takes a model's outcome, and why its result was not published, if it was not."""
 
 
-class Releases:
+class UnitPublisher:
     def __init__(
         self, plan: Plan, report: Report, note: Callable[[str], None], prunes: bool
     ) -> None:
@@ -132,7 +132,7 @@ class Releases:
         for pipeline in filter(None, (self._inventory.models[name].pipeline for name in staged)):
             holdings = (self.now.record(task.name).holdings for task in pipeline.parts.values())
             versions = (held.staged or held.current for held in holdings)
-            if judged_apart(version and version.result for version in versions):
+            if judged_apart(version.result if version else None for version in versions):
                 return "not all the files of its pipeline have a result that was judged with it"
         return None
 
@@ -212,7 +212,7 @@ class Releases:
                 done = publish_staged(mirror, records, origins, self.now.scope.adopt, displaced)
             self._records |= {record.name: record for record in done}
             self._reread(companions)
-        except Foreign as error:
+        except ForeignFiles as error:
             return Failure(cause=Cause.FOREIGN_OUTPUT, error=str(error))
         except SourceChanged as error:
             return Failure(cause=Cause.SOURCE_CHANGED, error=str(error))
@@ -236,7 +236,7 @@ class Releases:
                     with open_mirror(task.output, queue) as mirror:
                         self._records[task.name] = undo_staged(mirror, record, task.policy)
                     self._reread(task.beside(task.origin.companions))
-                except (OSError, Foreign, ClaimLost) as error:
+                except (OSError, ForeignFiles, ClaimLost) as error:
                     self._note(f"{task.name} is half published until the next run: {error}")
 
     def _reread(self, companions: Iterable[str]) -> None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.result import Cause
 from graphmill.jobs.mirror.delivery import publish_staged, publish_unit
-from graphmill.jobs.mirror.ownership import Foreign, is_another_jobs
+from graphmill.jobs.mirror.ownership import ForeignFiles, is_another_jobs
 from graphmill.jobs.mirror.publish import open_mirror
 from graphmill.jobs.mirror.rollback import end_rollback, roll_back
 from graphmill.jobs.mirror.source import SourceChanged
@@ -17,7 +17,7 @@ from graphmill.jobs.stores import ModelRegistry, open_output
 from graphmill.jobs.stores.base import IN_REGISTRY
 
 
-class Upkeep:
+class Recovery:
     def __init__(self, listed: Snapshot) -> None:
         self._inventory, self._queue = listed.inventory, listed.inventory.queue
         self._records = dict(listed.records)
@@ -80,7 +80,7 @@ class Upkeep:
             parts = map(self.now.record, task.beside(task.origin.parts))
             if any(_number(part) > _number(record) for part in parts):
                 with (
-                    suppress(Foreign, OSError, ClaimLost),
+                    suppress(ForeignFiles, OSError, ClaimLost),
                     open_mirror(task.output, self._queue) as mirror,
                 ):
                     idle = record.replace(state="finished") if record.state == "running" else record
@@ -93,7 +93,7 @@ class Upkeep:
         def refresh(name: str) -> Record:
             origin = inventory.companions[name].origin
             with (
-                suppress(Foreign, OSError, SourceChanged),
+                suppress(ForeignFiles, OSError, SourceChanged),
                 open_mirror(inventory.location_of(origin), self._queue) as mirror,
             ):
                 publish_unit(mirror, [], {name: origin}, only_if_unchanged=True)
@@ -125,7 +125,7 @@ class Upkeep:
             self._take([end_rollback(self._queue, record.name)])
             companions = map(self._queue.get, map(record.beside, record.origin.companions))
             self._take(companion for companion in companions if companion.number)
-        except (OSError, Foreign, ConfigError, ClaimLost) as error:
+        except (OSError, ForeignFiles, ConfigError, ClaimLost) as error:
             reason = (
                 f"its rollback could not be completed: {str(error) or 'it was changed meanwhile'}"
             )
