@@ -9,7 +9,6 @@ from graphmill.engine.gates.accuracy.gate import labelled_gate
 from graphmill.engine.gates.coverage import unreached_nodes
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.goal import Goal
-from graphmill.engine.model.constants import constant
 from graphmill.engine.model.graphs import op_name, reads, subgraphs, walk
 from graphmill.engine.model.noise import with_fixed_noise
 from graphmill.engine.model.operators import (
@@ -24,7 +23,7 @@ from graphmill.engine.model.operators import (
     attribute_key,
     is_pure,
 )
-from graphmill.engine.model.tensors import chunks, tensor_bytes
+from graphmill.engine.model.tensors import chunks, constant, tensor_bytes
 from graphmill.engine.one_model import Optimized, optimize
 from graphmill.engine.option_types import File, Names, Size, parse_size
 from graphmill.engine.passes.context import Context, Retries
@@ -43,16 +42,18 @@ from graphmill.engine.rewrite.pattern import (
     op,
     variables,
 )
-from graphmill.engine.rewrite.reading import (
+from graphmill.engine.rewrite.rule import (
+    Replacement,
+    Rule,
     made_by,
     operand,
     operands,
     optional_operand,
     require,
+    rule,
     scalar,
     scaling,
 )
-from graphmill.engine.rewrite.rule import Replacement, Rule, rule
 from graphmill.engine.runtime.evaluation import evaluate
 from graphmill.engine.runtime.footprint import added_memory
 from graphmill.engine.runtime.profile import NodeTime, Profile
@@ -72,7 +73,7 @@ from graphmill.engine.shapes.inference import Shapes
 from graphmill.engine.shapes.rules import broadcast_shapes, slice_range
 from graphmill.engine.shapes.site import Array, Fact, Shape, ShapeRule, Site, Unknown, static
 from graphmill.engine.shapes.substitution import assuming_filled
-from graphmill.engine.verify import sample_inputs
+from graphmill.engine.verify.check import sample_inputs
 from graphmill.engine.workers import StartWorkers, Workers
 
 __all__ = [

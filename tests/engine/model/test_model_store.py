@@ -11,7 +11,7 @@ import pytest
 
 from graphmill.engine import ConfigError, Settings, load_plugins, open_session
 from graphmill.engine.build import optimize_file
-from graphmill.engine.model import validate
+from graphmill.engine.model import load
 from graphmill.engine.testing import parse_model
 from tests.benchmarks.graph_width import doubling
 from tests.engine.model.test_round_trip import WEIGHT, nested, sparse, weighted, zip_map
@@ -264,7 +264,7 @@ def test_limits(tmp_path, monkeypatch):
         onnx.save(model, tmp_path / f"{levels}.onnx")
         return tmp_path / f"{levels}.onnx"
 
-    assert_refused(nest(validate.MAX_NESTING + 1), tmp_path, "nested more deeply")
-    assert_verified(nest(validate.MAX_NESTING), tmp_path / "deep")
-    monkeypatch.setattr(validate, "MAX_NODES", 4)
+    assert_refused(nest(load.MAX_NESTING + 1), tmp_path, "nested more deeply")
+    assert_verified(nest(load.MAX_NESTING), tmp_path / "deep")
+    monkeypatch.setattr(load, "MAX_NODES", 4)
     assert_refused(nest(2), tmp_path, "5 nodes exceed the limit of 4")

@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 from graphmill.engine import Settings, Verification
 from graphmill.engine.testing import parse_model
-from graphmill.engine.verify import verify_files
+from graphmill.engine.verify.check import verify_files
 from tests.engine.verify.planting import rename_values
 
 

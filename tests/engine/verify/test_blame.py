@@ -22,7 +22,7 @@ from graphmill.engine import (
     variables,
 )
 from graphmill.engine.build import optimize_file
-from graphmill.engine.verify import verify_files
+from graphmill.engine.verify.check import verify_files
 from tests.engine.verify import planting
 from tests.engine.verify.models import build, encoder
 

@@ -9,8 +9,8 @@ from graphmill.engine.errors import ConfigError, ModelError
 from graphmill.engine.gates.accuracy.gate import judge_accuracy
 from graphmill.engine.gates.coverage import judge_coverage, unreached_nodes
 from graphmill.engine.gates.trial import Trial
-from graphmill.engine.model.constants import constant
 from graphmill.engine.model.load import load_model, read_outline
+from graphmill.engine.model.tensors import constant
 from graphmill.engine.passes.registry import Registry, load_plugins
 from graphmill.engine.result import Judgement
 from graphmill.engine.runtime.faults import Mismatch

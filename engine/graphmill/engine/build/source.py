@@ -22,7 +22,7 @@ from graphmill.engine.samples.dataset import Dataset, reader_for
 from graphmill.engine.samples.readers import Misfit, sample_paths
 from graphmill.engine.samples.requests import Requests, fit
 from graphmill.engine.settings import INTERFACE_EDITS, Settings, stage_names
-from graphmill.engine.verify import generated_inputs
+from graphmill.engine.verify.check import generated_inputs
 
 
 @dataclass(frozen=True)

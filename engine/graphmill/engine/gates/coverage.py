@@ -14,10 +14,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from graphmill.engine.gates.trial import Trial
-from graphmill.engine.model.constants import constant
 from graphmill.engine.model.graphs import bodies, op_name, subgraphs, walk
 from graphmill.engine.model.load import load_model
-from graphmill.engine.model.tensors import chunks
+from graphmill.engine.model.tensors import chunks, constant
 from graphmill.engine.result import Judgement
 from graphmill.engine.rewrite.graph_editor import GraphEditor, expose
 from graphmill.engine.runtime.target import Target

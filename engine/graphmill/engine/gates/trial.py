@@ -11,7 +11,7 @@ from graphmill.engine.model.load import load_model
 from graphmill.engine.runtime.target import Target
 from graphmill.engine.samples.dataset import Dataset, real_samples, samples_in_use
 from graphmill.engine.settings import Phase, Settings
-from graphmill.engine.verify import generated_inputs
+from graphmill.engine.verify.check import generated_inputs
 
 if TYPE_CHECKING:
     from graphmill.engine.passes.registry import Registry

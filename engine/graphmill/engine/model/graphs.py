@@ -98,3 +98,15 @@ def sort_model(model: ir.Model) -> None:
     for body in bodies(model):
         if not _is_sorted(body, set()):
             body.sort()
+
+
+def called_functions(model: ir.Model) -> set[ir.OperatorIdentifier]:
+    """The functions that the main graph calls, directly or not."""
+    called: set[ir.OperatorIdentifier] = set()
+    pending = [model.graph] if model.functions else []
+    while pending:
+        for node in walk(pending.pop()):
+            if (key := node.op_identifier()) in model.functions and key not in called:
+                called.add(key)
+                pending.append(model.functions[key].graph)
+    return called

@@ -9,11 +9,10 @@ from typing import Any, Protocol
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine.model.constants import derived
-from graphmill.engine.model.graphs import reads
+from graphmill.engine.model.graphs import all_graphs, interface_values, reads, subgraphs, walk
 from graphmill.engine.model.internals import use_count
 from graphmill.engine.model.operators import RESHAPES, OperatorFacts, check_spelling, signature
-from graphmill.engine.rewrite.calls import instantiate
+from graphmill.engine.model.tensors import derived
 from graphmill.engine.rewrite.editor import Effect, Ledger, discard, effect
 from graphmill.engine.runtime.releases import node_needs
 from graphmill.engine.runtime.target import Target, unmet_needs
@@ -323,7 +322,7 @@ class Builder:
     def inline(self, body: ir.Graph | ir.Function) -> list[Value]:
         """The outputs of a copy of one of the root's branches, or of the function that it calls."""
         if isinstance(body, ir.Function):
-            copy = instantiate(body, self.node, self._opsets, self._ctx._ledger)
+            copy = _instantiate(body, self.node, self._opsets, self._ctx._ledger)
         else:
             copy = body.clone(allow_outer_scope_values=True)
         outputs, nodes = list(copy.outputs), list(copy)
@@ -358,3 +357,38 @@ def _is_narrow(dtype: ir.DataType | None) -> bool:
 
 _CONVERSIONS = {"Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"}
 _KEEP_FILL = RESHAPES | {"Expand", "Tile", "Transpose"}
+
+
+def _instantiate(
+    function: ir.Function, call: ir.Node, opsets: dict[str, int], ledger: Ledger
+) -> ir.Graph:
+    """A copy of the function's body, with the inputs and attributes of `call` and new names."""
+    clashes = any(opsets.get(domain, n) != n for domain, n in function.opset_imports.items())
+    if clashes or subgraphs(call) or any(value.producer() is None for value in function.outputs):
+        raise Unknown
+    opsets.update(function.opset_imports)
+    copy = function.graph.clone()
+    for index, formal in enumerate(copy.inputs):
+        for node, position in formal.uses():
+            node.replace_input_with(
+                position, call.inputs[index] if index < len(call.inputs) else None
+            )
+    given = {**function.attributes, **call.attributes}
+    fixed = interface_values(copy)
+    for graph in all_graphs(copy):
+        named = [*graph.inputs, *graph.initializers.values()]
+        for value in (*named, *(output for node in graph for output in node.outputs)):
+            value.type, value.shape = (None, None) if graph is copy else (value.type, value.shape)
+            if value.name and value in fixed:
+                ledger.shadowed.add(value.name)
+            elif value.name:
+                value.name = None if graph is copy else ledger.fresh_name("v")
+    for node in walk(copy):
+        node.name = None if node.graph is copy else node.name
+        for name, attr in list(node.attributes.items()):
+            if attr.ref_attr_name is None:
+                continue
+            del node.attributes[name]
+            if (actual := given.get(attr.ref_attr_name)) is not None and actual.value is not None:
+                node.attributes[name] = ir.Attr(name, actual.type, actual.value)
+    return copy

@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from graphmill.engine.model.graphs import (
     all_graphs,
+    called_functions,
     has_unknown_subgraphs,
     op_name,
     reads,
@@ -22,7 +23,6 @@ from graphmill.engine.model.graphs import (
 )
 from graphmill.engine.model.operators import NEWEST_OPSET, OLDEST_OPSET
 from graphmill.engine.rewrite.builder import FIRST_VERSION, Builder, Host
-from graphmill.engine.rewrite.calls import called_functions
 from graphmill.engine.rewrite.editor import (
     Editor,
     can_take_over,

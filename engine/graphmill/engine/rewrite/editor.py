@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from graphmill.engine.model.constants import constant, stored_bytes
 from graphmill.engine.model.graphs import (
     all_graphs,
     all_values,
@@ -24,6 +23,7 @@ from graphmill.engine.model.internals import (
     settle,
     use_count,
 )
+from graphmill.engine.model.tensors import constant, stored_bytes
 from graphmill.engine.shapes.inference import Shapes
 
 Value = ir.Value

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from graphmill.engine.model.constants import constant
 from graphmill.engine.model.operators import names
+from graphmill.engine.model.tensors import constant
 
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
 _DOUBLE_PAIR = [_Q, _DQ, _Q, _DQ]

@@ -1,4 +1,4 @@
-"""A rule: patterns, and a function that turns their match into a replacement."""
+"""Defining a rule: its patterns, its function, and helpers for reading the graph around a match."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 import onnx_ir as ir
 
 from graphmill.engine.errors import ConfigError, unknown_name
+from graphmill.engine.model.graphs import op_name
 from graphmill.engine.model.operators import refers_to_caller
+from graphmill.engine.rewrite.builder import Builder, Value
 from graphmill.engine.rewrite.pattern import Bindings, Call, Pattern, Var, captures
 from graphmill.engine.settings import MATH_LEVELS, Math
-
-if TYPE_CHECKING:
-    from graphmill.engine.rewrite.builder import Builder
+from graphmill.engine.shapes.site import Unknown
 
 Replacing = ir.Value | Sequence[ir.Value | None] | Mapping[ir.Value, ir.Value]
 Replacement = Replacing | None
@@ -143,3 +143,53 @@ def rule(
         return Rule(name, patterns, target, when, math, summary or first_line)
 
     return define if to is None else define(to)
+
+
+def made_by(value: Value | None, *ops: str) -> ir.Node | None:
+    """The node that gives `value` as its first output, if it is one of these operators."""
+    node = value and value.producer()
+    if value and node and not value.index() and op_name(node) in ops:
+        return None if any(attr.is_ref() for attr in node.attributes.data.values()) else node
+    return None
+
+
+def operand(node: ir.Node, index: int = 0) -> Value:
+    """One input of a node. The rule declines if it is missing."""
+    if (value := optional_operand(node, index)) is None:
+        raise Unknown
+    return value
+
+
+def optional_operand(node: ir.Node, index: int) -> Value | None:
+    """One input of a node, or None if it is missing."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def operands(node: ir.Node) -> list[Value]:
+    """All the inputs of a node. The rule declines if one is missing."""
+    return [operand(node, index) for index in range(len(node.inputs))]
+
+
+def scalar(b: Builder, value: Value) -> float | None:
+    """The number in a floating-point constant of one element. Mind that its rank can broadcast."""
+    tensor = b.fact(value).tensor
+    if tensor is None or tensor.size != 1 or not tensor.dtype.is_floating_point():
+        return None
+    return float(tensor.numpy().item())
+
+
+def scaling(b: Builder, value: Value) -> tuple[Value, float] | None:
+    """`x` and `k`, where `value` is `x` multiplied or divided by a number, in the shape of `x`."""
+    if (node := made_by(value, "Mul", "Div")) is None:
+        return None
+    for side in (0, 1) if node.op_type == "Mul" else (0,):
+        x, by = operand(node, side), operand(node, 1 - side)
+        if (number := scalar(b, by)) and len(b.shape(by)) <= len(b.fact(x).shape or ()):
+            return x, number if node.op_type == "Mul" else 1 / number
+    return None
+
+
+def require(condition: object) -> None:
+    """Decline unless `condition` holds."""
+    if not condition:
+        raise Unknown

@@ -9,13 +9,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphmill.engine.model.constants import derived
 from graphmill.engine.model.graphs import subgraphs, walk
 from graphmill.engine.model.operators import PLAIN_TYPES, refers_to_caller
-from graphmill.engine.model.tensors import tensor_bytes
+from graphmill.engine.model.tensors import derived, tensor_bytes
 from graphmill.engine.runtime.sessions import open_session
 from graphmill.engine.runtime.submodel import submodel
-from graphmill.engine.shapes.moves import MOVES, check_indices
+from graphmill.engine.shapes.elements import MOVES, check_indices
 from graphmill.engine.shapes.site import Array, Fact, Site, Unknown, static
 
 MAX_RUNTIME_BYTES = 1 << 28

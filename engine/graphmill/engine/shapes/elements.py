@@ -1,4 +1,7 @@
-"""The symbolic contents of small integer and boolean tensors: shape arithmetic."""
+"""The contents of small integer and boolean tensors, which is how models compute shapes.
+
+The operators that only move data are written in numpy, so they serve for constants too.
+"""
 
 import operator
 from collections.abc import Callable
@@ -18,15 +21,60 @@ from graphmill.engine.shapes.dims import (
     product,
     unknown_value,
 )
-from graphmill.engine.shapes.moves import MOVES
+from graphmill.engine.shapes.rules import slice_range
 from graphmill.engine.shapes.site import Array, Site, Unknown, boxed, static
 
+Read = Callable[[int], Array]
+"""Gives the contents of the input at an index."""
+Move = Callable[[Site, Read, list[int]], Array]
+"""Computes the output, whose shape is given."""
 RANGES = {
     ir.DataType.BOOL: (0, 1),
     ir.DataType.INT32: (-(2**31), 2**31 - 1),
     ir.DataType.INT64: (-(2**63), 2**63 - 1),
 }
 """The types whose elements are followed."""
+
+
+def _reshape(site: Site, read: Read, shape: list[int]) -> Array:
+    return read(0).reshape(shape)
+
+
+def _slice(site: Site, read: Read, shape: list[int]) -> Array:
+    data = read(0)
+    index = [slice(None)] * data.ndim
+    for axis, (start, end, step) in site.slices().items():
+        first, count = static(slice_range(data.shape[axis], start, end, step))
+        stop = first + count * step
+        index[axis] = slice(first, stop if stop >= 0 else None, step) if count else slice(0)
+    return data[tuple(index)]
+
+
+def check_indices(indices: Array, size: int) -> None:
+    """Raise Unknown if an index is out of range, so that the runtime reports it."""
+    if indices.size and not (-size <= indices.min() and indices.max() < size):
+        raise Unknown
+
+
+def _gather(site: Site, read: Read, shape: list[int]) -> Array:
+    data, indices = read(0), read(1)
+    if indices.dtype == object:
+        indices = np.array(static(list(indices.flat)), np.int64)
+    check_indices(indices, data.shape[site.axis()])
+    return np.take(data, indices.ravel(), site.axis()).reshape(shape)
+
+
+MOVES: dict[str, Move] = {
+    **dict.fromkeys(["Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"], _reshape),
+    "Concat": lambda site, read, _: np.concatenate(
+        [read(index) for index in range(len(site.facts))], site.axis()
+    ),
+    "Expand": lambda site, read, shape: np.broadcast_to(read(0), shape),
+    "Gather": _gather,
+    "Slice": _slice,
+    "Tile": lambda site, read, _: np.tile(read(0), static(site.elements(1))),
+    "Transpose": lambda site, read, _: read(0).transpose(site.perm()),
+}
 
 
 def _decide(yes: bool, no: bool) -> Dim | None:

@@ -9,25 +9,27 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
 
 from graphmill.engine.model.load import load_model, read_outline
 from graphmill.engine.model.protos import Outline
+from graphmill.engine.model.save import outline_model
 from graphmill.engine.passes.context import Runner
 from graphmill.engine.result import Verdict
 from graphmill.engine.runtime.faults import Mismatch, RunError, Unverifiable
 from graphmill.engine.runtime.sessions import check_library
-from graphmill.engine.samples.dataset import real_samples, samples_in_use
+from graphmill.engine.samples.dataset import Dataset, real_samples, samples_in_use
 from graphmill.engine.settings import Settings
 from graphmill.engine.verify.comparison import Comparison
-from graphmill.engine.verify.edges import EdgeCases
+from graphmill.engine.verify.edges import EdgeCases, limited_values
 from graphmill.engine.verify.emitted import check_emitted
 from graphmill.engine.verify.files import FileComparison, SavedModels, check_loads
 from graphmill.engine.verify.interface import check_interface
-from graphmill.engine.verify.limits import limited_values
 from graphmill.engine.verify.network import Network
 from graphmill.engine.verify.program import Program
-from graphmill.engine.verify.reference import Reference, Sample
-from graphmill.engine.verify.search import SampleSearch
+from graphmill.engine.verify.reference import Reference, Sample, SampleSearch
 from graphmill.engine.verify.subgraphs import check_subgraphs
 from graphmill.engine.verify.tolerance import Tolerance
 
@@ -151,3 +153,30 @@ class Verifier:
         reason = "; ".join(dict.fromkeys(filter(None, [doubt, *notes]))) or None
         verdict: Verdict = "unverified" if doubt else "verified"
         return Report(verdict, reason, self._coverage, is_local=bool(doubt and not useless))
+
+
+def verify_files(source: Path, result: Path, settings: Settings | None = None) -> Report:
+    """Whether the model at `result` gives the answers of that at `source`."""
+
+    with ExitStack() as cleanup:
+        return Verifier(Path(source), settings or Settings(), cleanup).check_file(Path(result))
+
+
+def sample_inputs(
+    model: ir.Model, settings: Settings, dims: Mapping[str, int] | None = None
+) -> dict[str, Any] | None:
+    """Inputs on which `model` runs with `dims` at these sizes: the user's, or else generated."""
+
+    settings = settings.model_copy(update={"dims": {**settings.dims, **(dims or {})}})
+    return generated_inputs(model, settings, real_samples(model, settings))
+
+
+def generated_inputs(
+    model: ir.Model, settings: Settings, preferred: Dataset | None = None
+) -> dict[str, Any] | None:
+    """Made-up inputs on which `model` runs, unless it runs on one of the `preferred` samples."""
+
+    program = Program(Network(outline_model(model)), settings.threads, settings.verify.libraries)
+    with ExitStack() as cleanup:
+        sample = SampleSearch(Reference(program, cleanup), settings, preferred).find_one()
+        return dict(sample.feeds) if sample else None

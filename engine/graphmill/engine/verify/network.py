@@ -15,10 +15,10 @@ import onnx_ir as ir
 from onnx import AttributeProto, GraphProto, NodeProto
 
 from graphmill.engine.errors import ModelError
-from graphmill.engine.model.constants import LITERALS
 from graphmill.engine.model.noise import seed_for
 from graphmill.engine.model.operators import RESHAPES, SHAPE_READERS, is_random
 from graphmill.engine.model.protos import Outline, proto_bodies, proto_tensors
+from graphmill.engine.model.tensors import LITERALS
 from graphmill.engine.model.wire import LARGE_BYTES
 
 _KEEPS_NUMBERS = RESHAPES | {"Cast", "CastLike", "Identity"}

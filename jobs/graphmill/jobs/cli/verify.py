@@ -88,7 +88,7 @@ def command(source: Path, result: Path, as_json: bool, **flags: Any) -> None:
 def _verify(source: Path, result: Path, settings: Settings) -> dict[str, Any]:
     from graphmill.engine.build.source import open_source
     from graphmill.engine.passes.registry import load_plugins
-    from graphmill.engine.verify import verify_files
+    from graphmill.engine.verify.check import verify_files
 
     with open_source(source, settings, load_plugins()) as opened:
         fields = dataclasses.asdict(verify_files(opened.reference, result, settings))

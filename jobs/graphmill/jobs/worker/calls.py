@@ -24,7 +24,7 @@ from graphmill.engine.runtime.isolation import without_isolation
 from graphmill.engine.runtime.sessions import open_session, runtime_message
 from graphmill.engine.samples.dataset import FEWEST_SAMPLES
 from graphmill.engine.settings import Settings
-from graphmill.engine.verify import verify_files
+from graphmill.engine.verify.check import verify_files
 from graphmill.jobs.mirror.interface import DYNAMIC, Interface, Tensor
 from graphmill.jobs.planning.versions import differences, versions_of
 from graphmill.jobs.scratch import scratch_folder

@@ -42,8 +42,8 @@ from graphmill.engine.gates.accuracy.power import (
     share_left_by_inputs,
     thinned,
 )
-from graphmill.engine.model.constants import constant
 from graphmill.engine.model.graphs import subgraphs
+from graphmill.engine.model.tensors import constant
 from graphmill.engine.runtime.values import Feeds
 
 
