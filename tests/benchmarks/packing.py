@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from graphmill.engine import Effort
-from graphmill.plugins.inplace.packing.overlap import placement_fault
+from graphmill.plugins.inplace.packing.problem import placement_fault
 from graphmill.plugins.inplace.packing.solve import pack
 from graphmill.plugins.inplace.packing.table import read_buffers
 from tests.plugins.inplace.packing.problems import network, scattered, steady, tiling

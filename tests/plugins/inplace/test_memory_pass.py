@@ -14,9 +14,9 @@ from graphmill.engine.build import optimize_file
 from graphmill.engine.model.load import load_model
 from graphmill.engine.passes.chain import run_chain
 from graphmill.engine.testing import parse_model
-from graphmill.plugins.inplace.packing.overlap import placement_fault
+from graphmill.plugins.inplace.files import arena_svg
+from graphmill.plugins.inplace.packing.problem import placement_fault
 from graphmill.plugins.inplace.packing.table import read_buffers
-from graphmill.plugins.inplace.picture import arena_svg
 from tests.plugins.inplace.models import REGISTRY, assert_runs_exactly, planned
 
 SMALL = """g (float[N, 4] x) => (float[N, 4] y) {

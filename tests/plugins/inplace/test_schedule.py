@@ -1,8 +1,7 @@
 import pytest
 
 from graphmill.engine import reads
-from graphmill.plugins.inplace.analysis import analyse
-from graphmill.plugins.inplace.dataflow import Dataflow
+from graphmill.plugins.inplace.analysis import Dataflow, analyse
 from graphmill.plugins.inplace.options import Inplace
 from graphmill.plugins.inplace.planner import _Timeline
 from tests.plugins.inplace.models import assert_runs_exactly, planned, random_graph

@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 
-from graphmill.plugins.layout.solvers.choices import FORBIDDEN, ChoiceProblem, Cost, Holding
+from graphmill.plugins.layout.solvers.least_time import FORBIDDEN, ChoiceProblem, Cost, Holding
 
 
 def read_contest(path):

@@ -8,13 +8,13 @@ import pytest
 from graphmill.engine import Effort
 from graphmill.plugins.layout.solvers.least_memory import (
     MemoryProblem,
+    Operation,
     Tensor,
     allowed_axes,
     least_memory,
     local_assignments,
     mesh_shapes,
 )
-from graphmill.plugins.layout.solvers.schedule import Operation
 from tests.plugins.layout.rig import outside_data
 
 

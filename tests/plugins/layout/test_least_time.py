@@ -5,8 +5,14 @@ import numpy as np
 import pytest
 
 from graphmill.engine import Effort
-from graphmill.plugins.layout.solvers.choices import FORBIDDEN, ChoiceProblem, Cost, Holding
-from graphmill.plugins.layout.solvers.least_time import OverLimit, least_time
+from graphmill.plugins.layout.solvers.least_time import (
+    FORBIDDEN,
+    ChoiceProblem,
+    Cost,
+    Holding,
+    OverLimit,
+    least_time,
+)
 from tests.plugins.layout.contest import read_contest
 from tests.plugins.layout.rig import outside_data
 

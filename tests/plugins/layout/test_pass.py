@@ -9,10 +9,9 @@ import pytest
 
 from graphmill.engine import ConfigError, ModelError, hookimpl, load_plugins
 from graphmill.plugins.layout import factors
-from graphmill.plugins.layout.costs import _axis_by_axis
 from graphmill.plugins.layout.executor import Rank, open_ranks, run_ranks
 from graphmill.plugins.layout.manifest import Manifest, MoveStep
-from graphmill.plugins.layout.plan import Move, Scales
+from graphmill.plugins.layout.plan import Move, Scales, _axis_by_axis
 from graphmill.plugins.reshard.layouts import Mesh
 from tests.plugins.layout import rig
 

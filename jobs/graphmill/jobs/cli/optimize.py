@@ -26,10 +26,9 @@ from graphmill.jobs.cli.flags import (
     take_settings,
 )
 from graphmill.jobs.cli.plugins import registry_with
-from graphmill.jobs.platforms import require_linux
+from graphmill.jobs.platforms import refuse_package_cache, require_linux
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.scratch import scratch_folder
-from graphmill.jobs.spec.ray_jobs import refuse_package_cache
 from graphmill.jobs.wording import PROGRESS_EVERY_S, print_json, result_lines, say, warnings_of
 
 if TYPE_CHECKING:

@@ -22,7 +22,7 @@ def command(target: str, files: tuple[str, ...], state: str | None, as_json: boo
     from graphmill.jobs.report.fleet import read_fleet
     from graphmill.jobs.report.publish import write_report
     from graphmill.jobs.report.tables import as_json_text
-    from graphmill.jobs.spec.formats import check_file
+    from graphmill.jobs.spec.outlets import check_file
     from graphmill.jobs.state.control import JobState
 
     for file in files:

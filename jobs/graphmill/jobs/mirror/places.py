@@ -6,7 +6,7 @@ from pathlib import Path
 from posixpath import basename, dirname
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs.spec.ray_jobs import refuse_package_cache
+from graphmill.jobs.platforms import refuse_package_cache
 from graphmill.jobs.state.history import Origin
 from graphmill.jobs.stores.base import folders_above
 

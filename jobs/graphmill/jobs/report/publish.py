@@ -5,7 +5,7 @@ from graphmill.jobs.report.fleet import Fleet, read_fleet
 from graphmill.jobs.report.page import as_html_text
 from graphmill.jobs.report.tables import as_csv_text, as_json_text
 from graphmill.jobs.scratch import scratch_folder
-from graphmill.jobs.spec.formats import format_of
+from graphmill.jobs.spec.outlets import format_of
 from graphmill.jobs.state.runs import Observer, Run
 from graphmill.jobs.stores import normalize, open_store
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from graphmill.jobs.platforms import refuse_package_cache
 from graphmill.jobs.spec.job import Job, identities_of
 from graphmill.jobs.spec.outlets import Outlets
-from graphmill.jobs.spec.ray_jobs import refuse_package_cache
 from graphmill.jobs.state.queue import state_location
 from graphmill.jobs.state.runs import Observer
 from graphmill.jobs.stores import normalize

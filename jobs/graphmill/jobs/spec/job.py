@@ -22,8 +22,7 @@ from graphmill.engine import option_types
 from graphmill.engine.errors import unknown_name
 from graphmill.engine.settings import Options, Settings
 from graphmill.jobs.spec.cron import check_expression, check_timezone
-from graphmill.jobs.spec.formats import check_file
-from graphmill.jobs.spec.outlets import Outlets
+from graphmill.jobs.spec.outlets import Outlets, check_file
 
 UNNAMED = "sources:"
 """Begins the identity of a job that has neither a name nor a file."""

@@ -1,11 +1,23 @@
-"""Where a run's metrics go. Cheap to import, since every job file may name it."""
+"""Where a run's metrics and report go. Cheap to import, since every job file may name them."""
 
 import re
+from posixpath import splitext
 from urllib.parse import quote, unquote, urlsplit
 
 from pydantic import ConfigDict, Field, field_validator
 
 from graphmill.engine.settings import Options
+
+
+def format_of(file: str) -> str:
+    suffix = splitext(file)[1].lower().removeprefix(".")
+    return "html" if suffix == "htm" else suffix
+
+
+def check_file(file: str) -> str:
+    if format_of(file) not in ("html", "json", "csv"):
+        raise ValueError("expected a name that ends in .html, .json or .csv")
+    return file
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -39,7 +39,7 @@ def command(
     nothing, when no placement within the capacity is found.
     """
     from graphmill.engine import Effort, atomic_write
-    from graphmill.plugins.inplace.packing.overlap import placement_fault
+    from graphmill.plugins.inplace.packing.problem import placement_fault
     from graphmill.plugins.inplace.packing.solve import pack
     from graphmill.plugins.inplace.packing.table import placed_csv, read_buffers
 

@@ -13,14 +13,12 @@ from graphmill.engine import (
     subgraphs,
     walk,
 )
-from graphmill.plugins.inplace.analysis import Analysis, analyse
+from graphmill.plugins.inplace.analysis import Analysis, Dataflow, analyse
 from graphmill.plugins.inplace.check import BadPlan, check_plan
-from graphmill.plugins.inplace.dataflow import Dataflow
 from graphmill.plugins.inplace.execute import CannotRun, run_in_arena
-from graphmill.plugins.inplace.header import c_header
+from graphmill.plugins.inplace.files import arena_svg, c_header
 from graphmill.plugins.inplace.options import Inplace
 from graphmill.plugins.inplace.packing.table import placed_csv
-from graphmill.plugins.inplace.picture import arena_svg
 from graphmill.plugins.inplace.plan import MemoryPlan
 from graphmill.plugins.inplace.planner import make_plan, sharing
 from graphmill.plugins.inplace.state.sharing import share_state

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import onnx_ir as ir
 
 from graphmill.engine import Effort
-from graphmill.plugins.inplace.dataflow import Dataflow, DataflowStep, Flow
+from graphmill.plugins.inplace.analysis import Dataflow, DataflowStep, Flow
 
 MAX_STEPS = 20_000
 """Sets of steps are bit masks, whose memory is quadratic. Larger graphs keep their order."""

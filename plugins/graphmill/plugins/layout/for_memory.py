@@ -11,8 +11,12 @@ from graphmill.engine import Effort
 from graphmill.plugins.layout.dimensions import Dimension, Strategy, Way
 from graphmill.plugins.layout.plan import LayoutPlan
 from graphmill.plugins.layout.program import LayoutProgram, Op
-from graphmill.plugins.layout.solvers.least_memory import MemoryProblem, Tensor, least_memory
-from graphmill.plugins.layout.solvers.schedule import Operation
+from graphmill.plugins.layout.solvers.least_memory import (
+    MemoryProblem,
+    Operation,
+    Tensor,
+    least_memory,
+)
 from graphmill.plugins.reshard.layouts import Mesh
 
 PADDED_FROM = 16

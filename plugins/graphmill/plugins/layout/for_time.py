@@ -12,13 +12,18 @@ import numpy as np
 import onnx_ir as ir
 
 from graphmill.engine import Effort
-from graphmill.plugins.layout.costs import Costs
 from graphmill.plugins.layout.dimensions import Dimension, Strategy, Way
 from graphmill.plugins.layout.placement import WHOLE, Placement
-from graphmill.plugins.layout.plan import LayoutPlan, Move
+from graphmill.plugins.layout.plan import Costs, LayoutPlan, Move
 from graphmill.plugins.layout.program import LayoutProgram, Op
-from graphmill.plugins.layout.solvers.choices import ChoiceProblem, Cost, Holding, Table
-from graphmill.plugins.layout.solvers.least_time import OverLimit, least_time
+from graphmill.plugins.layout.solvers.least_time import (
+    ChoiceProblem,
+    Cost,
+    Holding,
+    OverLimit,
+    Table,
+    least_time,
+)
 from graphmill.plugins.reshard.layouts import Mesh
 
 

@@ -1,6 +1,7 @@
 """The `layout` pass: solve for a plan, annotate the model, and emit the files after `reshard`."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
@@ -8,25 +9,27 @@ from pathlib import Path
 import onnx_ir as ir
 
 from graphmill.engine import Array, Context, Effort, ModelError, open_session
-from graphmill.plugins.layout.annotate import annotate_model
-from graphmill.plugins.layout.costs import Costs
 from graphmill.plugins.layout.dimensions import Dimension, find_dimensions, is_named, pinned_by
 from graphmill.plugins.layout.executor import Checkpoint, Opener, open_ranks, run_ranks
 from graphmill.plugins.layout.files import sharded_files
 from graphmill.plugins.layout.for_memory import plan_for_memory
 from graphmill.plugins.layout.for_time import plan_for_time
 from graphmill.plugins.layout.options import LayoutOptions
-from graphmill.plugins.layout.plan import LayoutPlan, Scales
-from graphmill.plugins.layout.program import LayoutProgram, declared_names
+from graphmill.plugins.layout.placement import WHOLE, Placement, Size
+from graphmill.plugins.layout.plan import Costs, LayoutPlan, Scales
+from graphmill.plugins.layout.program import LayoutProgram, Symbols, declared_names
 from graphmill.plugins.layout.solvers.least_memory import mesh_shapes
 from graphmill.plugins.layout.solvers.least_time import OverLimit
 from graphmill.plugins.reshard import Sharded
+from graphmill.plugins.reshard.annotations import annotate
 from graphmill.plugins.reshard.layouts import Mesh
 
 SUFFIX = ".sharded"
 _NO_LIMIT = 2**60
 _PINS_CLASH = "layout: the pins cannot all hold: an operator would split two of them one way"
 MAX_LISTED = 12
+CONFIGURATION = "graphmill"
+FIRST_IR_VERSION = 11
 
 
 def lay_out(ctx: Context, options: LayoutOptions) -> Sharded:
@@ -220,3 +223,50 @@ def _largest_weights(plan: LayoutPlan) -> list[dict[str, object]]:
         }
         for value, placement in sorted(tiles, key=lambda t: -program.bytes_of(t[0]))[:MAX_LISTED]
     ]
+
+
+def annotate_model(plan: LayoutPlan) -> None:
+    """Annotate the nodes that touch a split tensor. The others run whole on every device."""
+    model = plan.program.model
+    for old in [it for it in model.device_configurations if it.name == CONFIGURATION]:
+        for node in model.graph:
+            annotate(node, old, {})
+        model.remove_device_configuration(old, cascade=True)
+    model.ir_version = max(model.ir_version, FIRST_IR_VERSION)
+    configuration = model.add_device_configuration(CONFIGURATION, num_devices=plan.mesh.size)
+    split: set[ir.Value] = set()
+    for op, strategy in plan.strategies.items():
+        placements = dict(strategy.placements)
+        if op.measures or not (strategy.ways or split.intersection(op.reads)):
+            continue
+        split.update(value for value in op.writes if placements[value] != WHOLE)
+        if op.transposed and (weight := op.inputs[1]):
+            turned, stored = op.transposed.outputs[0], placements.pop(weight)
+            placements[turned] = Placement(tuple(replace(s, dim=1 - s.dim) for s in stored.splits))
+            _annotate(plan, op.transposed, configuration, {weight: stored, **placements})
+        _annotate(plan, op.node, configuration, placements)
+
+
+def _annotate(
+    plan: LayoutPlan,
+    node: ir.Node,
+    configuration: ir.ModelConfiguration,
+    placements: Mapping[ir.Value, Placement],
+) -> None:
+    program, symbols, layouts, factors = plan.program, plan.program.symbols, {}, {}
+    # Sizes at which no dynamic dimension is too short to be split.
+    dims = {name: size * plan.mesh.size for name, size in program.dims.items()}
+    for value in filter(None, (*node.inputs, *node.outputs)):
+        if value not in placements or (shape := program.shapes.shape(value)) is None:
+            continue
+        views = placements[value].views(plan.mesh)
+        layouts[value] = placements[value].layout(plan.mesh, program.sizes(value), dims)
+        factors[value] = [
+            [_stated(symbols, size) for size, _ in views.get(dim, [(symbols.size(length), None)])]
+            for dim, length in enumerate(shape)
+        ]
+    annotate(node, configuration, layouts, factors)
+
+
+def _stated(symbols: Symbols, size: Size) -> int | str | None:
+    return symbols.declared.get(symbols.name(size) or "") if size.symbols else size.count

@@ -29,10 +29,9 @@ from graphmill.engine import (
     subgraphs,
     tensor_bytes,
 )
-from graphmill.plugins.layout.contrib_rules import CONTRIB_FACTORS
 from graphmill.plugins.layout.equations import Factor, Factors, Rule, bind, factors
 from graphmill.plugins.layout.placement import Dims, Size
-from graphmill.plugins.layout.rules import FACTORS, WHOLE_ONLY
+from graphmill.plugins.layout.rules import CONTRIB_FACTORS, FACTORS, WHOLE_ONLY
 
 _OPAQUE = "\0"
 DEFAULT_LENGTH = 128

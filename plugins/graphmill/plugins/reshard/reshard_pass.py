@@ -14,12 +14,11 @@ import onnx_ir as ir
 
 from graphmill.engine import RESHAPES, Context, Shapes, op_name, subgraphs, tensor_bytes
 from graphmill.plugins.reshard import Sharded
-from graphmill.plugins.reshard.annotations import addends_of, from_spec
+from graphmill.plugins.reshard.annotations import addends_of, blaming, from_spec, label, validate
 from graphmill.plugins.reshard.layouts import Layout, LayoutError, Mesh
 from graphmill.plugins.reshard.planner import plan_exchange, plan_transfer
 from graphmill.plugins.reshard.refine import on_one_mesh, reshaped
 from graphmill.plugins.reshard.steps import Plan
-from graphmill.plugins.reshard.validate import blaming, label, validate
 
 CARRIERS = RESHAPES | {"Identity", "Transpose"}
 READS_NO_DATA = frozenset({"Shape", "Size", "Constant"})

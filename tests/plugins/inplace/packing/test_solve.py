@@ -5,15 +5,11 @@ from pathlib import Path
 import pytest
 
 from graphmill.engine import Effort
-from graphmill.plugins.inplace.packing import cpsat
-from graphmill.plugins.inplace.packing.first_fit import first_fit
-from graphmill.plugins.inplace.packing.overlap import placement_fault
-from graphmill.plugins.inplace.packing.problem import Buffer, PackingProblem
-from graphmill.plugins.inplace.packing.search import NoFit, search
-from graphmill.plugins.inplace.packing.skyline import greedy_rounds
-from graphmill.plugins.inplace.packing.solve import pack
+from graphmill.plugins.inplace.packing.greedy import first_fit, greedy_rounds
+from graphmill.plugins.inplace.packing.problem import Buffer, PackingProblem, placement_fault
+from graphmill.plugins.inplace.packing.search import NoFit, lower_by_windows, search
+from graphmill.plugins.inplace.packing.solve import pack, solve_with_cpsat
 from graphmill.plugins.inplace.packing.table import read_buffers
-from graphmill.plugins.inplace.packing.windows import lower_by_windows
 from tests.plugins.inplace.packing.problems import scattered, steady, tiling
 
 CHALLENGING = Path(__file__).parents[5] / "shared/data/minimalloc/challenging"
@@ -65,7 +61,7 @@ def test_small_cases_agree_with_brute_force(seed):
 @pytest.mark.parametrize("seed", range(30))
 def test_the_search_and_cp_sat_prove_the_same_optimum(seed):
     problem = PackingProblem.of(small(seed, 8))
-    offsets, best = cpsat.improve(problem, next(greedy_rounds(problem, 0, work())), 0, work(100))
+    offsets, best = solve_with_cpsat(problem, next(greedy_rounds(problem, 0, work())), 0, work(100))
     assert problem.height(offsets) == best
     assert problem.height(search(problem, best, work(), seed)) == best
     with pytest.raises(NoFit):

@@ -1,8 +1,9 @@
-"""The packing problem, as callers state it and as solvers see it."""
+"""The packing problem, as callers state it and as solvers see it, and the check of an answer."""
 
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -70,3 +71,26 @@ class PackingProblem:
 
     def height(self, offsets: Ints) -> int:
         return int((offsets + self.size).max(initial=0))
+
+
+def placement_fault(buffers: Sequence[Buffer], offsets: Sequence[int], arena: int) -> str | None:
+    """Describe the first fault in these offsets, if any. This shares no code with the solvers."""
+    events = []
+    for buffer, offset in zip(buffers, offsets, strict=True):
+        if not buffer.size or buffer.lower == buffer.upper:
+            continue
+        if offset < 0 or offset + buffer.size > arena or offset % buffer.alignment:
+            return f"{buffer.name} is misaligned or outside the arena"
+        extent = (offset, offset + buffer.size, buffer.name)
+        events += [(buffer.lower, True, extent), (buffer.upper, False, extent)]
+    live: list[tuple[int, int, str]] = []
+    for _, begins, extent in sorted(events):
+        at = bisect_left(live, extent)
+        if not begins:
+            del live[at]
+            continue
+        for low, high, name in live[max(at - 1, 0) : at + 1]:
+            if low < extent[1] and extent[0] < high:
+                return f"{extent[2]} overlaps {name}"
+        live.insert(at, extent)
+    return None

@@ -6,11 +6,14 @@ explained by a *nogood*: floors that cannot all be reached at once, whatever els
 (0 for a buffer that plays no part). Steps that did not cause it are undone without trying
 their alternatives. For the step that did, the alternative is that the buffer lies above one of
 those that it lifted too far. When both fail, the two nogoods resolve into one that is kept.
+
+A problem that is too large for this is searched in one window of time after another.
 """
 
 import itertools
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +34,9 @@ _FLUSH_BONUS = 2  # an end touches the side of its valley
 _LEVEL_BONUS = 5  # its top is level with that side
 _REPEAT_BONUS = 1  # it lay at this offset when last placed
 _BLAME_BONUS = 30  # times its share in recent dead ends
+_REACH = 30
+"""How many sections a window takes on each side of a buffer. It grows with each failure."""
+_PATIENCE = 8
 
 
 class NoFit(Exception):
@@ -224,3 +230,60 @@ class _Search:
         flush, even = walls > level, walls == level + self.size[choices]
         score *= ((1 + _FLUSH_BONUS * flush) * (1 + _LEVEL_BONUS * even)).prod(0)
         return int(choices[score.argmax()])
+
+
+def lower_by_windows(
+    problem: PackingProblem, offsets: Ints, target: int, effort: Effort, seed: int
+) -> Ints:
+    """Repack around each buffer that lies above `target`, for as long as that works."""
+    offsets, rng, failures = offsets.copy(), random.Random(seed), 0
+    # The bytes that are held across the start of each section. Windows end where they are few.
+    crossing = np.append(replace(problem, start=problem.start + 1).per_section(problem.size), 0)
+    while failures < _PATIENCE and effort.remains():
+        too_high = (offsets + problem.size > target).nonzero()[0]
+        if not len(too_high):
+            break
+        start, end = problem.start[too_high[0]], problem.end[too_high[0]]
+        before, after = (rng.randint(1, _REACH) * (1 + failures) for _ in range(2))
+        earliest, latest = max(start - 2 * before, 0), min(end + 2 * after, problem.sections)
+        start = earliest + crossing[earliest : max(start - before, 0) + 1].argmin()
+        end = latest - crossing[min(end + after, latest) : latest + 1][::-1].argmin()
+        repacked = _repack(
+            problem, offsets, (int(start), int(end)), target, effort.share(0.1), seed
+        )
+        failures = 0 if repacked else failures + 1
+    return offsets
+
+
+def _repack(
+    problem: PackingProblem,
+    offsets: Ints,
+    window: tuple[int, int],
+    target: int,
+    effort: Effort,
+    seed: int,
+) -> bool:
+    """Move the buffers that live only inside `window`, around those that reach out of it."""
+    start, end = window
+    inside = (start <= problem.start) & (problem.end <= end)
+    in_the_way = (problem.start < end) & (start < problem.end) & (offsets < target)
+    rows = (inside | in_the_way).nonzero()[0]
+    effort.spend(500 + len(problem) / 100)
+    if len(rows) > MAX_BUFFERS:
+        return False
+    free, size = inside[rows], problem.size[rows]
+    part = PackingProblem(
+        rows,
+        np.maximum(problem.start[rows], start) - start,
+        np.minimum(problem.end[rows], end) - start,
+        np.where(free, size, np.minimum(size, target - offsets[rows])),
+        problem.alignment[rows],
+        problem.unit_bytes,
+    )
+    try:
+        found = search(part, target, effort, seed, np.where(free, -1, offsets[rows]))
+    except NoFit:
+        return False
+    if found is not None:
+        offsets[rows] = found
+    return found is not None

@@ -1,20 +1,24 @@
 """Pack buffers greedily, then improve by search and by CP-SAT while a gap remains."""
 
 import itertools
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from graphmill.engine import Effort
-from graphmill.plugins.inplace.packing import cpsat, search
-from graphmill.plugins.inplace.packing.first_fit import first_fit
+from graphmill.plugins.inplace.packing import search
+from graphmill.plugins.inplace.packing.greedy import first_fit, greedy_rounds
 from graphmill.plugins.inplace.packing.problem import Buffer, Ints, PackingProblem
-from graphmill.plugins.inplace.packing.skyline import greedy_rounds
-from graphmill.plugins.inplace.packing.windows import lower_by_windows
+from graphmill.plugins.inplace.packing.search import lower_by_windows
 
 _ROUNDS_BEFORE_SEARCH = 6
 _BISECTIONS = 8
+_MAX_CPSAT_BUFFERS = 500
+
+_US_PER_DETERMINISTIC_SECOND = 1e7
+"""This is large because CP-SAT undercounts its work on no-overlap constraints."""
 
 
 @dataclass(frozen=True)
@@ -73,8 +77,10 @@ class _Race:
             self._search(self.capacity, 0.9)
         else:
             self._bisect()
-        if self._open() and len(self.problem) <= cpsat.MAX_BUFFERS:
-            self.best, self.bound = cpsat.improve(self.problem, self.best, self.bound, self.effort)
+        if self._open() and len(self.problem) <= _MAX_CPSAT_BUFFERS:
+            self.best, self.bound = solve_with_cpsat(
+                self.problem, self.best, self.bound, self.effort
+            )
 
     def _offer(self, offsets: Ints | None) -> None:
         if offsets is not None:
@@ -109,3 +115,43 @@ class _Race:
             return False
         self._offer(found)
         return found is not None
+
+
+def solve_with_cpsat(
+    problem: PackingProblem, offsets: Ints, bound: int, effort: Effort
+) -> tuple[Ints, int]:
+    """Minimize the height from `offsets` down to `bound`. Returns offsets and a proved bound.
+
+    offset[b] = alignment[b] * slot[b];  offset[b] + size[b] <= height;
+    the rectangles [start[b], end[b]) x [offset[b], offset[b] + size[b]) are disjoint.
+    """
+    from ortools.sat.python import cp_model
+
+    model = cp_model.CpModel()
+    ceiling = problem.height(offsets)
+    height = model.new_int_var(bound, ceiling, "height")
+    model.add_hint(height, ceiling)
+    slots, times, places = [], [], []
+    columns = [problem.start, problem.end, problem.size, problem.alignment, offsets]
+    for start, end, size, alignment, offset in np.stack(columns, 1).tolist():
+        slot = model.new_int_var(0, (ceiling - size) // alignment, "")
+        model.add_hint(slot, offset // alignment)
+        model.add(slot * alignment + size <= height)
+        slots.append(slot)
+        times.append(model.new_fixed_size_interval_var(start, end - start, ""))
+        places.append(model.new_fixed_size_interval_var(slot * alignment, size, ""))
+    model.add_no_overlap_2d(times, places)
+    model.minimize(height)
+
+    solver = cp_model.CpSolver()
+    solver.parameters.num_workers = 1
+    solver.parameters.catch_sigint_signal = False
+    solver.parameters.max_deterministic_time = effort.left_us / _US_PER_DETERMINISTIC_SECOND
+    solver.parameters.max_time_in_seconds = max(effort.deadline - time.monotonic(), 0)
+    status = solver.solve(model)
+    effort.spend(solver.deterministic_time * _US_PER_DETERMINISTIC_SECOND)
+    effort.overdue()
+    if status not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
+        return offsets, bound
+    offsets = np.array([solver.value(slot) for slot in slots]) * problem.alignment
+    return offsets, max(bound, solver.response_proto.inner_objective_lower_bound)

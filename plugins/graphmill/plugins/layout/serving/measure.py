@@ -17,7 +17,6 @@ import numpy as np
 import onnx
 
 from graphmill.engine import Array, ModelError, StartWorkers, Target
-from graphmill.plugins.layout.costs import STAGE_S
 from graphmill.plugins.layout.manifest import (
     FILE_NAME,
     Input,
@@ -29,6 +28,7 @@ from graphmill.plugins.layout.manifest import (
 )
 from graphmill.plugins.layout.options import DeviceFigures
 from graphmill.plugins.layout.placement import WHOLE, Placement
+from graphmill.plugins.layout.plan import STAGE_S
 from graphmill.plugins.layout.serving.model import ShardedModel, serve_sharded
 
 _PLAN_REPEATS = 15

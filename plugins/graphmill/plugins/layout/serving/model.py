@@ -17,9 +17,8 @@ from graphmill.engine import Array, ModelError, StartWorkers, Workers, atomic_wr
 from graphmill.plugins.layout.executor import Tiles
 from graphmill.plugins.layout.manifest import Manifest, stage_file
 from graphmill.plugins.layout.placement import Dims
-from graphmill.plugins.layout.serving.protocol import Caller
 from graphmill.plugins.layout.serving.transport import Mailbox
-from graphmill.plugins.layout.serving.worker import RankWorker
+from graphmill.plugins.layout.serving.worker import Caller, RankWorker
 
 _CHUNK_BYTES = 8 << 20
 _STOP_WAIT_S = 1

@@ -1,7 +1,9 @@
-"""Running CP-SAT within an allowance of work."""
+"""What both integer programs use: running CP-SAT, and finding where memory can peak."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from ortools.sat.python import cp_model
 
@@ -42,3 +44,10 @@ def search(model: cp_model.CpModel, effort: Effort) -> SolverOutcome:
     effort.overdue()
     found = status in (cp_model.OPTIMAL, cp_model.FEASIBLE)
     return SolverOutcome(solver, found, status in (cp_model.OPTIMAL, cp_model.INFEASIBLE))
+
+
+def busy_moments(spans: Sequence[tuple[int, int]]) -> list[int]:
+    """Find where memory can peak, given half-open lifetimes: at the last start before each end."""
+    events = {event for a, b in spans if a < b for event in ((a, "start"), (b, "end"))}
+    pairs = pairwise(sorted(events))  # at one moment, ends come first
+    return [moment for (moment, kind), (_, later) in pairs if (kind, later) == ("start", "end")]

@@ -1,4 +1,4 @@
-"""Greedy placement, quick enough for any number of buffers."""
+"""Greedy placement, quick enough for any number of buffers: first fit, and a skyline heuristic."""
 
 import heapq
 from collections.abc import Iterator
@@ -11,6 +11,30 @@ from graphmill.plugins.inplace.packing.problem import Ints, PackingProblem
 
 _LONGEST_SCAN = 8192
 """The most candidates compared for one place. It keeps a round linear when buffers overlap."""
+
+
+def first_fit(problem: PackingProblem, effort: Effort) -> Ints | None:
+    """Put each buffer, largest first, in the lowest gap that fits it.
+
+    Returns None if the effort runs out, since the cost grows with the pairs that are live together.
+    """
+    offsets = np.zeros(len(problem), np.int64)
+    tops, placed_end = offsets.copy(), offsets.copy()
+    first = np.searchsorted(np.maximum.accumulate(problem.end), problem.start, "right")
+    last = np.searchsorted(problem.start, problem.end)
+    rows = np.stack([first, last, problem.start, problem.end, problem.size, problem.alignment], 1)
+    for buffer in np.argsort(-problem.size, kind="stable").tolist():
+        low, high, start, end, size, alignment = rows[buffer].tolist()
+        met = (placed_end[low:high] > start).nonzero()[0] + low
+        effort.spend(25 + (high - low) / 1000 + len(met) / 30)
+        if not effort.remains():
+            return None
+        # With both ends sorted apart, a gap is wherever the k-th top is below the next bottom.
+        bottoms, floors = np.sort(offsets[met]), np.concatenate([[0], np.sort(tops[met])])
+        floors += -floors % alignment
+        offset = floors[np.append(floors[:-1] + size <= bottoms, True).argmax()]
+        offsets[buffer], tops[buffer], placed_end[buffer] = offset, offset + size, end
+    return offsets
 
 
 def greedy_rounds(problem: PackingProblem, target: int, effort: Effort) -> Iterator[Ints]:
