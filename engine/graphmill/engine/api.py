@@ -28,6 +28,7 @@ from graphmill.engine.one_model import Optimized, optimize
 from graphmill.engine.option_types import File, Names, Size, parse_size
 from graphmill.engine.passes.context import Context, Retries
 from graphmill.engine.passes.discovery import hookimpl
+from graphmill.engine.passes.lowering import lower
 from graphmill.engine.passes.registry import Registry, load_plugins
 from graphmill.engine.progress import report_progress
 from graphmill.engine.result import Cost, Judgement, OperatorTimes, PassReport, Result, Timing
@@ -159,6 +160,7 @@ __all__ = [
     "is_pure",
     "labelled_gate",
     "load_plugins",
+    "lower",
     "machine",
     "made_by",
     "op",

@@ -205,11 +205,7 @@ class Registry:
 
     def forms(self, rules: Iterable[Rule]) -> None:
         """Offer rules to the pass `lower`, which keeps each only where it measures faster."""
-        from graphmill.engine.passes.lowering import LOWER, lower
-
-        self._loading.forms += _listed_rules(LOWER, rules)
-        if LOWER not in self.passes | self._loading.passes:
-            self.transform(LOWER, lower, once=True, phase="lower")
+        self._loading.forms += _listed_rules("lower", rules)
 
     def gate(
         self,
@@ -312,9 +308,9 @@ class Registry:
                     )
         self.plugins[new.name] = new
         self.passes |= new.passes
-        if new.forms:
-            lower = self.passes["lower"]
-            self.passes["lower"] = replace(lower, rules=lower.rules + new.forms)
+        if lower := self.passes.get("lower"):
+            forms = tuple(form for plugin in self.plugins.values() for form in plugin.forms)
+            self.passes["lower"] = replace(lower, rules=forms)
         self.gates |= new.gates
         self.metrics |= new.metrics
 

@@ -1,6 +1,6 @@
 """The `patterns` pass: chains merged, constants folded into weights, and fusions."""
 
-from graphmill.engine import Registry, hookimpl
+from graphmill.engine import Registry, hookimpl, lower
 from graphmill.plugins.patterns import (
     elementwise,
     forms,
@@ -36,4 +36,5 @@ _FAMILIES = (
 def register_passes(registry: Registry) -> None:
     rules = [rule for family in _FAMILIES for rule in family.RULES]
     registry.rules("patterns", rules, "Rewrite patterns of nodes into fewer nodes.")
+    registry.transform("lower", lower, once=True, phase="lower")
     registry.forms(forms.RULES)

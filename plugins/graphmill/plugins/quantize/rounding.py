@@ -42,7 +42,7 @@ def block_steps(matrix: Array, block: int, limit: int) -> Array:
     blocks = [matrix[start : start + block] for start in range(0, len(matrix), block)]
     highs, lows = (np.array([extreme(b, 0) for b in blocks], "f") for extreme in (np.max, np.min))
     steps = np.maximum(np.maximum(highs, -lows) / -_lowest(limit), TINY)
-    return np.where((highs > -lows) & (_lowest(limit) < -limit), -steps, steps)
+    return np.asarray(np.where((highs > -lows) & (_lowest(limit) < -limit), -steps, steps))
 
 
 def _lowest(limit: int) -> int:
