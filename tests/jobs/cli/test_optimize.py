@@ -31,6 +31,17 @@ def test_one_file_imports_nothing_of_the_fleet(fleet):
     assert not imported & {"obstore", "prometheus_client", "psutil", "ray", "rich", "yaml"}
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_numpy_keeps_to_one_thread(fleet, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
+    program = (
+        "import os; from graphmill.jobs.cli import main; main(standalone_mode=False); "
+        "import numpy; print(len(os.listdir('/proc/self/task')))"
+    )
+    words = ["optimize", fleet.add("m"), "-o", fleet.output / "m.onnx", "--dry-run"]
+    assert subprocess.check_output([sys.executable, "-c", program, *words]).split()[-1] == b"1"
+
+
 @pytest.mark.parametrize("name", main.list_commands(None))
 def test_every_command_has_help(name):
     assert f"{name} [OPTIONS]" in CliRunner().invoke(main, [name, "--help"]).stdout

@@ -50,6 +50,8 @@ def command(sources: tuple[str, ...], output: str, **flags: Any) -> None:
     One file is optimized without Ray. A folder, a glob, or an s3://, gs://, az:// or hf://
     address is optimized into the folder OUTPUT, and only what has changed is done again.
     """
+    # NumPy would start a thread for each core, and they spin while they wait for work.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     settings = take_settings(flags).model_copy(update=take_interface(flags))
     refuse_spaced_lists(sources[1:], settings)
     source = Path(sources[0])
