@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 def release_memory() -> None:
     """Closed sessions leave a model's worth of pages in glibc's heap, where large weights never go.
 
-    Without this, each stage's peak would stand on top of the one before.
+    Without this, the peaks of a build's stages would add up.
     """
     gc.collect()
     with suppress(AttributeError, OSError, TypeError):  # other C libraries have no such function

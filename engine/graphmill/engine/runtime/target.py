@@ -141,7 +141,7 @@ class Target:
 
     @property
     def fingerprint(self) -> str:
-        """What of the target can change a result on any machine. Timings also need `threads`."""
+        """The target's part of a cache key. A goal that measures time also adds `threads`."""
         # A cache key has onnxruntime's version anyway, and a scheduler need not import it.
         runtime = () if self.name in BUILT_IN_TARGETS else self.runtime()
         oldest = f"{'==' if self.is_pinned else '>='}{version_text(self.version)}"
@@ -168,7 +168,7 @@ BUILT_IN_TARGETS: Mapping[str, type[Target]] = dict.fromkeys(["standard", "onnxr
 
 
 def for_source(target: Target, needs: Needs) -> Target:
-    """The target of a model with these needs, which its server evidently meets."""
+    """Raise the target's version to what the source needs, since its server must have that."""
     version = target.version if target.is_pinned else max(target.version, minimum_version(needs))
     return replace(target, version=version, _source_needs=frozenset(needs))
 

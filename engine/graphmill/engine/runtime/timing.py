@@ -15,9 +15,9 @@ from statistics import median
 Action = Callable[[], object]
 
 SESSION_NOISE, LARGE_SESSION_NOISE = 0.02, 0.05
-"""Two sessions of one model can differ by this share for good, as their memory lies differently.
+"""Two sessions of one model can differ in speed by this share, as their memory layout differs.
 
-They differ more where the weights outgrow the CPU's caches, as those of a slow run may.
+The larger share is for slow runs, whose weights may not fit in the CPU's caches.
 """
 _LARGE_RUN_S = 0.005
 FEWEST_ROUNDS = 8

@@ -39,7 +39,7 @@ def _digest(tensor: ir.TensorProtocol) -> bytes:
 
 
 def first_like(b: Builder, value: Value, tensor: ir.TensorProtocol, scope: object) -> Value:
-    """The first initializer met in `scope` with the same contents. Reads only look-alikes whole."""
+    """The first initializer met in `scope` with the same contents. Compares the ends first."""
     firsts: dict[Any, Value] = b.memo.setdefault("merge-weights", {})
     digested: dict[Any, dict[bytes, Value]] = b.memo.setdefault("merge-weights-digests", {})
     key: Any = (scope, tensor.dtype, b.shape(value), _glimpse(tensor))

@@ -46,7 +46,7 @@ def merge_casts(b: Builder, x: Value, inner: Value) -> Value | None:
     require(_holds(middle, source))
     if final is source:
         return x
-    # Out of range, an integer wraps around where a float does as the processor pleases.
+    # Out of range, an integer wraps around, but a float's result depends on the processor.
     alike = source.is_floating_point() == middle.is_floating_point() or source is _T.BOOL
     return (
         b.Cast(x, to=final.value)
@@ -66,7 +66,7 @@ def _unstretched(b: Builder, value: Value) -> Value | None:
 def implicit_broadcast(b: Builder) -> Value | None:
     """Remove an operand's Expand if broadcasting against the others gives the same shape."""
     inputs = operands(b.node)
-    require(b.opset >= 8)  # Sum, Max and their kin did not broadcast before
+    require(b.opset >= 8)  # Sum, Max, Min and Mean did not broadcast before opset 8
     require(not is_attention_mask(b, b.node))
     for index, value in enumerate(inputs):
         if (small := _unstretched(b, value)) is not None:

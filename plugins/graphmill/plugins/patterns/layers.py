@@ -21,7 +21,7 @@ from graphmill.engine import (
 from graphmill.plugins.patterns.steps import has_round_channel, is_round, reaches_step
 
 MAX_COPIED_BYTES = 4096
-"""A weight that other nodes share is copied to be changed only up to this size."""
+"""A shared weight must be copied before it is changed. Larger ones are left as they are."""
 _MEASURING_NORMS = ("InstanceNormalization", "LayerNormalization", "RMSNormalization")
 _FLOATS = (ir.DataType.FLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
@@ -143,7 +143,7 @@ def layer(b: Builder, value: Value) -> Layer:
 
 
 def keeps_steps(b: Builder, weight: Value, factor: Array, *shifts: Array) -> bool:
-    """Whether folding these into `weight` leaves exact what a step function reads."""
+    """Whether folding these into `weight` cannot change the result of a later Floor or the like."""
     is_power_of_two = np.abs(np.frexp(factor)[0]) == 0.5
     if (is_round(factor) | is_power_of_two).all() and all(is_round(s).all() for s in shifts):
         return True

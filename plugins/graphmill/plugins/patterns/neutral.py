@@ -68,7 +68,8 @@ def einsum_to_transpose(b: Builder, x: Value) -> Value | None:
     before, arrow, after = b.site().attr("equation").replace(" ", "").partition("->")
     before, after = before.replace("...", "."), after.replace("...", ".")
     if not arrow:  # the implicit output: the ellipsis, then the letters in order
-        require(before.lower() == before or before.upper() == before)  # runtimes order cases apart
+        # Runtimes disagree on how capitals sort among small letters.
+        require(before.lower() == before or before.upper() == before)
         after = "".join(sorted(before))
     require(len(set(before)) == len(before) and sorted(before) == sorted(after))
     if before == after:

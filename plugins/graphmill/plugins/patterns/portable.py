@@ -62,7 +62,7 @@ def is_attention_mask(b: Builder, node: ir.Node) -> bool:
 
 
 def ends_position_table(b: Builder, size: Value) -> bool:
-    """Whether `size` cuts a table of positions, as the transformer optimizer looks for it."""
+    """Whether `size` ends a Slice of position ids, which the transformer optimizer matches."""
     return is_portable(b) and any(
         index == 2 and op_name(node) == "Slice" and b.fact(operand(node)).tensor is not None
         for node, index in size.uses()

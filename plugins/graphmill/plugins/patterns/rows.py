@@ -136,13 +136,13 @@ _ROW_WISE: dict[str, Callable[[_Rows], Axes]] = {
     "MatMul": _matmul,
     "Transpose": lambda rows: {0: rows.site.perm()[rows.axis]},
 }
-"""The operators that can treat the rows of an axis each by itself."""
+"""The operators in which a row of the result can depend on only that row of the inputs."""
 
 
 def _plan(
     b: Builder, x: Value, axis: int, selection: _Selection
 ) -> dict[ir.Node, tuple[int, Axes]]:
-    """The nodes of whose results only the selected rows are read, readers first, and their axes."""
+    """List the nodes that can compute only the selected rows, readers first, with their axes."""
     plan: dict[ir.Node, tuple[int, Axes]] = {}
     asked, pending = defaultdict(list, {x: [axis]}), [x]
     while pending:
@@ -188,7 +188,7 @@ def _narrowed(b: Builder, x: Value, axis: int, selection: _Selection) -> Value:
 
 @rule("select-rows-early", op.Gather(x, indices, ...))
 def gather_early(b: Builder, x: Value, indices: Value) -> Value:
-    """A Gather or Slice moves up through all that treats rows alone, so no other row is made."""
+    """Move a Gather or Slice up through row-wise operators, so unread rows are not computed."""
     axis, is_scalar = b.site().axis(), b.shape(indices) == ()
     require(made_by(x, *_ROW_WISE) and len(b.shape(indices)) < 2)
     known = b.fact(indices).elements

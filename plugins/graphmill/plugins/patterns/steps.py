@@ -34,7 +34,7 @@ def has_round_channel(weights: Array, others: tuple[int, ...]) -> bool:
 
 
 def _has_trained_weights(b: Builder, node: ir.Node) -> bool:
-    """After a product with such weights nothing is exact, so later steps do not count."""
+    """Whether `node` is a product that rounds anyway, so that nothing after it is exact."""
     weight = node.inputs[1] if op_name(node) in _PRODUCTS else None
     tensor = b.fact(weight).tensor if weight else None
     if tensor is None or tensor.dtype not in _FLOATS or not tensor.size:

@@ -88,7 +88,7 @@ def _output_perm(b: Builder, node: ir.Node, perm: Ints) -> Ints:
 
 
 def _can_join(b: Builder, node: ir.Node | None, perm: Ints) -> bool:
-    # A wide Concat is asked once by each of its inputs.
+    # Each input of a wide Concat asks this again, so a refusal is cached.
     refused: set[tuple[object, ...]] = b.memo.setdefault("sink-transpose-refused", set())
     if node is None or not b.is_ahead(node) or (node, *perm) in refused:
         return False

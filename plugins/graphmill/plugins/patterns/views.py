@@ -110,7 +110,7 @@ def merge_views(b: Builder, x: Value) -> Value | None:
         return reshaped(b, origin, b.shape(b.result), _free_axis(b))
     except Unknown:
         require(b.node.op_type == "Reshape")
-    # The target serves as it is, unless a 0 in it copies a size from the tensor in between.
+    # The target shape can stay, unless a 0 in it copies a size from the tensor in between.
     target = operand(b.node, 1)
     merged = b.copy(b.node, origin, target)
     if b.site().attr("allowzero") or all(e == -1 or at_least(e, 1) for e in b.elements(target)):

@@ -127,7 +127,7 @@ def gather_scales(b: Builder, left: Value, right: Value) -> Value | None:
     require(is_round(np.array([other[1], factor])).all() or not reaches_step(b, b.result))
     both = b.constant(other[1] * factor, b.dtype(left))
     if is_attention and b.dtype(left) is ir.DataType.FLOAT:
-        return b.Mul(b.MatMul(other[0], plain), both)  # as the transformer optimizer knows it
+        return b.Mul(b.MatMul(other[0], plain), both)  # as the transformer optimizer expects
     return b.MatMul(b.Mul(other[0], both), plain)
 
 

@@ -106,7 +106,7 @@ class Conv(Layer):
         is_careful = self.groups == 1 and form.bits == 8 and not is_rough
         feedback = rounding.error_feedback(rows - mean) if is_careful else []
         integers = rounding.round_weights(matrix, steps, len(matrix), limit, feedback)
-        # The bias takes up what rounding does to the mean input.
+        # The bias corrects the rounding error of the mean input.
         errors = (matrix - integers * steps).T.reshape(self.groups, -1, len(matrix))
         correction = np.einsum("goi,gi->go", errors, mean.reshape(self.groups, -1))
         step_shape = [-1] if form == STATIC else [-1] + [1] * (len(self.shape) - 1)

@@ -33,7 +33,7 @@ _COLUMNS_TO_TEST, _COLUMNS_FOR_PEAKS = 96, 1024
 _WEIGHTS_TO_TIME, _MOST_ROWS_TO_TIME = 6 << 20, 256
 _SMALL_BLOCK = 32
 _HEAVY_TAIL = 2.0
-"""An input that needs more headroom has no bound that samples can show, so it is scaled by row."""
+"""An input that needs more headroom than this gets no fixed range, as samples cannot bound it."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class _Inputs:
         return np.asarray((values - self.mean * form.is_centred) / self.divisor(form), np.float32)
 
     def range(self, form: Form) -> Range:
-        """Of the channels that the form rounds."""
+        """The range of the channels that the form rounds."""
         outliers = self.outliers(form)
         return self._range.mapped(lambda v: np.delete(self.prepare(v, form), outliers, 1))
 
@@ -196,7 +196,7 @@ class Dense(Layer):
         return out.op("Mul", x, out.constant(factors, "factors"))
 
     def local_errors(self, forms: Sequence[Form], seen: Statistics) -> dict[Form, float]:
-        """Rows larger than the median count by their relative error, so that few cannot rule."""
+        """Each row's error is relative to its size, so that a few huge rows do not dominate."""
         matrix = np.hstack([p.matrix() for p in self._narrowed(_COLUMNS_TO_TEST).products])
         inputs, rows = self._inputs(seen), seen.test_rows()
         deviations, powers = rows - inputs.mean, np.square(rows @ matrix).sum(1)
@@ -264,11 +264,11 @@ class Dense(Layer):
             steps = rounding.block_steps(matrix, block, limit)
             integers = rounding.round_weights(matrix, steps, block, limit, feedback)
             del matrix
-            if form.keeps_peaks:  # what rounding has put in their places is part of them
+            if form.keeps_peaks:  # error feedback may have left integers where the peaks were
                 rest = np.take_along_axis(integers, places, 0)
                 peaks += rest * np.take_along_axis(steps, places // block, 0)
                 arrays[f"places{index}"], arrays[f"peaks{index}"] = places, peaks
-            # The bias takes up what rounding does to the mean input.
+            # The bias corrects the rounding error of the mean input.
             for start, step in zip(range(0, self.width, block), steps, strict=True):
                 rows = slice(start, start + block)
                 bias -= np.einsum("i,ij->j", mean[rows], integers[rows]) * step

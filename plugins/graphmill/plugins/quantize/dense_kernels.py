@@ -96,7 +96,7 @@ def _scaled_by_row(
     zero = out.constant(np.uint8(limit + 1), "zero")
     if form.kernel == "rows":
         return _Quantized(out.op("QuantizeLinear", x, scale, zero), scale, zero, peaks)
-    # What rounding leaves of each row becomes a row of its own, so the weights are read only once.
+    # Each row's rounding error becomes a second row, so that the weights are read only once.
     x = out.along_axis("Unsqueeze", x, -2, input_since=13)
     high = out.op("QuantizeLinear", x, scale, zero)
     rest = out.op("Sub", x, out.op("DequantizeLinear", high, scale, zero))

@@ -41,7 +41,7 @@ class Form:
     is_unsigned: bool = False
     """Whether the weights are uint8, whose slower kernel lets them use all eight bits."""
     keeps_peaks: bool = False
-    """Whether each output's largest weight is kept in float, so that it sets no step."""
+    """Whether each output's largest weight is kept in float, so the others get a finer step."""
 
     def __str__(self) -> str:
         words = {

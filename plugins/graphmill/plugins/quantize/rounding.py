@@ -58,7 +58,7 @@ def error_feedback(rows: Array) -> list[Array]:
     """For each span of inputs, how much of each weight's rounding error the later ones take up.
 
     Inputs that move together let one weight make up for another (GPTQ, Frantar et al., 2022).
-    The fewer `rows` there are, the less of their correlation is believed.
+    With few `rows` their correlations are unreliable, so they are damped more.
     """
     spans = math.ceil(rows.shape[1] / _FEEDBACK_SPAN)
     factors = []

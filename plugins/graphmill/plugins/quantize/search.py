@@ -17,7 +17,7 @@ _LEAST_SAVING = 0.01
 _LEAST_SPEEDUP = 1.03
 """Two sessions of one model can differ by nearly this much."""
 _SURE_SHARE, _SURE_S = 0.08, 2e-4
-"""Layers that were timed alone are believed if they save this share of a request, and this long."""
+"""A predicted saving above this share of a request and this time is not timed again."""
 _MORE_CAREFUL = 8
 _LEAST_FACTOR = 0.1
 
@@ -43,7 +43,7 @@ class TriedChoice:
 
 @dataclass
 class BudgetSearch:
-    """Lasts from one of the pass's tries to the next."""
+    """The state of the search, which is kept when a gate refuses a choice and the pass retries."""
 
     problem: Knapsack
     max_loss: float
@@ -120,7 +120,7 @@ class BudgetSearch:
         return best()
 
     def _most_careful_as_fast(self, best: TriedChoice) -> TriedChoice | None:
-        """The budget is a ceiling: accuracy is spent only for time that the whole model saves."""
+        """Prefer a more accurate choice, unless `best` makes the whole model measurably faster."""
         while True:
             choice = self._solve(allowance := max(best.loss, 1e-12) / _MORE_CAREFUL)
             forms = [offer.form for offer in choice]
@@ -171,7 +171,7 @@ def corrected(problem: Knapsack, steps: Sequence[TriedChoice]) -> Knapsack:
     predicted = np.array([step.predicted_loss for step in steps])
 
     def covariances(layer: int, form: Form) -> np.ndarray:
-        """Of one offer's factor with each step's loss."""
+        """The covariance of one offer's factor with each step's loss."""
         chosen = [step.choice[layer] for step in steps]
         own = [offer.loss * (1 + (offer.form == form)) / 4 for offer in chosen]
         return np.asarray(predicted + [totals[form.kernel] for totals in by_kernel] + own)

@@ -56,7 +56,7 @@ class Knapsack:
     """The time that a request spends outside the layers."""
     time_price: float = 1.0
     size_price: float = 1.0
-    """What the float model's whole time and all its weights count for."""
+    """The objective's weights for the float model's whole time, and for all its bytes."""
 
     @cached_property
     def float_s(self) -> float:
@@ -72,7 +72,7 @@ class Knapsack:
 
     @property
     def price_of_loss(self) -> float:
-        """What the whole allowance costs, so that none of it is spent for next to nothing."""
+        """The price of the whole allowance, so that no accuracy is spent on a tiny saving."""
         return _LEAST_TIME_SAVED * self.time_price + _LEAST_SIZE_SAVED * self.size_price
 
     def only(self, is_kept: Callable[[Offer], bool]) -> Knapsack:
@@ -95,7 +95,7 @@ class Knapsack:
         return seconds, sum(offer.size_bytes for offer in choice) + sum(kept)
 
     def price(self, choice: Choice, allowance: float) -> float:
-        """What `solve` makes least."""
+        """The objective that `solve` minimizes."""
         seconds, size_bytes = self.cost(choice)
         loss = self.price_of_loss * sum(offer.loss for offer in choice) / allowance
         return self.per_second * seconds + self.per_byte * size_bytes + loss

@@ -63,7 +63,7 @@ class Range:
 
 
 class Statistics:
-    """Ranges, and a bounded number of input rows, which wait in files that begin with `stem`.
+    """Ranges, and a bounded number of input rows, which are kept in files that begin with `stem`.
 
     Rows to fit on come from the calibration samples, and rows to test on from the tuning samples.
     """
@@ -100,7 +100,7 @@ class Statistics:
         return self._rows(".test")
 
     def typical_rows(self) -> Array:
-        """The rows to fit on, less huge ones, which would rule the fit."""
+        """The rows to fit on, without the huge ones that would dominate the fit."""
         rows = self._rows(".fit")
         norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))
         return np.asarray(rows[norms <= _OUTLIER_ROW * np.median(norms)])

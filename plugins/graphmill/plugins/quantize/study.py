@@ -31,7 +31,7 @@ _TIMING_NOISE = 0.03
 _PROBING_S = 30.0
 MOST_SAMPLES_A_PROBE = 8
 _LEAST_LOSS = 1e-9
-_FAINT = 1e-4  # of a layer's worst loss: a measure that it moves less is one that it does not reach
+_FAINT = 1e-4  # below this share of a layer's worst loss, a measure counts as unaffected
 _LOSS_OF_16_BITS = 1e-3  # of the best other form's; the true share is too small to measure
 _LINEAR_RANGE = 30.0  # how much worse than a layer's best form its probe may be
 
@@ -101,7 +101,7 @@ def _offers(
     links: Sequence[Link],
     allowed: Allowed,
 ) -> list[Offer]:
-    """Float, then the forms worth having. As yet `loss` is the layer's own error, if known."""
+    """List float, then the forms worth having. Here `loss` is still the layer's local error."""
     layer, offers = bench.layers[index], []
     float_s = _weighted(bench, seconds[FLOAT])
     for form in (form for form in seconds if form != FLOAT):
@@ -174,7 +174,7 @@ def _with_losses(
 
 
 def _anchor(offers: Sequence[Offer]) -> Offer:
-    """The form to run: a likely choice, and one in which a tied table can be tried."""
+    """Pick the form to probe: a likely choice, whose weights a tied table can share."""
     offers = [offer for offer in offers if offer.loss]
     offers = [offer for offer in offers if offer.form.is_shareable] or offers
     least = min(offer.loss for offer in offers)
@@ -184,7 +184,7 @@ def _anchor(offers: Sequence[Offer]) -> Offer:
 
 
 def _probe(bench: Workbench, answers: Answers, options: Sequence[tuple[int, Form]]) -> list[float]:
-    """Each option's loss. Where runs are slow, neighbours are run together and share theirs."""
+    """Measure each option's loss. A slow model runs several at once, and splits their loss."""
     if not options:
         return []
     run, switches = bench.open_switched(options)
@@ -209,11 +209,11 @@ def _probe(bench: Workbench, answers: Answers, options: Sequence[tuple[int, Form
 
 
 def _blend(losses: Array) -> list[float]:
-    """One loss for each row, from a column for each measure.
+    """Combine the losses by several measures (the columns) into one for each option (the rows).
 
-    The worst measure decides, but on a few samples it may have missed what the others saw. So the
-    others are scaled up to its usual size, and all have a say. A measure has none on a layer that
-    does not reach its output.
+    The worst measure alone is noisy on a few samples. So each measure is scaled by its median ratio
+    to the worst, and their mean is averaged with the worst. A measure is left out of the mean for a
+    layer that does not affect its output.
     """
     worst = losses.max(1, keepdims=True)
     reaches = (losses == worst) | (losses > np.maximum(_FAINT * worst, _LEAST_LOSS))

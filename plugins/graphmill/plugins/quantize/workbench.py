@@ -43,7 +43,7 @@ class Workbench:
         self.shapes: list[dict[str, list[tuple[int, ...]]]] = [{} for _ in self.layers]
         """For each layer and workload, the shape of its input at each site that runs."""
         self.growth = [1.0] * len(self.layers)
-        """For each layer, the size of the last value that it shows over that of the first."""
+        """For each convolution, the size of its output over that of its input."""
         self.later_calls_matter = True
         """False if a script's first call gives the layers far more input than all its others."""
         self._calibrate(dataset)
@@ -59,7 +59,7 @@ class Workbench:
         return [s if self.later_calls_matter else replace(s, later=s.later[:1]) for s in scripts]
 
     def apply(self, model: ir.Model, forms: Sequence[Form]) -> None:
-        """Give the layers of `model`, which is as this workbench's first was, these forms."""
+        """Give these forms to the layers of `model`, a copy of the one that was calibrated."""
         layers = find_layers(model, self._left).layers
         equalize(layers, self._divisors)
         edit.apply_forms(model, self.target, self._changes(layers, enumerate(forms)))
@@ -109,7 +109,7 @@ class Workbench:
         return self._tensors[index, form]
 
     def _stored(self, array: Array) -> ir.TensorProtocol:
-        """A large array waits on disk until the model is written."""
+        """A large array is kept on disk until the model is written."""
         if array.nbytes <= _RESIDENT_BYTES:
             return ir.Tensor(np.array(array, order="C"))
         folder = self._folder  # which lasts as long as any tensor refers to it

@@ -100,7 +100,7 @@ def _read(b: Builder, weights: Value, guarded: Value | None, y: Value) -> _Atten
     require(b.shape(q)[:2] == b.shape(k)[:2] == b.shape(y)[:2] and b.shape(k)[3] == b.shape(y)[2])
     require(b.shape(guarded or weights)[:-1] == b.shape(q)[:3])
     require(not (guarded or found.is_filled) or has_finite_scores(b, found))
-    if guarded:  # it does nothing unless a row is minus infinity throughout
+    if guarded:  # the NaN guard can go only if no row of scores is all minus infinity
         require(len(found.biases) < 2)
         require(all(math.isfinite(sum(choice(b, mask)[1:])) for mask in found.biases))
     return _Attention(

@@ -24,7 +24,7 @@ from graphmill.plugins.patterns.fusions.norms import read_spread
 x, y, total, gain, spread, weight, bias = variables("x y total gain spread weight bias")
 _FLOAT = ir.DataType.FLOAT
 _NORMALIZATIONS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
-_MOMENTS = ("ReduceMean", "Pow")  # with which a normalization begins where it is written out
+_MOMENTS = ("ReduceMean", "Pow")  # the first nodes of a normalization that is written out
 
 
 @rule("sum-before-normalization", op.Add(x, y))

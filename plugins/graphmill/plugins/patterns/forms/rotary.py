@@ -18,7 +18,7 @@ def _positions(b: Builder, x: Value) -> Value:
 
 
 def _rows(b: Builder, x: Value, angles: Value, is_doubled: bool) -> Value:
-    """A row for each token, then one sequence's worth more, which an empty batch must have too."""
+    """A row of angles for each token, padded because the kernel wants rows for an empty batch."""
     rows = b.Flatten(angle_table(b, x, angles, is_doubled), axis=2)
     return b.Concat(rows, b.ConstantOfShape(b.sizes([b.shape(x)[2], b.shape(rows)[1]], x)), axis=0)
 

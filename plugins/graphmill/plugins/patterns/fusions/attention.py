@@ -30,7 +30,7 @@ from graphmill.plugins.patterns.fusions.algebra import FUSED_TYPES
 weights, v, probabilities = variables("weights v probabilities")
 MAX_STEPS = 8
 FIRST_OPSET = 23
-ABSORBING = -1e30  # added to any score that a float32 model meets, this stays what it is
+ABSORBING = -1e30  # so large that adding any realistic score leaves it unchanged
 
 
 @dataclass
@@ -94,7 +94,7 @@ def read_scores(b: Builder, value: Value, steps: int = MAX_STEPS) -> Scores:
         require(fills.count(None) == 1 and min(f for f in fills if f is not None) <= ABSORBING)
         found = read_scores(b, options[fills.index(None)], steps - 1)
         dtype = b.dtype(value)
-        # The fill replaces the earlier biases too: added to them, it would rank masked places.
+        # The fill replaces the earlier biases too: otherwise masked positions would differ.
         kept = reduce(b.Add, found.biases) if found.biases else b.constant(0, dtype)
         chosen = (kept if fill is None else b.constant(fill, dtype) for fill in fills)
         found.biases, found.is_filled = [b.Where(test, *chosen)], True

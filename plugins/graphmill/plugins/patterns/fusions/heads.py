@@ -64,7 +64,7 @@ def _fitted(b: Builder, past: Value, new: Value) -> Value:
 def attention_cache(b: Builder, q: Value, k: Value, v: Value) -> Replacement:
     """Replace the Concats that extend the cache by Attention's past and present operands."""
     require(len(b.node.inputs) <= 4 and len(b.node.outputs) == 1 and k is not v)
-    # With a past, whatever goes by position shifts: the causal mask, windows.
+    # A past shifts the positions, which would move a causal mask or a window.
     site = b.site()
     assert site.signature is not None
     defaults = site.signature.defaults
