@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 from graphmill.jobs import load_job, run
 from graphmill.jobs.cli import main
+from graphmill.jobs.state.runs import Observer
 from graphmill.jobs.stores import open_store
 from tests.jobs.fleet import tiny_model
 
@@ -36,10 +37,15 @@ class Site:
         path = self.fleet.job_file(**{"output": self.output, "verify": False, **keys})
         return path.rename(path.with_name(file))
 
-    def run(self, *patterns, prune=False, force=False, adopt=False, **keys):
-        """Each model's cause of failure or its status, by its name without `.onnx`."""
+    def run(self, *patterns, prune=False, force=False, adopt=False, meanwhile=None, **keys):
+        """Each model's cause of failure or its status, by its name without `.onnx`.
+
+        `meanwhile` is called when the run has made its plan.
+        """
+        observer = Observer()
+        observer.planned = lambda *_: meanwhile and meanwhile()
         flags = {"patterns": patterns, "prune": prune, "force": force, "adopt": adopt}
-        self.last = run(load_job(self.job(**keys)), **flags)
+        self.last = run(load_job(self.job(**keys)), observers=[observer], **flags)
         return {m.name.removesuffix(".onnx"): m.cause or m.status for m in self.last.models}
 
     def cli(self, command, *arguments, status=0, target=None):

@@ -1,9 +1,11 @@
+import shutil
 import threading
 from unittest.mock import Mock
 
 import pytest
 
 from graphmill.jobs.service.history import History
+from graphmill.jobs.state.history import OwnedFiles, Version, trim_history
 from graphmill.jobs.state.runs import last_runs
 from tests.jobs.mirror.site import seed_of
 
@@ -185,3 +187,35 @@ def test_a_rollback_leaves_the_companion_of_a_model_that_stays(local):
         local.run()
     assert "roll back all of them" in local.cli("rollback", "a.onnx", status=2)
     assert (local.seed("a"), local.text("labels.txt")) == (2, "2")
+
+
+def test_a_rollback_outlasts_an_old_backup_of_the_state_and_notices_an_overwrite(local):
+    state, backup = local.state.root, local.fleet.folder / "backup"
+    local.add("m", seed=1)
+    local.run()
+    shutil.copytree(state, backup)
+    local.add("m", seed=2)
+    local.run()
+    local.cli("rollback")
+    local.put("m.onnx", "overwritten")
+    assert local.run() == {"m": "foreign_output"} and "--to 1" in local.last.models[0].error
+    local.cli("rollback", "--to", "1", "--adopt")
+    assert (local.run(), local.seed("m")) == ({"m": "cached"}, 1)
+    shutil.rmtree(state)
+    backup.rename(state)
+    assert (local.run(), local.seed("m")) == ({"m": "foreign_output"}, 1)
+    assert (local.run(adopt=True), local.seed("m")) == ({"m": "done"}, 2)
+
+
+def test_rebuilds_do_not_push_the_previous_model_out_of_the_history():
+    def owned(*sources):
+        numbered = reversed([*enumerate(sources, 1)])
+        history = [Version(number=n, files={}, source_digest=s, settings="s") for n, s in numbered]
+        return OwnedFiles(history=tuple(history))
+
+    def kept(model, *others):
+        return [version.number for version in trim_history(model.history, 2, [model, *others])]
+
+    assert kept(owned(*"abb")) == [3, 1]
+    assert kept(owned(*"abc")) == [3, 2]
+    assert kept(owned(*"abb"), owned(*"abc")) == [3, 2]  # its part has changed each time

@@ -15,6 +15,11 @@ from graphmill.jobs.worker.attempt import Attempt
 from tests.jobs.fleet import WIDTH
 
 MODEL = "m/model"
+SCRIPTED_CLOCK = """
+from graphmill.engine.testing.scripted import scripted_target
+
+register_targets = scripted_target(lambda model, feeds: 1e-7 * model.ByteSize()).register_targets
+"""
 
 
 class Nights:
@@ -24,8 +29,8 @@ class Nights:
         self.site, self.samples = site, site.source / "m/samples"
         self.model = site.fleet.output / f"{MODEL}.onnx"
 
-    def deploy(self, seed):
-        path = self.site.add(MODEL, seed=seed)
+    def deploy(self, seed, name=MODEL):
+        path = self.site.add(name, seed=seed)
         model = onnx.load(path)
         model.graph.node[-1].op_type = "Neg"
         model.graph.node.insert(0, onnx.helper.make_node("Gather", ["rows", "at"], ["row"]))
@@ -130,6 +135,26 @@ def test_a_result_that_must_get_dearer_says_so(nights, event):
     assert (nights.run(chain="fold"), nights.result.lost_saving) == ("done", None)
 
 
+def test_a_new_version_folder_is_compared_with_the_one_before(local):
+    nights, chain = Nights(local), ["fold", "coarse"]
+    nights.record(day=0)
+    for number in (1, 2):
+        nights.deploy(number, f"m/{number}/model")
+        local.run(chain=chain, verify=True)
+        shutil.rmtree(nights.samples, ignore_errors=True)
+    first, second = local.last.models
+    assert not first.lost_saving and "this model has 0" in second.lost_saving
+
+
+def test_a_small_model_stays_when_the_state_and_the_samples_are_lost(nights):
+    nights.model.write_bytes(small := nights.model.read_bytes()[:1000])
+    nights.site.lose_state()
+    nights.expire()
+    assert (nights.run(on_failure="copy"), nights.model.read_bytes()) == ("foreign_output", small)
+    assert "of the new result's bytes" in nights.result.error
+    assert nights.run(adopt=True) == "done"
+
+
 def test_a_lossy_result_of_the_last_release_must_pass_to_stay(nights, monkeypatch):
     nights.pretend_release_made_it()
     nights.expire()
@@ -157,6 +182,13 @@ def test_reproducers_stay_in_the_state(local):
     assert not kept.exists()
 
 
+def test_a_state_inside_any_output_keeps_no_reproducers(local):
+    local.add("m", fault="wrong")
+    local.run(verify=True, state="web/.state", variants={"main": {}, "web": {"output": "web"}})
+    assert all(model.blamed for model in local.last.models)
+    assert not [*(local.fleet.folder / "web").rglob("*.zip")]
+
+
 def test_the_last_releases_reproducers_leave_the_output_and_never_return(local):
     for seed in (1, 2):
         local.add("m", seed=seed)
@@ -167,7 +199,7 @@ def test_the_last_releases_reproducers_leave_the_output_and_never_return(local):
     for version in (record["holdings"]["current"], *record["holdings"]["history"]):
         leak = {"m.fault-1.zip": {"stamp": local.store.stat("m.fault-1.zip").stamp}}
         version["files"] = leak | version["files"]
-    (local.state.root / file).write_text(json.dumps(record))
+    (local.state.root / file).write_text(json.dumps(record | {"version": 2}))
     local.run()
     assert local.files() == {"m.onnx"}
     local.cli("rollback")
@@ -178,6 +210,9 @@ def test_the_last_releases_reproducers_leave_the_output_and_never_return(local):
 def test_a_month_has_one_quantization_for_each_real_version(local):
     """Each day brings samples and the oldest expire. On one night they have all gone."""
     width, quantizations = 512, []
+    (local.fleet.folder / "clock.py").write_text(SCRIPTED_CLOCK)
+    keys = {"goal": "size", "target": "scripted", "plugins": ["clock.py"]}
+    keys["chain"] = ["fold", "quantize"]
 
     def deploy(gain):
         text = f"g (float[N, {width}] x) => (float[N, {width}] embedding)"
@@ -203,8 +238,7 @@ def test_a_month_has_one_quantization_for_each_real_version(local):
             shutil.rmtree(local.source / f"m/samples/{day - 5:02}", ignore_errors=True)
         if gain := {0: 2, 10: 3, 22: 4}.get(day):
             deploy(gain)
-        # The goal `size` also times its result, which would make this depend on the machine's load.
-        local.run(chain=["fold", "quantize"], verify=True, history=2)
+        local.run(verify=True, history=2, **keys)
         (result,) = local.last.models
         assert result.verification == "approximate" and not result.drift, day
         assert bool(result.unchecked) == (day == 17)

@@ -56,6 +56,13 @@ def test_new_samples_keep_what_holds_on_them(local, run):
         write_requests(local, count)
         assert run() == each("cached") and local.contents() == before
     assert all("runs only 4" in model.unchecked for model in local.last.models)
+    assert run(force=True) == each("cached") and local.contents() == before
+    for name in ("samples.npz", "samples.txt"):
+        (local.source / name).unlink()
+    local.cli("run", "--dry-run")
+    assert run() == each("cached") and local.contents() == before
+    write_requests(local, 64)
+    assert run() == each("cached") and not any(model.unchecked for model in local.last.models)
 
 
 def test_a_crash_is_retried_as_a_whole_and_a_failure_publishes_nothing(local, run, monkeypatch):

@@ -66,7 +66,7 @@ def test_pruning_leaves_other_jobs_and_unreachable_sources(local):
     job.write_text(job.read_text() + "prune: true")
     local.cli("run", "*", "--adopt")
     assert local.files() == before - {"emptied/m.onnx"}
-    local.run("far.onnx", **ours, prune=True, adopt=True)
+    local.run("far.onnx", "b/", **ours, prune=True, adopt=True)  # b's job and source still exist
     assert local.files() == before - {"emptied/m.onnx", "far.onnx"}
 
 
@@ -128,3 +128,40 @@ def test_a_mount_point_with_a_marker_is_not_taken_for_a_deletion(local, marker):
     assert "disk/m/model.onnx" in local.files()
     local.cli("run", "disk/", "--prune", "--adopt")
     assert local.files() == {"local.onnx"}
+
+
+def test_a_run_does_not_prune_what_has_come_back_since_it_began(local):
+    local.add("other")
+    model = local.add("m")
+    local.run()
+    away = model.rename(local.fleet.folder / "away")
+    local.run(prune=True, meanwhile=lambda: away.rename(model))
+    assert "m.onnx" in local.files()
+    local.run(prune=True, sources={"path": "source", "exclude": "m.onnx"}, meanwhile=local.job)
+    assert "m.onnx" in local.files()
+
+
+def test_a_source_that_goes_out_of_reach_is_not_omitted(local):
+    model = local.add("m")
+    local.run()
+    model.touch()
+    outcomes = local.run(on_failure="omit", limits={"attempts": 1}, meanwhile=model.unlink)
+    assert (outcomes, local.files()) == ({"m": "source_changed"}, {"m.onnx"})
+
+
+def test_a_model_stays_until_it_is_out_under_its_new_name(local):
+    local.add("m/model")
+    local.run()
+    local.write("m/model.onnx", "truncated")
+    local.run(prune=True, sources={"path": "source", "into": "new"})
+    assert local.files() == {"m/model.onnx"}
+
+
+def test_a_version_stays_while_the_highest_that_remains_has_failed(local):
+    for number in (1, 5):
+        local.add(f"m/{number}/model")
+    local.run()
+    shutil.rmtree(local.source / "m/5")
+    local.write("m/3/model.onnx", "truncated")
+    local.run(prune=True)
+    assert "m/5/model.onnx" in local.files()

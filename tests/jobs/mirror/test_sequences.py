@@ -124,6 +124,17 @@ class World:
         (samples := self.root / folder / "samples" / str(next(self.numbers))).mkdir(parents=True)
         np.savez(samples / "a.npz", x=np.ones((1, WIDTH), np.float32))
 
+    def linked_request(self, folder):
+        """A request lies beside the model, and the job copies every file that is no sample."""
+        if not self.is_interrupted:
+            (samples := self.root / folder / "samples").mkdir(exist_ok=True)
+            np.savez(request := samples.with_name("r.npz"), x=np.ones((1, WIDTH), np.float32))
+            (link := samples / "link.npz").symlink_to(request)
+            self.run(sources={"path": str(self.root), "companions": "*.npz"})
+            assert not any(name.endswith(".npz") for name in self.site.files())
+            link.unlink()
+            request.unlink()
+
     def expire(self, folder):
         shutil.rmtree(self.root / folder / "samples", ignore_errors=True)
 
@@ -150,6 +161,40 @@ class World:
         shutil.rmtree(self.root / folder)
         away.rename(self.root / folder)
         assert {name for name in before if name.startswith(folder)} <= self.site.files()
+
+    def remount(self, folder):
+        """The folder is missing when the run lists it, and is back before it prunes."""
+        if not self.is_interrupted:
+            away = (self.root / folder).rename(self.root.parent / "away")
+            served = self.served(folder).keys() & self.seeds.keys()
+            self.start(prune=True, meanwhile=lambda: away.rename(self.root / folder))
+            assert served <= self.site.files()
+
+    def unmount_midway(self, folder):
+        if not self.is_interrupted:
+            away, served = self.root.parent / "away", self.served(folder).keys() & self.seeds.keys()
+            for name in served:
+                (self.root / name).touch()
+            self.start(limits={"attempts": 1}, meanwhile=lambda: (self.root / folder).rename(away))
+            away.rename(self.root / folder)
+            assert served <= self.site.files()
+
+    def undo_exclusion(self, folder):
+        """The job file leaves the folder out when the run begins, and is put right meanwhile."""
+        if not self.is_interrupted:
+            served = self.served(folder).keys()
+            sources = {"path": str(self.root), "exclude": f"/{folder}/"}
+            self.start(prune=True, sources=sources, meanwhile=self.site.job)
+            assert served <= self.site.files()
+
+    def overwrite_pinned(self, folder):
+        """Someone copies a file over a rolled-back model, and the next run tells."""
+        names = sorted(name for name in self.pinned & self.seeds.keys() if name.startswith(folder))
+        if names and not (self.is_interrupted or self.is_state_lost):
+            path = self.output / names[0]
+            path.write_bytes((content := path.read_bytes()) + b"\x32\x03new")
+            assert self.start()[names[0].removesuffix(".onnx")] == "foreign_output"
+            path.write_bytes(content)
 
     def lose_state(self, _):
         if not self.is_interrupted:
@@ -284,7 +329,8 @@ class World:
 STEPS = ["run"] * 5 + ["crash", "retrain", "fail"] * 2
 STEPS += ["edit", "configure", "rename", "move", "hotfix", "roll_back", "unpin"]
 STEPS += ["new_request", "expire", "other_job", "unmount", "storage_fault", "stop_rollback"]
-STEPS += ["lose_pinned_file"]
+STEPS += ["lose_pinned_file", "overwrite_pinned", "linked_request"]
+STEPS += ["remount", "unmount_midway", "undo_exclusion"]
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,32 @@ def test_parts_go_out_and_back_together(local, name):
 def test_only_models_with_a_role_are_parts():
     pairs = [[f"{size}-decoder.onnx", f"{size}-encoder.onnx"] for size in ("base", "tiny")]
     others = ["autoencoder.onnx", "ranker.onnx", "a/encoder.onnx", "b/decoder.onnx"]
+    others += ["query_encoder/1/model.onnx", "image_tagger_decoder/1/model.onnx"]
     assert group_parts([*pairs[0], *pairs[1], *others]) == pairs
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "sd/text_encoder/model sd/text_encoder_2/model sd/unet/model sd/vae_decoder/model",
+        "WhisperDecoder WhisperEncoder",
+        "t5_decoder/2/model t5_encoder/2/model",
+    ],
+)
+def test_parts_are_known_in_common_layouts(names):
+    parts = [f"{name}.onnx" for name in names.split()]
+    assert group_parts([*parts, "t5_encoder/1/model.onnx"]) == [parts]
+
+
+@pytest.mark.parametrize(("folder", "keys"), [("traffic", {}), ("m", {"samples": "source"})])
+def test_samples_under_another_name_are_not_companions(local, folder, keys):
+    local.add("m")
+    (local.source / folder).mkdir()
+    np.savez(local.source / folder / "request.npz", x=np.zeros((1, 32), np.float32))
+    if not keys:
+        (local.source / "samples").symlink_to(folder)
+    local.run(sources={"path": "source", "companions": "*"}, **keys)
+    assert local.files() == {"m.onnx"}
 
 
 @pytest.mark.parametrize("data", ["weights.bin", "b.onnx_data"])

@@ -43,7 +43,7 @@ def test_a_damaged_record_is_written_over_and_a_newer_one_is_not(queue, tmp_path
     next(tmp_path.rglob("*.json")).write_bytes(b"")
     assert queue.records() == {}
     assert queue.enqueue(queue.get("m")).number == 2
-    next(tmp_path.rglob("*.json")).write_bytes(b'{"version":3}')
+    next(tmp_path.rglob("*.json")).write_bytes(b'{"version":4}')
     with pytest.raises(ConfigError, match="newer Graphmill"):
         queue.records()
 

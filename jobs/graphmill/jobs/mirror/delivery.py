@@ -6,9 +6,10 @@ from io import UnsupportedOperation
 from pathlib import Path
 
 from graphmill.engine.result import Result
+from graphmill.jobs.mirror.change import Change, Policy, SharedClaim
 from graphmill.jobs.mirror.content import Bundle, content_digest
 from graphmill.jobs.mirror.ownership import ForeignFiles, another_jobs_error, is_another_jobs
-from graphmill.jobs.mirror.publish import Change, Mirror, Policy, SharedClaim, is_retired
+from graphmill.jobs.mirror.publish import Mirror
 from graphmill.jobs.mirror.rollback import take, undo_interrupted
 from graphmill.jobs.mirror.source import fetch_companion
 from graphmill.jobs.state.claim import Claim
@@ -208,7 +209,7 @@ def undo_staged(mirror: Mirror, record: Record, policy: Policy) -> Record:
 
 
 def is_half_published(record: Record) -> bool:
-    return bool(record.holdings.writing) or is_retired(record.holdings)
+    return bool(record.holdings.writing) or record.holdings.is_retired
 
 
 def differ_in_output(mirror: Mirror, companions: Iterable[Origin]) -> bool:

@@ -77,13 +77,8 @@ class Ownership:
         self, record: Record, seen: Mapping[str, OutputFile], new: Mapping[str, File]
     ) -> None:
         """Raise ForeignFiles unless each of the `new` files is absent, ours, or there already."""
-        graph = record.origin.target
-        is_unknown = graph in seen and graph not in record.holdings.names()
-        if is_unknown and self._output.mark(graph).endswith(_PINNED):
-            reason = "was pinned in a state that has been lost; --adopt lets runs update it again"
-            raise ForeignFiles(
-                {graph: seen[graph].file.stamp}, f"{self._output.locate(graph)} {reason}"
-            )
+        if (graph := record.origin.target) in seen and not record.holdings.pinned:
+            self._check_lost_pin(record, seen[graph].file)
         foreign = {
             name: seen[name].file.stamp
             for name, file in new.items()
@@ -95,6 +90,15 @@ class Ownership:
             what = "was changed after Graphmill wrote it" if known else "is not this job's file"
             remedy = "--adopt replaces it, with a copy in the history unless `history` is 0"
             raise ForeignFiles(foreign, f"{self._output.locate(name)} {what}; {remedy}")
+
+    def _check_lost_pin(self, record: Record, graph: File) -> None:
+        """Raise ForeignFiles if the state has forgotten a pin: it was lost, or is an old backup."""
+        name = record.origin.target
+        mark, is_known = self._output.mark(name), name in record.holdings.names()
+        if mark == self.mark(record, graph) + _PINNED or (not is_known and mark.endswith(_PINNED)):
+            reason = "was pinned, but the state has lost the pin; --adopt lets runs update it again"
+            stamps = {} if is_known else {name: graph.stamp}  # an `unpin` may be under way
+            raise ForeignFiles(stamps, f"{self._output.locate(name)} {reason}")
 
     def check_room(self, name: str, removable: Iterable[str]) -> None:
         """Raise ForeignFiles if a folder stands where the file `name` goes, or a file above it."""

@@ -22,6 +22,8 @@ GONE, LEFT_OUT = "its source is gone", "the job no longer includes it"
 OUT_OF_REACH = "its source is missing"
 _NUMBER = re.compile(r"[0-9]+")
 _DEAD_CLAIM_S = 86400  # nobody takes over a claim on a source that is gone
+_Place = tuple[str, str]
+"""An output, and a name that several of its models can share."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,8 @@ def find_orphans(
 ) -> dict[str, str]:
     """Return the job's records that it no longer wants, by name, each with the reason.
 
-    With `takes_over` the user has declared all these records to be this job's.
+    With `takes_over` the user has declared these records to be this job's. Even then, another
+    job that still exists keeps the models whose sources it has.
     """
     orphans = {}
     for name, record in sorted(records.items()):
@@ -81,12 +84,15 @@ def _why_orphan(survey: SourceSurvey, record: Record, takes_over: bool) -> str |
     origin, is_ours = record.origin, record.origin.job == survey.job
     if origin.output not in survey.outputs and not (is_ours and origin.variant):
         return None
-    if takes_over:
+    if takes_over and (is_ours or has_ended(origin.job) or not source_exists(origin)):
         return LEFT_OUT
     is_below = is_ours and origin.source.startswith(tuple(f"{root}/" for root in survey.roots))
     if not (origin.root in survey.roots or is_below) or origin.source.startswith(survey.unreadable):
         return None
-    if origin.source in survey.listed or (exists := source_exists(origin)):
+    is_listed = origin.source in survey.listed
+    if is_listed or (exists := source_exists(origin)):
+        if is_ours and not is_listed and survey.selects(origin):
+            return None  # it has come back since the listing, as when a disk is mounted again
         # Format 1 names no job, and copied as companions many files that should not be public.
         is_old_companion = record.companion and not origin.job and survey.selects(origin)
         return LEFT_OUT if is_ours or is_old_companion else None
@@ -147,23 +153,34 @@ class _Successors:
 
     def __init__(self, survey: SourceSurvey, records: Mapping[str, Record]) -> None:
         self._unreadable = survey.unreadable
-        self._in_folder: defaultdict[tuple[str, str], list[bool]] = defaultdict(list)
-        self._releases: defaultdict[tuple[str, str], list[tuple[list[int], bool]]] = defaultdict(
-            list
-        )
+        self._in_folder: defaultdict[_Place, list[bool]] = defaultdict(list)
+        self._of_source: defaultdict[_Place, list[bool]] = defaultdict(list)
+        self._releases: defaultdict[_Place, list[tuple[list[int], bool]]] = defaultdict(list)
         for name in survey.models:
-            origin, is_out = survey.wanted[name], name in records and records[name].holdings.current
+            origin = survey.wanted[name]
+            is_out = name in records and records[name].holdings.current is not None
             family, numbers = _release_of(origin)
-            self._in_folder[_model_folder(origin)].append(bool(is_out))
-            self._releases[family].append((numbers, bool(is_out)))
+            self._in_folder[_model_folder(origin)].append(is_out)
+            self._of_source[origin.output, origin.source].append(is_out)
+            self._releases[family].append((numbers, is_out))
 
     def are_unpublished(self, orphan: Origin) -> bool:
-        """Whether its folder's models, or its later releases, exist but are all unpublished."""
+        """Whether some models are to take the orphan's place, and none of them is published.
+
+        They are its later versions (or else the highest one), the models in its folder, or the
+        results of its own source under a new name.
+        """
         family, numbers = _release_of(orphan)
-        later = [is_out for theirs, is_out in self._releases[family] if theirs > numbers]
+        releases = self._releases[family]
+        later = [is_out for theirs, is_out in releases if theirs > numbers]
         if (version := version_of(orphan.source)) and not any(later):
             later += [False for place in self._unreadable if place.startswith(f"{version[0]}/")]
-        return any(one and not any(one) for one in (later, self._in_folder[_model_folder(orphan)]))
+        groups = (
+            later or [is_out for _, is_out in sorted(releases)[-1:]],
+            self._in_folder[_model_folder(orphan)],
+            self._of_source[orphan.output, orphan.source],
+        )
+        return any(group and not any(group) for group in groups)
 
 
 def tidy(
@@ -236,13 +253,13 @@ def _files_in_use(records: Iterable[Record]) -> defaultdict[str, set[str]]:
     return in_use
 
 
-def _model_folder(origin: Origin) -> tuple[str, str]:
+def _model_folder(origin: Origin) -> _Place:
     """Where a server looks for this model: above the folders of its versions, if it has any."""
     version = version_of(origin.target)
     return origin.output, version[0] if version else dirname(origin.target)
 
 
-def _release_of(origin: Origin) -> tuple[tuple[str, str], list[int]]:
+def _release_of(origin: Origin) -> tuple[_Place, list[int]]:
     """Split a name such as `m/2/model.onnx` or `m_v2.onnx` into a pattern and its numbers."""
     if version := version_of(origin.target):
         return (origin.output, version[0]), [version[1]]

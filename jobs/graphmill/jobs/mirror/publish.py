@@ -6,90 +6,23 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from posixpath import basename, dirname, join
 from typing import Any
 
 from graphmill.engine.files import DRAFT_SUFFIX
 from graphmill.engine.model.external import content_name, data_files, load_time_s, relocate
+from graphmill.jobs.mirror.change import Change, Policy
 from graphmill.jobs.mirror.content import Archive, Bundle, describe
-from graphmill.jobs.mirror.ownership import OutputFile, Ownership
+from graphmill.jobs.mirror.ownership import Ownership
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.state.claim import Claim
-from graphmill.jobs.state.history import File, Origin, OwnedFiles, Version
+from graphmill.jobs.state.history import OwnedFiles, Version, trim_history
 from graphmill.jobs.state.queue import Queue, Record
 from graphmill.jobs.stores import Folder, open_store
 from graphmill.jobs.stores.base import folders_above
 
 _CONFIRM_EVERY_S = 1.0
-
-
-@dataclass(frozen=True)
-class Policy:
-    """What the job or the command allows a publication to do."""
-
-    history: int = 0
-    """How many earlier versions to keep."""
-    adopt: bool = False
-    load_time_s: float | None = None
-
-
-@dataclass(eq=False)
-class Change:
-    """One record's part in a publication."""
-
-    claim: Claim
-    bundle: Bundle | None
-    """None keeps a model as it is while its companions change, and removes a companion."""
-    policy: Policy = Policy()
-    seen: dict[str, OutputFile] = field(default_factory=dict, init=False)
-    interim: dict[str, Path] = field(default_factory=dict, init=False)
-    """The content-named data and then the graph that readers use while the data is replaced."""
-    deferred: list[str] = field(default_factory=list, init=False)
-    """The files that those stand in for."""
-    written: dict[str, File] = field(default_factory=dict, init=False)
-
-    @property
-    def record(self) -> Record:
-        return self.claim.record
-
-    @property
-    def files(self) -> dict[str, File]:
-        return self.bundle.version.files if self.bundle else {}
-
-    def differing(self) -> list[str]:
-        """The new files that the output does not hold yet."""
-
-        def is_there(name: str, new: File) -> bool:
-            old = self.seen[name].file if name in self.seen else None
-            return old is not None and old.digest == new.digest and old.mode in (None, new.mode)
-
-        return [name for name, file in self.files.items() if not is_there(name, file)]
-
-    def replaces(self) -> bool:
-        """Whether the output is to hold other files than it does."""
-        renamed = bool(self.bundle) and {*self.files} != {*self.record.holdings.files}
-        return renamed or bool(self.differing())
-
-
-class SharedClaim(Claim):
-    """A companion's record, which the workers of all its models may update with the same file."""
-
-    def __init__(self, queue: Queue, record: Record, origin: Origin) -> None:
-        about = {"origin": origin, "source": origin.source}
-        self._changes = {**about, "companion": True, "state": "finished"}
-        super().__init__(queue, record.model_copy(update=self._changes), None)
-
-    def advance(self, **changes: Any) -> Record:
-        record = self.record
-        while not (stored := self._queue.advance(record, **{**self._changes, **changes})):
-            record = self._queue.get(record.name)
-        self.record = stored
-        return stored
-
-    def confirm(self) -> None:
-        """Never lost: the claims on the models guard the publication."""
 
 
 class Mirror:
@@ -268,7 +201,7 @@ class Mirror:
         for name, digest in digests:
             writing[name] = (*writing.get(name, ()), digest)
         # After a crash the history has the version already, with its own companions.
-        is_resumed = bool(before.writing) or is_retired(before)
+        is_resumed = bool(before.writing) or before.is_retired
         retired = self._as_served(change) if retire and not is_resumed else None
         history = (retired, *before.history) if retired else before.history
         if digests or retired:
@@ -294,7 +227,7 @@ class Mirror:
         files = {name: seen[name].file for name in names}
         if current and all(seen[name].ours for name in names):
             return current.replace(files=files, companions=companions)
-        number = _next_number(record.holdings)
+        number = record.holdings.next_number
         return Version(number=number, kind="adopted", files=files, companions=companions)
 
     def _write(self, models: Sequence[Change], companions: Sequence[Change]) -> None:
@@ -369,10 +302,10 @@ class Mirror:
             return OwnedFiles(history=before.history)
         if version.number:  # restored
             about: Mapping[str, Any] = {}
-        elif before.current and not is_retired(before) and not change.written:
+        elif before.current and not before.is_retired and not change.written:
             about = {"number": before.current.number, "published_at": before.current.published_at}
         else:
-            number = max(_next_number(part.record.holdings) for part in parts)
+            number = max(part.record.holdings.next_number for part in parts)
             about = {"number": number, "published_at": time.time()}
         current = version.replace(**about, files=files, companions={})
         ours = {name: seen.file for name, seen in change.seen.items() if seen.ours}
@@ -382,7 +315,9 @@ class Mirror:
             current=current,
             staged=None,
             writing={},
-            history=tuple(history[: change.policy.history]),
+            history=trim_history(
+                history, change.policy.history, [p.record.holdings for p in parts]
+            ),
             superseded=superseded,
             load_time_s=self._load_time_s(change),
         )
@@ -399,16 +334,6 @@ class Mirror:
 def open_mirror(output: str, queue: Queue) -> Iterator[Mirror]:
     with scratch_folder() as scratch:
         yield Mirror(output, queue, scratch)
-
-
-def is_retired(holdings: OwnedFiles) -> bool:
-    """Whether the current version is being replaced, if only by one with other companions."""
-    numbers = [version.number for version in holdings.versions()]
-    return holdings.current is not None and numbers[0] in numbers[1:]
-
-
-def _next_number(holdings: OwnedFiles) -> int:
-    return 1 + max((version.number for version in holdings.versions()), default=0)
 
 
 def _nests(one: str, other: str) -> bool:

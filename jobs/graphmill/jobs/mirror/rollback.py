@@ -7,8 +7,9 @@ from typing import Literal
 
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.result import Result
+from graphmill.jobs.mirror.change import Change, Policy, SharedClaim
 from graphmill.jobs.mirror.content import Bundle
-from graphmill.jobs.mirror.publish import Change, Mirror, Policy, SharedClaim
+from graphmill.jobs.mirror.publish import Mirror
 from graphmill.jobs.mirror.source import SourceChanged, SourceFiles, fetch_companion
 from graphmill.jobs.state.claim import Claim, ClaimLost, claimed
 from graphmill.jobs.state.history import Origin, OwnedFiles, Version

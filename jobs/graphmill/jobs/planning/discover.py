@@ -149,13 +149,15 @@ class SourceContents:
                 names.update(self.listing.starting_with(f"{splitext(model)[0]}."))
         hidden = Patterns(f"/{name}" for p in private if (name := name_within(self.root, p)))
         folders = {folder for model in models for folder in folders_above(model)}
+        more = Patterns(() if self.source.companions is True else self.source.companions)
+        samples = {name for name in names if is_sample(name, models, folders)}
+        if self.source.companions is not True:  # a pattern could match what a sample links to
+            samples |= {name_within(self.root, f"{self.root}/{name}") or name for name in samples}
         candidates = [
             name
-            for name in names
-            if not (_is_model(name) or is_sample(name, models, folders) or hidden.match(name))
-            and not self._exclude.match(name)
+            for name in names - samples
+            if not (_is_model(name) or hidden.match(name) or self._exclude.match(name))
         ]
-        more = Patterns(() if self.source.companions is True else self.source.companions)
         taken, left = choose_companions(candidates, models, self.models, more, self._read)
         return [one for one in taken if not self.listing.links_to_ours(one.path)], left
 

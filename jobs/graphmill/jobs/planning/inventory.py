@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from posixpath import splitext
+from posixpath import basename, splitext
 
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.pipeline.parts import ENCODER, find_pipelines
@@ -16,6 +16,7 @@ from graphmill.jobs.mirror.companions import Companion
 from graphmill.jobs.mirror.configurations import configurations_of
 from graphmill.jobs.mirror.ownership import another_jobs_error, is_another_jobs
 from graphmill.jobs.mirror.prune import SourceSurvey, follow_moves
+from graphmill.jobs.planning.destinations import Destination, destinations_of, stamps_in
 from graphmill.jobs.planning.discover import Listing, SourceContents, split_location
 from graphmill.jobs.planning.parts import group_parts
 from graphmill.jobs.planning.pipelines import is_judged_whole, join_parts
@@ -29,7 +30,7 @@ from graphmill.jobs.state.control import matches
 from graphmill.jobs.state.history import Origin
 from graphmill.jobs.state.queue import Queue, Record, output_of, state_location
 from graphmill.jobs.state.stored import digest_of
-from graphmill.jobs.stores import Folder, ModelRegistry, normalize, open_output, use_plugin_files
+from graphmill.jobs.stores import normalize, open_output, use_plugin_files
 
 
 @dataclass(frozen=True)
@@ -52,26 +53,6 @@ class Scope:
         return not self.patterns or matches(self.matcher, name, origin)
 
 
-@dataclass(frozen=True)
-class Destination:
-    """Where one variant's results go. A job without variants has one, whose name is empty."""
-
-    variant: str
-    location: str
-    prefix: str
-    """Begins the names of its records, which tells them from those of the job's other outputs."""
-    suffix: str
-
-    @cached_property
-    def is_registry(self) -> bool:
-        return isinstance(open_output(self.location), ModelRegistry)
-
-    def target(self, name: str, model: str) -> str:
-        """The name in the output of a model, or of a file that is named after it."""
-        stem = splitext(model)[0]
-        return stem + self.suffix + name.removeprefix(stem)
-
-
 @dataclass
 class CompanionFile:
     origin: Origin
@@ -91,10 +72,11 @@ class Inventory:
         use_plugin_files(local_copies(job.plugins))
         self.output = open_output(normalize(job.output))
         self.state = state_location(job.output, job.state)
-        self._destinations = _destinations_of(job)
+        self._destinations = destinations_of(job)
         outputs = [*dict.fromkeys(destination.location for destination in self._destinations)]
         roots = {split_location(source.path)[0] for source in job.sources}
         places.check_places(outputs, self.state, roots)
+        self._is_state_served = any(places.name_within(o, self.state) is not None for o in outputs)
         self.queue = Queue(self.state)
         self.recipes = Recipes(job)
         self.notes = [*self.recipes.plugin_faults]
@@ -110,7 +92,8 @@ class Inventory:
         for record in (record for record in self.records.values() if record.holdings.pinned):
             for name in (record.origin.target, *record.origin.companions):
                 self.pinned[record.origin.output, name].append(record.name)
-        self.output_stamps = {location: _stamps_in(location) for location in outputs}
+        self._published_versions = _published_versions(self.records.values())
+        self.output_stamps = {location: stamps_in(location) for location in outputs}
 
         self.models: dict[str, Task] = {}
         self.companions: dict[str, CompanionFile] = {}
@@ -179,7 +162,8 @@ class Inventory:
                 path: task for path in models if (task := self._task(found, path, destination))
             }
             beside: dict[str, dict[str, Origin]] = {path: {} for path in tasks}
-            for companion in filter(lambda companion: _is_text(companion.path), companions):
+            requests = _samples_in_source(tasks.values())
+            for companion in (c for c in companions if _is_text(c.path) and c.path not in requests):
                 if owners := [tasks[path] for path in companion.owners if path in tasks]:
                     origin = self._add_companion(found, companion, owners, destination)
                     for task in owners if destination.is_registry or not companion.is_loose else ():
@@ -199,7 +183,8 @@ class Inventory:
         """New tasks, by their paths, for the models that are built as pipelines."""
         joined: list[Task] = []
         for paths in find_pipelines(tasks):
-            if is_judged_whole(parts := {part: tasks[path] for part, path in paths.items()}):
+            parts = {part: tasks[path] for part, path in paths.items()}
+            if is_judged_whole(parts, self.records):
                 companions = self._samples.companions(found, paths[ENCODER])
                 stamps = self.output_stamps[destination.location]
                 joined += join_parts(parts, companions, self.records, stamps)
@@ -294,6 +279,8 @@ class Inventory:
             self.state,
             samples,
             self.made_at,
+            predecessor=self._predecessor(origin),
+            is_state_served=self._is_state_served,
         )
         if (self.scope.force or self.scope.adopt) and self.scope.has(name, origin):
             task = replace(task, force=self.scope.force, adopt=self.scope.adopt)
@@ -304,6 +291,13 @@ class Inventory:
             if record.holdings.current and not task.adopt:
                 self.identities.add(record.origin.job)
         return task
+
+    def _predecessor(self, origin: Origin) -> str:
+        """The record of the published version that a server gives up for this one, or ""."""
+        if not (version := places.version_of(origin.target)):
+            return ""
+        published = self._published_versions[origin.output, version[0], basename(origin.target)]
+        return max((one for one in published if one[0] < version[1]), default=(0, ""))[1]
 
     def _origin(
         self, found: SourceContents, path: str, destination: Destination, target: str
@@ -374,26 +368,27 @@ class Inventory:
             places.check_targets(output, names, roots, folders)
 
 
-def _destinations_of(job: Job) -> list[Destination]:
-    main = normalize(job.output)
-    prefixes, destinations = {main: ""}, []
-    for name, variant in job.variants.items():
-        location = normalize(variant.output or main)
-        destinations.append(
-            Destination(name, location, prefixes.setdefault(location, f"{name}:"), variant.suffix)
-        )
-    if len({(destination.location, destination.suffix) for destination in destinations}) < len(
-        destinations
-    ):
-        raise ConfigError("variants that share an output each need their own `suffix`")
-    return destinations or [Destination("", main, "", "")]
+def _published_versions(
+    records: Iterable[Record],
+) -> defaultdict[tuple[str, str, str], list[tuple[int, str]]]:
+    """The numbers and records of models like `ranker/3/model.onnx`, by output, folder and file."""
+    versions = defaultdict(list)
+    for record in (record for record in records if record.holdings.current):
+        if version := places.version_of(target := record.origin.target):
+            place = (record.origin.output, version[0], basename(target))
+            versions[place].append((version[1], record.name))
+    return versions
 
 
-def _stamps_in(location: str) -> dict[str, str]:
-    store = open_output(location)
-    # A folder in the output that we cannot read is someone else's.
-    entries = store.list(on_error=lambda *_: None) if isinstance(store, Folder) else store.list()
-    return {name: entry.stamp for name, entry in entries.items()}
+def _samples_in_source(tasks: Iterable[Task]) -> set[str]:
+    """If the job's `samples` root is the source itself, samples can have any name there."""
+    return {
+        name
+        for task in tasks
+        if task.recipe.terms.samples and (samples := task.samples)
+        if samples.root == task.origin.root and not samples.config
+        for name in samples.stamps
+    }
 
 
 def _is_text(name: str) -> bool:

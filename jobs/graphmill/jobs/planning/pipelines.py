@@ -11,10 +11,16 @@ from graphmill.jobs.state.queue import Record
 from graphmill.jobs.state.stored import digest_of
 
 
-def is_judged_whole(parts: Mapping[str, Task]) -> bool:
-    """Exact results need no common budget, and requests begin with the encoder's samples."""
-    has_samples = parts[ENCODER].samples or parts[ENCODER].recipe.terms.verify.inputs
-    return bool(has_samples) and any(task.recipe.is_lossy for task in parts.values())
+def is_judged_whole(parts: Mapping[str, Task], known: Mapping[str, Record]) -> bool:
+    """Whether the files share one accuracy budget: a goal is lossy, and the encoder has samples.
+
+    A pipeline that is served stays one when its samples expire, so that it is not built again.
+    """
+    encoder = parts[ENCODER]
+    served = known[encoder.name].holdings.current if encoder.name in known else None
+    was_judged = served and served.result and served.result.pipeline
+    has_samples = encoder.samples or encoder.recipe.terms.verify.inputs
+    return bool(has_samples or was_judged) and any(t.recipe.is_lossy for t in parts.values())
 
 
 def join_parts(

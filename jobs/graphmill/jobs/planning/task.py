@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from graphmill.engine.result import Cause
-from graphmill.jobs.mirror.publish import Policy, is_retired
+from graphmill.jobs.mirror.change import Policy
 from graphmill.jobs.planning.samples import Samples
 from graphmill.jobs.spec.job import Terms
 from graphmill.jobs.state.history import Origin
@@ -96,6 +96,10 @@ class Task:
     """Leave the result in the state, for the driver to publish with the model's neighbours."""
     displaces: tuple[str, ...] = ()
     """Records whose files are in the way, because a file has become a folder or the reverse."""
+    predecessor: str = ""
+    """For `ranker/3/model.onnx`, the record of `ranker/2/model.onnx`, to compare their savings."""
+    is_state_served: bool = False
+    """Whether the state lies inside one of the job's outputs."""
     pipeline: Pipeline | None = None
     followers: tuple["Task", ...] = ()
     """What this task's worker does too: the model's other variants, or its pipeline's files."""
@@ -118,6 +122,15 @@ class Task:
     def policy(self) -> Policy:
         return Policy(self.recipe.terms.history, self.adopt, self.recipe.terms.load_time)
 
+    @property
+    def is_state_private(self) -> bool:
+        """Whether what is made from a request is as safe in the state as the request itself."""
+        if "://" not in self.state or self.is_state_served:
+            return not self.is_state_served
+        # We cannot tell who may read a bucket, so it must be the one that holds the samples.
+        places = [*self.recipe.terms.verify.inputs, *([self.samples.root] if self.samples else [])]
+        return all(place.split("/")[:3] == self.state.split("/")[:3] for place in places)
+
     def memory_bytes(self, size_bytes: int) -> int:
         """What to ask of Ray. Estimates are rounded, for Ray reuses a worker among equal asks."""
         estimate = _BASE_BYTES + _COPIES * size_bytes
@@ -138,7 +151,7 @@ class Task:
             return "settings or versions changed" if commit.recipe else "retry requested"
         if self.pipeline and self.pipeline.is_outdated:
             return "its pipeline is built again"
-        if holdings.writing or is_retired(holdings):
+        if holdings.writing or holdings.is_retired:
             return "left unfinished"
         if commit.result.status == "failed":
             if reason := self._why_try_again(commit, output_stamps):

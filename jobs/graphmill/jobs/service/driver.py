@@ -4,8 +4,9 @@ import threading
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
+from pathlib import Path
 from posixpath import basename
 
 from graphmill.jobs.executors.choice import open_executor
@@ -60,12 +61,19 @@ def run_job(
     return _Driver(job, scope, observers, stop or threading.Event()).run(prune or job.prune)
 
 
+def _text_of(job: Job) -> bytes | None:
+    with suppress(OSError):
+        return Path(job._file).read_bytes() if job._file else None
+    return None
+
+
 class _Driver:
     def __init__(
         self, job: Job, scope: Scope, observers: Iterable[Observer], stop: threading.Event
     ) -> None:
         self._job, self._notify, self._stop = job, notifier(observers), stop
         self._id, self._started_at = uuid.uuid4().hex[:12], time.time()
+        self._job_text = _text_of(job)
         self._recovery = Recovery(Snapshot.of(job, scope))
         self._inventory = self._recovery.now.inventory
         self._results: dict[str, ModelResult] = {}
@@ -91,6 +99,10 @@ class _Driver:
         for task in plan.to_do:
             if task.name not in self._results:
                 self._settle(task, Record(name=task.name, state="cancelled", origin=task.origin))
+        if prune and _text_of(self._job) != self._job_text:
+            # The new file may want a model again that this run would remove.
+            self._note("the job file was edited during the run, so pruning is left to the next")
+            prune = False
         orphans = [] if stopped else self._tidy(publisher.now, prune)
         run = Run(
             id=self._id,

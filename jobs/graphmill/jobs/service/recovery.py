@@ -1,4 +1,4 @@
-"""What a run puts right before it plans: origins, pins, and publications that were cut short."""
+"""Repairs before a run plans: moved sources, broken pins, and interrupted publications."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -65,8 +65,7 @@ class Recovery:
                 error = f"it is pinned, and {what}; roll it back or unpin it"
                 self.broken_pins[record.name] = Failure(cause=Cause.IO, error=error)
             elif not isinstance(open_output(output), ModelRegistry):
-                with suppress(OSError), open_mirror(output, self._queue) as mirror:
-                    mirror.ownership.mark_pin(record)  # a pin of release 0.2 has no mark yet
+                self._inspect_pin(output, record)
 
     def commit_published_parts(self) -> None:
         """Record the parts that a killed run had published, but had not recorded with the others.
@@ -106,6 +105,19 @@ class Recovery:
             if name in self._records and not self._records[name].holdings.writing
         ]
         self._take(self._queue.store.each(refresh, names))
+
+    def _inspect_pin(self, output: str, record: Record) -> None:
+        """Fail a rolled-back model that was overwritten. A plain pin may hold a hand-made fix."""
+        with suppress(OSError), open_mirror(output, self._queue) as mirror:
+            mirror.ownership.mark_pin(record)  # a pin of release 0.2 has no mark yet
+            if version := record.holdings.rolled_back_to:
+                seen = mirror.ownership.inspect(record)
+                if changed := [name for name, found in seen.items() if not found.ours]:
+                    error = (
+                        f"{mirror.store.locate(changed[0])} was changed after the rollback; "
+                        f"`rollback --to {version.number} --adopt` restores it"
+                    )
+                    self.broken_pins[record.name] = Failure(cause=Cause.FOREIGN_OUTPUT, error=error)
 
     def _missing(self, record: Record, output: str) -> str | None:
         """Name a file that is served with a pinned model, and that no run would copy again."""

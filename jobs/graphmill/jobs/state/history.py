@@ -1,7 +1,7 @@
 """The part of a record that says what we have published for a model, now and before."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from pydantic import Field
@@ -73,7 +73,7 @@ class Version(Stored):
 
 
 class OwnedFiles(Stored):
-    """All the files that one record answers for, in the output and in the state."""
+    """All the files that belong to one record, in the output and in the state."""
 
     current: Version | None = None
     """What the output holds."""
@@ -97,6 +97,16 @@ class OwnedFiles(Stored):
     def files(self) -> dict[str, File]:
         return self.current.files if self.current else {}
 
+    @property
+    def next_number(self) -> int:
+        return 1 + max((version.number for version in self.versions()), default=0)
+
+    @property
+    def is_retired(self) -> bool:
+        """Whether the current version is in the history too, because it is being replaced."""
+        numbers = [version.number for version in self.versions()]
+        return self.current is not None and numbers[0] in numbers[1:]
+
     def names(self) -> set[str]:
         """Every name in the output that may hold a file of ours."""
         return {*self.files, *self.superseded, *self.writing}
@@ -110,8 +120,37 @@ class OwnedFiles(Stored):
         return {file.digest for v in kept for file in (*v.files.values(), *v.companions.values())}
 
 
-def without_reproducers(holdings: OwnedFiles) -> OwnedFiles:
-    """Up to release 0.2 a result's files included reproducers, which can hold a request.
+def trim_history(
+    history: Sequence[Version], count: int, parts: Sequence[OwnedFiles]
+) -> tuple[Version, ...]:
+    """Keep `count` versions. The first to go are those that a later one has rebuilt.
+
+    Otherwise a few rebuilds of one model, as after drift or upgrades, would push the previous
+    model out. `parts` are the files of all that is rolled back together, this model's among them.
+    """
+
+    def made_from(number: int) -> list[object]:
+        return [
+            (
+                v.source_digest,
+                v.settings or v.fingerprint,
+                {n: f.digest for n, f in v.companions.items()},
+            )
+            for part in parts
+            for v in part.history
+            if v.number == number
+        ]
+
+    kept = [*history]
+    while len(kept) > count:
+        origins = [made_from(version.number) for version in kept]
+        rebuilt = [at for at, origin in enumerate(origins) if origin in origins[:at]]
+        del kept[rebuilt[-1] if rebuilt else -1]
+    return tuple(kept)
+
+
+def from_format_2(holdings: OwnedFiles) -> OwnedFiles:
+    """Migrate a record whose results' files included reproducers, which can hold a request.
 
     They leave every version, so that no rollback restores one, and the next run removes them.
     """
@@ -148,4 +187,4 @@ def from_format_1(record: dict[str, Any]) -> dict[str, Any]:
         )
     superseded = {name: File(stamp=stamp) for name, stamp in commit.get("superseded", {}).items()}
     holdings = OwnedFiles(current=current, superseded=superseded)
-    return {**record, "version": 2, "origin": origin, "holdings": holdings}
+    return {**record, "origin": origin, "holdings": holdings}

@@ -20,7 +20,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from graphmill.engine.errors import ConfigError
 from graphmill.engine.result import Cause, Result
 from graphmill.jobs.redaction import redact
-from graphmill.jobs.state.history import Origin, OwnedFiles, from_format_1, without_reproducers
+from graphmill.jobs.state.history import Origin, OwnedFiles, from_format_1, from_format_2
 from graphmill.jobs.state.stored import Stored, refuse_newer
 from graphmill.jobs.stores import Store, normalize, open_store
 
@@ -29,7 +29,7 @@ RENEW_S = 4.0
 CLAIM_S = 30.0
 """How long others watch a claim go unrenewed before they take the job over."""
 
-_FORMAT_1 = re.compile(rb'\{\s*"version": ?1,')
+_OLD_FORMAT = re.compile(rb'\{\s*"version": ?([12]),')
 _FILE = re.compile(r"queue/(\w+)/(\d+)\.json")
 
 
@@ -84,7 +84,8 @@ class Commit(Stored):
 
 
 class Record(Stored):
-    version: Literal[2] = 2
+    version: Literal[3] = 3
+    """Earlier releases refuse it, since they would drop what keeps a rollback in force."""
     name: str
     """The file's name in the output."""
     number: int = 0
@@ -204,19 +205,17 @@ class Queue:
             except FileNotFoundError:  # superseded since the listing
                 numbers = self._numbers(series)
             except (ValueError, KeyError):  # damaged, as by a power cut: the job is done again
-                refuse_newer(content, self.store.locate(file), newest=2)
+                refuse_newer(content, self.store.locate(file), newest=3)
                 return Record(name="", number=numbers[-1])
         return Record(name="")
 
 
 def _parse(content: bytes) -> Record:
-    if _FORMAT_1.match(content):
-        record = Record.model_validate(from_format_1(json.loads(content)))
-    else:
-        record = Record.model_validate_json(content)
-    if b".fault-" in content:
-        return record.replace(holdings=without_reproducers(record.holdings))
-    return record
+    if not (old := _OLD_FORMAT.match(content)):
+        return Record.model_validate_json(content)
+    fields = from_format_1(json.loads(content)) if old[1] == b"1" else json.loads(content)
+    record = Record.model_validate({**fields, "version": 3})
+    return record.replace(holdings=from_format_2(record.holdings))
 
 
 def _series_of(name: str) -> str:

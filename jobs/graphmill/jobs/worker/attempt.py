@@ -1,7 +1,6 @@
 """One try at one model: fetch it, optimize it in a child, and hand the outcome to the mirror."""
 
 import stat
-from contextlib import suppress
 from functools import partial, reduce
 from io import UnsupportedOperation
 from operator import and_
@@ -16,7 +15,6 @@ from graphmill.jobs.mirror.configurations import check_configurations
 from graphmill.jobs.mirror.content import Archive, Bundle
 from graphmill.jobs.mirror.delivery import Registration, open_delivery
 from graphmill.jobs.mirror.ownership import ForeignFiles
-from graphmill.jobs.mirror.places import name_within
 from graphmill.jobs.mirror.source import (
     SourceChanged,
     check_companions,
@@ -27,11 +25,17 @@ from graphmill.jobs.redaction import redact
 from graphmill.jobs.spec.job import OnFailure
 from graphmill.jobs.state.claim import Claim
 from graphmill.jobs.state.history import OwnedFiles
-from graphmill.jobs.state.queue import Alarms, Commit, Failure, Queue, Record
+from graphmill.jobs.state.queue import Alarms, Commit, Failure, Queue
 from graphmill.jobs.stores.base import IN_REGISTRY
 from graphmill.jobs.worker.isolation import AttemptFailed, Isolator, check_scratch
 from graphmill.jobs.worker.pipeline import PipelineWork
-from graphmill.jobs.worker.served import Recheck, ServedResult, is_lossy, lost_saving, lost_size
+from graphmill.jobs.worker.served import (
+    Recheck,
+    ServedResult,
+    alarms_of,
+    is_lossy,
+    refuse_unrecorded_loss,
+)
 from graphmill.jobs.worker.workspace import Workspace
 
 _TOO_COSTLY_TO_RUN = (Cause.TOO_LARGE, Cause.MEMORY, Cause.TIMEOUT)
@@ -42,7 +46,7 @@ class NeedsMoreMemory(Exception):
 
 
 class ModelFailed(AttemptFailed):
-    """The engine failed the model, and has figures about it."""
+    """The build ran to its end, and returned a failed result with its figures."""
 
     def __init__(self, result: Result) -> None:
         super().__init__(result.cause or Cause.INTERNAL, result.error or "")
@@ -50,7 +54,7 @@ class ModelFailed(AttemptFailed):
 
 
 class Attempt:
-    """Its two methods return the changes that finish the task's record."""
+    """One attempt at a task. `run` and `fail` return the changes that finish its record."""
 
     def __init__(
         self,
@@ -102,18 +106,23 @@ class Attempt:
         return self._finish(result, holdings)
 
     def _failure_policy(self) -> OnFailure:
-        """A result that holds stays whatever `on_failure` says, and a wrong one never does."""
+        """Apply `on_failure`, but keep a served result that passes, and remove one that fails."""
         policy, holdings = self._terms.on_failure, self._claim.record.holdings
         if self._pipeline and self._pipeline.has_drifted:
             return "copy" if policy == "keep" else policy
         if not (self._served or (holdings.current and policy != "keep")):
             return policy
-        with suppress(OSError, AttemptFailed, SourceChanged, ForeignFiles, ConfigError):
+        try:
             if not self._served:
                 self._fetch(None)
                 self._served = self._find_served(*self._delivery.look())
             if self._served and self._served.is_suspect:
                 self._served.rechecked()
+        except (OSError, SourceChanged):
+            if not self._served:  # the source is out of reach, and may not have changed
+                return "keep"
+        except (AttemptFailed, ForeignFiles, ConfigError):
+            pass
         if not (served := self._served):
             return policy
         if served.has_failed:
@@ -155,11 +164,18 @@ class Attempt:
         above = dirname(self._task.origin.target)
         paths = {join(above, file): folder / file for file in result.files}
         paths = self._fit_configurations(result, paths) | paths
+        if served and pipeline and pipeline.is_served_better(self._call):
+            served.rechecked()
+            return self._keep(served, holdings)
         if served and not pipeline and served.is_better_than(result):
             return self._keep(served, holdings)
-        if served and served.is_suspect and served.recheck and not self._task.force:
-            _require_samples(served.recheck)
-        Archive(Queue(self._task.state)).keep_reproducers(record, result, self._is_state_private())
+        if served and not self._task.force:
+            served.require_samples()
+        if not holdings.current and not self._task.adopt:
+            refuse_unrecorded_loss(self._task, result, paths)
+        Archive(Queue(self._task.state)).keep_reproducers(
+            record, result, self._task.is_state_private
+        )
         return self._deliver(result, paths)
 
     def _find_served(self, holdings: OwnedFiles, stamps: dict[str, str]) -> ServedResult | None:
@@ -214,29 +230,6 @@ class Attempt:
         alarms = Alarms(lost_saving=served.alarms.lost_saving, unchecked=unchecked)
         commit = self._finish(result, holdings, version.fingerprint)["commit"]
         return {"commit": commit.replace(run="", alarms=alarms), "holdings": holdings}
-
-    def _alarms(self, result: Result, earlier: Record) -> Alarms:
-        """Compare a result that is to go out with the one that was served before it."""
-        served, old = self._served, earlier.holdings.current and earlier.holdings.current.result
-        drift = served.rechecked().reason if served and served.has_failed else None
-        # The user may have asked for a dearer result.
-        if not self._task.recipe.is_lossy and not result.is_passed_through:
-            return Alarms(drift=drift)
-        lost = lost_saving(old, result) if old else None
-        if not lost and earlier.commit and self._task.recipe.is_lossy and not is_lossy(result):
-            lost = earlier.commit.alarms.lost_saving
-        return Alarms(drift=drift, lost_saving=lost)
-
-    def _is_state_private(self) -> bool:
-        """Whether what is made from a request is as safe in the state as the request itself."""
-        task = self._task
-        places = [*self._terms.verify.inputs, *([task.samples.root] if task.samples else [])]
-        if "://" in task.state:  # who may read a bucket is unknown, so it must be their own
-            bucket = task.state.split("/")[:3]
-            is_private = all(place.split("/")[:3] == bucket for place in places)
-        else:
-            is_private = True
-        return is_private and name_within(task.output, task.state) is None
 
     def _fit_configurations(self, result: Result, paths: dict[str, Path]) -> dict[str, Path]:
         """Check the result against its server's files, and return any that had to be rewritten."""
@@ -342,7 +335,7 @@ class Attempt:
             result.output = f"{task.output.rstrip('/')}/{task.origin.target}"
             result.files = [name.removeprefix(folder).lstrip("/") for name in paths]
         bundle = Bundle.of(paths, "optimized" if is_done else "source", self._source.digest, result)
-        alarms = self._alarms(result, self._claim.record)
+        alarms = alarms_of(task, result, self._claim.record, self._served)
         made = bundle.version.replace(recipe=task.recipe.digest, settings=task.recipe.settings)
         bundle = Bundle(made, paths)
         if task.is_staged:
@@ -353,8 +346,6 @@ class Attempt:
                 n: origin for n, origin in task.companions.items() if origin.source not in data
             }
             holdings = self._delivery.publish(bundle, result, companions, task.displaces)
-        if result.needs_samples and (lost := lost_size(holdings)):
-            alarms.lost_saving = alarms.lost_saving or f"{lost}: {result.needs_samples}"
         return self._finish(result, holdings, bundle.version.fingerprint, alarms)
 
     def _stamps(self) -> dict[str, Any]:
@@ -388,13 +379,3 @@ class Attempt:
             **self._stamps(),
         )
         return {"commit": commit, "holdings": holdings}
-
-
-def _require_samples(recheck: Recheck) -> None:
-    """Fail, and so leave what is served, where too few samples can neither clear nor fault it."""
-    if recheck.passed is None and not recheck.has_samples:
-        raise AttemptFailed(
-            Cause.UNVERIFIED,
-            f"its lossy result from release 0.2 must be judged again, but {recheck.reason}; "
-            "or run with --force, which publishes an exact result",
-        )

@@ -15,7 +15,7 @@ from graphmill.jobs.state.queue import Queue
 from graphmill.jobs.state.stored import digest_of
 from graphmill.jobs.stores import ModelRegistry, open_output
 from graphmill.jobs.worker.isolation import AttemptFailed
-from graphmill.jobs.worker.served import Recheck
+from graphmill.jobs.worker.served import Recheck, lost_saving
 from graphmill.jobs.worker.workspace import Workspace
 
 Call = Callable[..., Any]
@@ -58,10 +58,16 @@ class PipelineWork:
 
     def needs_no_build(self, call: Call) -> bool:
         """Whether only the samples have changed, and the served pipeline is not refused on them."""
-        results = [version.result for version in self._served.values()]
-        if self._pipeline.is_outdated or not results or judged_apart(results):
-            return False
-        return bool(results[0] and results[0].pipeline) and self.recheck(call).passed is not False
+        return not self._pipeline.is_outdated and self._still_holds(call)
+
+    def is_served_better(self, call: Call) -> bool:
+        """Whether the served pipeline should stay, because the one just built is dearer."""
+        new = {part: Result.model_validate(result) for part, result in self._results.items()}
+        is_dearer = any(
+            version.result and lost_saving(version.result, new[part])
+            for part, version in self._served.items()
+        )
+        return is_dearer and self._still_holds(call)
 
     def recheck(self, call: Call) -> Recheck:
         """Judge the served files together, on the samples as they are now."""
@@ -85,20 +91,32 @@ class PipelineWork:
         part = self._part_of(task)
         return Result.model_validate(self._results[part]), self._folders[part]
 
+    def _still_holds(self, call: Call) -> bool:
+        results = [version.result for version in self._served.values()]
+        if not results or judged_apart(results):
+            return False
+        return bool(results[0] and results[0].pipeline) and self.recheck(call).passed is not False
+
     def _part_of(self, task: Task) -> str:
         return next(part for part, other in self._tasks.items() if other.name == task.name)
 
     @cached_property
     def _served(self) -> Mapping[str, Version]:
-        """The output's versions, if each was made from its source as that is now."""
+        """The output's versions, if each is whole and of today's source and settings."""
+        if isinstance(output := open_output(self._tasks[ENCODER].output), ModelRegistry):
+            return {}
         versions = {}
         for part, task in self._tasks.items():
             version = Queue(task.state).get(task.name).holdings.current
             if not version or version.source_digest != self._spaces[part].source.digest:
                 return {}
+            is_whole = output.stamps(version.files) == {
+                n: f.stamp for n, f in version.files.items()
+            }
+            if not is_whole or version.settings not in ("", task.recipe.settings):
+                return {}
             versions[part] = version
-        is_registry = isinstance(open_output(self._tasks[ENCODER].output), ModelRegistry)
-        return {} if is_registry else versions
+        return versions
 
     def _fetch_served(self, part: str) -> Path:
         task, folder = self._tasks[part], self._spaces[part].new_folder()

@@ -1,13 +1,17 @@
-"""What a new build must know of the result that is served: whether it holds, and what it saves."""
+"""Comparing a served result with new samples and with a new build, to decide which one stays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
-from graphmill.engine.result import Result
+from graphmill.engine.result import Cause, Result
+from graphmill.jobs.mirror.ownership import ForeignFiles
 from graphmill.jobs.planning.task import Task
-from graphmill.jobs.state.history import OwnedFiles, Version
-from graphmill.jobs.state.queue import Alarms
+from graphmill.jobs.state.history import Version
+from graphmill.jobs.state.queue import Alarms, Queue, Record
+from graphmill.jobs.stores import open_output
+from graphmill.jobs.worker.isolation import AttemptFailed
 
 _DEARER = 1.25
 """A lossy result that costs this many times what the one before did has lost its saving."""
@@ -72,6 +76,16 @@ class ServedResult:
         passed = self.rechecked().passed
         return bool(passed) or (passed is None and not self.is_suspect)
 
+    def require_samples(self) -> None:
+        """Fail, which leaves a suspect result in place, if too few samples can judge it."""
+        recheck = self.recheck
+        if self.is_suspect and recheck and recheck.passed is None and not recheck.has_samples:
+            raise AttemptFailed(
+                Cause.UNVERIFIED,
+                f"its lossy result from release 0.2 must be judged again, but {recheck.reason}; "
+                "or run with --force, which publishes an exact result",
+            )
+
 
 def is_lossy(result: Result) -> bool:
     return result.verification == "approximate"
@@ -97,12 +111,35 @@ def lost_saving(old: Result, new: Result) -> str | None:
     return f"it has {share:.0%} of its source's bytes, and had {was:.0%}" if is_larger else None
 
 
-def lost_size(holdings: OwnedFiles) -> str | None:
-    """Say so if a result has replaced a much smaller file of which the state knew nothing."""
-    current, earlier = holdings.current, holdings.history[:1]
-    if not (current and earlier and earlier[0].kind == "adopted"):
-        return None
-    was, size = (sum(f.size_bytes for f in v.files.values()) for v in (earlier[0], current))
-    return (
-        f"it has replaced a file of {was / size:.0%} of its size" if size > _DEARER * was else None
-    )
+def alarms_of(task: Task, result: Result, record: Record, served: ServedResult | None) -> Alarms:
+    """Compare a result that is to go out with the one that servers have used until now."""
+    drift = served.rechecked().reason if served and served.has_failed else None
+    if not task.recipe.is_lossy and not result.is_passed_through:  # the user has asked for this
+        return Alarms(drift=drift)
+    if not record.holdings.current and task.predecessor:
+        record = Queue(task.state).get(task.predecessor)
+    old = record.holdings.current and record.holdings.current.result
+    lost = lost_saving(old, result) if old else None
+    if not lost and record.commit and task.recipe.is_lossy and not is_lossy(result):
+        lost = record.commit.alarms.lost_saving
+    return Alarms(drift=drift, lost_saving=lost)
+
+
+def refuse_unrecorded_loss(task: Task, result: Result, paths: Mapping[str, Path]) -> None:
+    """Raise ForeignFiles if an exact result would replace much smaller files that have no record.
+
+    After the state was lost, only its size shows that the output holds a quantized model.
+    """
+    if not task.recipe.is_lossy or is_lossy(result):
+        return
+    output, graph = open_output(task.output), task.origin.target
+    served = {name: entry for name in paths if (entry := output.stat(name))}
+    served_bytes = sum(entry.size_bytes for entry in served.values())
+    new_bytes = sum(path.stat().st_size for path in paths.values())
+    if graph in served and new_bytes > _DEARER * served_bytes > 0:
+        raise ForeignFiles(
+            {graph: served[graph].stamp},
+            f"{output.locate(graph)} has no record, and {served_bytes / new_bytes:.0%} of "
+            f"the new result's bytes: {result.needs_samples or 'no lossy pass was accepted'}; "
+            "--adopt replaces it",
+        )
