@@ -32,7 +32,8 @@ from graphmill.engine.passes.lowering import lower
 from graphmill.engine.passes.registry import Registry, load_plugins
 from graphmill.engine.progress import report_progress
 from graphmill.engine.result import Cost, Judgement, OperatorTimes, PassReport, Result, Timing
-from graphmill.engine.rewrite.builder import Builder, Ints, Value
+from graphmill.engine.rewrite.builder import Builder, Ints
+from graphmill.engine.rewrite.editor import Value
 from graphmill.engine.rewrite.graph_editor import GraphEditor, expose
 from graphmill.engine.rewrite.pattern import (
     CONSTANT,

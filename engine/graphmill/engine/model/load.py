@@ -21,7 +21,14 @@ from onnx import AttributeProto, GraphProto, ModelProto
 from graphmill.engine.errors import ModelError
 from graphmill.engine.model import wire
 from graphmill.engine.model.external import relative_name
-from graphmill.engine.model.protos import Body, Outline, hide, proto_bodies, proto_tensors
+from graphmill.engine.model.protos import (
+    Body,
+    Outline,
+    hide,
+    proto_bodies,
+    proto_subgraphs,
+    proto_tensors,
+)
 from graphmill.engine.model.tensors import DataFile, StoredTensor, replace_tensors, tensor_bytes
 
 MAX_FILE_BYTES = 2**31 - 1
@@ -301,9 +308,8 @@ def _expanded_nodes(model: ModelProto) -> int:
 def _operators(body: Body) -> Iterator[_Operator]:
     for node in body.node:
         yield node.domain, node.op_type, node.overload
-        for attribute in node.attribute:
-            for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from _operators(graph)
+        for graph in proto_subgraphs(node):
+            yield from _operators(graph)
 
 
 @cache
@@ -339,5 +345,5 @@ def _check_names(body: Body, outer: list[set[str]]) -> None:
         for attribute in node.attribute:
             if attribute.type == AttributeProto.UNDEFINED and not attribute.ref_attr_name:
                 raise ModelError(f"the model is invalid: attribute {attribute.name!r} has no type")
-            for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                _check_names(graph, scopes)
+        for graph in proto_subgraphs(node):
+            _check_names(graph, scopes)

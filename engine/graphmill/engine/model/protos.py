@@ -166,3 +166,9 @@ def fits(
     return len(sizes) == len(shape) and all(
         a in (None, b) for a, b in zip(sizes, shape, strict=True)
     )
+
+
+def proto_subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    """The graphs that are attributes of `node`."""
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.type == AttributeProto.GRAPH else attribute.graphs

@@ -14,7 +14,7 @@ from graphmill.engine.model.operators import OLDEST_OPSET, Signature, refers_to_
 from graphmill.engine.rewrite.editor import Ledger
 from graphmill.engine.runtime.sessions import import_runtime, open_session
 from graphmill.engine.shapes.inference import Shapes
-from graphmill.engine.shapes.site import Site, Unknown, static
+from graphmill.engine.shapes.site import Site, Unknown, proved, static
 
 REVIEWED_OPSET = 25
 """Up to here, every change of an operator's meaning is handled below."""
@@ -45,9 +45,7 @@ class _Upgrade:
         self.node.replace_input_with(index, value)
 
     def like_input(self, number: float) -> np.ndarray:
-        if (dtype := self.site.fact().dtype) is None:
-            raise Unknown
-        return np.array(number, dtype.numpy())
+        return np.array(number, proved(self.site.fact().dtype).numpy())
 
 
 def _softmax(u: _Upgrade) -> None:

@@ -114,7 +114,7 @@ def edit_interface(model: ir.Model, settings: Settings) -> list[str]:
     fix_input_shapes(graph, {name: shapes[name] for name in shapes if name not in cuts})
     if not (settings.outputs or cuts):
         return []
-    values = _values_by_name(graph)
+    values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
     outputs = [_find(name, values, "value") for name in settings.outputs] or list(graph.outputs)
     inputs = [_find(name, values, "value") for name in cuts]
     _declare(model, [*inputs, *outputs])
@@ -162,12 +162,6 @@ def _fits(sizes: Sequence[int], shape: ir.ShapeProtocol) -> bool:
     return len(sizes) == len(fixed) and all(min(pair) < 0 or pair[0] == pair[1] for pair in pairs)
 
 
-def _values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
-    made = (value for node in graph for value in node.outputs)
-    values = (*graph.inputs, *graph.initializers.values(), *made)
-    return {value.name: value for value in values if value.name}
-
-
 def _find(name: str, values: Mapping[str, ir.Value], kind: str) -> ir.Value:
     """The value called `name`, or a ModelError that says what may have been meant."""
     if name in values:
@@ -188,7 +182,8 @@ def _find(name: str, values: Mapping[str, ir.Value], kind: str) -> ir.Value:
 def _declare(model: ir.Model, values: Iterable[ir.Value]) -> None:
     """Give inner values the type and shape that an input or output must state."""
     inlined = _with_functions_inlined(model)
-    shapes, copies = Shapes(inlined), _values_by_name(inlined.graph)
+    shapes = Shapes(inlined)
+    copies = ir.convenience.create_value_mapping(inlined.graph, include_subgraphs=False)
     named, names = by_name(), dict[Dim, str | None]()
     for value in inlined.graph.inputs:
         for declared, dim in zip(value.shape or (), shapes.shape(value) or (), strict=False):
@@ -234,8 +229,7 @@ def _cut(graph: ir.Graph, inputs: list[ir.Value], outputs: list[ir.Value]) -> li
             needed.update(reads(node))
             continue
         for dead in (node, *(n for inner in subgraphs(node) for n in walk(inner))):
-            for index in range(len(dead.inputs)):
-                dead.replace_input_with(index, None)
+            dead.resize_inputs(0)
         graph.remove(node)
     if unused := [value.name for value in inputs if value not in needed]:
         raise ModelError(f"no output depends on {unused[0]!r}, so it cannot be an input")

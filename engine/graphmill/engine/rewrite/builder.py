@@ -13,15 +13,14 @@ from graphmill.engine.model.graphs import all_graphs, interface_values, reads, s
 from graphmill.engine.model.internals import use_count
 from graphmill.engine.model.operators import RESHAPES, OperatorFacts, check_spelling, signature
 from graphmill.engine.model.tensors import derived
-from graphmill.engine.rewrite.editor import Effect, Ledger, discard, effect
+from graphmill.engine.rewrite.editor import Effect, Ledger, Value, discard, effect
 from graphmill.engine.runtime.releases import node_needs
 from graphmill.engine.runtime.target import Target, unmet_needs
 from graphmill.engine.settings import MATH_LEVELS, Math, Settings
 from graphmill.engine.shapes.dims import Dim
 from graphmill.engine.shapes.inference import Shapes
-from graphmill.engine.shapes.site import Array, Fact, Shape, Site, Unknown
+from graphmill.engine.shapes.site import Array, Fact, Shape, Site, Unknown, proved
 
-Value = ir.Value
 Ints = list[int]
 """A list of integers, such as a captured `perm`."""
 FIRST_VERSION = 1
@@ -93,9 +92,7 @@ class Builder:
     def site(self, of: ir.Node | Value | None = None) -> Site:
         """The root, a node or a value's producer, with its attributes and input facts."""
         node = self.node if of is None else of.producer() if isinstance(of, Value) else of
-        if node is None:
-            raise Unknown
-        return self._shapes.infer(node, self._opsets)
+        return self._shapes.infer(proved(node), self._opsets)
 
     def fact(self, value: Value) -> Fact:
         """All that is proved of the value."""
@@ -103,27 +100,19 @@ class Builder:
 
     def dtype(self, value: Value) -> ir.DataType:
         """The value's proved element type."""
-        if (dtype := self.fact(value).dtype) is None:
-            raise Unknown
-        return dtype
+        return proved(self.fact(value).dtype)
 
     def shape(self, value: Value) -> Shape:
         """The value's proved shape."""
-        if (shape := self.fact(value).shape) is None:
-            raise Unknown
-        return shape
+        return proved(self.fact(value).shape)
 
     def elements(self, value: Value) -> list[Dim]:
         """The symbolic contents of a small integer tensor, flattened."""
-        if (elements := self.fact(value).elements) is None:
-            raise Unknown
-        return list(elements)
+        return list(proved(self.fact(value).elements))
 
     def tensor(self, value: Value) -> ir.TensorProtocol:
         """A constant's tensor, without reading its data."""
-        if (tensor := self.fact(value).tensor) is None:
-            raise Unknown
-        return tensor
+        return proved(self.fact(value).tensor)
 
     def array(self, value: Value) -> Array:
         """Read a constant's data. It may be large, so check its size first."""
@@ -133,9 +122,7 @@ class Builder:
         """The one number that every element of `value` is, whatever its shape."""
         if value not in self._fills:
             self._fills[value] = self._find_fill(value)
-        if (number := self._fills[value]) is None:
-            raise Unknown
-        return number
+        return proved(self._fills[value])
 
     def _find_fill(self, value: Value) -> Any:
         while (node := value.producer()) and node.op_type in _KEEP_FILL and not node.domain:

@@ -13,10 +13,11 @@ import onnx_ir as ir
 from graphmill.engine.errors import ConfigError, unknown_name
 from graphmill.engine.model.graphs import op_name
 from graphmill.engine.model.operators import refers_to_caller
-from graphmill.engine.rewrite.builder import Builder, Value
+from graphmill.engine.rewrite.builder import Builder
+from graphmill.engine.rewrite.editor import Value
 from graphmill.engine.rewrite.pattern import Bindings, Call, Pattern, Var, captures
 from graphmill.engine.settings import MATH_LEVELS, Math
-from graphmill.engine.shapes.site import Unknown
+from graphmill.engine.shapes.site import Unknown, proved
 
 Replacing = ir.Value | Sequence[ir.Value | None] | Mapping[ir.Value, ir.Value]
 Replacement = Replacing | None
@@ -155,9 +156,7 @@ def made_by(value: Value | None, *ops: str) -> ir.Node | None:
 
 def operand(node: ir.Node, index: int = 0) -> Value:
     """One input of a node. The rule declines if it is missing."""
-    if (value := optional_operand(node, index)) is None:
-        raise Unknown
-    return value
+    return proved(optional_operand(node, index))
 
 
 def optional_operand(node: ir.Node, index: int) -> Value | None:

@@ -3,10 +3,8 @@
 import onnx_ir as ir
 
 from graphmill.engine.shapes.dims import unknown
-from graphmill.engine.shapes.rules import broadcast_shapes, conv, matmul
-from graphmill.engine.shapes.site import Fact, Shape, ShapeRule, Site
-
-Facts = list[Shape | Fact | None]
+from graphmill.engine.shapes.rules import Facts, broadcast_shapes, conv, matmul
+from graphmill.engine.shapes.site import Fact, ShapeRule, Site
 
 
 def _like_input(site: Site) -> Fact:

@@ -334,10 +334,7 @@ def if_positive(count: Dim, size: Dim, otherwise: Dim) -> Dim:
 
 def product(dims: Iterable[Dim]) -> Dim:
     """The product of the dimensions."""
-    result: Dim = 1
-    for dim in dims:
-        result = result * dim
-    return result
+    return math.prod(dims)
 
 
 _FUNCTIONS: dict[str, Callable[[list[int]], int | None]] = {

@@ -34,7 +34,7 @@ from graphmill.engine.shapes.site import (
 )
 
 RULES: dict[str, ShapeRule] = {}
-Shapes = list[Shape | Fact | None]
+Facts = list[Shape | Fact | None]
 END = 2**31 - 1
 """Exporters write "to the end" as this or more, and no dynamic dimension is taken to exceed it."""
 
@@ -194,7 +194,7 @@ def concat(site: Site) -> Shape:
 
 
 @shape_of("Split")
-def split(site: Site) -> Shapes:
+def split(site: Site) -> Facts:
     shape, axis, count = site.shape(), site.axis(), len(site.node.outputs)
     sizes = site.dims("split")
     if not sizes:
@@ -299,7 +299,7 @@ def reduction(site: Site) -> Shape | Fact:
 
 
 @shape_of("TopK")
-def top_k(site: Site) -> Shapes:
+def top_k(site: Site) -> Facts:
     count = site.elements(1)[0] if site.has(1) else site.attr("k")
     return [replaced(site.shape(), site.axis(), count)] * 2
 
@@ -328,7 +328,7 @@ def conv(site: Site) -> Shape:
 
 
 @shape_of("AveragePool", "LpPool", "MaxPool")
-def pool(site: Site) -> Shapes:
+def pool(site: Site) -> Facts:
     """Runtimes differ on dilated SAME, on an input smaller than the kernel, and on a last window
     that starts in the padding."""
     kernel, padding = site.attr("kernel_shape"), site.attr("auto_pad")
@@ -385,7 +385,7 @@ def resize(site: Site) -> Shape:
 
 
 @shape_of("Dropout")
-def dropout(site: Site) -> Shapes:
+def dropout(site: Site) -> Facts:
     data = site.fact()
     return [
         Fact(data.dtype, data.shape),
@@ -407,7 +407,7 @@ def non_zero(site: Site) -> Shape:
 
 
 @shape_of("Attention")
-def attention(site: Site) -> Shapes:
+def attention(site: Site) -> Facts:
     q, k, v = (site.shape(index) for index in range(3))
     if len(q) == 3:
         heads, shared = site.attr("q_num_heads"), site.attr("kv_num_heads")

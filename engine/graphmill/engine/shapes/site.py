@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -19,10 +19,18 @@ Array = NDArray[Any]
 """A numpy array."""
 MAX_ELEMENTS = 64
 """Integer and boolean tensors up to this size are followed element by element."""
+_Known = TypeVar("_Known")
 
 
 class Unknown(Exception):
     """Something needed is not proved. A rule that raises it declines."""
+
+
+def proved(fact: _Known | None) -> _Known:
+    """Return `fact`, or raise Unknown if it is None."""
+    if fact is None:
+        raise Unknown
+    return fact
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,21 +85,15 @@ class Site:
 
     def shape(self, index: int = 0) -> Shape:
         """An input's shape."""
-        if (shape := self.fact(index).shape) is None:
-            raise Unknown
-        return shape
+        return proved(self.fact(index).shape)
 
     def array(self, index: int) -> Array:
         """A constant input."""
-        if (tensor := self.fact(index).tensor) is None:
-            raise Unknown
-        return tensor.numpy()
+        return proved(self.fact(index).tensor).numpy()
 
     def elements(self, index: int) -> list[Dim]:
         """The flattened contents of a small integer input."""
-        if (elements := self.fact(index).elements) is None:
-            raise Unknown
-        return list(elements)
+        return list(proved(self.fact(index).elements))
 
     def dims(self, name: str) -> list[Dim] | None:
         """An integer list that is an attribute or an input, as the opset has it; None if absent."""

@@ -33,7 +33,7 @@ from graphmill.engine.verify.inputs.generate import Style, generate
 from graphmill.engine.verify.inputs.roles import find_roles
 from graphmill.engine.verify.inputs.sizes import tensor_type
 from graphmill.engine.verify.network import Network
-from graphmill.engine.verify.tolerance import difference
+from graphmill.engine.verify.tolerance import Tolerance
 
 DEFAULT_OPSET = 18
 TRAPS = Path(__file__).with_name("traps")
@@ -146,7 +146,7 @@ def assert_same_outputs(
             refusals.append(error)
             continue
         for want, got in zip(expected, new.run(None, feed), strict=True):
-            found = difference(want, got, tolerance)
+            found = Tolerance(tolerance).distance(want, got).text
             assert not found, f"an output {found}"
     assert len(refusals) < len(cases), f"the source never ran, so pass feeds: {refusals[0]}"
 

@@ -17,7 +17,7 @@ from onnx import AttributeProto, GraphProto, NodeProto
 from graphmill.engine.errors import ModelError
 from graphmill.engine.model.noise import seed_for
 from graphmill.engine.model.operators import RESHAPES, SHAPE_READERS, is_random
-from graphmill.engine.model.protos import Outline, proto_bodies, proto_tensors
+from graphmill.engine.model.protos import Outline, proto_bodies, proto_subgraphs, proto_tensors
 from graphmill.engine.model.tensors import LITERALS
 from graphmill.engine.model.wire import LARGE_BYTES
 
@@ -36,7 +36,7 @@ class NetworkStep:
 
     @classmethod
     def of(cls, node: NodeProto) -> "NetworkStep":
-        outer = (name for body in _bodies(node) for name in outer_reads(body))
+        outer = (name for body in proto_subgraphs(node) for name in outer_reads(body))
         return cls(node, (*node.input, *outer), tuple(node.output))
 
     @cached_property
@@ -52,7 +52,7 @@ class NetworkStep:
     @cached_property
     def bodies(self) -> list[GraphProto]:
         """The node's subgraphs."""
-        return list(_bodies(self.node))
+        return list(proto_subgraphs(self.node))
 
     def attribute(self, name: str, default: Any = None) -> Any:
         found = (a for a in self.node.attribute if a.name == name)
@@ -201,11 +201,6 @@ def outer_reads(graph: GraphProto) -> list[str]:
     return list(dict.fromkeys(name for name in used if name and name not in own))
 
 
-def _bodies(node: NodeProto) -> Iterator[GraphProto]:
-    for attribute in node.attribute:
-        yield from [attribute.g] if attribute.type == AttributeProto.GRAPH else attribute.graphs
-
-
 def _constant_attribute(node: NodeProto) -> AttributeProto | None:
     """The value of a Constant node, if it is a dense tensor or numbers."""
     if node.op_type != "Constant" or node.domain or len(node.output) != 1:
@@ -216,7 +211,7 @@ def _constant_attribute(node: NodeProto) -> AttributeProto | None:
 
 def _inline_control_flow(model: onnx.ModelProto) -> None:
     """Inline the local functions if they hold subgraphs, so that each branch can be reached."""
-    if any(any(_bodies(node)) for function in model.functions for node in function.node):
+    if any(any(proto_subgraphs(node)) for function in model.functions for node in function.node):
         from onnx.inliner import inline_local_functions
 
         with suppress(RuntimeError):  # such as for another opset; a call then counts as one node

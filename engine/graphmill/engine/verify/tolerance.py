@@ -38,11 +38,6 @@ def incomparable(text: str) -> Distance:
     return Distance(np.inf, 1, 1, text)
 
 
-def difference(want: Any, got: Any, tolerance: float | None = None) -> str | None:
-    """Say how `got` differs from `want`, as verification would. None if they agree."""
-    return Tolerance(tolerance).distance(want, got).text or None
-
-
 def loses_numbers(want: Any, got: Any) -> bool:
     """Whether `got` has NaN or an infinity where `want` has a number."""
     return Tolerance(assumes_finite=True).distance(want, got).error == _NOT_A_NUMBER

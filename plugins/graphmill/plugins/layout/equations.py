@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import reduce
+from dataclasses import KW_ONLY, dataclass
 from itertools import accumulate
+from math import prod
 from operator import mul
 
 from graphmill.engine import Dim, Site
@@ -18,67 +18,46 @@ _TERM = re.compile(r"(\.\.\.)?((?:\(\w+\)|\w)*)")
 
 @dataclass(frozen=True)
 class Factors:
-    """One operator's rule. Make it with `factors`."""
-
-    equation: str | None
-    """None for an operator that only regroups its first input's elements, as Reshape does."""
-    summed: str = ""
-    whole: str = ""
-    sizes: Mapping[str, Dim] = field(default_factory=dict)
-    added: tuple[int, ...] = ()
-    scaled: Mapping[str | int, str] = field(default_factory=dict)
-    shape_input: int | None = None
-    work: Dim | None = None
-    repacked: tuple[int, ...] = ()
-
-
-Rule = Factors | Callable[[Site], Factors | None]
-
-
-def factors(
-    equation: str,
-    *,
-    summed: str = "",
-    whole: str = "",
-    sizes: Mapping[str, Dim] | None = None,
-    added: Sequence[int] = (),
-    scaled: Mapping[str | int, str] | None = None,
-    shape_input: int | None = None,
-    work: Dim | None = None,
-    repacked: Sequence[int] = (),
-) -> Factors:
-    """A rule such as `factors("...mk,...kn->...mn", summed="k")`.
+    """One operator's rule, such as `factors("...mk,...kn->...mn", summed="k")`.
 
     There is a term for each input and output. A letter is a factor along which the operator can
     be split, `_` a dimension that stays whole, `(ab)` a dimension made of several factors, and a
     leading `...` any number of factors. Inputs broadcast as in numpy. An input with an empty
     term, or none, stays whole.
-
-    `summed`: the letters whose split leaves partial sums.
-    `whole`: letters that are never split.
-    `sizes`: those that the shapes do not give, for letters in parentheses.
-    `added`: inputs such as a bias, which only one of the partial sums may include.
-    `scaled`: attributes (by name) and constant inputs (by index) that count some letters.
-    `shape_input`: the input that states the output's shape.
-    `work`: multiply-adds for each output element; by default the product of `summed`.
-    `repacked`: inputs that the runtime repacks if they are constant, and is slow without.
     """
-    sides = equation.replace(" ", "").split("->")
-    if len(sides) != 2 or not all(map(_TERM.fullmatch, ",".join(sides).split(","))):
-        raise ValueError(f"cannot read the factor rule {equation!r}; write '...mk,...kn->...mn'")
-    if wrong := [letter for letter in summed if letter not in sides[0] or letter in sides[1]]:
-        raise ValueError(f"in {equation!r}, summed {wrong[0]} must be in inputs and no output")
-    return Factors(
-        equation="->".join(sides),
-        summed=summed,
-        whole=whole,
-        sizes=sizes or {},
-        added=tuple(added),
-        scaled=scaled or {},
-        shape_input=shape_input,
-        work=work,
-        repacked=tuple(repacked),
-    )
+
+    equation: str | None
+    """None for an operator that only regroups its first input's elements, as Reshape does."""
+    _: KW_ONLY
+    summed: str = ""
+    """The letters whose split leaves partial sums."""
+    whole: str = ""
+    """Letters that are never split."""
+    sizes: Mapping[str, Dim] | None = None
+    """The sizes of letters in parentheses, where the shapes do not give them."""
+    added: Sequence[int] = ()
+    """Inputs such as a bias, which only one of the partial sums may include."""
+    scaled: Mapping[str | int, str] | None = None
+    """Attributes (by name) and constant inputs (by index) that count some letters."""
+    shape_input: int | None = None
+    """The input that states the output's shape."""
+    work: Dim | None = None
+    """Multiply-adds for each output element; by default the product of `summed`."""
+    repacked: Sequence[int] = ()
+    """Inputs that the runtime repacks if they are constant, and is slow without."""
+
+    def __post_init__(self) -> None:
+        if (text := self.equation) is None:
+            return
+        sides = text.replace(" ", "").split("->")
+        if len(sides) != 2 or not all(map(_TERM.fullmatch, ",".join(sides).split(","))):
+            raise ValueError(f"cannot read the factor rule {text!r}; write '...mk,...kn->...mn'")
+        if wrong := [name for name in self.summed if name not in sides[0] or name in sides[1]]:
+            raise ValueError(f"in {text!r}, summed {wrong[0]} must be in inputs and no output")
+
+
+factors = Factors
+Rule = Factors | Callable[[Site], Factors | None]
 
 
 @dataclass(frozen=True)
@@ -110,19 +89,20 @@ def bind(
         return None if before is None or after is None else _regrouped(before, after, inputs)
     if (spelt := _spell(rule.equation, shapes, inputs)) is None:
         return None
-    sizes = _letter_sizes(spelt, {letter: as_size(size) for letter, size in rule.sizes.items()})
+    given = {letter: as_size(size) for letter, size in (rule.sizes or {}).items()}
+    sizes = _letter_sizes(spelt, given)
     places: dict[str, dict[int, Place]] = {}
     unproved = {"_", *rule.whole}
     for operand, dim, letters, size in spelt:
         if size == ONE and operand < inputs:
             continue  # it broadcasts
         parts = [sizes.get(letter, Size(0)) for letter in letters]
-        if _product(parts) != size or not size.count:
+        if prod(parts, start=ONE) != size or not size.count:
             unproved.update(letters)
         for index, letter in enumerate(letters):
             if operand in places.setdefault(letter, {}):  # a diagonal
                 unproved.add(letter)
-            outer, inner = _product(parts[:index]), _product(parts[index + 1 :])
+            outer, inner = prod(parts[:index], start=ONE), prod(parts[index + 1 :], start=ONE)
             places[letter][operand] = Place(dim, outer, inner)
     outputs = {operand for operand in shapes if operand >= inputs}
     return [
@@ -137,7 +117,7 @@ _Spelling = list[tuple[int, int, Sequence[str], Size]]
 
 
 def _spell(equation: str, shapes: Mapping[int, Shape | None], inputs: int) -> _Spelling | None:
-    left, right = (side.split(",") for side in equation.split("->"))
+    left, right = (side.split(",") for side in equation.replace(" ", "").split("->"))
     terms = dict(enumerate(left[:inputs])) | dict(enumerate(right, inputs))
     spelt: _Spelling = []
     leading = 0
@@ -164,7 +144,7 @@ def _letter_sizes(spelt: _Spelling, given: Mapping[str, Size]) -> dict[str, Size
     sizes = dict(given)
     for _, _, letters, size in sorted(spelt, key=lambda entry: (len(entry[2]), entry[3] == ONE)):
         missing = [letter for letter in letters if letter not in sizes]
-        known = _product([sizes[letter] for letter in letters if letter in sizes])
+        known = prod((sizes[letter] for letter in letters if letter in sizes), start=ONE)
         if len(missing) == 1 and (rest := size.over(known)):
             sizes[missing[0]] = rest
     return sizes
@@ -203,7 +183,3 @@ def _stretches(before: Shape, after: Shape) -> Iterator[tuple[Size, Place, Place
                 ]
                 if len(places) == 2:
                     yield size, places[0], places[1]
-
-
-def _product(sizes: Sequence[Size]) -> Size:
-    return reduce(mul, sizes) if sizes else ONE

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.engine import open_session
+from graphmill.engine import Array, open_session
 from graphmill.plugins.layout.manifest import Manifest, MoveStep, StageStep, stage_file
-from graphmill.plugins.layout.placement import Array, Dims, Placement
+from graphmill.plugins.layout.placement import Dims, Placement
 from graphmill.plugins.reshard.layouts import Mesh
 from graphmill.plugins.reshard.planner import plan_transfer
 from graphmill.plugins.reshard.steps import Step

@@ -72,8 +72,9 @@ def localize(draft: Draft, run: Run, inputs: Inputs) -> Sequence[ir.Value]:
     for axis, way in ways.items():
         if way.factor.summed and draft.plan.mesh.coordinates[draft.rank][axis]:
             inputs = [None if index in rule.added else v for index, v in enumerate(inputs)]
-        for key in (key for key, letters in rule.scaled.items() if way.factor.letter in letters):
-            _scale(draft, axis, way, key, inputs, attributes)
+        for key, letters in (rule.scaled or {}).items():
+            if way.factor.letter in letters:
+                _scale(draft, axis, way, key, inputs, attributes)
         if rule.shape_input is not None:
             inputs[rule.shape_input] = _local_shape(draft, run, axis, inputs[rule.shape_input])
     if run.op.transposed:

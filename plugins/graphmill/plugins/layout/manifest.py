@@ -12,8 +12,8 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from graphmill.engine import ConfigError, ModelError
-from graphmill.plugins.layout.placement import WHOLE, Array, Cut, Dims, Placement
+from graphmill.engine import Array, ConfigError, ModelError
+from graphmill.plugins.layout.placement import WHOLE, Cut, Dims, Placement
 from graphmill.plugins.reshard.layouts import Mesh
 
 VERSION = 1

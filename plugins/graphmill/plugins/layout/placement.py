@@ -7,14 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd, prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from numpy.typing import NDArray
-
+from graphmill.engine import Array
 from graphmill.plugins.reshard.layouts import Layout, Mesh
 
 Dims = Mapping[str, int]
-Array = NDArray[Any]
 
 
 @dataclass(frozen=True, order=True)

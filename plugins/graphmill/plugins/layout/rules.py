@@ -1,12 +1,11 @@
 """The factor rules of the standard operators, and of onnxruntime's own."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from string import ascii_letters
 
 import onnx_ir as ir
 
-from graphmill.engine import Site, product
+from graphmill.engine import BROADCASTING, REDUCTIONS, UNARY, Site, product
 from graphmill.plugins.layout.equations import Factors, Rule, factors
 
 WHOLE_ONLY = factors("->")
@@ -16,16 +15,8 @@ _SELECTABLE = {
     ir.DataType[name] for name in ("FLOAT", "FLOAT16", "DOUBLE", "INT8", "UINT8", "INT64")
 }
 
-ELEMENTWISE = """
-    Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr
-    BitwiseXor Cast Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater
-    GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max
-    Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin
-    Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where Xor
-"""
 POOLS = "AveragePool GlobalAveragePool GlobalLpPool GlobalMaxPool LpPool MaxPool"
 SUMS = "ReduceL1 ReduceSum ReduceSumSquare"
-REDUCTIONS = "ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd"
 
 
 def _letters(site: Site, whole: Iterable[int] = ()) -> str:
@@ -221,9 +212,9 @@ def _rotary_embedding(site: Site) -> Factors:
 _REGROUP = Factors(None)
 
 FACTORS: dict[str, Rule] = {
-    **dict.fromkeys(ELEMENTWISE.split(), elementwise),
+    **dict.fromkeys([*UNARY, *BROADCASTING, "Clip"], elementwise),
     **dict.fromkeys(POOLS.split(), _spatial("nc*->nc*")),
-    **dict.fromkeys([*SUMS.split(), *REDUCTIONS.split(), "ArgMax", "ArgMin"], _reduction),
+    **dict.fromkeys([*REDUCTIONS, "ArgMax", "ArgMin"], _reduction),
     **dict.fromkeys(["Softmax", "LogSoftmax", "Hardmax"], along(_softmax_axes)),
     **dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], _quantization),
     **dict.fromkeys(["DynamicQuantizeLinear", "Range", "Size", "Shape"], WHOLE_ONLY),
@@ -246,7 +237,7 @@ FACTORS: dict[str, Rule] = {
     "Attention": _attention,
     "RotaryEmbedding": _rotary_embedding,
     "Gather": _gather,
-    "Reshape": replace(_REGROUP, shape_input=1),
+    "Reshape": Factors(None, shape_input=1),
     "Flatten": _REGROUP,
     "Unsqueeze": _REGROUP,
     # Without axes it would also drop a dimension that is 1 only on this rank.

@@ -40,7 +40,7 @@ def first_fit(problem: PackingProblem, effort: Effort) -> Ints | None:
 def greedy_rounds(problem: PackingProblem, target: int, effort: Effort) -> Iterator[Ints]:
     """Yield greedy placements for ever. Each favours the sections where the last overshot."""
     load = problem.per_section(problem.size)
-    weight = _squared(_squared(load / load.max())) + 1e-3
+    weight = np.square(np.square(load / load.max())) + 1e-3
     # Roots, unlike powers, round alike on every processor.
     bulk = np.sqrt(np.sqrt(np.sqrt(problem.size)))
     while True:
@@ -50,10 +50,6 @@ def greedy_rounds(problem: PackingProblem, target: int, effort: Effort) -> Itera
         too_high = (offsets + problem.size > target).astype(np.int64)
         weight[problem.per_section(too_high) > 0] *= 1.5
         weight /= weight.max()
-
-
-def _squared(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    return values * values
 
 
 class _Skyline:

@@ -8,7 +8,6 @@ inputs decide how much of each kind of work a run does.
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -34,38 +33,7 @@ from graphmill.plugins.layout.serving.model import ShardedModel, serve_sharded
 _PLAN_REPEATS = 15
 
 
-@dataclass(frozen=True)
-class PlanTiming:
-    plan: Manifest
-    threads: int
-    is_at_planned_sizes: bool
-    ranks_s: float
-    sessions_s: Mapping[int, float]
-    """The unsharded model's time, by the threads of its session."""
-
-    def __str__(self) -> str:
-        ranks = f"{_counted(self.plan.grid.size, 'rank')} of {_counted(self.threads, 'thread')}"
-        lines = [f"{ranks:<26}{self.ranks_s * 1e3:9.2f} ms  {self._prediction()}"]
-        for threads, time_s in self.sessions_s.items():
-            session = f"one session of {_counted(threads, 'thread')}"
-            ratio = f"the ranks run {time_s / self.ranks_s:.2f} times as fast"
-            lines.append(f"{session:<26}{time_s * 1e3:9.2f} ms  {ratio}")
-        if not self.sessions_s:
-            lines.append("the unsharded model was not timed: it is not beside the folder")
-        return "\n".join(lines)
-
-    def _prediction(self) -> str:
-        if (predicted_s := self.plan.predicted_s) is None:
-            return "the plan has no prediction"
-        sizes = ", ".join(f"{name}={size}" for name, size in self.plan.dims.items())
-        error = f"{predicted_s / self.ranks_s - 1:+.0%}"
-        remark = error if self.is_at_planned_sizes else f"for other sizes: {sizes}"
-        return f"predicted {predicted_s * 1e3:.2f} ms ({remark})"
-
-
-def time_plan(
-    model: ShardedModel, folder: Path, feeds: Mapping[str, Array], threads: int
-) -> PlanTiming:
+def time_plan(model: ShardedModel, folder: Path, feeds: Mapping[str, Array], threads: int) -> str:
     """Time the ranks, one session with a rank's threads, and one with those of all ranks."""
     plan, whole = Manifest.read(folder), folder.resolve().with_suffix(".onnx")
     counts = sorted({threads, threads * plan.grid.size}) if whole.is_file() else []
@@ -75,10 +43,25 @@ def time_plan(
         raise ModelError(f"{whole} does not load: {' '.join(str(error).split())}") from None
     actions = [partial(model.run, feeds), *(partial(s.run, None, feeds) for s in sessions)]
     ranks_s, *sessions_s = wall_times_s(actions, _PLAN_REPEATS)
-    as_planned = plan.scatter(feeds)[0].items() <= plan.dims.items()
-    return PlanTiming(
-        plan, threads, as_planned, ranks_s, dict(zip(counts, sessions_s, strict=True))
-    )
+    ranks = f"{_counted(plan.grid.size, 'rank')} of {_counted(threads, 'thread')}"
+    lines = [f"{ranks:<26}{ranks_s * 1e3:9.2f} ms  {_prediction(plan, feeds, ranks_s)}"]
+    for count, time_s in zip(counts, sessions_s, strict=True):
+        session = f"one session of {_counted(count, 'thread')}"
+        ratio = f"the ranks run {time_s / ranks_s:.2f} times as fast"
+        lines.append(f"{session:<26}{time_s * 1e3:9.2f} ms  {ratio}")
+    if not counts:
+        lines.append("the unsharded model was not timed: it is not beside the folder")
+    return "\n".join(lines)
+
+
+def _prediction(plan: Manifest, feeds: Mapping[str, Array], measured_s: float) -> str:
+    if plan.predicted_s is None:
+        return "the plan has no prediction"
+    is_at_planned_sizes = plan.scatter(feeds)[0].items() <= plan.dims.items()
+    sizes = ", ".join(f"{name}={size}" for name, size in plan.dims.items())
+    error = f"{plan.predicted_s / measured_s - 1:+.0%}"
+    remark = error if is_at_planned_sizes else f"for other sizes: {sizes}"
+    return f"predicted {plan.predicted_s * 1e3:.2f} ms ({remark})"
 
 
 def wall_times_s(actions: Sequence[Callable[[], object]], repeats: int) -> list[float]:
