@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from graphmill.engine.runtime import values
-from graphmill.engine.verify import program
+from graphmill.engine.verify import program, reference
 from tests.engine.verify.models import build, compare, encoder
 
 HEAD = "g (float[N, 8] x) => (float[N, 8] y)"
@@ -203,8 +203,8 @@ def test_a_loop_that_never_ends_is_stopped(tmp_path, monkeypatch):
 
 def test_windows_and_spilling_change_no_verdict(tmp_path, monkeypatch):
     monkeypatch.setattr(program, "WINDOW_BYTES", 5000)
-    monkeypatch.setattr(values, "RESIDENT_BYTES", 0)
-    monkeypatch.setattr(values, "_SPILL_BYTES", 100)
+    monkeypatch.setattr(reference, "RESIDENT_BYTES", 0)
+    monkeypatch.setattr(reference, "_SPILL_BYTES", 100)
     source, result = encoder(), encoder()
     result.graph.node[-1].input[0] = "mixed"
     assert compare(tmp_path, source, result).verdict == "verified"

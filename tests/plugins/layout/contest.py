@@ -5,7 +5,12 @@ import json
 
 import numpy as np
 
-from graphmill.plugins.layout.solvers.least_time import FORBIDDEN, ChoiceProblem, Cost, Holding
+from graphmill.plugins.layout.solvers.least_time import (
+    FORBIDDEN,
+    ChoiceProblem,
+    CostTable,
+    MemoryUse,
+)
 
 
 def read_contest(path):
@@ -18,8 +23,10 @@ def read_contest(path):
 
     for costs, usage, span in zip(nodes["costs"], nodes["usages"], nodes["intervals"], strict=True):
         node = problem.add_node(len(costs))
-        problem.costs.append(Cost((node,), table(costs)))
-        problem.holdings.append(Holding((node,), np.array(usage), *span))
+        problem.costs.append(CostTable((node,), table(costs)))
+        problem.memory_uses.append(MemoryUse((node,), np.array(usage), *span))
     for pair, costs in zip(edges["nodes"], edges["costs"], strict=True):
-        problem.costs.append(Cost(tuple(pair), table(costs).reshape(problem.counts[pair[0]], -1)))
+        problem.costs.append(
+            CostTable(tuple(pair), table(costs).reshape(problem.counts[pair[0]], -1))
+        )
     return problem, data["usage_limit"]

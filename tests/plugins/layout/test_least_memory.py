@@ -9,7 +9,7 @@ from graphmill.engine import Effort
 from graphmill.plugins.layout.solvers.least_memory import (
     MemoryProblem,
     Operation,
-    Tensor,
+    SplitTensor,
     allowed_axes,
     least_memory,
     local_assignments,
@@ -24,7 +24,7 @@ def random_problem(rng):
     for name in map(str, range(rng.randint(2, 8))):
         inputs = rng.sample(list(tensors), min(len(tensors), rng.randint(0, 2)))
         dims = tuple(rng.sample(list(sizes), rng.randint(0, 3)))
-        tensors[name] = Tensor(4 * prod(sizes[dim] for dim in dims), dims)
+        tensors[name] = SplitTensor(4 * prod(sizes[dim] for dim in dims), dims)
         operations.append(Operation(tuple(inputs), (name,)))
     del sizes["e"]
     kept = frozenset(name for name in tensors if rng.random() < 0.3)
@@ -80,7 +80,7 @@ def test_meshes_need_not_be_powers_of_two():
 
 
 def test_with_no_effort_nothing_is_split_and_the_gap_says_so():
-    problem = MemoryProblem({"t": Tensor(64, ("a",))}, [Operation((), ("t",))], {"a": 4})
+    problem = MemoryProblem({"t": SplitTensor(64, ("a",))}, [Operation((), ("t",))], {"a": 4})
     solution = least_memory(problem, [{"x": 2}], Effort(0, deadline=0))
     assert (solution.assignment, solution.peak_bytes, solution.gap) == ({}, 64, 1)
 
@@ -95,7 +95,10 @@ def read_graph(graph):
     fixed = {dim for op in graph["ops"] for dim in op.get("unsplittable", [])}
     sizes = {dim: size for shape in shapes.values() for dim, size in shape.items()}
     return MemoryProblem(
-        {name: Tensor(4 * prod(shape.values()), tuple(shape)) for name, shape in shapes.items()},
+        {
+            name: SplitTensor(4 * prod(shape.values()), tuple(shape))
+            for name, shape in shapes.items()
+        },
         [Operation(tuple(op["inputs"]), tuple(op["outputs"])) for op in graph["ops"]],
         {d: size for d, size in sizes.items() if d not in fixed and not d.startswith("_anonymous")},
         frozenset(graph["outputs"]),

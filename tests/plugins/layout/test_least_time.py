@@ -8,8 +8,8 @@ from graphmill.engine import Effort
 from graphmill.plugins.layout.solvers.least_time import (
     FORBIDDEN,
     ChoiceProblem,
-    Cost,
-    Holding,
+    CostTable,
+    MemoryUse,
     OverLimit,
     least_time,
 )
@@ -24,9 +24,9 @@ def random_problem(rng):
     for nodes in [*((node,) for node in range(count)), *pairs]:
         shape, start = [problem.counts[node] for node in nodes], int(rng.integers(5))
         costs = np.where(rng.random(shape) < 0.08, FORBIDDEN, rng.integers(0, 50, shape))
-        problem.costs.append(Cost(nodes, costs))
-        problem.holdings.append(
-            Holding(nodes, rng.integers(0, 9, shape), start, start + rng.integers(4))
+        problem.costs.append(CostTable(nodes, costs))
+        problem.memory_uses.append(
+            MemoryUse(nodes, rng.integers(0, 9, shape), start, start + rng.integers(4))
         )
     return problem
 
@@ -35,7 +35,7 @@ def measure(problem, choices):
     def entry(term):
         return int(term.table[tuple(choices[node] for node in term.nodes)])
 
-    usage = (sum(entry(h) for h in problem.holdings if h.start <= t < h.end) for t in range(9))
+    usage = (sum(entry(h) for h in problem.memory_uses if h.start <= t < h.end) for t in range(9))
     return sum(map(entry, problem.costs)), max(usage)
 
 
@@ -65,8 +65,8 @@ def layers(count):
     """Each is either quick and large, or slow and small."""
     problem = ChoiceProblem([2] * count)
     for node in range(count):
-        problem.costs.append(Cost((node,), np.array([1, 5])))
-        problem.holdings.append(Holding((node,), np.array([2, 1]), 0, 1))
+        problem.costs.append(CostTable((node,), np.array([1, 5])))
+        problem.memory_uses.append(MemoryUse((node,), np.array([2, 1]), 0, 1))
     return problem
 
 

@@ -11,7 +11,7 @@ from graphmill.engine import ConfigError, ModelError, hookimpl, load_plugins
 from graphmill.plugins.layout import factors
 from graphmill.plugins.layout.executor import Rank, open_ranks, run_ranks
 from graphmill.plugins.layout.manifest import Manifest, MoveStep
-from graphmill.plugins.layout.plan import Move, Scales, _axis_by_axis
+from graphmill.plugins.layout.plan import Move, TileSizes, _axis_by_axis
 from graphmill.plugins.reshard.layouts import Mesh
 from tests.plugins.layout import rig
 
@@ -301,7 +301,7 @@ def test_a_damaged_plan_is_named(tmp_path, text, message):
 
 def test_the_quick_price_of_a_transfer_is_the_planners_on_one_axis():
     program, mesh = rig.program_for(rig.build(MLP), {"batch": 4}), Mesh.parse("x=4")
-    op, scales = program.ops[0], Scales(program, mesh)
+    op, scales = program.ops[0], TileSizes(program, mesh)
     (value,) = op.writes
     placements = [own.placements[value] for own in rig.all_strategies(program, mesh)[op]]
     assert len(placements) == 4

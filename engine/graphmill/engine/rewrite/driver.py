@@ -44,7 +44,7 @@ def rewrite(ctx: Host, rules: Sequence[Rule], options: Options) -> None:
     def rewrite_body(body: ir.Graph) -> None:
         opset = body.opset_imports.get("", NEWEST_OPSET)
         if OLDEST_OPSET <= opset <= NEWEST_OPSET:
-            _Driver(ctx, body, index, options, callable_nodes if body is model.graph else 0).run()
+            _Rewriter(ctx, body, index, options, callable_nodes if body is model.graph else 0).run()
         else:
             ctx.warn(f"rules know opsets {OLDEST_OPSET} to {NEWEST_OPSET}, so left {opset} alone")
 
@@ -77,7 +77,7 @@ class _RuleIndex:
 _index_of = lru_cache(maxsize=16)(_RuleIndex)  # indexing costs as much as sweeping a tiny model
 
 
-class _Driver:
+class _Rewriter:
     def __init__(
         self, ctx: Host, body: ir.Graph, rules: _RuleIndex, options: Options, callable_nodes: int
     ) -> None:

@@ -1,15 +1,13 @@
-"""Passing values into and out of onnxruntime, and storing them between runs."""
+"""Passing values into and out of onnxruntime."""
 
 from __future__ import annotations
 
 import ctypes
-import mmap
-import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import cache
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
@@ -24,87 +22,13 @@ if TYPE_CHECKING:
 
 Array = npt.NDArray[Any]
 Feeds = Mapping[str, Any]
+"""Values by name: arrays, or for ONNX's other types lists, dictionaries and None."""
 Run = Callable[[Feeds], Mapping[str, Any]]
 """A function that takes a model's inputs by name, and returns its outputs by name."""
-"""Values by name: arrays, or for ONNX's other types lists, dictionaries and None."""
 
-RESIDENT_BYTES = 256 << 20
 MAX_LOOP_S = 300.0
 """For one run of a graph with a Loop, which made-up inputs may never bring to an end."""
-_SPILL_BYTES = 1 << 20
 _NOT_IN_NUMPY = ("bfloat16", "float8", "float6", "float4", "int4", "int2")
-
-
-class Store(Mapping[str, Any]):
-    """Named values, of which large ones go to a temporary file beyond `RESIDENT_BYTES`."""
-
-    def __init__(self, cleanup: ExitStack) -> None:
-        self._cleanup = cleanup
-        self._held: dict[str, Any] = {}
-        self._spilled: dict[str, tuple[int, Any, tuple[int, ...], int]] = {}
-        self._held_bytes = 0
-        self._file: BinaryIO | None = None
-
-    def add(self, name: str, value: Any, share: int = 1) -> None:
-        """Keep `value`. `share` stores divide the memory between them."""
-        size = getattr(value, "nbytes", 0)
-        fits = size < _SPILL_BYTES or self._held_bytes + size <= RESIDENT_BYTES // share
-        if fits or value.dtype == object:
-            self._held[name] = value
-            self._held_bytes += size
-            return
-        self._file = self._file or self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        offset = self._file.seek(
-            self._file.tell() + -self._file.tell() % mmap.ALLOCATIONGRANULARITY
-        )
-        self._file.write(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-        self._file.flush()
-        self._spilled[name] = (offset, value.dtype, value.shape, size)
-
-    def __getitem__(self, name: str) -> Any:
-        if name in self._held:
-            return self._held[name]
-        offset, dtype, shape, size = self._spilled[name]
-        assert self._file is not None
-        pages = mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_READ, offset=offset)
-        return np.frombuffer(pages, dtype).reshape(shape)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._held or name in self._spilled
-
-    def __iter__(self) -> Iterator[str]:
-        return iter([*self._held, *self._spilled])
-
-    def __len__(self) -> int:
-        return len(self._held) + len(self._spilled)
-
-
-class View(Mapping[str, Any]):
-    """Stored values under other names. None is read until it is asked for.
-
-    `names` maps each new name to a stored one. Those that are not stored now are left out.
-    """
-
-    def __init__(self, values: Feeds, names: Mapping[str, str]) -> None:
-        self._values = values
-        self._names = {new: old for new, old in names.items() if old in values}
-
-    def __getitem__(self, name: str) -> Any:
-        return self._values[self._names[name]]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-
-def subset(values: Feeds, names: Iterable[str]) -> View:
-    """Those of `names` that are in `values` now."""
-    return View(values, {name: name for name in names})
 
 
 @contextmanager

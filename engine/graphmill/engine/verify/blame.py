@@ -50,7 +50,7 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class _State:
+class _Snapshot:
     """The model at some moment of a replay, and the report on it."""
 
     outline: Outline | None
@@ -58,7 +58,7 @@ class _State:
 
 
 @dataclass(frozen=True)
-class _Turn:
+class _BadPass:
     """One run of a pass that turned a good model into a bad one."""
 
     step: Pass
@@ -66,8 +66,8 @@ class _Turn:
     start: Context | None
     """For a pass of rules, a copy of the context that it was given."""
     rewrites: list[str]
-    before: _State
-    after: _State
+    before: _Snapshot
+    after: _Snapshot
 
 
 class _Stop(BaseException):
@@ -84,7 +84,7 @@ def find_fault(
     """Find the first edit after which the model gets the verdict of `report`, if one does."""
     # Some faults show only from end to end or in the saved file, which is slower to check.
     for saves in (False, True) if report.verdict == "failed" else (False,):
-        if fault := _Search(load, chain, verifier, report, saves, retries).run():
+        if fault := _FaultSearch(load, chain, verifier, report, saves, retries).run():
             return fault
     return None
 
@@ -100,7 +100,7 @@ def report_of(check: Callable[[], Report]) -> Report:
 
 
 @dataclass
-class _Search:
+class _FaultSearch:
     load: Callable[[], ir.Model]
     chain: Chain
     verifier: Verifier
@@ -132,15 +132,15 @@ class _Search:
         after = Network(turn.after.outline, self.verifier.source)
         return Fault(blame, skip, reproducer(self.verifier.reference, before, after, report.value))
 
-    def _is_bad(self, state: _State) -> bool:
+    def _is_bad(self, state: _Snapshot) -> bool:
         if self.wanted.verdict == "failed":
             return state.report.verdict == "failed"
         return state.report.is_local
 
-    def _first_bad_turn(self) -> _Turn | None:
+    def _first_bad_turn(self) -> _BadPass | None:
         """Replay the chain, and stop after the first pass that leaves a bad model."""
-        found: _Turn | None = None
-        good: _State | None = None
+        found: _BadPass | None = None
+        good: _Snapshot | None = None
 
         def watch(step: Pass, ctx: Context, options: Any) -> Any:
             nonlocal found, good
@@ -150,7 +150,7 @@ class _Search:
             returned = _run_counting(step, ctx, options, rewrites.append)
             if rewrites or not step.rules:  # a pass written by hand may edit without counting
                 if self._is_bad(state := self._inspect(ctx.model)):
-                    found = _Turn(step, options, start, rewrites, good, state)
+                    found = _BadPass(step, options, start, rewrites, good, state)
                     raise _Stop
                 good = state
             return returned
@@ -167,7 +167,7 @@ class _Search:
             )
         return found
 
-    def _first_bad_rewrite(self, turn: _Turn) -> tuple[str, _Turn]:
+    def _first_bad_rewrite(self, turn: _BadPass) -> tuple[str, _BadPass]:
         """The rule of the first bad rewrite, and the turn narrowed down to that rewrite."""
         good, bad = 0, len(turn.rewrites)
         while bad - good > 1:
@@ -178,7 +178,7 @@ class _Search:
                 good, turn = middle, replace(turn, before=state)
         return turn.rewrites[bad - 1], turn
 
-    def _after_rewrites(self, turn: _Turn, limit: int) -> _State:
+    def _after_rewrites(self, turn: _BadPass, limit: int) -> _Snapshot:
         assert turn.start
         ctx, rewrites = turn.start._fork(), list[str]()
 
@@ -191,7 +191,7 @@ class _Search:
             _run_counting(turn.step, ctx, turn.options, count)
         return self._inspect(ctx.model)
 
-    def _inspect(self, model: ir.Model) -> _State:
+    def _inspect(self, model: ir.Model) -> _Snapshot:
         outline = None
 
         def check() -> Report:
@@ -206,7 +206,7 @@ class _Search:
                 return self.verifier.check_file(write_model(model, Path(folder, "result.onnx"))[-1])
 
         report = report_of(check)
-        return _State(outline, report)
+        return _Snapshot(outline, report)
 
 
 def _run_counting(step: Pass, ctx: Context, options: Any, counted: Callable[[str], None]) -> Any:

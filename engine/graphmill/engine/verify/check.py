@@ -29,7 +29,7 @@ from graphmill.engine.verify.files import FileComparison, SavedModels, check_loa
 from graphmill.engine.verify.interface import check_interface
 from graphmill.engine.verify.network import Network
 from graphmill.engine.verify.program import Program
-from graphmill.engine.verify.reference import Reference, Sample, SampleSearch
+from graphmill.engine.verify.reference import InputSearch, Reference, Sample
 from graphmill.engine.verify.subgraphs import check_subgraphs
 from graphmill.engine.verify.tolerance import Tolerance
 
@@ -59,7 +59,7 @@ class Verifier:
         self.reference = Reference(program, cleanup)
         self._path, self._settings = source, settings
         self._tolerance = Tolerance(settings.verify.tolerance, settings.math != "safe")
-        self._search: SampleSearch | None = None
+        self._search: InputSearch | None = None
         self._coverage: float | None = None
         self.output_shapes: dict[Path, dict[str, list[int]]] = {}
         """What sessions reported for the source and the result, in the last check of a file."""
@@ -122,7 +122,7 @@ class Verifier:
         given = samples_in_use(self._settings)
         if not given and self._settings.verify.inputs:
             given = real_samples(load_model(self._path), self._settings)
-        self._search = SampleSearch(self.reference, self._settings, given)
+        self._search = InputSearch(self.reference, self._settings, given)
         self._search.find_all()
         # Outputs behind a threshold stay constant until the inputs come near the graph's constants.
         for sample in self._edge_samples(comparison) if self.reference.why_uninformative() else ():
@@ -178,5 +178,5 @@ def generated_inputs(
 
     program = Program(Network(outline_model(model)), settings.threads, settings.verify.libraries)
     with ExitStack() as cleanup:
-        sample = SampleSearch(Reference(program, cleanup), settings, preferred).find_one()
+        sample = InputSearch(Reference(program, cleanup), settings, preferred).find_one()
         return dict(sample.feeds) if sample else None

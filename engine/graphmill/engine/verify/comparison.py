@@ -16,11 +16,11 @@ import numpy as np
 
 from graphmill.engine.model.operators import SHAPE_READERS
 from graphmill.engine.runtime.faults import Mismatch, RunError
-from graphmill.engine.runtime.values import Feeds, View, is_float, subset
+from graphmill.engine.runtime.values import Feeds, is_float
 from graphmill.engine.verify.network import Network
-from graphmill.engine.verify.noise import Finding, classify
+from graphmill.engine.verify.noise import Diagnosis, classify
 from graphmill.engine.verify.program import Program
-from graphmill.engine.verify.reference import Reference, Sample
+from graphmill.engine.verify.reference import Reference, RenamedValues, Sample, subset
 from graphmill.engine.verify.segments import Pairs, Segmenter, pair_values
 from graphmill.engine.verify.tolerance import Distance, Tolerance, incomparable
 
@@ -114,7 +114,7 @@ class Comparison:
         own = [name for name in names if name not in cuts]
         reads = [name for step in network.needed(own, cuts) for name in step.reads]
         self.reference.fill(sample, (cuts[name] for name in (*names, *reads) if name in cuts))
-        given = View(sample.values, cuts)
+        given = RenamedValues(sample.values, cuts)
         return {name: given[name] for name in names if name in cuts} | dict(
             self.program.run(given, own)
         )
@@ -182,20 +182,22 @@ class Comparison:
         self.reference.fill(sample, self._segmenter.taps(self.segments.cuts, names))
         tolerance = tolerance_for(sample, self.tolerance)
         self.program.opaque.clear()
-        distances = dict(self._distances(View(sample.values, self.segments.cuts), names, sample))
+        distances = dict(
+            self._distances(RenamedValues(sample.values, self.segments.cuts), names, sample)
+        )
         for step in self.program.opaque:
             self.unchecked.append(f"onnxruntime cannot run {step.operator}, whose inputs changed")
         # Noise is no excuse after a value that differs: a fault would fade into it further on.
         strict = self._downstream(self._differing, self.segments.cuts)
         noisy = {names[name]: distances[name] for name in distances if name not in strict}
         given = subset(sample.values, self.segments.cuts.values())
-        findings = classify(self.reference.program, sample, given, noisy, tolerance)
+        diagnoses = classify(self.reference.program, sample, given, noisy, tolerance)
         wrong = {}
         for name in (name for name in names if name in distances):
-            finding = Finding.FAULT if name in strict else findings[names[name]]
-            if finding is Finding.FAULT:
+            diagnosis = Diagnosis.FAULT if name in strict else diagnoses[names[name]]
+            if diagnosis is Diagnosis.FAULT:
                 wrong[name] = mismatch(f"value {name!r}", name, distances[name].text, sample.edge)
-            elif finding is Finding.TOO_SENSITIVE and not sample.edge:
+            elif diagnosis is Diagnosis.TOO_SENSITIVE and not sample.edge:
                 self.unchecked.append(
                     f"the source's own {names[name]!r} is too sensitive to compare"
                 )
@@ -250,7 +252,7 @@ class Comparison:
             return True
         rng = np.random.default_rng([trial, index])
         spoilt = {name: _spoil(got, sample.values[self.pairs[name]], rng, in_place=not trial)}
-        given = ChainMap(spoilt, View(sample.values, cuts))  # type: ignore[arg-type]
+        given = ChainMap(spoilt, RenamedValues(sample.values, cuts))  # type: ignore[arg-type]
         self.program.opaque.clear()
         # An operator that cannot run hides the value too, and is already reported as unchecked.
         return any(self._distances(given, after, sample)) or bool(self.program.opaque)

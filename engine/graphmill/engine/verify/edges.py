@@ -33,7 +33,7 @@ from graphmill.engine.verify.inputs.generate import (
 from graphmill.engine.verify.inputs.roles import COMPARISONS
 from graphmill.engine.verify.inputs.sizes import SCALES, Sizing, is_mask
 from graphmill.engine.verify.network import Network, NetworkStep
-from graphmill.engine.verify.reference import Sample, SampleOrigin, SampleSearch
+from graphmill.engine.verify.reference import InputSearch, Sample, SampleOrigin
 
 SMALL_WEIGHT_BYTES, SMALL_INPUT_BYTES = 4 << 20, 1 << 18
 """A model within both is cheap to run, and gets many more edge cases."""
@@ -74,7 +74,7 @@ class Limit:
 class EdgeCases:
     """The edge cases for comparing one result."""
 
-    def __init__(self, search: SampleSearch, comparison: Comparison, settings: Settings) -> None:
+    def __init__(self, search: InputSearch, comparison: Comparison, settings: Settings) -> None:
         self._search, self._comparison, self._settings = search, comparison, settings
         self._source, self._result = search.reference.program.network, comparison.program.network
         ordinary = [sample for sample in search.reference.samples if not sample.edge]

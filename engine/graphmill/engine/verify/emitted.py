@@ -14,12 +14,12 @@ from graphmill.engine.files import draft_for
 from graphmill.engine.passes.context import Runner
 from graphmill.engine.runtime.faults import Mismatch
 from graphmill.engine.runtime.sessions import open_session
-from graphmill.engine.runtime.values import Feeds, subset
+from graphmill.engine.runtime.values import Feeds
 from graphmill.engine.verify.comparison import Comparison
 from graphmill.engine.verify.network import seed_random
-from graphmill.engine.verify.noise import Finding, classify
+from graphmill.engine.verify.noise import Diagnosis, classify
 from graphmill.engine.verify.program import Program
-from graphmill.engine.verify.reference import Reference, Sample
+from graphmill.engine.verify.reference import Reference, Sample, subset
 from graphmill.engine.verify.tolerance import SAME, Distance, Tolerance
 
 if TYPE_CHECKING:
@@ -99,11 +99,11 @@ def _judge(
     """Raise Mismatch for a difference that noise cannot explain. Returns those left in doubt."""
     distances = {name: distance for name, distance in distances.items() if distance.text}
     doubts = []
-    for name, finding in classify(model, sample, given, distances, tolerance).items():
-        if finding is Finding.FAULT:
+    for name, diagnosis in classify(model, sample, given, distances, tolerance).items():
+        if diagnosis is Diagnosis.FAULT:
             kind = "output" if name in model.network.outputs else "value"
             raise Mismatch(label, f"{label}: {kind} {name!r} {distances[name].text}")
-        if finding is Finding.TOO_SENSITIVE:
+        if diagnosis is Diagnosis.TOO_SENSITIVE:
             doubts.append(f"{label}: the source's own {name!r} is too sensitive to compare")
     return doubts
 

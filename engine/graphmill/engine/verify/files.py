@@ -18,14 +18,14 @@ import numpy as np
 from graphmill.engine.runtime.faults import Mismatch, RunError
 from graphmill.engine.runtime.isolation import Isolated
 from graphmill.engine.runtime.sessions import Mode, open_session, output_shapes
-from graphmill.engine.runtime.values import Feeds, is_float, run_session, runtime_errors, subset
+from graphmill.engine.runtime.values import Feeds, is_float, run_session, runtime_errors
 from graphmill.engine.settings import Settings
 from graphmill.engine.verify.comparison import Comparison, mismatch, tolerance_for
 from graphmill.engine.verify.edges import EdgeCases
 from graphmill.engine.verify.interface import check_declared
 from graphmill.engine.verify.network import Network
-from graphmill.engine.verify.noise import Finding, classify
-from graphmill.engine.verify.reference import Sample
+from graphmill.engine.verify.noise import Diagnosis, classify
+from graphmill.engine.verify.reference import Sample, subset
 from graphmill.engine.verify.tolerance import Distance, loses_numbers
 
 if TYPE_CHECKING:
@@ -251,14 +251,14 @@ class FileComparison:
         if case.edge and self._is_noisy:  # known from the ordinary samples, and costly to measure
             return
         source, tolerance = self.comparison.reference.program, self.comparison.tolerance
-        findings = classify(
+        diagnoses = classify(
             source, sample, sample.feeds, distances, tolerance_for(sample, tolerance)
         )
-        for name, finding in findings.items():
+        for name, diagnosis in diagnoses.items():
             is_lost = not case.edge and loses_numbers(case.outputs[name], got[name])
-            if finding is Finding.FAULT or is_lost:
+            if diagnosis is Diagnosis.FAULT or is_lost:
                 raise mismatch(f"output {name!r}", name, distances[name].text, case.edge)
-            if finding is Finding.TOO_SENSITIVE and not case.edge:
+            if diagnosis is Diagnosis.TOO_SENSITIVE and not case.edge:
                 self.notes.append(
                     f"compared by segments: the source's own {name!r} is too sensitive"
                 )

@@ -25,7 +25,7 @@ _TRIALS, _CHEAP_TRIALS = 3, 12
 _CHEAP_STEPS, _CHEAP_BYTES = 64, 4 << 20
 
 
-class Finding(Enum):
+class Diagnosis(Enum):
     """What a difference beyond the tolerance amounts to."""
 
     NOISE = auto()
@@ -39,7 +39,7 @@ def classify(
     given: Feeds,
     distances: Mapping[str, Distance],
     tolerance: Tolerance,
-) -> dict[str, Finding]:
+) -> dict[str, Diagnosis]:
     """Judge differences in the source's values, which it computes from `given`."""
     noise = dict.fromkeys(distances, (0.0, 0.0))
 
@@ -71,11 +71,11 @@ def classify(
                     max(noise[name][1], moved.mean_error),
                 )
     return {
-        name: Finding.FAULT
+        name: Diagnosis.FAULT
         if is_unexplained(name)
-        else Finding.TOO_SENSITIVE
+        else Diagnosis.TOO_SENSITIVE
         if distance.error > MAX_ERROR or distance.mean_error > MAX_MEAN_ERROR
-        else Finding.NOISE
+        else Diagnosis.NOISE
         for name, distance in distances.items()
     }
 

@@ -4,16 +4,19 @@ The user's samples come first, and then generated ones.
 """
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+import mmap
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from graphmill.engine.model.protos import fits
 from graphmill.engine.runtime.faults import RunError, TimedOut, Unverifiable
-from graphmill.engine.runtime.values import Array, Feeds, Store, is_float, subset
+from graphmill.engine.runtime.values import Array, Feeds, is_float
 from graphmill.engine.samples.dataset import Dataset
 from graphmill.engine.settings import Settings
 from graphmill.engine.verify.inputs.generate import Style, generate, overrides, switch_settings
@@ -22,6 +25,8 @@ from graphmill.engine.verify.inputs.sizes import SCALES, Scale, Sizer, Sizing
 from graphmill.engine.verify.program import Program
 from graphmill.engine.verify.tolerance import leaves
 
+RESIDENT_BYTES = 256 << 20
+_SPILL_BYTES = 1 << 20
 _STORES = 4
 """The number of samples that usually share the memory for stored values."""
 MAX_GUESSES = 24
@@ -29,6 +34,78 @@ MAX_GUESSES = 24
 MAX_INPUT_BYTES = 1 << 30
 _FEWEST_GIVEN, _MOST_GIVEN, _GIVEN_BUDGET_BYTES = 4, 64, 512 << 20
 """Verification follows every inner value, so a model with more weights gets fewer samples."""
+
+
+class ValueStore(Mapping[str, Any]):
+    """Named values, of which large ones go to a temporary file beyond `RESIDENT_BYTES`."""
+
+    def __init__(self, cleanup: ExitStack) -> None:
+        self._cleanup = cleanup
+        self._held: dict[str, Any] = {}
+        self._spilled: dict[str, tuple[int, Any, tuple[int, ...], int]] = {}
+        self._held_bytes = 0
+        self._file: BinaryIO | None = None
+
+    def add(self, name: str, value: Any, share: int = 1) -> None:
+        """Keep `value`. `share` stores divide the memory between them."""
+        size = getattr(value, "nbytes", 0)
+        fits = size < _SPILL_BYTES or self._held_bytes + size <= RESIDENT_BYTES // share
+        if fits or value.dtype == object:
+            self._held[name] = value
+            self._held_bytes += size
+            return
+        self._file = self._file or self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        offset = self._file.seek(
+            self._file.tell() + -self._file.tell() % mmap.ALLOCATIONGRANULARITY
+        )
+        self._file.write(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        self._file.flush()
+        self._spilled[name] = (offset, value.dtype, value.shape, size)
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self._held:
+            return self._held[name]
+        offset, dtype, shape, size = self._spilled[name]
+        assert self._file is not None
+        pages = mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_READ, offset=offset)
+        return np.frombuffer(pages, dtype).reshape(shape)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._held or name in self._spilled
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._held, *self._spilled])
+
+    def __len__(self) -> int:
+        return len(self._held) + len(self._spilled)
+
+
+class RenamedValues(Mapping[str, Any]):
+    """Stored values under other names. None is read until it is asked for.
+
+    `names` maps each new name to a stored one. Those that are not stored now are left out.
+    """
+
+    def __init__(self, values: Feeds, names: Mapping[str, str]) -> None:
+        self._values = values
+        self._names = {new: old for new, old in names.items() if old in values}
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[self._names[name]]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def subset(values: Feeds, names: Iterable[str]) -> RenamedValues:
+    """Those of `names` that are in `values` now."""
+    return RenamedValues(values, {name: name for name in names})
 
 
 @dataclass(frozen=True)
@@ -45,7 +122,7 @@ class Sample:
     """Inputs on which the source runs."""
 
     feeds: Feeds
-    values: Store
+    values: ValueStore
     """The feeds, and the source's values as far as they were asked for."""
     origin: SampleOrigin | None = None
     edge: str | None = None
@@ -69,7 +146,7 @@ class Reference:
         self, feeds: Feeds, origin: SampleOrigin | None = None, edge: str | None = None
     ) -> Sample:
         """Run the source on `feeds`, without adding the sample to `samples`. Raises RunError."""
-        sample = Sample(feeds, Store(self.cleanup), origin, edge)
+        sample = Sample(feeds, ValueStore(self.cleanup), origin, edge)
         for name, value in feeds.items():
             sample.values.add(name, value)
         try:
@@ -133,7 +210,7 @@ def _varies(arrays: Iterable[Array]) -> bool:
     return False
 
 
-class SampleSearch:
+class InputSearch:
     """Adds samples to a reference. What qualifies them is left in `notes`."""
 
     def __init__(self, reference: Reference, settings: Settings, given: Dataset | None) -> None:

@@ -60,7 +60,7 @@ def _paths_as_text(value: Any) -> Any:
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
 Pause = Annotated[float, BeforeValidator(_seconds), Field(ge=0, allow_inf_nan=False)]
 Size = Annotated[option_types.Size, AfterValidator(_at_least_1_mb)]
-Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed)]
+Strings = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed)]
 
 
 class Source(Options):
@@ -68,13 +68,13 @@ class Source(Options):
 
     path: str
     """A folder, file or glob, local or at a store's address, such as `s3://bucket/prefix`."""
-    include: Names = ()
+    include: Strings = ()
     """Patterns of the models to take; by default every `.onnx` file."""
-    exclude: Names = ()
+    exclude: Strings = ()
     """Patterns of the models and companion files to leave."""
     into: str = ""
     """The folder of the output that mirrors this source."""
-    companions: bool | Names = Field(default=True, union_mode="left_to_right")
+    companions: bool | Strings = Field(default=True, union_mode="left_to_right")
     """Copy the files that a model server needs. Patterns take more files, and `false` none."""
 
     @model_validator(mode="before")
@@ -150,9 +150,9 @@ class Terms(Settings):
 class Override(Terms):
     """Settings for some models. Tables are merged into the job's, and other values replace."""
 
-    match: Names = Field(min_length=1)
+    match: Strings = Field(min_length=1)
     """A pattern or a list of them, for the models' names in the output."""
-    variants: Names = ()
+    variants: Strings = ()
     """The variants that it applies to; by default all."""
 
 
@@ -179,7 +179,7 @@ class Job(Terms):
     """The folder or bucket that mirrors the sources."""
     state: str | None = None
     """Where the queue and the history are kept; by default `OUTPUT.graphmill`."""
-    plugins: Names = ()
+    plugins: Strings = ()
     """Plugin wheels and `.py` files, which are sent to the workers."""
     overrides: tuple[Override, ...] = ()
     """Settings for some of the models. They apply in order, so the last match wins."""

@@ -24,7 +24,7 @@ class Sharing(BaseModel):
     """The reason why each input is not overwritten."""
 
 
-class Tensor(BaseModel):
+class PlacedTensor(BaseModel):
     graph: str
     name: str
     dtype: str
@@ -73,15 +73,15 @@ class MemoryPlan(BaseModel):
     unplanned: list[Unplanned]
     steps: list[Sharing]
     """In the order of running. The steps of a node's subgraphs follow the node's own."""
-    tensors: list[Tensor]
+    tensors: list[PlacedTensor]
     buffers: list[Block]
     analysis: list[Sharing] = []
     """The sharing that is valid in the file's order at every size, as in the node metadata."""
     aliases: list[Alias] = []
     """The outputs that are fed back, and whether each may take its input's buffer."""
 
-    def tensors_by_buffer(self) -> list[list[Tensor]]:
-        held: list[list[Tensor]] = [[] for _ in self.buffers]
+    def tensors_by_buffer(self) -> list[list[PlacedTensor]]:
+        held: list[list[PlacedTensor]] = [[] for _ in self.buffers]
         for tensor in self.tensors:
             held[tensor.buffer].append(tensor)
         return held

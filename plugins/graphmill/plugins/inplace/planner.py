@@ -11,7 +11,7 @@ from graphmill.plugins.inplace.analysis import Analysis, Dataflow, analyse
 from graphmill.plugins.inplace.options import Inplace
 from graphmill.plugins.inplace.packing.problem import MAX_TOTAL_BYTES
 from graphmill.plugins.inplace.packing.solve import Packing, pack
-from graphmill.plugins.inplace.plan import Block, MemoryPlan, Sharing, Tensor, Unplanned
+from graphmill.plugins.inplace.plan import Block, MemoryPlan, PlacedTensor, Sharing, Unplanned
 from graphmill.plugins.inplace.schedule import low_peak_order
 
 Value = ir.Value
@@ -151,7 +151,7 @@ def _describe(model: ir.Model, timeline: _Timeline, packing: Packing) -> MemoryP
         if not has_shape:  # a view: placed, but its readers may not be
             unknowns.reason(value)
         tensors.append(
-            Tensor(
+            PlacedTensor(
                 graph=path,
                 name=name,
                 dtype=dtype.name.lower() if dtype else "undefined",

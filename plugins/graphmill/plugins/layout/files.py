@@ -12,7 +12,7 @@ from graphmill.engine import PLAIN_TYPES, walk
 from graphmill.plugins.layout import manifest as saved
 from graphmill.plugins.layout.localize import Draft, localize
 from graphmill.plugins.layout.placement import WHOLE, Cut, Placement
-from graphmill.plugins.layout.plan import LayoutPlan, Move, Run, Tile
+from graphmill.plugins.layout.plan import Compute, LayoutPlan, Move, Tile
 from graphmill.plugins.layout.program import LayoutProgram
 
 MAX_REPEATED_BYTES = 256
@@ -20,21 +20,21 @@ MAX_REPEATED_BYTES = 256
 
 
 @dataclass(frozen=True)
-class Stage:
-    runs: Sequence[Run]
+class RankStage:
+    runs: Sequence[Compute]
     reads: Sequence[Tile]
     """The tiles that it needs and does not compute, including weights."""
     writes: Sequence[Tile]
 
 
-def cut_stages(plan: LayoutPlan) -> list[tuple[Stage | Move, list[Tile]]]:
+def cut_stages(plan: LayoutPlan) -> list[tuple[RankStage | Move, list[Tile]]]:
     """Group the steps that the outputs need, and list the tiles that can be freed after each."""
-    makers = {tile: s for s in plan.steps if isinstance(s, Run) for tile in s.writes}
+    makers = {tile: s for s in plan.steps if isinstance(s, Compute) for tile in s.writes}
     needed = set(plan.results)
-    steps: list[tuple[Stage | Move, list[Tile]]] = []
+    steps: list[tuple[RankStage | Move, list[Tile]]] = []
     for is_move, group in groupby(reversed(plan.steps), lambda step: isinstance(step, Move)):
         members = list(group)
-        runs = [step for step in members if isinstance(step, Run)]
+        runs = [step for step in members if isinstance(step, Compute)]
         moves = [step for step in members if isinstance(step, Move)]
         for step in moves if is_move else [_stage(plan.program, runs, needed, makers)]:
             if needed.intersection(step.writes):
@@ -44,7 +44,7 @@ def cut_stages(plan: LayoutPlan) -> list[tuple[Stage | Move, list[Tile]]]:
     return steps[::-1]
 
 
-def shared_weights(plan: LayoutPlan, stages: Sequence[Stage]) -> list[Tile]:
+def shared_weights(plan: LayoutPlan, stages: Sequence[RankStage]) -> list[Tile]:
     """The weights that a rank holds outside its stages: several read them, or the caller does."""
     program = plan.program
     readers = Counter(tile for stage in stages for tile in stage.reads)
@@ -65,8 +65,11 @@ def shared_weights(plan: LayoutPlan, stages: Sequence[Stage]) -> list[Tile]:
 
 
 def _stage(
-    program: LayoutProgram, backwards: Sequence[Run], needed: set[Tile], makers: dict[Tile, Run]
-) -> Stage:
+    program: LayoutProgram,
+    backwards: Sequence[Compute],
+    needed: set[Tile],
+    makers: dict[Tile, Compute],
+) -> RankStage:
     wanted, runs = set(needed), []
     for run in backwards:
         if wanted.intersection(run.writes):
@@ -77,12 +80,12 @@ def _stage(
     runs[:0] = _repeated(program, runs, makers)
     made = {tile for run in runs for tile in run.writes}
     reads = dict.fromkeys(tile for run in runs for tile in run.reads if tile not in made)
-    return Stage(runs, list(reads), writes)
+    return RankStage(runs, list(reads), writes)
 
 
 def _repeated(
-    program: LayoutProgram, runs: Sequence[Run], makers: dict[Tile, Run]
-) -> Iterator[Run]:
+    program: LayoutProgram, runs: Sequence[Compute], makers: dict[Tile, Compute]
+) -> Iterator[Compute]:
     """The earlier operations that a stage runs again, since their results cannot be passed in.
 
     Their types are unknown or not numpy's, or the runtime must see that they are constant.
@@ -108,11 +111,11 @@ def sharded_files(
 ) -> Iterator[tuple[str, str | ir.Model]]:
     """Yield the name and the content of each file in the folder."""
     steps = cut_stages(plan)
-    stages = [step for step, _ in steps if isinstance(step, Stage)]
+    stages = [step for step, _ in steps if isinstance(step, RankStage)]
     writer = _Writer(plan, ir_version, shared_weights(plan, stages))
-    numbered: dict[int | None, Stage] = dict(enumerate(stages))
+    numbered: dict[int | None, RankStage] = dict(enumerate(stages))
     if writer.shared:
-        numbered[None] = Stage((), writer.shared, writer.shared)
+        numbered[None] = RankStage((), writer.shared, writer.shared)
     weight_bytes = [0] * plan.mesh.size
     inputs = {}
     for number, stage in numbered.items():
@@ -205,7 +208,7 @@ class _Writer:
             tiles={self.name(tile): tile[1] for tile in read if tile[0] is value},
         )
 
-    def model(self, stage: Stage, rank: int, holds_shared: bool) -> ir.Model:
+    def model(self, stage: RankStage, rank: int, holds_shared: bool) -> ir.Model:
         inputs: dict[str, ir.Value] = {}
 
         def extent(cut: Cut, axis: str | None) -> ir.Value:

@@ -14,7 +14,7 @@ from graphmill.plugins.layout.program import LayoutProgram, Op
 from graphmill.plugins.layout.solvers.least_memory import (
     MemoryProblem,
     Operation,
-    Tensor,
+    SplitTensor,
     least_memory,
 )
 from graphmill.plugins.reshard.layouts import Mesh
@@ -98,7 +98,7 @@ def _is_splittable(program: LayoutProgram, dimension: Dimension) -> bool:
 
 
 def _graph(program: LayoutProgram, ways: Mapping[Op, Mapping[str, Way]]) -> MemoryProblem:
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, SplitTensor] = {}
     names: dict[ir.Value, str] = {}
     operations, kept = [], set()
     for op in program.ops:
@@ -110,7 +110,7 @@ def _graph(program: LayoutProgram, ways: Mapping[Op, Mapping[str, Way]]) -> Memo
         for value in (*filter(program.is_given, reads), *op.writes):
             # A weight or an input that readers cut differently is held once for each.
             names[value] = name = repr((value.name, *dims[value]))
-            tensors[name] = Tensor(program.bytes_of(value), tuple(dims[value]))
+            tensors[name] = SplitTensor(program.bytes_of(value), tuple(dims[value]))
             if program.is_weight(value) or value.is_graph_output():
                 kept.add(name)
         operations.append(

@@ -18,8 +18,8 @@ from graphmill.plugins.layout.plan import Costs, LayoutPlan, Move
 from graphmill.plugins.layout.program import LayoutProgram, Op
 from graphmill.plugins.layout.solvers.least_time import (
     ChoiceProblem,
-    Cost,
-    Holding,
+    CostTable,
+    MemoryUse,
     OverLimit,
     Table,
     least_time,
@@ -44,7 +44,7 @@ def plan_for_time(
     effort: Effort,
 ) -> LayoutPlan:
     """Find the fastest plan on one mesh. Raises OverLimit if none fits the budget."""
-    program, mesh = costs.scales.program, costs.scales.mesh
+    program, mesh = costs.tiles.program, costs.tiles.mesh
     strategies = strategies_by_op(program, mesh, dimensions, pins)
     if not all(strategies.values()):
         raise OverLimit(None, proved=True)
@@ -97,20 +97,20 @@ class _Builder:
     """
 
     def __init__(self, costs: Costs, strategies: Mapping[Op, Sequence[Strategy]]) -> None:
-        scales = costs.scales
-        self.costs, self.program = costs, scales.program
+        tiles = costs.tiles
+        self.costs, self.program = costs, tiles.program
         self.problem, self.end = ChoiceProblem(), 2 * len(strategies) + 1
         self.held: dict[ir.Value, _Port] = {}
         self._move_tables: dict[object, Table] = {}
-        self._bytes: Callable[[ir.Value, Placement], int] = cache(scales.tile_bytes)
+        self._bytes: Callable[[ir.Value, Placement], int] = cache(tiles.tile_bytes)
         made: dict[ir.Value, _Port] = {}
         read: dict[ir.Value, list[_Port]] = {value: [] for value in self.program.readers}
         last = dict.fromkeys(self.program.model.graph.outputs, self.end - 1)
         for op, own in strategies.items():
             node = self.problem.add_node(len(own))
             run_ns = np.array([round(1e9 * costs.run_s(op, strategy)) for strategy in own])
-            self.problem.costs.append(Cost((node,), run_ns))
-            self._hold((node,), np.array([scales.extra_bytes(op, s) for s in own]), 0, self.end)
+            self.problem.costs.append(CostTable((node,), run_ns))
+            self._hold((node,), np.array([tiles.extra_bytes(op, s) for s in own]), 0, self.end)
             for value in (*op.reads, *op.writes):
                 port = _Port(node, tuple(s.placements[value] for s in own), 2 * node)
                 last[value] = max(last.get(value, 0), port.moment)
@@ -161,12 +161,12 @@ class _Builder:
             self._move_tables[key] = np.array([[*map(self._move_ns, row)] for row in rows])
         nodes, table = (source.node, target.node), self._move_tables[key]
         if table.any():
-            self.problem.costs.append(Cost(nodes, table))
+            self.problem.costs.append(CostTable(nodes, table))
             self._hold(nodes, (table > 0) * copy, at, at + 1)
 
     def _hold(self, nodes: tuple[int, ...], table: Table, start: int, end: int) -> None:
         if table.any():
-            self.problem.holdings.append(Holding(nodes, table, start, end))
+            self.problem.memory_uses.append(MemoryUse(nodes, table, start, end))
 
     def _sizes(self, value: ir.Value, port: _Port) -> Table:
         return np.array([self._bytes(value, placement) for placement in port.placements])

@@ -16,7 +16,7 @@ from graphmill.plugins.layout.for_memory import plan_for_memory
 from graphmill.plugins.layout.for_time import plan_for_time
 from graphmill.plugins.layout.options import LayoutOptions
 from graphmill.plugins.layout.placement import WHOLE, Placement, Size
-from graphmill.plugins.layout.plan import Costs, LayoutPlan, Scales
+from graphmill.plugins.layout.plan import Costs, LayoutPlan, TileSizes
 from graphmill.plugins.layout.program import LayoutProgram, Symbols, declared_names
 from graphmill.plugins.layout.solvers.least_memory import mesh_shapes
 from graphmill.plugins.layout.solvers.least_time import OverLimit
@@ -133,7 +133,7 @@ def _solve(
     for index, mesh in enumerate(meshes):
         share = effort.share(1 / (len(meshes) - index))
         try:
-            costs = Costs(Scales(program, mesh), options)
+            costs = Costs(TileSizes(program, mesh), options)
             plans.append(plan_for_time(costs, dimensions, pins, limit, share))
         except OverLimit as failure:
             failures.append(failure)

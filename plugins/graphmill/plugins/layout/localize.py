@@ -11,7 +11,7 @@ import onnx_ir as ir
 from graphmill.engine import constant
 from graphmill.plugins.layout.dimensions import Way
 from graphmill.plugins.layout.placement import Cut, Placement, Split
-from graphmill.plugins.layout.plan import LayoutPlan, Run
+from graphmill.plugins.layout.plan import Compute, LayoutPlan
 from graphmill.plugins.layout.rules import LOOKUP
 
 Inputs = list[ir.Value | None]
@@ -65,7 +65,7 @@ class Draft:
         return ir.Value(name=f"{self.prefix}{next(self._numbers)}")
 
 
-def localize(draft: Draft, run: Run, inputs: Inputs) -> Sequence[ir.Value]:
+def localize(draft: Draft, run: Compute, inputs: Inputs) -> Sequence[ir.Value]:
     """Add the nodes that compute this rank's tiles, and return those, one for each node output."""
     node, rule, ways = run.op.node, run.op.rule, run.strategy.ways
     attributes = dict(node.attributes)
@@ -117,7 +117,7 @@ def _scale(
         inputs[key] = draft.literal(tensor.numpy() * share // whole)
 
 
-def _local_shape(draft: Draft, run: Run, axis: str, target: ir.Value | None) -> ir.Value | None:
+def _local_shape(draft: Draft, run: Compute, axis: str, target: ir.Value | None) -> ir.Value | None:
     """Change only the split entry of a Reshape's or Expand's target: the others stay dynamic."""
     op, shapes = run.op, draft.plan.program.shapes
     (result,), stated = op.writes, op.inputs[op.rule.shape_input or 0]
@@ -132,7 +132,7 @@ def _local_shape(draft: Draft, run: Run, axis: str, target: ir.Value | None) -> 
     return draft.replaced(target, length, at, draft.size(split.cut, axis))
 
 
-def _whole_shape(draft: Draft, run: Run, shape: ir.Value) -> ir.Value:
+def _whole_shape(draft: Draft, run: Compute, shape: ir.Value) -> ir.Value:
     """Correct the Shape of a tile to that of the whole tensor."""
     ((value, placement),), attributes = run.reads, run.op.node.attributes
     rank = len(draft.plan.program.sizes(value))
@@ -142,7 +142,7 @@ def _whole_shape(draft: Draft, run: Run, shape: ir.Value) -> ir.Value:
     return shape
 
 
-def _lookup(draft: Draft, run: Run, axis: str, way: Way, inputs: Inputs) -> ir.Value:
+def _lookup(draft: Draft, run: Compute, axis: str, way: Way, inputs: Inputs) -> ir.Value:
     """Look up rows in a split table, with zeros for the rows of other ranks.
 
     Indices are mapped through a table of row numbers, which keeps Gather's check on their range.
@@ -164,7 +164,7 @@ def _lookup(draft: Draft, run: Run, axis: str, way: Way, inputs: Inputs) -> ir.V
     return draft.add("Where", mine, draft.add("Gather", table, rows), zero)
 
 
-def _product_with_transposed(draft: Draft, run: Run, inputs: Inputs) -> ir.Value:
+def _product_with_transposed(draft: Draft, run: Compute, inputs: Inputs) -> ir.Value:
     """MatMul(x, Transpose(w)) as a Gemm, which reads w as it is stored."""
     x, weight = inputs
     rank = len(draft.plan.program.sizes(run.op.writes[0]))

@@ -28,7 +28,7 @@ MAX_EXACT_GRID = 4
 
 
 @dataclass(frozen=True)
-class Run:
+class Compute:
     op: Op
     strategy: Strategy
     reads: tuple[Tile, ...]
@@ -53,7 +53,7 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Scales:
+class TileSizes:
     """Computes tile sizes and traffic on one mesh, at the planned sizes."""
 
     program: LayoutProgram
@@ -96,7 +96,7 @@ class Scales:
 
 
 @dataclass(frozen=True)
-class LayoutPlan(Scales):
+class LayoutPlan(TileSizes):
     strategies: Mapping[Op, Strategy]
     """Each operation's strategy, in the order of running."""
     held: Mapping[ir.Value, Placement]
@@ -105,7 +105,7 @@ class LayoutPlan(Scales):
     gap: float
 
     @cached_property
-    def steps(self) -> list[Run | Move]:
+    def steps(self) -> list[Compute | Move]:
         return [
             step for op, strategy in self.strategies.items() for step in self._around(op, strategy)
         ]
@@ -140,7 +140,7 @@ class LayoutPlan(Scales):
             hold(tile, 0, end if self.program.is_weight(tile[0]) else last)
         return max(accumulate(changes)) + sum(starmap(self.extra_bytes, self.strategies.items()))
 
-    def _around(self, op: Op, strategy: Strategy) -> Iterator[Run | Move]:
+    def _around(self, op: Op, strategy: Strategy) -> Iterator[Compute | Move]:
         reads = []
         for value in op.reads:
             wanted = self._any_tile(value) if op.measures else strategy.placements[value]
@@ -148,7 +148,7 @@ class LayoutPlan(Scales):
                 yield Move(value, self.held[value], wanted)
             reads.append((value, wanted))
         writes = tuple((value, strategy.placements[value]) for value in op.writes)
-        yield Run(op, strategy, tuple(reads), writes)
+        yield Compute(op, strategy, tuple(reads), writes)
         for value, made in writes:
             if op.random and self.mesh.size > 1:
                 yield Move(value, WHOLE, WHOLE)
@@ -164,25 +164,25 @@ class LayoutPlan(Scales):
 
 @dataclass(frozen=True)
 class Costs:
-    scales: Scales
+    tiles: TileSizes
     figures: DeviceFigures
 
     def run_s(self, op: Op, strategy: Strategy) -> float:
         """2 * multiply-adds / arithmetic rate + bytes read and written / memory bandwidth."""
-        program, figures = self.scales.program, self.figures
+        program, figures = self.tiles.program, self.figures
         if op.folded or op.rule.equation is None:  # a reshape moves no data
             return 0.0
         work = float(size_at(op.work, program.dims) or 0)
         work *= prod(program.sizes(op.writes[0])) if work else 0
         for axis, way in strategy.ways.items():
             units = max(way.cut.units.at(program.dims), 1)
-            work *= -(-units // self.scales.mesh.sizes[axis]) / units
+            work *= -(-units // self.tiles.mesh.sizes[axis]) / units
         dtypes = map(program.shapes.dtype, op.reads[:2])
         is_integer = any(dtype and dtype.is_integer() for dtype in dtypes)
         rate = (is_integer and figures.integer_ops) or figures.flops
         # An operation that does no arithmetic reads no more than it writes.
         touched = strategy.placements if op.work else op.writes
-        moved = sum(self.scales.tile_bytes(value, strategy.placements[value]) for value in touched)
+        moved = sum(self.tiles.tile_bytes(value, strategy.placements[value]) for value in touched)
         return 2 * work / rate + moved / figures.memory_bandwidth
 
     def move_s(self, move: Move) -> float:
@@ -192,7 +192,7 @@ class Costs:
             STAGE_S
             + rounds * self.figures.link_latency_s
             + received / self.figures.link_bandwidth
-            + self.scales.tile_bytes(move.value, move.target) / self.figures.memory_bandwidth
+            + self.tiles.tile_bytes(move.value, move.target) / self.figures.memory_bandwidth
         )
 
     def rounds(self, plan: LayoutPlan) -> int:
@@ -205,7 +205,7 @@ class Costs:
             return self.one_device_s()
         program, figures = plan.program, self.figures
         steps_s = sum(
-            self.run_s(step.op, step.strategy) if isinstance(step, Run) else self.move_s(step)
+            self.run_s(step.op, step.strategy) if isinstance(step, Compute) else self.move_s(step)
             for step in plan.steps
         )
         inputs = {t for s in plan.steps for t in s.reads if t[0].is_graph_input()}
@@ -221,17 +221,17 @@ class Costs:
 
     def one_device_s(self) -> float:
         """One run of the whole model in one session."""
-        ops, mesh = self.scales.program.ops, self.scales.mesh
+        ops, mesh = self.tiles.program.ops, self.tiles.mesh
         return sum(self.run_s(op, Strategy.of(op, {}, mesh)) for op in ops)
 
     def _traffic(self, move: Move) -> tuple[int, float]:
         """The rounds of messages, and the bytes that the busiest rank receives."""
-        mesh, program = self.scales.mesh, self.scales.program
+        mesh, program = self.tiles.mesh, self.tiles.program
         if move.source == move.target:
             return 1, program.bytes_of(move.value)
         if len(mesh.axes) > 1 and mesh.size > MAX_EXACT_GRID:
-            return _axis_by_axis(move, mesh, self.scales.tile_bytes(move.value, move.source))
-        transfer = self.scales.transfer(move)
+            return _axis_by_axis(move, mesh, self.tiles.tile_bytes(move.value, move.source))
+        transfer = self.tiles.transfer(move)
         rounds = sum(
             1 if step.is_pairwise_sum else len(step.rounds)
             for step in transfer.steps

@@ -262,7 +262,7 @@ FACTORS: dict[str, Rule] = {
 def _block_product(site: Site) -> Factors | None:
     """MatMulNBits. Its weight has n rows of k blocks, and a block covers b input channels.
 
-    Scales and zero points come as a matrix or flat. Zero points may share bytes along k.
+    TileSizes and zero points come as a matrix or flat. Zero points may share bytes along k.
     """
     if site.has(4) or site.attr("weight_prepacked"):  # the blocks are not in their plain order
         return None

@@ -87,7 +87,9 @@ def search(
     """
     if problem.per_section(problem.size).max() > capacity:
         raise NoFit
-    state = _Search(problem, capacity, effort, np.full(len(problem), -1) if pins is None else pins)
+    state = _NogoodSearch(
+        problem, capacity, effort, np.full(len(problem), -1) if pins is None else pins
+    )
     rng = random.Random(seed)
     length, root = problem.end - problem.start, np.sqrt(problem.size)
     measures = [length * root * root, length * root, length * np.sqrt(np.sqrt(root))]
@@ -105,7 +107,7 @@ def _luby() -> Iterator[int]:
         yield from (1 << power for power in range((index & -index).bit_length()))
 
 
-class _Search:
+class _NogoodSearch:
     def __init__(self, problem: PackingProblem, capacity: int, effort: Effort, pins: Ints) -> None:
         self.capacity, self.effort = capacity, effort
         self.start, self.end = problem.start, problem.end

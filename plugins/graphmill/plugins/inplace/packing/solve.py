@@ -39,13 +39,15 @@ def pack(
     if not len(problem):
         return Packing(offsets.tolist(), 0, 0)
     unit = problem.unit_bytes
-    race = _Race(problem, None if capacity_bytes is None else capacity_bytes // unit, effort, seed)
-    race.run()
-    offsets[problem.source] = race.best * unit
-    return Packing(offsets.tolist(), race.height * unit, race.bound * unit)
+    packer = _Packer(
+        problem, None if capacity_bytes is None else capacity_bytes // unit, effort, seed
+    )
+    packer.run()
+    offsets[problem.source] = packer.best * unit
+    return Packing(offsets.tolist(), packer.height * unit, packer.bound * unit)
 
 
-class _Race:
+class _Packer:
     """Holds the best placement and the best lower bound, and runs the solvers that improve them."""
 
     def __init__(

@@ -64,14 +64,14 @@ def list_schedule(
 
 
 @dataclass(frozen=True)
-class Tensor:
+class SplitTensor:
     size_bytes: int
     dims: Names
 
 
 @dataclass(frozen=True)
 class MemoryProblem:
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, SplitTensor]
     """A tensor that no operation makes is live from the start."""
     operations: Sequence[Operation]
     sizes: Mapping[str, int]
@@ -170,7 +170,7 @@ def local_assignments(dims: Names, allowed: Mapping[str, Sequence[str]]) -> list
     return found
 
 
-class _Program:
+class _MemoryProgram:
     """x[d, m]: dimension d lies on axis m. y[S, a]: the set of dimensions S has assignment a."""
 
     def __init__(self, problem: MemoryProblem, mesh: Mapping[str, int]) -> None:
@@ -253,7 +253,7 @@ def least_memory(
     """Find the best assignment on the best of `meshes`. Returns None if the pins fit none."""
     solutions = []
     for index, mesh in enumerate(meshes):
-        program = _Program(problem, mesh)
+        program = _MemoryProgram(problem, mesh)
         result = search(program.model, effort.share(1 / (len(meshes) - index)))
         if result.found:
             chosen = ((d, m, x) for d, axes in program.x.items() for m, x in axes.items())

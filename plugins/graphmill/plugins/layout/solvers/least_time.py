@@ -30,13 +30,13 @@ US_PER_ENTRY = 25
 
 
 @dataclass(frozen=True)
-class Cost:
+class CostTable:
     nodes: Nodes
     table: Table
 
 
 @dataclass(frozen=True)
-class Holding:
+class MemoryUse:
     """Memory that is in use from `start` up to but not including `end`."""
 
     nodes: Nodes
@@ -49,8 +49,8 @@ class Holding:
 class ChoiceProblem:
     counts: list[int] = field(default_factory=list)
     """How many choices each node has."""
-    costs: list[Cost] = field(default_factory=list)
-    holdings: list[Holding] = field(default_factory=list)
+    costs: list[CostTable] = field(default_factory=list)
+    memory_uses: list[MemoryUse] = field(default_factory=list)
 
     def add_node(self, count: int) -> int:
         self.counts.append(count)
@@ -58,8 +58,8 @@ class ChoiceProblem:
 
     @cached_property
     def moments(self) -> list[int]:
-        """The moments at which memory could peak. Read it only after all holdings are added."""
-        return busy_moments([(holding.start, holding.end) for holding in self.holdings])
+        """The moments at which memory could peak. Read it only once `memory_uses` is complete."""
+        return busy_moments([(use.start, use.end) for use in self.memory_uses])
 
     def cost(self, choices: Sequence[int]) -> int:
         return sum(_entry(cost, choices) for cost in self.costs)
@@ -67,9 +67,9 @@ class ChoiceProblem:
     def usage(self, choices: Sequence[int]) -> Table:
         """The memory in use at each of `moments`."""
         changes = np.zeros(len(self.moments) + 1, np.int64)
-        for holding in self.holdings:
-            changes[bisect_left(self.moments, holding.start)] += (size := _entry(holding, choices))
-            changes[bisect_left(self.moments, holding.end)] -= size
+        for use in self.memory_uses:
+            changes[bisect_left(self.moments, use.start)] += (size := _entry(use, choices))
+            changes[bisect_left(self.moments, use.end)] -= size
         return changes.cumsum()[:-1]
 
     def peak(self, choices: Sequence[int]) -> int:
@@ -86,7 +86,7 @@ class ChoiceProblem:
             return seen.setdefault(key, len(seen))
 
         links: list[list[tuple[int, int]]] = [[] for _ in self.counts]
-        terms: list[Cost | Holding] = [*self.costs, *self.holdings]
+        terms: list[CostTable | MemoryUse] = [*self.costs, *self.memory_uses]
         for term in terms:
             for side, node in enumerate(term.nodes):
                 kind = number((type(term), side, term.table.shape, term.table.tobytes()))
@@ -100,7 +100,7 @@ class ChoiceProblem:
         return classes
 
 
-def _entry(term: Cost | Holding, choices: Sequence[int]) -> int:
+def _entry(term: CostTable | MemoryUse, choices: Sequence[int]) -> int:
     return int(term.table[tuple(choices[node] for node in term.nodes)])
 
 
@@ -122,7 +122,7 @@ class OverLimit(Exception):
         self.proved = proved
 
 
-class _Program:
+class _TimeProgram:
     """The integer program, with one Boolean for each table entry. Nodes of one class are merged."""
 
     def __init__(self, problem: ChoiceProblem, classes: Sequence[int]) -> None:
@@ -134,7 +134,7 @@ class _Program:
         for cost in problem.costs:
             key, table = self._merged(cost.nodes, cost.table)
             self.costs[key] = np.minimum(self.costs.get(key, 0) + table, FORBIDDEN)
-        self.held = [self._merged(holding.nodes, holding.table) for holding in problem.holdings]
+        self.held = [self._merged(use.nodes, use.table) for use in problem.memory_uses]
         for key, table in self.held:
             self.costs.setdefault(key, np.zeros_like(table))
         self.variables: list[cp_model.IntVar] = []
@@ -193,10 +193,10 @@ class _Program:
                             self.model.add_exactly_one([~self.variables[own], *self._at(line)])
 
     def memory_constraint(self, moment: int, limit: int | cp_model.IntVar) -> None:
-        """The holdings that are live at this moment sum to at most the limit."""
+        """The memory that is in use at this moment sums to at most the limit."""
         tables: dict[Nodes, Table] = {}
-        for holding, (key, table) in zip(self.problem.holdings, self.held, strict=True):
-            if holding.start <= moment < holding.end:
+        for use, (key, table) in zip(self.problem.memory_uses, self.held, strict=True):
+            if use.start <= moment < use.end:
                 tables[key] = tables.get(key, 0) + table
         self.model.add(self._sum(tables.items()) <= limit)
 
@@ -219,7 +219,7 @@ class _Program:
 
 
 def _cheapest(
-    program: _Program, limit: int, watched: set[int], best: Solution | None, effort: Effort
+    program: _TimeProgram, limit: int, watched: set[int], best: Solution | None, effort: Effort
 ) -> tuple[Solution | None, float]:
     """Return the best solution found, and a lower bound on the cost.
 
@@ -253,9 +253,9 @@ def _fullest(problem: ChoiceProblem, found: Solution, limit: int) -> set[int]:
     return {problem.moments[index] for index in worst if usage[index] > limit}
 
 
-def _smallest(program: _Program, effort: Effort) -> tuple[Solution | None, float]:
+def _smallest(program: _TimeProgram, effort: Effort) -> tuple[Solution | None, float]:
     """Find the solution with the lowest peak, and a lower bound on the peak."""
-    most = sum(int(holding.table.max()) for holding in program.problem.holdings)
+    most = sum(int(use.table.max()) for use in program.problem.memory_uses)
     peak = program.model.new_int_var(0, most, "")
     program.model.minimize(peak)
     best, bound = None, 0.0
@@ -285,14 +285,14 @@ def least_time(
     affordable = US_PER_ENTRY * sum(cost.table.size for cost in problem.costs) <= effort.left_us
     # A fifth is kept back for finding any solution at all, until there is one.
     first, reserve_us = effort.share(0.8), 0.2 * effort.left_us
-    best, _ = _cheapest(_Program(problem, tied), limit, watched, None, first)
+    best, _ = _cheapest(_TimeProgram(problem, tied), limit, watched, None, first)
     bound, second = 0.0, effort if best else first
     if affordable and second.remains():
-        best, bound = _cheapest(_Program(problem, free), limit, watched, best, second)
+        best, bound = _cheapest(_TimeProgram(problem, free), limit, watched, best, second)
     if best is None:
         reserve = replace(effort, left_us=max(effort.left_us, reserve_us))
         for classes in (tied, free) if affordable else (tied,):
-            smallest, _ = _smallest(_Program(problem, classes), reserve)
+            smallest, _ = _smallest(_TimeProgram(problem, classes), reserve)
             known += [smallest] if smallest else []
         fitting = [solution for solution in known if solution.peak <= limit]
         if not fitting:
