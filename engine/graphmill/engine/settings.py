@@ -200,6 +200,11 @@ class Settings(Options):
         return dim_group(name, self.equal_dims)
 
 
+def asks_for_lossy(settings: Settings) -> bool:
+    """Whether the goal or a flag asks for a result that may give other answers."""
+    return settings.goal != "exact" or settings.float16
+
+
 def dim_group(name: str, equal_dims: Sequence[str]) -> str | None:
     """The first of the names that `equal_dims` ties to `name`; None if it does not mention it."""
     entries = [{part.strip() for part in entry.split("=")} for entry in equal_dims]

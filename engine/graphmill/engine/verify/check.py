@@ -167,16 +167,18 @@ def sample_inputs(
 ) -> dict[str, Any] | None:
     """Inputs on which `model` runs with `dims` at these sizes: the user's, or else generated."""
 
-    settings = settings.model_copy(update={"dims": {**settings.dims, **(dims or {})}})
-    return generated_inputs(model, settings, real_samples(model, settings))
+    return generated_inputs(model, settings, real_samples(model, settings), dims)
 
 
 def generated_inputs(
-    model: ir.Model, settings: Settings, preferred: Dataset | None = None
+    model: ir.Model,
+    settings: Settings,
+    preferred: Dataset | None = None,
+    dims: Mapping[str, int] | None = None,
 ) -> dict[str, Any] | None:
     """Made-up inputs on which `model` runs, unless it runs on one of the `preferred` samples."""
 
     program = Program(Network(outline_model(model)), settings.threads, settings.verify.libraries)
     with ExitStack() as cleanup:
-        sample = InputSearch(Reference(program, cleanup), settings, preferred).find_one()
+        sample = InputSearch(Reference(program, cleanup), settings, preferred, dims).find_one()
         return dict(sample.feeds) if sample else None

@@ -18,7 +18,7 @@ from graphmill.engine.model.protos import fits
 from graphmill.engine.runtime.faults import RunError, TimedOut, Unverifiable
 from graphmill.engine.runtime.values import Array, Feeds, is_float
 from graphmill.engine.samples.dataset import Dataset
-from graphmill.engine.settings import Settings
+from graphmill.engine.settings import Settings, asks_for_lossy
 from graphmill.engine.verify.inputs.generate import Style, generate, overrides, switch_settings
 from graphmill.engine.verify.inputs.roles import find_roles
 from graphmill.engine.verify.inputs.sizes import SCALES, Scale, Sizer, Sizing
@@ -213,12 +213,18 @@ def _varies(arrays: Iterable[Array]) -> bool:
 class InputSearch:
     """Adds samples to a reference. What qualifies them is left in `notes`."""
 
-    def __init__(self, reference: Reference, settings: Settings, given: Dataset | None) -> None:
-        self._given = given
+    def __init__(
+        self,
+        reference: Reference,
+        settings: Settings,
+        given: Dataset | None,
+        dims: Mapping[str, int] | None = None,
+    ) -> None:
+        self._given, self._dims = given, {**settings.dims, **(dims or {})}
         self.reference, self.notes = reference, list[str]()
         self._network, self._settings = reference.program.network, settings
         self.roles = find_roles(self._network)
-        self.sizer = Sizer(self._network, self.roles, settings)
+        self.sizer = Sizer(self._network, self.roles, settings, self._dims)
         self._styles, self._readings = list(Style), self.sizer.readings()
         self._first_error = ""
 
@@ -244,9 +250,9 @@ class InputSearch:
     def read_given(self) -> None:
         if self._given is None:
             return
-        network, dims = self._network, self._settings.dims
+        network, dims = self._network, self._dims
         count = min(_GIVEN_BUDGET_BYTES // (network.weight_bytes or 1), _MOST_GIVEN)
-        is_data_set = self._settings.goal != "exact" or self._settings.float16
+        is_data_set = asks_for_lossy(self._settings)  # the samples are then meant for the gates
         requests = self._given.spread(max(0 if is_data_set else count, _FEWEST_GIVEN))
         self.reference.stores += len(requests)
         for request in requests:

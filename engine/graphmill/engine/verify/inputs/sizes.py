@@ -76,8 +76,14 @@ def tensor_type(declared: onnx.TypeProto) -> onnx.TypeProto:
 class Sizer:
     """Proposes sizings for the inputs of a network."""
 
-    def __init__(self, network: Network, roles: Mapping[str, Role], settings: Settings):
-        named = {name: _symbols(network.inputs[name], settings) for name in roles}
+    def __init__(
+        self,
+        network: Network,
+        roles: Mapping[str, Role],
+        settings: Settings,
+        dims: Mapping[str, int],
+    ):
+        named = {name: _symbols(network.inputs[name], settings, dims) for name in roles}
         demanded: dict[int | str, int] = {}
         for name, role in roles.items():
             for axis, size in role.sizes.items():
@@ -214,10 +220,12 @@ def _with_named_sums(guess: Sizing) -> Sizing:
     return replace(guess, sums={**guess.sums, **sums})
 
 
-def _symbols(declared: onnx.TypeProto, settings: Settings) -> list[int | str]:
+def _symbols(
+    declared: onnx.TypeProto, settings: Settings, dims: Mapping[str, int]
+) -> list[int | str]:
     """Dimensions without a name are at first taken to agree with others at their place."""
     declared = tensor_type(declared)
-    if (sizes := fixed_sizes(declared, settings.dims)) is None:
+    if (sizes := fixed_sizes(declared, dims)) is None:
         return ["batch", "?1"]
     names = [dim.dim_param.strip("?") for dim in declared.tensor_type.shape.dim]
     names = [name and (settings.dim_group(name) or name) for name in names]
