@@ -1,7 +1,7 @@
 """The private parts of onnx-ir that Graphmill uses. No other module may touch any.
 
-Each function stands for a public one that takes time in proportion to something large, and so
-would make rewriting quadratic. `test_internals.py` fails when onnx-ir changes under them.
+Each function replaces a public one that copies or scans a whole list, which would make rewriting
+quadratic. `test_internals.py` fails when a new onnx-ir changes these parts.
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ def use_count(value: ir.Value) -> int:
 
 
 def has_metadata(value: ir.Value) -> bool:
-    """Whether `value` has `meta` or `metadata_props`, both of which reading would create."""
+    """Whether `value` has `meta` or `metadata_props`. Reading those would create them."""
     return bool(value._metadata or value._metadata_props)
 
 

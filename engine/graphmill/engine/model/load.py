@@ -41,7 +41,7 @@ MAX_NESTING = 24
 """Subgraphs within subgraphs. Protobuf itself gives up at about 32."""
 _Operator = tuple[str, str, str]
 
-_IMPOSTORS = [
+_OTHER_FORMATS = [
     (rb"\Z", "the file is empty"),
     (rb"version https://git-lfs", "it is a Git LFS pointer; run `git lfs pull`"),
     (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml|error)", "it is an HTML or XML page"),
@@ -61,7 +61,7 @@ _IMPOSTORS = [
 
 @dataclass
 class LoadedFrom:
-    """The source's files, node names and value_info. Saving consults it in `model.meta`."""
+    """What the source looked like. It is kept in `model.meta`, so that saving can follow it."""
 
     files: list[DataFile] = field(default_factory=list)
     """The model's file, then its external data."""
@@ -112,6 +112,7 @@ def source_files(model: ir.Model) -> list[DataFile]:
 
 
 def placeholder(payload: wire.Field) -> bytes:
+    """Bytes that stand for a large tensor's data, and say where in the file it lies."""
     span = _SPAN.pack(payload.body, payload.end - payload.body, payload.number)
     return span.ljust(wire.LARGE_BYTES, b"\0")
 
@@ -173,7 +174,7 @@ def _parse(file: DataFile) -> tuple[onnx.ModelProto, bool]:
     """Parse the file. Also returns whether its large tensors were replaced by placeholders."""
     try:
         with file.open() as stream:
-            if kind := impostor(stream.read(512)):
+            if kind := _other_format(stream.read(512)):
                 raise ModelError(f"not an ONNX model: {kind}")
             if file.size > MAX_FILE_BYTES:
                 raise ModelError("not an ONNX model: larger than protobuf's limit of 2 GiB")
@@ -252,11 +253,11 @@ def _external(tensor: ir.ExternalTensor, file: DataFile) -> ir.TensorProtocol:
     return ir.serde.deserialize_tensor(ir.serde.serialize_tensor(stored))
 
 
-def impostor(head: bytes) -> str | None:
+def _other_format(head: bytes) -> str | None:
     """Name the format of a file that begins with `head`, if it is a known one other than ONNX."""
     if head.startswith(b"\x08"):  # the IR version, with which every writer begins
         return None
-    return next((kind for pattern, kind in _IMPOSTORS if re.match(pattern, head)), None)
+    return next((kind for pattern, kind in _OTHER_FORMATS if re.match(pattern, head)), None)
 
 
 def check_model(model: ModelProto, bodies: Sequence[tuple[Body, int]]) -> None:

@@ -148,7 +148,7 @@ def is_commutative(node: ir.Node, declared: Mapping[str, OperatorFacts]) -> bool
 
 
 def is_random(operator: str, inputs: Sequence[object]) -> bool:
-    """Whether a node draws random numbers. A Dropout may, if it is told whether it is training."""
+    """Whether a node draws random numbers. A Dropout counts if it has a `training_mode` input."""
     return operator in RANDOM or (operator == "Dropout" and any(inputs[2:]))
 
 
@@ -162,7 +162,7 @@ def is_pure(node: ir.Node, declared: Mapping[str, OperatorFacts] | None = None) 
 
 
 def check_spelling(operators: Collection[str], keywords: Collection[str] = ()) -> None:
-    """Each standard operator exists, and each keyword belongs to one of them, in some opset."""
+    """Raise ConfigError for a standard operator, or an attribute or input, that no opset has."""
     standard = [name for name in operators if "." not in name]
     for name in standard:
         if not onnx.defs.has(name):
@@ -175,7 +175,8 @@ def check_spelling(operators: Collection[str], keywords: Collection[str] = ()) -
 
 
 def _keywords(operators: Collection[str]) -> Iterator[str]:
-    """Attributes and inputs, the newest first, since a search mostly ends there."""
+    """The operators' attributes and inputs. The newest opset comes first, as it usually has
+    them."""
     for name in operators:
         opset = onnx.defs.onnx_opset_version()
         while onnx.defs.has(name, opset):

@@ -67,6 +67,7 @@ def type_name(declared: TypeProto) -> str:
 
 
 def hide(body: Body) -> None:
+    """Turn what onnx-ir would drop or refuse into opaque types and attributes."""
     for declared in _types(body):
         if _holds_map(declared):
             name = declared.SerializeToString().hex()
@@ -92,6 +93,7 @@ def hide(body: Body) -> None:
 
 
 def reveal(body: Body) -> None:
+    """Undo `hide`."""
     for declared in _types(body):
         if declared.opaque_type.domain == HIDDEN:
             declared.ParseFromString(bytes.fromhex(declared.opaque_type.name))

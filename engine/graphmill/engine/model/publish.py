@@ -32,8 +32,9 @@ def publish(
 ) -> list[Path]:
     """Move `files` from `folder` to stand beside `path`, and return their new paths.
 
-    The last file is the graph. A data file is overwritten only if it belongs to the model that is
-    replaced, by use or by name, and is neither used by another model nor among the files `read`.
+    The last file is the graph. An existing data file is overwritten only if the model being
+    replaced uses it or it is named after that model, and only if no other model uses it and it is
+    not among the source's files, `read`.
     """
     if is_special(path) and len(files) > 1:
         raise ConfigError(f"{path} is not a regular file, and this result has {len(files)} files")
@@ -68,7 +69,10 @@ def publish(
 
 
 def _publish_interim(graph: Path, changed: Sequence[str], path: Path) -> list[str]:
-    """Move readers off the data that is about to change. Returns the interim data's names."""
+    """Publish a graph that uses copies of the new data, so that the old data can be replaced.
+
+    Returns the names of the copies.
+    """
     if not changed or not path.exists():
         return []
     interim = {name: content_name(path.name, graph.parent / name) for name in changed}

@@ -22,7 +22,7 @@ from graphmill.engine.model.tensors import DataFile, StoredTensor, chunks, repla
 MAX_INLINE_BYTES = MAX_FILE_BYTES - 2**24
 _PAGE_BYTES = 4096
 _SIZE_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
-_MAX_OPERAND_BYTES = 1 << 24  # a longer list holds data: it would be the sizes of 2 million outputs
+_MAX_OPERAND_BYTES = 1 << 24  # a longer list of integers is data, and not a shape
 _Stub = tuple[onnx.TensorProto, ir.TensorProtocol]
 """A placeholder in the model's protobuf, and the tensor that it stands for."""
 _CHUNK_NAME = re.compile(r"\.onnx_data(_\d+)?$")

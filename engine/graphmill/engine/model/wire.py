@@ -1,7 +1,7 @@
 """Finding the weights in a serialized model, without parsing or reading them.
 
 Loading swaps each large payload for a placeholder and lets protobuf parse what is left. Saving
-serializes placeholders and swaps the weights back in. Both are the same walk.
+serializes placeholders and swaps the weights back in. `splice` does the swap in both directions.
 """
 
 from collections.abc import Callable, Iterator

@@ -91,13 +91,14 @@ class Chain:
         A pass that raises is rolled back by starting again without it, from a fresh `load()`:
         passes are deterministic, and this way a healthy run pays for no copy of the graph.
         """
-        edits = self.settings if self.phase == "exact" else Settings()  # later phases have them
+        # The user's edits to the interface and the opset are made once, in the first phase.
+        edits = self.settings if self.phase == "exact" else Settings()
         errors: dict[str, str] = {}
         while True:
             model, notes = prepare(load, edits)
             ctx = Context(model, self.settings, self.registry, retries=retries or Retries())
             ctx._left_out, ctx._source_needs = self.left_out, model_needs(model, ctx.shapes)
-            if not all(step.rules for step in self.passes[:1]):  # it may edit before it looks
+            if not all(step.rules for step in self.passes[:1]):  # it may edit before using shapes
                 ctx._shapes = None
             reports = {
                 s.name: PassReport(name=s.name, error=errors.get(s.name)) for s in self.passes
@@ -163,7 +164,7 @@ def split_chain(settings: Settings, registry: Registry) -> list[Chain]:
         return Stage(tuple(steps), group.max_rounds)
 
     phases = _by_phase([*settings.chain, *joining], settings, registry)
-    # With nothing to choose before the plan, and no rewrite asked of it, one file will do.
+    # If no gate chooses a model for the plan and the plan rewrites nothing, both share one phase.
     is_plain = not (settings.gates or any(options.joins_chain for options in given.values()))
     if [*phases] == ["exact", "plan"] and settings.goal == "exact" and is_plain:
         phases["exact"] += phases.pop("plan")
@@ -241,7 +242,7 @@ def _run_pass(ctx: Context, step: Pass, options: Options, report: PassReport) ->
     try:
         with progress_of(step.name):
             ctx.results[step.name] = step.run(ctx, options)
-        if step.edits and not step.rules:  # edited by hand, so nothing kept order or facts
+        if step.edits and not step.rules:  # no rewriter has kept the order and shapes up to date
             sort_model(ctx.model)
             ctx._shapes = None
             ctx._ledger.adopt(ctx.model)

@@ -44,9 +44,10 @@ class FoundPlugin:
 
 
 def find_plugins(files: Iterable[str | Path]) -> list[FoundPlugin]:
-    """Built-in plugins first, so that none can be displaced; then installed ones; then `files`.
+    """List the built-in plugins, then the installed ones, then those in `files`.
 
-    A named file takes the place of an installed plugin of the same name.
+    The built-in ones come first so that they keep their names in a clash. A named file takes the
+    place of an installed plugin of the same name.
     """
     paths = list(dict.fromkeys(Path(file).expanduser().absolute() for file in files))
     named = [plugin for path in paths for plugin in _in_file(path)]
@@ -157,7 +158,7 @@ def _unpacked(path: Path, files: dict[str, bytes], digest: str) -> Path:
 
 
 def _put_on_path(folder: Path) -> None:
-    """Have imports find this wheel's packages, though another version was imported before."""
+    """Make imports find this wheel's packages, even if another version was imported before."""
     _wheel_folders.add(str(folder))
     sys.path[:] = [str(folder), *(other for other in sys.path if other != str(folder))]
     tops = [file.parent for file in folder.glob("*/__init__.py")] + list(folder.glob("*.py"))

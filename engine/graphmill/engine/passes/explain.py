@@ -73,7 +73,7 @@ def explain_rule(
 
 class Reason(NamedTuple):
     progress: int
-    """How much of the rule held. Of several reasons, the one that got furthest is told."""
+    """How much of the rule matched. Of several reasons, the one that got furthest is shown."""
     text: str
 
 

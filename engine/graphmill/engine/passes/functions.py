@@ -38,7 +38,7 @@ def with_options(
     if len(parameters) == 1:
         return lambda subject, _: function(subject), Options
     options = parameters[1].annotation
-    if isinstance(options, str):  # alone, since Context may be imported only for type checkers
+    if isinstance(options, str):  # resolve only this hint: Context may not be imported at run time
         stub = type("Stub", (), {"__annotations__": {"options": options}})
         options = get_type_hints(stub, vars(inspect.getmodule(function)))["options"]
     return function, options

@@ -49,7 +49,7 @@ class _Upgrade:
 
 
 def _softmax(u: _Upgrade) -> None:
-    """Before opset 13, Softmax and its kin normalized over all axes from `axis` on."""
+    """Before opset 13, Softmax, LogSoftmax and Hardmax worked on all axes from `axis` on."""
     node, axis, shape = u.node, u.site.attr("axis"), u.site.fact().shape
     u.set("axis", -1)
     if axis == -1 or (shape is not None and axis == len(shape) - 1):

@@ -286,8 +286,8 @@ class Registry:
             raise ConfigError(f"pass {new.name} is registered twice")
 
     def _load(self, found: FoundPlugin) -> None:
-        if namesake := self.plugins.get(found.name):
-            raise ConfigError(f"its name is taken by another plugin ({namesake.origin})")
+        if taken := self.plugins.get(found.name):
+            raise ConfigError(f"its name is taken by another plugin ({taken.origin})")
         hooks = _hooks_of(found.load())
         new = self._loading = Plugin(found.name, found.version, found.origin)
         hooks.register_passes(registry=self)

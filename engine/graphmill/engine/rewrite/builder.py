@@ -141,7 +141,8 @@ class Builder:
         return flat[0]
 
     def is_private(self, *values: Value) -> bool:
-        """Whether each value has one reader, so that its producer goes when that reader does."""
+        """Whether each value has only one reader, so that removing the reader removes its
+        producer."""
         made = [value for node in self._made for value in node.inputs]
         return all(use_count(v) - made.count(v) == 1 and not v.is_graph_output() for v in values)
 

@@ -120,7 +120,11 @@ class _Rewriter:
         b._scopes.pop()
 
     def _sweep_subgraphs(self, b: Builder, node: ir.Node, graphs: list[ir.Graph]) -> None:
-        """An unknown operator's subgraphs get no new outer values, which it may not pass in."""
+        """Sweep a node's subgraphs.
+
+        Those of an unknown operator may not gain references to outer values, because the operator
+        may not pass such values in.
+        """
         outer = b._scopes
         for graph in graphs:
             b._scopes = [] if has_unknown_subgraphs(node) else outer
@@ -189,7 +193,7 @@ class _Rewriter:
 
 
 def by_value(replacement: Replacing, roots: list[ir.Node]) -> dict[ir.Value, ir.Value]:
-    """The new value for each old one, however a rule has spelt its replacement."""
+    """The new value for each old one, whichever form of `Replacement` the rule returned."""
     if isinstance(replacement, Mapping):
         return dict(replacement)
     olds = roots[0].outputs if len(roots) == 1 else [root.outputs[0] for root in roots]
@@ -214,7 +218,7 @@ def _is_progress(old: ir.Value, new: ir.Value, root: ir.Node) -> bool:
 
 
 def _can_stand_as_output(b: Builder, new: ir.Value, old: ir.Value) -> bool:
-    """Whether `new` can become the output `old`, which may take a Constant or an Identity."""
+    """Whether `new` can become the output `old`, if need be through a Constant or an Identity."""
     dtype = b.fact(new).dtype
     if is_new_constant(new):
         return has_constant_node(b.opset, new) or b.is_model_output(old)
@@ -224,7 +228,7 @@ def _can_stand_as_output(b: Builder, new: ir.Value, old: ir.Value) -> bool:
 
 
 def _would_be_shadowed(old: ir.Value, new: ir.Value, shadowed: set[str]) -> bool:
-    """Whether a subgraph would have to read `new` by a name that it may have for another value."""
+    """Whether a subgraph would read `new` by a name that means another value inside it."""
     takes_name = old.is_graph_output() and old.name in shadowed
     if new.name not in shadowed and not takes_name:
         return False

@@ -49,7 +49,8 @@ class Ledger:
         self._names: set[str | None] = set()
         self._counts: Counter[str] = Counter()
         self.shadowed: set[str] = set()
-        """Names that stand for several values, because an unknown operator's subgraph has them."""
+        """Names that several values share. Those in an unknown operator's subgraph cannot
+        change."""
         self.adopt(model)
 
     def adopt(self, model: ir.Model) -> None:
@@ -73,7 +74,10 @@ class Ledger:
                 return name
 
     def book(self, growth_bytes: int) -> bool:
-        """Record growth if there is room. Large edits stop sooner, to leave some for small ones."""
+        """Record that the file grows by so much, and return False if there is no room.
+
+        A large edit may use less of the allowance, so that some is left for small ones.
+        """
         share = 0.75 if growth_bytes > _SMALL_EDIT_BYTES else 0.9
         if growth_bytes > 0 and self._growth_bytes + growth_bytes > self._allowance * share:
             return False
@@ -261,7 +265,7 @@ class Editor:
                 node.name = root.name and self._ledger.fresh_name(node.name or node.op_type)
 
     def _retire(self, replaced: Iterable[Value], added: list[ir.Node]) -> None:
-        """Remove the nodes that are now dead. A value whose node survives gives up its name."""
+        """Remove the nodes that are now dead. An old value whose node stays gets a new name."""
         self.remove_dead([*(old.producer() for old in replaced), *added])
         for old in replaced:
             if (maker := old.producer()) and maker.graph is not None:

@@ -87,7 +87,7 @@ class GraphEditor:
             self.insert_before(_graph_of(value)[0])
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """Give `new` the readers, name, type and metadata of `old`, and its node those of old's."""
+        """Give `new` the readers, name, type and metadata of `old`, and its node's name too."""
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         node, before = new.producer(), old.producer()
         if before is None:  # an input or an initializer keeps its name

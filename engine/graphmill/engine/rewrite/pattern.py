@@ -46,7 +46,7 @@ def _bind(found: Bindings, name: str, captured: Any) -> Bindings | None:
 
 @dataclass(frozen=True)
 class Var(Pattern):
-    """Captures a value or an attribute as the argument `name`. Used twice, it is the same twice."""
+    """Captures a value or an attribute as the argument `name`. Two uses must match the same one."""
 
     name: str
     inner: Pattern | None = None

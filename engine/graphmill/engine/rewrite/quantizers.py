@@ -37,7 +37,7 @@ def _kinds(nodes: list[ir.Node]) -> list[str]:
 
 
 def _ends_alike(old: ir.Value, new: ir.Value) -> bool:
-    """Whether one quantizer only takes the place of another, as when repeats are merged."""
+    """Whether both values come from the same kind of quantizer, as when repeats are merged."""
     first, second = old.producer(), new.producer()
     return bool(first and second and first.op_type == second.op_type in (_Q, _DQ))
 

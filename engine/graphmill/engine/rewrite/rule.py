@@ -21,7 +21,8 @@ from graphmill.engine.shapes.site import Unknown, proved
 
 Replacing = ir.Value | Sequence[ir.Value | None] | Mapping[ir.Value, ir.Value]
 Replacement = Replacing | None
-"""For the root's output, for each output (of each root), or by value replaced. None declines."""
+"""What a rule returns: a value for the root's output, a list with one for each output (or for each
+root), or a mapping from old values to new ones. None declines."""
 Function = Callable[..., Any]
 
 
@@ -68,7 +69,10 @@ class Rule:
 
 
 def _candidates(pattern: Pattern, found: Bindings) -> Iterator[ir.Node]:
-    """Nodes that could be a second root: those as far below a shared value as the pattern says."""
+    """The nodes that could be a rule's second root.
+
+    They are found by following readers from a captured value, for as many steps as the pattern has.
+    """
     paths = [(name, depth) for name, depth in pattern.paths() if name in found and depth]
     for name, depth in paths:
         if name == paths[0][0]:

@@ -42,9 +42,9 @@ Layout = tuple[int, tuple[int | str, ...]]
 def declare_proved_shapes(model: ir.Model, shapes: Shapes, refine_outputs: bool = False) -> None:
     """Replace each declared shape, except the model's inputs', by what `shapes` proves of it.
 
-    Callers rely on the outputs' declarations, so an output loses only what is shown to be wrong,
-    and unproved numbers if a node reads it. Its dynamic dimensions become numbers only with
-    `refine_outputs`.
+    Callers rely on the outputs' declared shapes, so those change less. A dimension of an output is
+    replaced only if it is proved wrong, or if it is an unproved number and a node reads that
+    output. A dynamic dimension of an output becomes a number only with `refine_outputs`.
     """
     declarer = _Declarer(model, shapes, refine_outputs)
     for body in bodies(model):
@@ -54,7 +54,7 @@ def declare_proved_shapes(model: ir.Model, shapes: Shapes, refine_outputs: bool 
 class _Declarer:
     def __init__(self, model: ir.Model, shapes: Shapes, refine_outputs: bool) -> None:
         self._shapes, self._refine_outputs = shapes, refine_outputs
-        self._apart = _unrelated_namesakes(model.graph, shapes)
+        self._apart = _unrelated_of_one_name(model.graph, shapes)
         self._by_name = Substitution(
             lambda s: self._apart.get(s) or (named(s.name) if s.name else None)
         )
@@ -121,8 +121,8 @@ class _Declarer:
         varies = proved is not None and origins(proved) is not None
         if isinstance(declared, int):
             return self._inner_dim(declared, proved) if is_read or varies else declared
-        # Tools parse names such as `past + 1`. One goes only if it is false, as `height` is for
-        # twice the height.
+        # Tools parse names such as `past + 1`, so a name is replaced only if it is wrong, as
+        # `height` is for a size of twice the height.
         name = declared.value
         if not is_read or name is None or proved is None:
             return declared
@@ -149,10 +149,11 @@ def _name_of(declared: Declared) -> str | None:
     return None if isinstance(declared, int) else declared.value
 
 
-def _unrelated_namesakes(graph: ir.Graph, shapes: Shapes) -> dict[Symbol, Dim]:
-    """Find the input dimensions that never meet the first one of their name in any size.
+def _unrelated_of_one_name(graph: ir.Graph, shapes: Shapes) -> dict[Symbol, Dim]:
+    """Find the input dimensions that share a name with an earlier one, but are unrelated to it.
 
-    Each maps to a stand-in, which it shares with the namesakes that it does meet.
+    Two dimensions are related if the size of some tensor depends on both. Each one found maps to a
+    new symbol, which it shares with the dimensions of that name that it is related to.
     """
     axes = (s for value in graph.inputs for dim in shapes.shape(value) or () for s in symbols(dim))
     groups = {symbol: {symbol} for symbol in axes if symbol.name}
@@ -174,9 +175,9 @@ def _unrelated_namesakes(graph: ir.Graph, shapes: Shapes) -> dict[Symbol, Dim]:
 
 
 def separate_buffers(model: ir.Model, shapes: Shapes) -> None:
-    """Declare names of their own for the values whose buffers could be too small to pass on.
+    """Rename the dimensions of each value whose buffer could be reused for a larger one.
 
-    All other values keep their names, which onnxruntime's fusions need.
+    All other values keep their dimensions' names, which onnxruntime's fusions need.
     """
     sizes = [dim for value in model.graph.inputs for dim in shapes.shape(value) or ()]
     names = Counter(s.name for dim in set(sizes) for s in symbols(dim) if s.name)
@@ -195,7 +196,7 @@ def separate_buffers(model: ir.Model, shapes: Shapes) -> None:
 
 
 def _visible_layouts(model: ir.Model) -> dict[str | None, Layout]:
-    """By name, the inner values whose every dimension is a number or a declared name."""
+    """The layout of each value whose dimensions onnxruntime knows, as numbers or by name."""
 
     def declarations(proto: onnx.ModelProto) -> Iterator[onnx.ValueInfoProto]:
         for body, _ in proto_bodies(proto):
@@ -217,7 +218,8 @@ def _visible_layouts(model: ir.Model) -> dict[str | None, Layout]:
 def _at_risk(
     graph: ir.Graph, shapes: Shapes, layouts: dict[str | None, Layout], filled: Substitution
 ) -> list[ir.Value]:
-    """The values whose buffer, in some order of the nodes, may go to a larger value."""
+    """The values whose buffer onnxruntime may reuse for a larger one, in some order of the
+    nodes."""
     # Sets of nodes are integers with a bit for each node.
     ancestors: dict[ir.Node | None, int] = defaultdict(int)
     run_before_death: dict[ir.Value, int] = defaultdict(int)

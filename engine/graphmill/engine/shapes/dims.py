@@ -138,17 +138,17 @@ def _lone(dim: Dim, kind: str) -> Symbol | None:
 
 
 def named(name: str) -> Poly:
-    """The one size of all input dimensions of this name."""
+    """The symbol that all input dimensions of this name share, when they are taken to be equal."""
     return _symbol(f"${name}", (), (0, math.inf))
 
 
 def input_dim(name: str | None, least: int = 0) -> Poly:
-    """One axis of one input. It is equal to no other, even of the same name."""
+    """A new symbol for one axis of one input. It differs from all others, even of its name."""
     return alone(Symbol(f"${name}" if name else "unnamed", (), (least, math.inf)))
 
 
 def unknown(least: int = 0) -> Poly:
-    """A size equal to no other."""
+    """A new unknown size, which is not proved equal to any other."""
     return alone(Symbol("?", (), (least, math.inf)))
 
 
@@ -238,7 +238,7 @@ def broadcast(a: Dim, b: Dim) -> Dim:
         return b
     if isinstance(a, int) or isinstance(b, int):
         return a if isinstance(a, int) else b
-    if is_never_one(a) and is_never_one(b):  # then they are equal, so take the plainer
+    if is_never_one(a) and is_never_one(b):  # then they are equal, so take the simpler
         return min(a, b, key=lambda dim: max(symbol.depth for symbol in symbols(dim)))
     parts: set[Dim] = set()
     for dim in (a, b):
@@ -251,7 +251,10 @@ def broadcast(a: Dim, b: Dim) -> Dim:
 
 
 def _is_absorbed(dim: Dim, others: set[Dim]) -> bool:
-    """min(n, c) and max(n, 1) are 1 wherever n is, so broadcast against n they give n."""
+    """Whether broadcasting `dim` against `others` changes nothing.
+
+    min(n, c) and max(n, 1) are 1 wherever n is, so broadcasting them against n gives n.
+    """
     least, most = _lone(dim, "min"), _lone(dim, "max")
     if least:
         return any(n in others and at_least(c, 1) for n in least.args for c in least.args if c != n)

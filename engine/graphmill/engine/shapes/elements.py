@@ -86,7 +86,7 @@ def _equal(a: Dim, b: Dim) -> Dim | None:
 
 
 def _divide(a: Dim, b: Dim) -> Dim | None:
-    """Div rounds toward zero, which is down only for what is not negative."""
+    """Divide what is not negative. Div rounds toward zero, which only then is rounding down."""
     positive = at_least(b, 1) if isinstance(b, int) else at_least(b, 0)  # dividing by 0 fails
     return floor_divide(a, b) if positive and at_least(a, 0) else None
 

@@ -1,8 +1,9 @@
 """Finding which input dimensions of the same name the graph forces to be equal.
 
-A name proves nothing: CLIP calls both its text and its image batch `batch`. But a node that fails
-unless two sizes agree does, because a result need only be right where its source runs. The
-nodes' demands are collected as equations, with the inputs taken to have elements, and solved.
+A shared name proves nothing: CLIP calls both its text and its image batch `batch`. But if a node
+fails unless two sizes agree, they can be taken as equal, because a result need only be right where
+its source runs. What the nodes require is collected as equations, assuming that no input is empty,
+and then solved.
 """
 
 import math
@@ -45,7 +46,10 @@ def live_nodes(graph: ir.Graph) -> list[ir.Node]:
 
 
 def concatenated_values(nodes: list[ir.Node]) -> set[ir.Value | None]:
-    """What reaches a Concat. A cache does, and when empty it may have any other sizes."""
+    """The values that flow into a Concat, such as a key-value cache.
+
+    These may be empty, and onnxruntime then accepts any sizes on their other axes.
+    """
     found: set[ir.Value | None] = set()
     for node in reversed(nodes):
         if op_name(node) == "Concat":
@@ -56,7 +60,7 @@ def concatenated_values(nodes: list[ir.Node]) -> set[ir.Value | None]:
 
 
 class Demands:
-    """What the nodes that always run demand of sizes."""
+    """The conditions on sizes under which the nodes that always run succeed."""
 
     def __init__(self) -> None:
         self._zeros: dict[Dim, None] = {}
@@ -84,7 +88,10 @@ class Demands:
         self._broadcasts.update(dict.fromkeys((a, b) for a, b in pairs if a != b))
 
     def _note_quotient(self, symbol: Symbol) -> None:
-        """9a/b is three times 3a/b, since a Reshape's -1 divides without remainder."""
+        """Relate the quotients that Reshapes compute for a -1, which leave no remainder.
+
+        For example, 9a/b is exactly three times 3a/b.
+        """
         (dividend, top), (divisor, bottom) = map(_split_content, symbol.args)
         mine, ratio = alone(symbol), Fraction(top, bottom)
         other, other_ratio = self._quotients.setdefault((dividend, divisor), (mine, ratio))
@@ -101,10 +108,10 @@ class Demands:
 
 
 def solve(demands: Demands, inputs: Mapping[Symbol, Dim]) -> dict[Symbol, Dim]:
-    """The value that each symbol is forced to have, where its names claim that value too.
+    """Find the value that each symbol is forced to have, if the declared names agree with it.
 
-    `inputs` has the input symbols of `demands` in order, each with the dimension that stands for
-    it in the answer.
+    `inputs` lists the input symbols of `demands` in order, and maps each to the dimension that
+    stands for it in the answer.
     """
     order = {symbol: index for index, symbol in enumerate(inputs)}
     solved: dict[Symbol, Dim] = {}
@@ -123,7 +130,7 @@ def solve(demands: Demands, inputs: Mapping[Symbol, Dim]) -> dict[Symbol, Dim]:
     answer, renamed = {}, Substitution(inputs.get)
     for symbol, value in solved.items():
         key, value = renamed(alone(symbol)), renamed(simplified(value))
-        # Empty inputs are promised no more than their names claim, so check the names again.
+        # The equations assumed inputs with elements. For empty ones, only the names are trusted.
         if key != value and named(key) == named(value):
             answer.update({found: value for found in symbols(key) if key == alone(found)})
     return answer

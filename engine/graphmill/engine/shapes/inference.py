@@ -39,7 +39,7 @@ from graphmill.engine.shapes.substitution import Substitution
 
 PLACEHOLDER_NAMES = {None, "", "?", "-1", "*", "None"}
 """Names that exporters give to any dynamic dimension. They count as no name at all."""
-_PATIENT_DEPTH = 3
+_MAX_RETRY_DEPTH = 3
 _MALFORMED = (Unknown, IndexError, ValueError, TypeError, ZeroDivisionError)
 """What a shape rule raises on a node that lacks a fact, or that could not run."""
 InferBody = Callable[[ir.Graph, Sequence[Fact]], list[Fact]]
@@ -79,7 +79,7 @@ class Shapes:
             self._facts = {value: self._settled(fact) for value, fact in self._facts.items()}
 
     def _find_forced_sizes(self) -> dict[Symbol, Dim]:
-        """Infer the graph once for inputs that have elements, and solve what its nodes demand."""
+        """Infer the graph once, assuming that no input is empty, to find sizes that must agree."""
         graph, declared = self._model.graph, self._facts
         axes = {s: v for v, fact in declared.items() for d in fact.shape or () for s in symbols(d)}
         names = [symbol.name for symbol in axes if symbol.name]
@@ -145,7 +145,7 @@ class Shapes:
             fact = self._settled(outputs[index]) if index < len(outputs) else Fact()
             if fact.dtype is None:
                 fact = Fact(_dtype(value), fact.shape)
-            if fact != self._facts.get(value):  # else keep its identity, which spares the readers
+            if fact != self._facts.get(value):  # an unchanged fact saves inferring its readers
                 self._facts[value] = fact
         return site
 
@@ -204,7 +204,7 @@ class Shapes:
         try:
             if (rule := CONTROL_FLOW.get(op_name(site.node))) is None or not site.signature:
                 raise Unknown
-            return rule(site, infer_body, self._depth <= _PATIENT_DEPTH)
+            return rule(site, infer_body, self._depth <= _MAX_RETRY_DEPTH)
         except _MALFORMED:
             for graph in inner:
                 infer_body(graph, [Fact()] * len(graph.inputs))
@@ -257,7 +257,7 @@ def _declared(value: ir.Value, input_size: Callable[[str | None], Dim]) -> Fact:
 
 
 def join(a: Fact, b: Fact) -> Fact:
-    """The fact that is true of a value whether it is described by `a` or by `b`."""
+    """What is known of a value that is described by either `a` or `b`."""
     dtype = a.dtype if a.dtype == b.dtype else None
     if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
         return Fact(dtype)
@@ -266,20 +266,21 @@ def join(a: Fact, b: Fact) -> Fact:
     )
 
 
-def _if(site: Site, infer: InferBody, patient: bool) -> list[Fact]:
+def _if(site: Site, infer: InferBody, may_retry: bool) -> list[Fact]:
     then, otherwise = (infer(site.attr(name), ()) for name in ("then_branch", "else_branch"))
     return [join(a, b) for a, b in zip(then, otherwise, strict=True)]
 
 
 def _carried(
-    initial: list[Fact], step: Callable[[list[Fact]], list[Fact]], patient: bool
+    initial: list[Fact], step: Callable[[list[Fact]], list[Fact]], may_retry: bool
 ) -> tuple[list[Fact], list[Fact]]:
     """Infer the carried values after any number of iterations, and the body's outputs.
 
-    Assumes that each size stays constant, and drops the assumptions that fail until none does.
-    Unless `patient`, nothing is assumed: deep inside other loops, the retries would multiply.
+    It first assumes that no size changes between iterations, and then drops each assumption that
+    fails and tries again. Without `may_retry` it assumes nothing, because in deeply nested loops
+    the retries would multiply.
     """
-    supposed = [Fact(fact.dtype, fact.shape if patient else None) for fact in initial]
+    supposed = [Fact(fact.dtype, fact.shape if may_retry else None) for fact in initial]
     freed: set[tuple[int, int]] = set()
     while True:
         outputs, holds = step(supposed), True
@@ -297,20 +298,20 @@ def _carried(
             return [join(a, b) for a, b in zip(initial, supposed, strict=True)], outputs
 
 
-def _loop(site: Site, infer: InferBody, patient: bool) -> list[Fact]:
+def _loop(site: Site, infer: InferBody, may_retry: bool) -> list[Fact]:
     initial = [site.fact(index) for index in range(2, len(site.facts))]
     # The runtime makes the trip number in the rank that the body declares.
     declared = site.attr("body").inputs[0].shape
     shape = (1,) * len(declared) if declared is not None and len(declared) < 2 else None
     counters = [Fact(ir.DataType.INT64, shape), Fact(ir.DataType.BOOL)]
     final, outputs = _carried(
-        initial, lambda state: infer(site.attr("body"), counters + state)[1:], patient
+        initial, lambda state: infer(site.attr("body"), counters + state)[1:], may_retry
     )
     # After no trips, the shapes of the stacked outputs are the runtime's guess.
     return final + [Fact(fact.dtype) for fact in outputs[len(final) :]]
 
 
-def _scan(site: Site, infer: InferBody, patient: bool) -> list[Fact]:
+def _scan(site: Site, infer: InferBody, may_retry: bool) -> list[Fact]:
     if (site.opset or 0) < 9:
         raise Unknown
     count = len(site.facts) - site.attr("num_scan_inputs")
@@ -323,7 +324,7 @@ def _scan(site: Site, infer: InferBody, patient: bool) -> list[Fact]:
         rows.append(Fact(site.fact(index).dtype, shape[:axis] + shape[axis + 1 :]))
     initial = [site.fact(index) for index in range(count)]
     final, outputs = _carried(
-        initial, lambda state: infer(site.attr("body"), state + rows), patient
+        initial, lambda state: infer(site.attr("body"), state + rows), may_retry
     )
     for index, row in enumerate(outputs[count:]):
         stacked = None

@@ -90,7 +90,7 @@ def matmul(site: Site) -> Shape:
 
 @shape_of("Einsum")
 def einsum(site: Site) -> Shape | Fact:
-    """ONNX's inference takes each size from the first operand, though operands broadcast."""
+    """Broadcast the operands. ONNX's own inference takes each size from the first one."""
     terms, arrow, result = (
         site.attr("equation").replace(" ", "").replace("...", ".").partition("->")
     )
@@ -148,8 +148,9 @@ def _reshaped(site: Site, target: list[Dim], axis: int) -> Dim:
         return unknown()
     if copied is None or is_zero_with(copied, dim):
         return dim
-    # Where `dim` is 0 the copy takes over. If the tensor is then empty, the Reshape fails unless
-    # another entry is 0 too: through another symbol, which is outside what we promise.
+    # If `dim` is 0 at run time, the input's size is copied. If the input is then empty, the
+    # Reshape fails unless another entry is 0 too. That takes a second, unrelated dimension of 0,
+    # and results are not promised to agree on such inputs.
     others = target[:axis] + target[axis + 1 :]
     alone = all(other not in (0, -1) and are_independent(other, dim) for other in others)
     return dim if alone and is_zero_with(product(source), dim) else unless_zero(dim, copied)
@@ -272,7 +273,7 @@ def tile(site: Site) -> Shape:
 @shape_of("Range")
 def range_(site: Site) -> Shape:
     if any(site.fact(index).elements is None for index in range(3)):
-        return unknown_shape(1)  # how floats round is the runtime's business
+        return unknown_shape(1)  # with floats, the length depends on the runtime's rounding
     (start,), (limit,), (step,) = site.elements(0), site.elements(1), static(site.elements(2))
     span = limit - start if step > 0 else start - limit
     return (floor_divide(maximum(span, 0) + abs(step) - 1, abs(step)),)
@@ -329,8 +330,11 @@ def conv(site: Site) -> Shape:
 
 @shape_of("AveragePool", "LpPool", "MaxPool")
 def pool(site: Site) -> Facts:
-    """Runtimes differ on dilated SAME, on an input smaller than the kernel, and on a last window
-    that starts in the padding."""
+    """Leave a size unknown where runtimes differ.
+
+    They differ on dilated SAME, on an input smaller than the kernel, and on a last window that
+    starts in the padding.
+    """
     kernel, padding = site.attr("kernel_shape"), site.attr("auto_pad")
     dilated = padding != "NOTSET" and set(site.attr("dilations") or [1]) != {1}
     fronts = site.attr("pads") or [0] * len(kernel)

@@ -133,9 +133,10 @@ def assert_same_outputs(
     feeds: Sequence[Feeds] = (),
     tolerance: float | None = None,
 ) -> None:
-    """Both models compute the same, wherever `source` runs; it must run somewhere.
+    """Assert that both models compute the same on each input that `source` accepts.
 
-    Values are compared as verification compares them, and `tolerance` is its setting.
+    It must accept at least one. Values are compared as verification compares them, and `tolerance`
+    is its setting.
     """
     old, new = (open_session(model.SerializeToString()) for model in (source, result))
     refusals = []

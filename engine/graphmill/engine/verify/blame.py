@@ -71,7 +71,7 @@ class _BadPass:
 
 
 class _Stop(BaseException):
-    """Ends a replay. It is no Exception, so that the chain does not blame a pass for it."""
+    """Ends a replay. It is not an Exception, which the chain would take for a pass's failure."""
 
 
 def find_fault(
@@ -110,7 +110,7 @@ class _FaultSearch:
     """Holds what a pass has measured, so that it chooses the same again."""
 
     def run(self) -> Fault | None:
-        if not (turn := self._first_bad_turn()):
+        if not (turn := self._first_bad_pass()):
             return None
         step, rewrites = turn.step, turn.rewrites
         rule = rewrites[0] if len(set(rewrites)) == 1 else None
@@ -137,7 +137,7 @@ class _FaultSearch:
             return state.report.verdict == "failed"
         return state.report.is_local
 
-    def _first_bad_turn(self) -> _BadPass | None:
+    def _first_bad_pass(self) -> _BadPass | None:
         """Replay the chain, and stop after the first pass that leaves a bad model."""
         found: _BadPass | None = None
         good: _Snapshot | None = None
@@ -168,7 +168,7 @@ class _FaultSearch:
         return found
 
     def _first_bad_rewrite(self, turn: _BadPass) -> tuple[str, _BadPass]:
-        """The rule of the first bad rewrite, and the turn narrowed down to that rewrite."""
+        """The rule of the first bad rewrite, and the models just before and after that rewrite."""
         good, bad = 0, len(turn.rewrites)
         while bad - good > 1:
             state = self._after_rewrites(turn, middle := (good + bad) // 2)

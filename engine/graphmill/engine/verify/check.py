@@ -45,7 +45,7 @@ class Report:
     value: str | None = None
     """For a failure, the first value that differs."""
     is_local: bool = False
-    """For `unverified`, whether only some change is in doubt, and not the whole comparison."""
+    """For `unverified`: the source ran, and only some of the changes could not be checked."""
 
 
 class Verifier:
@@ -113,7 +113,7 @@ class Verifier:
         return comparison
 
     def _find_samples(self, comparison: Comparison) -> None:
-        """Run the source, keeping on the way all that this comparison will ask for."""
+        """Run the source, and keep the inner values that this comparison will ask for."""
         kept = set(comparison.segments.kept.values())
         changed = [step for step in self.source.steps if step not in kept]
         operands = [name for step in self.source.steps if step.bodies for name in step.reads]

@@ -1,9 +1,12 @@
 """Comparing a result's values with the source's, one changed segment at a time.
 
-Each segment is fed the source's own values, so a sensitive layer further on can neither hide a
-fault nor fake one. A paired value that differs may be a fault, or may only have been paired
-wrongly. The result then keeps its own value there, and the comparison moves on to the next cuts.
-The difference is harmless only if those agree, and would not have agreed with a wrong value.
+Values of the two models are paired, and the result is cut at those pairs. Each segment between cuts
+is fed the source's own values, so a sensitive layer further on can neither hide a fault nor cause a
+false alarm.
+
+A paired value that differs may be a fault, or may only have been paired wrongly. The result then
+keeps its own value there, and the comparison moves on to the next cuts. The difference is harmless
+only if the values there agree, and if a deliberate error of the same size makes them disagree.
 """
 
 from collections import ChainMap
@@ -31,7 +34,10 @@ _EXPOSURE_TRIALS = 2
 
 
 def tolerance_for(sample: Sample | None, tolerance: Tolerance) -> Tolerance:
-    """An edge case, or None for one, counts only where the source gives finite numbers."""
+    """The tolerance for a sample. None stands for an edge case.
+
+    An edge case is compared only where the source gives finite numbers.
+    """
     if sample and not sample.edge:
         return tolerance
     return replace(tolerance, assumes_finite=True, ignores_empty=True)
@@ -52,7 +58,7 @@ class Comparison:
         self.unchecked: list[str] = []
         self._ends, self._segmenter = ends, Segmenter(source.network, result)
         self._by_name = True
-        self._differing: dict[str, Mismatch] = {}  # the paired values that proved to be others
+        self._differing: dict[str, Mismatch] = {}  # paired values that turned out to differ
         self._smaller: set[str] = set()  # those of them that have fewer elements
         self.pairs = pair_values(source.network, result, ends)
         self.segments = self._segmenter.find(self.pairs)
@@ -187,7 +193,7 @@ class Comparison:
         )
         for step in self.program.opaque:
             self.unchecked.append(f"onnxruntime cannot run {step.operator}, whose inputs changed")
-        # Noise is no excuse after a value that differs: a fault would fade into it further on.
+        # After a value that differs, noise excuses nothing: a real fault can shrink to that size.
         strict = self._downstream(self._differing, self.segments.cuts)
         noisy = {names[name]: distances[name] for name in distances if name not in strict}
         given = subset(sample.values, self.segments.cuts.values())
@@ -206,7 +212,11 @@ class Comparison:
     def _distances(
         self, given: Feeds, names: Mapping[str, str], sample: Sample
     ) -> Iterator[tuple[str, Distance]]:
-        """The values that are beyond the tolerance. Halving finds those that fail to run."""
+        """The values that are beyond the tolerance.
+
+        If the run fails, each half of the values is tried alone, to find those that cannot be
+        computed.
+        """
         pending, tolerance = dict(names), tolerance_for(sample, self.tolerance)
         try:
             for name, value in self.program.run(given, names):
@@ -225,7 +235,10 @@ class Comparison:
     def _check_exposure(
         self, samples: Sequence[Sample], more: Callable[[], Iterable[Sample]]
     ) -> None:
-        """Raise for a differing value that the samples hide, as a threshold or a Where can."""
+        """Raise Mismatch for a differing value whose errors reach no later value on any sample.
+
+        A threshold or a Where can hide a wrong value in that way.
+        """
         hidden = [(name, trial) for name in self._differing for trial in range(_EXPOSURE_TRIALS)]
         if not hidden:
             return
@@ -251,23 +264,26 @@ class Comparison:
         if not after or not is_numeric:
             return True
         rng = np.random.default_rng([trial, index])
-        spoilt = {name: _spoil(got, sample.values[self.pairs[name]], rng, in_place=not trial)}
-        given = ChainMap(spoilt, RenamedValues(sample.values, cuts))  # type: ignore[arg-type]
+        altered = {
+            name: _with_errors(got, sample.values[self.pairs[name]], rng, in_place=not trial)
+        }
+        given = ChainMap(altered, RenamedValues(sample.values, cuts))  # type: ignore[arg-type]
         self.program.opaque.clear()
         # An operator that cannot run hides the value too, and is already reported as unchecked.
         return any(self._distances(given, after, sample)) or bool(self.program.opaque)
 
 
 def mismatch(subject: str, name: str, text: str, edge: str | None) -> Mismatch:
-    """Word a difference, with the edge case on which it was seen."""
+    """Describe a difference, with the edge case on which it was seen."""
     return Mismatch(name, f"{subject} {text}" + (f" (with {edge})" if edge else ""))
 
 
-def _spoil(got: Any, want: Any, rng: np.random.Generator, in_place: bool) -> Any:
-    """Add to `got` its own differences from `want`, in random directions.
+def _with_errors(got: Any, want: Any, rng: np.random.Generator, in_place: bool) -> Any:
+    """Add to `got` its own differences from `want`, with random signs.
 
-    In place, they show whether the samples exercise the very elements that differ, such as a
-    channel that a Relu keeps at zero. Otherwise they go to random places.
+    With `in_place`, each error stays at its element. That shows whether the samples use the very
+    elements that differ: a Relu may keep their channel at zero. Otherwise the errors go to random
+    elements.
     """
     is_alike = isinstance(want, np.ndarray) and (want.shape, want.dtype) == (got.shape, got.dtype)
     with np.errstate(all="ignore"):

@@ -68,7 +68,7 @@ class Family:
 class Limit:
     value: int
     seen: tuple[int, ...]
-    """The size that is held against it, in each sample."""
+    """The size that is compared with the limit, in each sample."""
 
 
 class EdgeCases:
@@ -84,7 +84,7 @@ class EdgeCases:
         self.is_small = is_light and _size(first.feeds) <= SMALL_INPUT_BYTES
         cheapest = min(self._generated[:2] or ordinary, key=lambda sample: _size(sample.feeds))
         self._base = first if self.is_small else cheapest
-        # Asking for a newer opset or looser math accepts the fused operators' own edge behaviour.
+        # With a newer opset or looser math, fused operators may treat such inputs differently.
         is_raised = self._result.opsets.get("", 0) > self._source.opsets.get("", 0)
         self._keeps_degenerate = not (settings.opset or is_raised or settings.math != "safe")
 
@@ -186,7 +186,7 @@ class EdgeCases:
                 yield Edge(f"a NaN in {name!r}", partial(_with, feeds, name, last, np.nan))
 
     def _empty(self, origin: SampleOrigin) -> Iterator[Edge]:
-        """Each dimension at 0. The others may then have sizes that they cannot have otherwise."""
+        """Set each dimension to 0. The source may then accept other sizes than it usually does."""
         # LSTM and GRU abort on an empty input, which without a fork would end this process.
         if not (self._keeps_degenerate and child.CAN_FORK):
             return
@@ -214,7 +214,7 @@ class EdgeCases:
             yield from self._sized(f"{symbol} at 1", origin, sizing.resized({symbol: 1}))
 
     def _past_limits(self, origin: SampleOrigin) -> Iterator[Edge]:
-        """Sizes just beyond each constant that a changed node holds a size against."""
+        """Sizes just beyond each constant that a changed node compares a size with."""
         samples = [s for s in self._generated if s.origin and s.origin.switches == origin.switches]
         for limit in unreached_limits(self._comparison, samples[:2], self.is_small):
             for sizing in _beyond(limit, [s.origin.sizing for s in samples[:2] if s.origin]):
@@ -288,7 +288,7 @@ def _describe(sizes: Mapping[str, int]) -> str:
 
 
 def _beyond(limit: Limit, sizings: Sequence[Sizing]) -> Iterator[Sizing]:
-    """Grow the dimensions that moved with the limited size, until it is at and past the limit."""
+    """Grow the dimensions that the limited size depends on, until it is at and past the limit."""
     low, high = sorted(zip(limit.seen, sizings, strict=True), key=lambda pair: pair[0])
     grown = [s for s in _independent(high[1]) if high[1].sizes[s] > low[1].sizes.get(s, 0)]
     for target in (limit.value + 1, limit.value * 5 // 4 + 3, limit.value) if grown else ():
@@ -319,7 +319,7 @@ def _with_axes_at(sizing: Sizing, axes: Sequence[tuple[str, int]], size: int) ->
 def unreached_limits(
     comparison: Comparison, samples: Sequence[Sample], is_small: bool
 ) -> list[Limit]:
-    """The limits on sizes that differ between `samples` and are past the limit in none."""
+    """The constants in changed nodes that cap a dynamic size, where no sample exceeds the cap."""
     reference, kept = comparison.reference, comparison.segments.kept
     sides: list[tuple[Network, Any, Callable[[Sample, list[str]], Feeds]]] = [
         (reference.program.network, set(kept.values()), reference.values),
@@ -344,7 +344,7 @@ def limited_values(network: Network, steps: Sequence[NetworkStep]) -> list[str]:
 
 
 def _bounds(network: Network, step: NetworkStep) -> Iterator[tuple[str, int, Callable[[Any], int]]]:
-    """Each value that `step` holds against a constant, the constant, and how to measure it."""
+    """Each value that `step` compares with a constant, the constant, and how to measure it."""
     found: list[tuple[str, Any, Callable[[Any], int]]] = []
     if step.operator == "Slice":
         starts, ends, axes = (

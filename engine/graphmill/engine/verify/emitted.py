@@ -47,9 +47,10 @@ def check_emitted(label: str, runner: Runner, comparison: Comparison) -> list[st
 
 
 def _check_by_segments(label: str, run: Runner, feeds: Feeds, comparison: Comparison) -> list[str]:
-    """Compare with the result, which is verified, and start afresh from each inner value.
+    """Compare the emitted files with the verified result, one inner value at a time.
 
-    Rounding then cannot grow from layer to layer, as it does in a quantized model.
+    After each comparison the runner goes on with the result's own value. Rounding errors then
+    cannot grow from layer to layer, as they do in a quantized model.
     """
     result, tolerance = comparison.program, comparison.tolerance
     with ExitStack() as cleanup:

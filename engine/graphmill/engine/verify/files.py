@@ -1,7 +1,7 @@
 """Comparing the two saved files from end to end, opened as users open them.
 
-Segments cannot vouch for a file: onnxruntime believes its declared shapes, reads its external
-data, and by default merges nodes across every cut.
+Comparing segments is not enough: with a whole file, onnxruntime trusts the declared shapes, reads
+the external data, and by default fuses nodes across the segments' borders.
 """
 
 from __future__ import annotations
@@ -33,7 +33,8 @@ if TYPE_CHECKING:
 
 _EDGE_LIMIT_S = 10.0
 _EDGE_TOLERANCE = 1e-3
-"""For the edge cases of a large model: their faults are gross, and measuring noise is costly."""
+"""For the edge cases of a large model, whose faults are large and whose noise is slow to
+measure."""
 _MAX_REPACKED_BYTES = 4 << 20
 _QUANTIZERS = {"QuantizeLinear", "DequantizeLinear"}
 Run = Callable[..., Mapping[str, Any]]
@@ -99,7 +100,7 @@ class _Case:
 
 @dataclass
 class FileComparison:
-    """Its checks raise Mismatch, and leave what qualifies their agreement in `notes`."""
+    """Compares the two files. Its checks raise Mismatch, and leave any caveats in `notes`."""
 
     source: Path
     result: Path
@@ -111,11 +112,17 @@ class FileComparison:
     _latest: _Case | None = None
 
     def check(self) -> None:
-        """Compare at onnxruntime's default level, and if that is cheap or fails, as written too."""
+        """Compare the files with onnxruntime's default optimizations.
+
+        They are also compared without those if the model is small, or if the source does not run
+        with them.
+        """
         try:
-            is_compared = self._check_at("optimized", with_edges=True, is_quick=self._is_plain)
+            is_compared = self._check_at(
+                "optimized", with_edges=True, is_quick=self._can_reuse_outputs
+            )
         except Mismatch:
-            if not self._is_plain or not self._latest or self._latest.edge:
+            if not self._can_reuse_outputs or not self._latest or self._latest.edge:
                 raise
             is_compared = self._check_at("optimized", with_edges=True)
         if self.edges.is_small or not is_compared:
@@ -130,10 +137,12 @@ class FileComparison:
         return self.comparison.reference.program.network
 
     @property
-    def _is_plain(self) -> bool:
-        """Whether the source is costly to run, and its file should give what its windows gave.
+    def _can_reuse_outputs(self) -> bool:
+        """Whether the source's outputs can be taken from earlier runs, to save running its file.
 
-        onnxruntime merges quantizers and drops casts to 16 bits, both of which change values.
+        This is only worth it for a large model. It is wrong for one with quantizers or 16-bit
+        floats: onnxruntime merges quantizers and drops casts to 16 bits, both of which change
+        values.
         """
         network = self._network
         is_half = any(
@@ -146,7 +155,7 @@ class FileComparison:
     def _check_at(self, mode: Mode, with_edges: bool, is_quick: bool = False) -> bool:
         """Compare the files at one level, and return whether the source ran there at all.
 
-        A quick check takes the source's outputs on the ordinary samples from its windows.
+        A quick check reuses the outputs that the source has already given on the ordinary samples.
         """
         try:
             run = self.models.open(self.source, mode)
@@ -235,9 +244,10 @@ class FileComparison:
         return {name: distance for name, distance in distances.items() if distance.text}
 
     def _is_as_written(self, case: _Case, got: Feeds) -> bool:
-        """Whether onnxruntime's optimizations break the source, and the result is spared that.
+        """Whether the result matches the source as it runs without onnxruntime's optimizations.
 
-        A quantized model is another matter: its users rely on what those optimizations make of it.
+        It is then the source that those optimizations break. That does not excuse a quantized
+        model, whose users rely on the optimized kernels' answers.
         """
         if not self.edges.is_small or not _QUANTIZERS.isdisjoint(self._network.operators):
             return False

@@ -66,7 +66,8 @@ class NetworkStep:
 class Network:
     """A graph as named values and the steps that make them, without dead steps.
 
-    It takes over `outline`, and seeds its random operators as those of `like` are seeded.
+    It edits `outline`, which the caller must not use again. Its random operators get the seeds of
+    those in `like`.
     """
 
     def __init__(self, outline: Outline, like: "Network | None" = None) -> None:
@@ -238,7 +239,10 @@ def _is_random(node: NodeProto) -> bool:
 
 
 def seed_random(model: onnx.ModelProto, known: Mapping[str, int]) -> dict[str, int]:
-    """Seed each random operator by its output's name. Renamed ones take the rest in order."""
+    """Seed each random operator, and return the seeds by the name of its output.
+
+    An operator gets the `known` seed of its name. If it was renamed, it gets the next unused one.
+    """
     nodes = [node for node in _all_nodes(model) if _is_random(node) and node.output]
     nodes = [node for node in nodes if all(a.name != "seed" for a in node.attribute)]
     names = {node.output[0] for node in nodes}
@@ -253,7 +257,7 @@ def seed_random(model: onnx.ModelProto, known: Mapping[str, int]) -> dict[str, i
 
 
 def _embed_nested_tensors(outline: Outline) -> None:
-    """Only the main graph's weights can be fed from outside; the rest travel with their node."""
+    """Load the tensors of subgraphs and attributes. Only the main graph's can be fed later."""
     main = outline.proto.graph
     for body, _ in proto_bodies(outline.proto):
         if body is main:

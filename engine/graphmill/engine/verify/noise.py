@@ -1,4 +1,8 @@
-"""Telling a fault from numerical noise, by how far rounding-sized errors move the source itself."""
+"""Telling a fault from numerical noise.
+
+The source is run again with its inputs and weights changed by about a rounding error. How far that
+moves its own values is the noise.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,9 +21,9 @@ from graphmill.engine.verify.reference import Sample
 from graphmill.engine.verify.tolerance import Distance, Tolerance
 
 MARGIN = 4
-"""A difference counts as noise if perturbing moves the source a quarter as far."""
+"""A difference counts as noise if it is at most this many times the measured noise."""
 MAX_ERROR, MAX_MEAN_ERROR = 0.5, 0.05
-"""A difference beyond either, though it is within the noise, could hide any fault."""
+"""A difference above either of these is too large to judge, even if it is within the noise."""
 _STEP_FUNCTIONS = {"ArgMax", "ArgMin", "Ceil", "Floor", "Round", "Sign", "TopK", *COMPARISONS}
 _TRIALS, _CHEAP_TRIALS = 3, 12
 _CHEAP_STEPS, _CHEAP_BYTES = 64, 4 << 20
@@ -49,7 +53,8 @@ def classify(
         return distance.error > MARGIN * error or distance.mean_error > MARGIN * mean_error
 
     def is_hopeless(name: str) -> bool:
-        """More trials help where a rare element crosses a step, not where most are far off."""
+        """Whether most elements are far off. More trials explain only rare ones that flip a
+        step."""
         is_broad = distances[name].share > 0.5 and getattr(sample.values[name], "size", 0) > 64
         return is_broad and distances[name].mean_error > 25 * MARGIN * noise[name][1]
 
@@ -104,7 +109,10 @@ def perturb(value: Any, rng: np.random.Generator) -> Any:
 def _is_exact_before_step(
     source: Program, sample: Sample, given: Feeds, names: Mapping[str, Any]
 ) -> bool:
-    """Whether a step function reads what is computed from whole numbers. Rounding then matters."""
+    """Whether an edge case of whole numbers reaches a step function, such as Floor or Greater.
+
+    The source may compute those exactly, so a result that rounds them is wrong and not noisy.
+    """
     steps = source.network.needed(names, given)
     if not sample.edge or not any(step.operator in _STEP_FUNCTIONS for step in steps):
         return False

@@ -1,6 +1,6 @@
-"""Running any part of a network in onnxruntime, a window of steps at a time.
+"""Running any part of a network in onnxruntime, a window of consecutive steps at a time.
 
-Weights are fed like inputs, straight from their files, so memory holds one window's worth.
+Weights are fed like inputs, straight from their files, so only one window's are in memory.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
 WINDOW_BYTES = 192 << 20
-"""The weights that one window reads, and likewise the values that it hands back."""
+"""The limit on the weights that one window reads, and on the values that it returns."""
 MAX_STAND_INS = 200
 _MAX_WINDOW_VALUES = 400  # each that is mapped holds a descriptor
 _READ_BY_INFERENCE = (ir.DataType.INT32, ir.DataType.INT64)

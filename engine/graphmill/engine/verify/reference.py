@@ -152,7 +152,7 @@ class Reference:
         try:
             self.fill(sample, [*self.taps, *self.program.network.outputs])
         except MemoryError as error:
-            # Once the source has run, it is the made-up input that is at fault, not the machine.
+            # If the source has run before, this generated input is too large, and can be skipped.
             if not (self._has_run and (origin or edge)):
                 raise
             raise RunError(f"the source asks for too much memory: {error}") from None
@@ -211,7 +211,7 @@ def _varies(arrays: Iterable[Array]) -> bool:
 
 
 class InputSearch:
-    """Adds samples to a reference. What qualifies them is left in `notes`."""
+    """Finds inputs that the source runs on, and adds them to a reference. Caveats go to `notes`."""
 
     def __init__(
         self,

@@ -26,7 +26,7 @@ Pairs = dict[str, str]
 _FINGERPRINT_BYTES = 256
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 _STRAY_SHARE = 0.1
-"""A weight that differs in at most this share of its elements was not simply rescaled."""
+"""A weight that differs in at most this share of its elements was damaged, and not rescaled."""
 _ARITHMETIC = {"Add", "Div", "Mul", "Pow", "Sub"}
 _EPSILON = 1e-5  # the default of every standard normalization
 _MAX_EPSILON = 0.01
@@ -69,13 +69,14 @@ class _Pairing:
             if step.operator == "BatchNormalization" and step.reads[0] in self.source.maker:
                 olds[_layer_key(self.source, self.source.maker[step.reads[0]], str)].append(step)
         for step in self._open_steps(self.result, self.pairs) if olds else ():
-            # A layer with other weights may have taken in the normalization after it.
+            # A layer with other weights may have the next BatchNormalization folded into it.
             twins = olds.get(self._key(self.result, step, self.pairs.get))
             if twins := twins or olds.get(_layer_key(self.result, step, self.pairs.get)):
                 self.add(zip(step.makes, twins.pop(0).makes, strict=False))
 
     def by_weights(self) -> None:
-        """Pair the outputs of steps that, alone in each graph, do one thing with one weight."""
+        """Pair the outputs of steps with the same operator and weights, if each graph has one
+        such."""
         olds = self._distinctive(self.source, self._open_steps(self.source, self._taken))
         news = self._distinctive(self.result, self._open_steps(self.result, self.pairs))
         for key in (key for key in news if key in olds):
@@ -192,7 +193,8 @@ class Segmenter:
     def edited_weight(
         self, pairs: Pairs, segments: Segments, tolerance: Tolerance
     ) -> Mismatch | None:
-        """Find a weight that differs for no visible reason. Samples may never read the place."""
+        """Find a weight that changed though its node did not. The samples may never read that
+        part."""
         for old, new, max_share in self._suspect_weights(pairs, segments):
             before, after = self.source.constants.get(old), self.result.constants.get(new)
             if before is None or after is None or self._is_same_constant(old, new):
@@ -210,7 +212,7 @@ class Segmenter:
         Another epsilon, say, may stay within the tolerance on every sample and still be a fault.
         """
         for step in (step for step in self.result.steps if step not in segments.kept):
-            # A value that proved to be another may have other constants, but no other epsilon.
+            # A step whose value differs anyway may change any constant except an epsilon.
             is_cut = any(name in segments.cuts for name in step.makes)
             for old, new in self._paired_numbers(step, pairs, segments):
                 is_epsilon = max(abs(old), abs(new)) <= _MAX_EPSILON
@@ -231,7 +233,7 @@ class Segmenter:
         if not (differing := self._differing_reads(old, step, segments.alike)):
             return [(old.attribute("epsilon", _EPSILON), step.attribute("epsilon", _EPSILON))]
         before, after = self.source.numbers(differing[0][0]), self.result.numbers(differing[0][1])
-        # A factor that makes another value has only been moved.
+        # If the step's value differs anyway, a changed factor may have moved to another step.
         kinds = _ARITHMETIC if step.makes[0] in segments.cuts else {"Add"}
         if len(differing) > 1 or step.operator not in kinds or len(before) != len(after):
             return []

@@ -81,7 +81,7 @@ class Tolerance:
         return Distance(share, share, share, f"differs in {unequal:,} of {want.size:,} elements")
 
     def _floats(self, want: Array, got: Array) -> Distance:
-        """Errors count against each element's own size plus a typical small size."""
+        """Each error is relative to its element's size plus a typical small size of the tensor."""
         wide: Any = np.float64 if want.itemsize > 4 else np.float32
         allowed, typical = self.allowed(want), None
         worst, total, place, beyond, nonzero = 0.0, 0.0, 0, 0, 0
@@ -117,8 +117,8 @@ class Tolerance:
 def _typical(sample: Array) -> Any:
     """A small size that is typical of a tensor's elements.
 
-    The largest size would let a mask's -1e38 hide any error beside it. A low quantile alone is,
-    in a sparse activation, only the noise of a cancellation.
+    The maximum will not do, since a mask's -1e38 would hide any error beside it. A low quantile
+    alone will not do either, since in a sparse activation it is only rounding noise.
     """
     sizes = np.sort(np.abs(sample[np.isfinite(sample) & (sample != 0)]))
     if not sizes.size:

@@ -9,7 +9,7 @@ from graphmill.jobs.state.queue import Failure
 from graphmill.jobs.wording import duration_text
 
 _UNANSWERED_S = 30.0
-"""An autoscaler that sees a task for this long and launches nothing has no node type for it."""
+"""If an autoscaler launches nothing for a task in this time, it has no node type that fits."""
 
 
 class Admission:

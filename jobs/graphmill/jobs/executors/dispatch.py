@@ -1,4 +1,4 @@
-"""Feed queued tasks to an executor, and see each one to its end whatever dies on the way."""
+"""Feed queued tasks to an executor until each has an outcome, even if workers or nodes are lost."""
 
 import heapq
 import threading
@@ -76,7 +76,7 @@ class Dispatcher:
         self._progress_at, self._told_of_wait = time.monotonic(), False
 
     def run(self, tasks: Sequence[Task], records: Iterable[Record], stop: threading.Event) -> None:
-        """Settle every task, in about this order, or as many as there is time for before `stop`."""
+        """Bring every task to an outcome, in about this order, until `stop` is set."""
         self._pending = {
             task.name: _Pending(task, rank, record)
             for rank, (task, record) in enumerate(zip(tasks, records, strict=True))
@@ -118,7 +118,8 @@ class Dispatcher:
             heapq.heappush(self._waiting, (job.rank, task.name))
 
     def _conclude(self, task: Task, record: Record) -> None:
-        """Settle a task, and then route the variants that its worker was given too."""
+        """Report a task's outcome, and then route its followers, which the same worker was
+        given."""
         del self._pending[task.name]
         self._settle(task, record)
         for job in filter(None, (self._pending.get(other.name) for other in task.followers)):
@@ -260,7 +261,8 @@ class Dispatcher:
         """Read these tasks' records and act on them. `resubmit` withdraws those not started."""
 
         def read(job: _Pending) -> Record | None:
-            """None stands for a claim that our own worker has renewed, which saves a request."""
+            """Read a task's record. Saves the request, and gives None, if our own worker renewed
+            it."""
             name, seen = job.task.name, job.seen
             if not job.heartbeat.saw(number := self._queue.number(name)):
                 return seen if seen and seen.number == number else self._queue.get(name)

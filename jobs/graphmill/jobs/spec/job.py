@@ -246,7 +246,7 @@ class Job(Terms):
 
 
 def identity_of(job: Job) -> str:
-    """Tells this job's records from those of others that share its output or its state."""
+    """The name that tells this job's records from those of others in its output or its state."""
     if job.name or job._file:
         # Each `ray job submit` unpacks the job file into a new folder.
         return job.name or re.sub(r".*/working_dir_files/[^/]*/", "", job._file or "")
@@ -260,7 +260,7 @@ def identities_of(job: Job) -> set[str]:
 
 
 def has_ended(identity: str) -> bool:
-    """Whether no job of this identity is known to go on: it was a command, or its file is gone."""
+    """Whether this job will not run again, as far as is known: it had no file, or that is gone."""
     is_gone = identity.startswith("/") and not Path(identity).exists()
     return is_gone or not identity or identity.startswith(UNNAMED)
 

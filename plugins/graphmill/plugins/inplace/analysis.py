@@ -72,8 +72,8 @@ class Dataflow:
         self.shapes, self.options = shapes, options
         self._kernels, self._sized = kernels_of(options), sized
         self.owner: dict[Value, Value] = {}
-        """The tensor that owns each activation's bytes: the activation itself, unless it is a view.
-        """
+        """The tensor that owns each activation's bytes. Only a view has another owner than
+        itself."""
         self.size_bytes: dict[Value, int] = {}
         """The size of each owner, where it is known."""
         self._single: set[Value] = set()

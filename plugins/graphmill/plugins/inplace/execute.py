@@ -186,9 +186,7 @@ class _Machine:
             self._put(value, path, data)
 
     def _trip(self, node: ir.Node, step: Sharing, given: list[Any]) -> list[Any]:
-        """Run one iteration of a loop. Between iterations, carried values stay in the node's
-        outputs.
-        """
+        """Run one iteration of a loop, and leave the carried values in the node's outputs."""
         results = self._body(node, step, subgraphs(node)[0], given)
         self._results(node, step.graph, [results[state.body_output] for state in carried(node)])
         return results

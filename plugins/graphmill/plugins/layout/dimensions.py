@@ -16,7 +16,7 @@ from graphmill.plugins.layout.program import LayoutProgram, Op
 from graphmill.plugins.reshard.layouts import Mesh
 
 MAX_CUTS = 6
-"""Of one factor. Chains of reshapes can make very many."""
+"""The most cuts that one factor may have. Chains of reshapes can make very many."""
 Spot = tuple[ir.Value, int, Cut]
 """A cut of one dimension of a tensor."""
 
@@ -63,7 +63,7 @@ class Strategy:
 
 @dataclass(eq=False)
 class Dimension:
-    """Splits of neighbouring operations that fit together, so that no transfer is needed."""
+    """A dimension that runs through several operations, which can split it with no transfer."""
 
     name: str
     units: Size

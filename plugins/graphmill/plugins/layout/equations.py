@@ -62,7 +62,7 @@ Rule = Factors | Callable[[Site], Factors | None]
 
 @dataclass(frozen=True)
 class Place:
-    """A dimension that is [outer, some factor, inner]."""
+    """Where a factor lies in a tensor: dimension `dim` is seen as [outer, the factor, inner]."""
 
     dim: int
     outer: Size = ONE

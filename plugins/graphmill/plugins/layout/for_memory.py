@@ -20,7 +20,7 @@ from graphmill.plugins.layout.solvers.least_memory import (
 from graphmill.plugins.reshard.layouts import Mesh
 
 PADDED_FROM = 16
-"""With this many units for each device, an uneven split wastes little and counts as even."""
+"""From this many units on each device, an uneven split wastes so little that it counts as even."""
 
 
 def plan_for_memory(

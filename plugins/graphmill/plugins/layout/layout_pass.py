@@ -159,7 +159,7 @@ def _over_budget(
 def report_plan(
     ctx: Context, plan: LayoutPlan, dimensions: Sequence[Dimension], options: LayoutOptions
 ) -> None:
-    """Record the plan's figures, and warn of what makes it less useful than it seems."""
+    """Record the plan's figures, and warn of guesses, idle devices and a predicted slowdown."""
     program, costs = plan.program, Costs(plan, options)
     predicted_s, one_device_s = costs.plan_s(plan), costs.one_device_s()
     used = {way for own in plan.strategies.values() for way in own.ways.values()}

@@ -66,7 +66,7 @@ class TileSizes:
         return self.program.bytes_of(value, share)
 
     def extra_bytes(self, op: Op, strategy: Strategy) -> int:
-        """What an operation keeps for itself.
+        """The memory that an operation needs beside its operands.
 
         That is a copy of each shared weight that it repacks, and the table of 32-bit row numbers
         with which a rank finds its rows of an embedding.
@@ -121,7 +121,7 @@ class LayoutPlan(TileSizes):
 
     @cached_property
     def peak_bytes(self) -> int:
-        """The weights and live tensors of the fullest rank, at its fullest."""
+        """The most bytes of weights and live tensors that any rank holds at one time."""
         end = len(self.steps)
         changes = [0] * (end + 2)
         needed = dict.fromkeys(self.results, end)

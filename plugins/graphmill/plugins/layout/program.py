@@ -78,7 +78,7 @@ def declared_names(graph: ir.Graph) -> list[str]:
 class Op:
     node: ir.Node
     inputs: list[ir.Value | None]
-    """The node's own, and then what its subgraphs read from outside."""
+    """The node's inputs, and then what its subgraphs read from outside."""
     rule: Factors = WHOLE_ONLY
     factors: list[Factor] = field(default_factory=list)
     work: Dim = 0
@@ -152,7 +152,7 @@ class LayoutProgram:
         return self.weight(value) is not None
 
     def is_given(self, value: ir.Value) -> bool:
-        """Say whether it is a weight or an input. Ranks get those as they need them, unmoved."""
+        """Whether it is a weight or an input. Ranks are given those, so none is transferred."""
         return value.is_graph_input() or self.is_weight(value)
 
     def sizes(self, value: ir.Value) -> tuple[int, ...]:

@@ -177,10 +177,10 @@ def _fit_mesh(
 
 
 def _row_major_axes(numbers: list[int], bounds: list[int]) -> list[tuple[int, int]] | None:
-    """Find axes, as sizes and weights, such that each place's weighted coordinates sum to its
-    number.
+    """Find mesh axes, as sizes and weights, that explain an order of devices.
 
-    Returns None if there are none.
+    At each place of the mesh, the weighted coordinates must sum to its entry in `numbers`. Returns
+    None if no axes do.
     """
     axes: list[tuple[int, int]] = []
     spelt = [0]

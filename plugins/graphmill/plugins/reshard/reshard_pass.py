@@ -43,8 +43,7 @@ class Propagation:
     shapes: Shapes
     collectives_only: bool
     held: dict[ir.Value, Layout] = field(default_factory=dict)
-    """Each tensor's layout as it is produced. Inputs and weights are loaded as readers want them.
-    """
+    """Each tensor's layout where it is produced. Inputs and weights are loaded in any layout."""
     carried: list[ir.Value] = field(default_factory=list)
     transfers: dict[tuple[ir.Value, Layout], Transfer] = field(default_factory=dict)
     unplanned: dict[ir.Value, str] = field(default_factory=dict)

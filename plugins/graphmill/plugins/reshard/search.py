@@ -74,7 +74,7 @@ def _cost(space: Space, kind: Kind, before: State, after: State) -> int:
 
 
 def _odds(space: Space, state: State, wanted: State) -> int:
-    """Return n, where the devices already hold one in n of the elements that they want."""
+    """Return n such that each device already holds 1/n of the elements that it wants."""
     taker = {stride: digit for digit, stride in enumerate(wanted)}
     family = list(range(len(state)))  # digits that must be equal for the tiles to meet
     odds = 1

@@ -83,7 +83,7 @@ def find_roles(network: Network) -> dict[str, Role]:
 
 
 def signal_sizes(network: Network) -> list[int]:
-    """Lengths and sides at which the convolutions would fill a table of positions."""
+    """Input sizes for which the convolutions give as many positions as the model has embeddings."""
     stride, found = 1, []
     for step in network.steps:
         stride *= (step.attribute("strides") or [1])[-1]

@@ -29,14 +29,14 @@ Symbols = Mapping[str, Sequence[int | str]]
 
 @dataclass(frozen=True)
 class Scale:
-    """The sizes of one sample: the batch, and the first of a run of distinct lengths."""
+    """The sizes of one sample: the batch, and the shortest of its lengths, which all differ."""
 
     batch: int
     length: int
 
 
 SCALES = (Scale(2, 9), Scale(1, 16), Scale(3, 1))
-"""Every dimension takes two sizes, and is 1 once. Little effort goes into the last scale."""
+"""With these, every dimension takes two sizes, and is 1 once. The last gets only a few guesses."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Sizer:
             for name, shape in named.items()
         }
         self.signals: dict[str, int] = {}
-        """The symbols of images and sounds, each with the number that grow together."""
+        """The symbols of images and sounds, each with the number of dynamic axes of its input."""
         for name in (name for name, role in roles.items() if role.is_signal):
             free = [s for s in self._symbols[name][1:] if isinstance(s, str)]
             self.signals |= dict.fromkeys(free, len(free))
@@ -120,7 +120,11 @@ class Sizer:
         return [str(symbol) for symbol, seen in sizes.items() if len(seen) < 2]
 
     def readings(self) -> list[Symbols]:
-        """Ways to tie axes together: by their names, then as exporters often misname them."""
+        """Guesses at which axes have the same size.
+
+        The first follows the declared names. The others allow for exporters' usual mistakes, such
+        as one name for the lengths of the new tokens and of the mask.
+        """
         first = next(iter(self._symbols), None)
         batch = min(self.batch, default=None)
 
@@ -144,7 +148,7 @@ class Sizer:
             return batch if batch and name != first and symbol.startswith("?") else symbol
 
         found = [self._symbols, *map(reading, (own_mask, own_cache, batched_state))]
-        if self._shares_unnamed_signal:  # a sound's length is no size of a recurrent state
+        if self._shares_unnamed_signal:  # a recurrent state is not as long as the sound
             found.insert(0, found.pop())
         return [symbols for index, symbols in enumerate(found) if symbols not in found[:index]]
 
@@ -183,7 +187,7 @@ class Sizer:
                     yield lengths[0].resized(dict.fromkeys(self.signals, side))
 
     def _long_guesses(self, scale: Scale, symbols: Symbols) -> Iterator[Sizing]:
-        """Some operators need a long axis, such as a reflecting Pad, a wide pool or TopK."""
+        """Guesses with long axes, which a reflecting Pad, a wide pool or a TopK may need."""
         free = _free(symbols)
         for size in (size * (1 + scale.length // 16) for size in _LONG_SIZES):
             sizes = {symbol: scale.batch if symbol in self.batch else size for symbol in free}
@@ -223,7 +227,7 @@ def _with_named_sums(guess: Sizing) -> Sizing:
 def _symbols(
     declared: onnx.TypeProto, settings: Settings, dims: Mapping[str, int]
 ) -> list[int | str]:
-    """Dimensions without a name are at first taken to agree with others at their place."""
+    """An input's sizes and symbols. Unnamed axes at the same position get the same symbol."""
     declared = tensor_type(declared)
     if (sizes := fixed_sizes(declared, dims)) is None:
         return ["batch", "?1"]

@@ -45,7 +45,7 @@ class RayExecutor:
         self._avoided: list[str] = []
         self._functions: dict[str, Any] = {}
         self._refs: dict[str, Any] = {}
-        self._autoscaler: Autoscaler = "launching"  # until we know better, a node is worth a wait
+        self._autoscaler: Autoscaler = "launching"  # wait for nodes until the head has answered
         self._question: Any = None
         self._asked_at = 0.0
 
@@ -113,7 +113,7 @@ class RayExecutor:
             "num_cpus": 0 if at_once else needs.cpus,
             "num_gpus": resources.pop("GPU", 0),
             # Ray queues tasks with equal options behind one request for a worker, which a frozen
-            # node never answers, even once it counts as dead. A byte's difference starts afresh.
+            # node never answers, even once it counts as dead. One byte less makes a new queue.
             "memory": abs(needs.memory_bytes - self._lost_nodes),
             "resources": resources,
             "label_selector": labels,

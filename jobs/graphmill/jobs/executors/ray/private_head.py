@@ -1,7 +1,7 @@
 """The process that starts a private Ray, and kills all of it once the driver is gone.
 
-Ray then has a process group and a home folder of its own. A signal to the driver's group cannot
-take Ray away from under the driver, and nothing outlives a driver that is killed.
+Ray then has a process group and a home folder of its own. So a signal to the driver's group does
+not stop Ray while the driver still needs it, and nothing outlives a driver that is killed.
 """
 
 import logging

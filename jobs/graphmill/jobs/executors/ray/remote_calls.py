@@ -36,14 +36,14 @@ def do_assignment(assignment: Assignment, plugins: Plugins | None) -> Record | N
 
 
 def describe_node(plugins: Plugins | None) -> Any:
-    """The versions and plugin faults of this worker's fork server, which is then warm."""
+    """Start this worker's fork server, and return its versions and its plugins' faults."""
     with scratch_folder() as scratch:
         isolator = Isolator(_fork_server(plugins))
         return isolator.call({"call": "describe"}, Limits(), scratch, lambda: None)
 
 
 def _fork_server(plugins: Plugins | None) -> ForkServer:
-    """The worker keeps its fork server warm until a run with other plugins comes."""
+    """This worker's fork server, which is reused until a run has other plugins."""
     if home := os.environ.get(USER_HOME):  # credentials and caches are there
         os.environ["HOME"] = home
     if (key := plugins.digest if plugins else None) not in _servers:

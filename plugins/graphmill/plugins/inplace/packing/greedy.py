@@ -38,7 +38,10 @@ def first_fit(problem: PackingProblem, effort: Effort) -> Ints | None:
 
 
 def greedy_rounds(problem: PackingProblem, target: int, effort: Effort) -> Iterator[Ints]:
-    """Yield greedy placements for ever. Each favours the sections where the last overshot."""
+    """Yield greedy placements without end.
+
+    Each gives priority to the buffers in the sections where the one before it exceeded `target`.
+    """
     load = problem.per_section(problem.size)
     weight = np.square(np.square(load / load.max())) + 1e-3
     # Roots, unlike powers, round alike on every processor.

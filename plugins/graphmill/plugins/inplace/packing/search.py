@@ -102,7 +102,7 @@ def search(
 
 
 def _luby() -> Iterator[int]:
-    """Return a term of Luby's sequence 1, 1, 2, 1, 1, 2, 4, ..., which spaces the restarts."""
+    """Yield Luby's sequence 1, 1, 2, 1, 1, 2, 4, ..., which spaces the restarts."""
     for index in itertools.count(1):
         yield from (1 << power for power in range((index & -index).bit_length()))
 

@@ -97,9 +97,7 @@ class _Packer:
         return self.height > self.goal and not hopeless and self.effort.remains()
 
     def _bisect(self) -> None:
-        """Search at the lower bound, which is usually feasible, and then bisect up to the best
-        height.
-        """
+        """Try the lower bound, which usually fits, and then bisect up to the best height."""
         missed = self.bound
         self._search(missed, 0.35)
         for _ in range(_BISECTIONS):

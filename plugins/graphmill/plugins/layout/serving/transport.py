@@ -3,8 +3,8 @@
 A connection begins with a digest of the secret. Each message is then the length of its JSON, that
 JSON, and the raw bytes of its numeric arrays. Nothing is unpickled.
 
-The thread that computes also sends and receives, straight from and into the arrays. A messaging
-library's own threads would have to take the core from it in every exchange.
+The thread that computes also sends and receives, without copying the arrays. A messaging library
+would use threads of its own, and each exchange would then wait for a thread switch.
 """
 
 import hashlib

@@ -43,7 +43,7 @@ class Caller:
         while silent := [rank for rank in range(len(inputs)) if rank not in results]:
             watch()
             if (left_s := deadline - time.monotonic()) <= 0:
-                # The ranks that wait for a silent one are silent too, so all are named.
+                # A rank that waits for a stuck one does not answer either, so all are named.
                 ranks = " or ".join(map(str, silent))
                 raise TimeoutError(f"rank {ranks} did not answer within {self._timeout_s:g} s")
             if message := self._mailbox.receive(min(left_s, _WATCH_INTERVAL_S)):
@@ -63,7 +63,7 @@ class Caller:
 
 
 class _Superseded(Exception):
-    """The caller has given up the run, because it failed or timed out, and has sent new orders."""
+    """The caller has given up a run that failed or timed out, and has sent a new command."""
 
 
 class Responder:
@@ -73,13 +73,13 @@ class Responder:
         self._mailbox, self._addresses, self._rank = mailbox, addresses, rank
         self._pieces: dict[tuple[int, int], Pieces] = defaultdict(dict)
         """What has arrived, by run and round. Other ranks may be ahead of this one."""
-        self._orders: list[Any] | None = None
+        self._command: list[Any] | None = None
 
     def serve(self) -> None:
         while True:
-            while self._orders is None:
+            while self._command is None:
                 self._file(self._mailbox.receive())
-            (run, turn, sender, content), self._orders = self._orders, None
+            (run, turn, sender, content), self._command = self._command, None
             if turn == _STOP:
                 return
             caller: Address = tuple(sender)
@@ -106,7 +106,7 @@ class Responder:
             # Nothing leaves while a stage runs, so our own pieces must be out before the next.
             while len(self._pieces[run, turn]) < len(exchange.senders) or self._mailbox.is_sending:
                 self._file(self._mailbox.await_peer())
-                if self._orders is not None:
+                if self._command is not None:
                     raise _Superseded
             pieces = self._pieces.pop((run, turn))
         return results
@@ -118,11 +118,11 @@ class Responder:
         if isinstance(turn, int):
             self._pieces[run, turn][sender] = content
         else:
-            self._orders = message
+            self._command = message
 
 
 class RankWorker:
-    """Its methods are called in their order here."""
+    """One rank, as a worker. Its methods are called in the order in which they stand here."""
 
     def __init__(self, host: str, folder: Path) -> None:
         self._host, self._folder = host, folder
@@ -166,6 +166,6 @@ class RankWorker:
 
 
 def _release_freed_memory() -> None:
-    """Loading frees as much as it keeps, and glibc would hold on to all of it."""
+    """Return freed memory to the system. Loading frees a lot, and glibc would keep all of it."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -47,7 +47,10 @@ def search(model: cp_model.CpModel, effort: Effort) -> SolverOutcome:
 
 
 def busy_moments(spans: Sequence[tuple[int, int]]) -> list[int]:
-    """Find where memory can peak, given half-open lifetimes: at the last start before each end."""
+    """The moments at which memory can peak, given half-open lifetimes.
+
+    Those are the starts that are directly followed by an end.
+    """
     events = {event for a, b in spans if a < b for event in ((a, "start"), (b, "end"))}
     pairs = pairwise(sorted(events))  # at one moment, ends come first
     return [moment for (moment, kind), (_, later) in pairs if (kind, later) == ("start", "end")]
