@@ -71,6 +71,17 @@ def test_a_second_run_gives_the_same_bytes_and_replaces_old_marks(tmp_path):
     assert b"graphmill." not in files(marked, deny="Relu,Identity")["out.onnx"]
 
 
+@pytest.mark.parametrize("deny", ["Relu,Exp", "Relu Exp", "[Relu, Exp]", ["Relu", "Exp"]])
+def test_a_denied_operator_overwrites_nothing_however_the_list_is_typed(deny):
+    assert any(step.in_place for step in planned(SMALL, dims={"N": 2})[1].steps)
+    assert not any(step.in_place for step in planned(SMALL, dims={"N": 2}, deny=deny)[1].steps)
+
+
+def test_a_misspelt_operator_gets_a_warning(tmp_path):
+    result = optimize(tmp_path, parse_model(SMALL), dims={"N": 2}, deny="relu,Tanh,my.Op")
+    assert result.passes[0].warnings == ["inplace.deny: 'relu' is not a standard operator"]
+
+
 def test_metadata_holds_at_every_size_though_the_plan_may_share_more():
     text = "g (float[N] x, float[M] w) => (float[?] y) { a = Exp(x) y = Add(a, w) }"
     ctx, plan = planned(text, dims={"N": 4, "M": 4})

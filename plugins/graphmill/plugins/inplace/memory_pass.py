@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 
+import onnx
 import onnx_ir as ir
 
 from graphmill.engine import (
@@ -30,6 +31,7 @@ _NAMED_AT_PEAK = 8
 
 def plan_memory(ctx: Context, options: Inplace) -> MemoryPlan:
     """Plan the model's memory, and mark the nodes that can run in place."""
+    _warn_of_unknown_operators(ctx, options)
     aliases = share_state(ctx, options)
     ctx.grow(0)  # the first call may rename values in subgraphs, so it precedes the plan
     at_any_size = ctx.shapes_at({}) if options.cache else ctx.shapes  # the graph may have changed
@@ -49,6 +51,15 @@ def plan_memory(ctx: Context, options: Inplace) -> MemoryPlan:
     _annotate(ctx, analysis)
     _publish(ctx, plan)
     return plan
+
+
+def _warn_of_unknown_operators(ctx: Context, options: Inplace) -> None:
+    """A misspelt name in `deny` would let the operator overwrite its input after all."""
+    used = {node.op_type for node in walk(ctx.model.graph)}
+    for option, names in (("allow", options.allow), ("deny", options.deny)):
+        for name in names:
+            if "." not in name and name not in used and not onnx.defs.has(name):
+                ctx.warn(f"inplace.{option}: {name!r} is not a standard operator")
 
 
 def _prove(ctx: Context, shapes: Shapes, options: Inplace, plan: MemoryPlan) -> None:

@@ -1,17 +1,13 @@
 """The pass's options."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
-from graphmill.engine import Options, Size
+from graphmill.engine import Names, Options, Size
 
-
-def _words(value: Any) -> Any:
-    return value.replace(",", " ").split() if isinstance(value, str) else value
-
-
-Operators = Annotated[tuple[str, ...], BeforeValidator(_words)]
+Operators = Annotated[Names, AfterValidator(lambda names: tuple(" ".join(names).split()))]
+"""Names of operators, which spaces may separate too."""
 
 
 class Inplace(Options):
