@@ -8,6 +8,7 @@ from graphmill.engine import Settings, Target, load_plugins
 from graphmill.engine.build import optimize_file
 from graphmill.engine.testing import scripted_target
 from tests.downstream.old_runtimes import run_in_oldest, run_in_web
+from tests.engine.samples.stateful import seconds_by_float_weights
 from tests.plugins.quantize import models
 
 pytestmark = pytest.mark.slow
@@ -17,12 +18,6 @@ MODELS = {
     "convolutions": (models.residual_block, models.normal(2, 3, 12, 12)),
     "decoder": (models.merged_decoder, models.prompt),
 }
-
-
-def seconds_by_float_weights(model, _):
-    """A clock by which quantizing always pays, so that the result does not depend on this CPU."""
-    floats = (t for t in model.graph.initializer if t.data_type == onnx.TensorProto.FLOAT)
-    return 1e-3 + 1e-5 * sum(tensor.ByteSize() for tensor in floats)
 
 
 @pytest.mark.parametrize(

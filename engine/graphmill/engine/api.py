@@ -6,7 +6,7 @@ from graphmill.engine.files import atomic_write
 from graphmill.engine.gates.accuracy.answers import Answers
 from graphmill.engine.gates.accuracy.findings import Finding
 from graphmill.engine.gates.accuracy.gate import labelled_gate
-from graphmill.engine.gates.coverage import unreached_nodes
+from graphmill.engine.gates.reach import unreached_nodes
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.goal import Goal
 from graphmill.engine.model.graphs import op_name, reads, subgraphs, walk

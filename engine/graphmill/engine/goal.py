@@ -20,9 +20,9 @@ class Goal:
     """The passes that run, unless the user names others."""
     gates: tuple[str, ...] = ()
     """The built-in gates that decide whether a candidate is worth having."""
-    time_price: float = 0.0
+    time_price: float = 1.0
     """What the source's whole time counts for, where a pass must trade time against bytes."""
-    size_price: float = 0.0
+    size_price: float = 0.05
     """What all the source's bytes count for in that trade."""
     target: str = "standard"
     """The target, unless the user names another."""
@@ -31,6 +31,6 @@ class Goal:
 _LOSSY = (*_EXACT, "quantize", "lower")
 GOALS: dict[GoalName, Goal] = {
     "exact": Goal("exact", _EXACT),
-    "latency": Goal("latency", _LOSSY, ("latency",), 1.0, 0.05, "onnxruntime"),
+    "latency": Goal("latency", _LOSSY, ("latency",), target="onnxruntime"),
     "size": Goal("size", _LOSSY, ("size", "latency"), 0.05, 1.0, "onnxruntime"),
 }

@@ -17,13 +17,22 @@ from graphmill.engine import (
     walk,
 )
 from graphmill.engine.build import optimize_file
-from tests.engine.samples.stateful import merged_decoder, save, weight, with_weights
+from graphmill.engine.testing import scripted_target
+from tests.engine.samples.stateful import (
+    merged_decoder,
+    save,
+    seconds_by_float_weights,
+    weight,
+    with_weights,
+)
 
 BRANCHES = """y = If(flag) <then_branch = a () => (float[N,8] u) {{ {rare} }},
     else_branch = b () => (float[N,8] v) {{ v = MatMul(x, common) }}>"""
 FUNCTION = """<ir_version: 10, opset_import: ["": 18, "my": 1]>
     g (float[N,8] x, bool flag) => (float[N,8] y) {{ y = my.Pick(x, flag, rare, common) }}
     <domain: "my", opset_import: ["": 18]> Pick (x, flag, rare, common) => (y) {{ {} }}"""
+STACK = """u = MatMul(x, rare)  v = MatMul(x, common)  a = Constant<value_ints=[0]>()
+    p = Unsqueeze(v, a)  q = Unsqueeze(u, a)  s = Concat<axis=0>(p, q)  """
 BODIES = {
     "branch": BRANCHES.format(rare="u = MatMul(x, rare)"),
     "read only by a branch": "h = MatMul(x, rare)  " + BRANCHES.format(rare="u = Neg(h)"),
@@ -33,6 +42,14 @@ BODIES = {
             => (bool on, float[N,8] q) { on = Identity(go)  q = MatMul(p, rare) }>""",
     "expert with no rows": """s = Shape<end=1>(x)  m = Expand(flag, s)  r = Compress<axis=0>(x, m)
         e = MatMul(r, rare)  t = ReduceSum(e)  v = MatMul(x, common)  y = Add(v, t)""",
+    "where with a constant": """u = MatMul(x, rare)  v = MatMul(x, common)
+        z = Constant<value_float=0.0>()  w = Where(flag, u, z)  y = Add(v, w)""",
+    "factor of zero": """u = MatMul(x, rare)  v = MatMul(x, common)
+        g = Cast<to=1>(flag)  w = Mul(g, u)  y = Add(v, w)""",
+    "head from a stack": STACK + "i = Cast<to=7>(flag)  y = Gather(s, i)",
+    "expert with no weight": STACK
+    + """k = Constant<value=bool[2,1,1] {1, 0}>()  b = Or(k, flag)  g = Cast<to=1>(b)
+        w = Mul(s, g)  y = ReduceSum<keepdims=0>(w, a)""",
     "function": None,
 }
 
@@ -66,7 +83,8 @@ def build(folder, model, samples, edit, gate=None, **settings):
 
     path, inputs = save(folder, model, samples)
     settings = {"chain": ["edit"], "strict": True, "verify": {"inputs": [inputs]}} | settings
-    registry = load_plugins({"trial": SimpleNamespace(register_passes=register_passes)})
+    plugins = {"trial": SimpleNamespace(register_passes=register_passes)}
+    registry = load_plugins(plugins | {"clock": scripted_target(seconds_by_float_weights)})
     result = optimize_file(path, folder / "out.onnx", Settings(**settings), registry)
     assert result.status == "done", result.error
     return result
@@ -86,6 +104,21 @@ def test_a_weight_that_no_sample_ran_may_not_change(tmp_path_factory, kind):
     careful = attempt(0, "common")
     assert careful.published == "lossy"
     assert "no held-out sample runs stay as they were" in careful.verification_reason
+
+
+@pytest.mark.parametrize("kind", ["factor of zero", "head from a stack"])
+@pytest.mark.parametrize("lossy", ["float16", "quantize"])
+def test_our_passes_shrink_only_the_expert_that_the_samples_use(tmp_path, kind, lossy):
+    rng = np.random.default_rng(0)
+    text = f"g (float[N,256] x, bool flag) => (float[N,256] y) {{ {BODIES[kind]} }}"
+    model = with_weights(text, {name: weight(rng, 256, 256) for name in ("rare", "common")})
+    samples = [{"x": rng.standard_normal((1, 256), "f"), "flag": False} for _ in range(64)]
+    result = build(
+        tmp_path, model, samples, nudge(), chain=[lossy], max_loss=0.1, target="scripted"
+    )
+    weights = onnx.load(tmp_path / "out.onnx").graph.initializer
+    is_float = [w.name for w in weights if len(w.raw_data) == 256 * 256 * 4]
+    assert (result.published, is_float) == ("lossy", ["rare"])
 
 
 def test_a_branch_that_no_sample_ran_may_not_lose_a_node(tmp_path):

@@ -91,3 +91,9 @@ def merged_decoder(switch="use_cache_branch"):
         for number in range(64)
     ]
     return with_weights(text, weights), samples
+
+
+def seconds_by_float_weights(model, _):
+    """A clock by which quantizing always pays, so that the result does not depend on this CPU."""
+    floats = (t for t in model.graph.initializer if t.data_type == onnx.TensorProto.FLOAT)
+    return 1e-3 + 1e-5 * sum(tensor.ByteSize() for tensor in floats)

@@ -7,7 +7,8 @@ import onnx_ir as ir
 from graphmill.engine.build.source import open_source
 from graphmill.engine.errors import ConfigError, ModelError
 from graphmill.engine.gates.accuracy.gate import judge_accuracy
-from graphmill.engine.gates.coverage import judge_coverage, unreached_nodes
+from graphmill.engine.gates.coverage import judge_coverage
+from graphmill.engine.gates.reach import unreached_nodes
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.model.load import load_model, read_outline
 from graphmill.engine.model.tensors import constant
