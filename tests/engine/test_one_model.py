@@ -19,7 +19,8 @@ def source(tmp_path):
 def figures(result):
     """Less what depends on the clock and on where the files are."""
     passes = [{**report, "seconds": 0} for report in result["passes"]]
-    return {**result, "passes": passes, "seconds": 0, "source": "", "output": "", "files": []}
+    varying = dict.fromkeys(["seconds", "cpu_seconds", "source", "output", "files"])
+    return {**result, **varying, "passes": passes}
 
 
 def test_every_kind_of_model_gives_what_the_command_line_does(source, tmp_path):
