@@ -34,6 +34,10 @@ def print_json(models: Iterable[Any], **more: Any) -> None:
     click.echo(json.dumps({"version": 1, **more, "models": rows}))
 
 
+def count_text(count: int, noun: str = "model") -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def size_text(size_bytes: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if size_bytes < 999.95 or unit == "GB":
@@ -75,10 +79,17 @@ def outcome_text(result: Result) -> str:
 
 
 def result_lines(result: Result, is_verbose: bool = False) -> Iterator[str]:
-    """A few lines for a person: what was saved, how it was judged, and what to do next."""
+    """What `optimize` says of one file."""
     if result.status != "done":
         yield outcome_text(result)
         return
+    yield from summary_lines(result, is_verbose)
+    more = "; -v gives the evidence" * bool(verdict.deciding_judgements(result) and not is_verbose)
+    yield f"  took {result.seconds:.1f} s ({result.cpu_seconds:.1f} s of CPU time){more}"
+
+
+def summary_lines(result: Result, is_verbose: bool = False) -> Iterator[str]:
+    """A few lines for a person: what was saved, how it was judged, and what to do next."""
     yield _savings_text(result)
     reasons = _verdict_reasons(result)
     yield f"  {': '.join([result.verification, *reasons[:1]])}"
@@ -87,10 +98,6 @@ def result_lines(result: Result, is_verbose: bool = False) -> Iterator[str]:
         yield from evidence_lines(result)
     else:
         yield from (f"  {in_plain_words(remark)}" for remark in _remarks(result))
-    more = (
-        "; -v gives the evidence" if verdict.deciding_judgements(result) and not is_verbose else ""
-    )
-    yield f"  took {result.seconds:.1f} s ({result.cpu_seconds:.1f} s of CPU time){more}"
 
 
 def evidence_lines(result: Result) -> Iterator[str]:

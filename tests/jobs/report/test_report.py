@@ -145,9 +145,9 @@ def test_without_a_file_the_summary_is_printed_with_savings_first(tmp_path):
     save_run(f"{tmp_path}/out.graphmill", savings_run())
     text = " ".join(report(tmp_path / "out").stdout.split())
     parts = [
-        "fast 40 ms -> 10 ms 4.00x 400 -> 100",
+        "fast 40 ms -> 10 ms 4.00x",
         "noisy 10 ms -> 10 ms the same",
-        "CPU hours a month, over 2 model(s): 410 -> 110 (-73.2%)",
+        "CPU hours a month, over 2 models: 410 -> 110 (-73.2%)",
         "unchanged: blind: no input runs",
         "pinned: web/fast",
         "NEW: bad failed",

@@ -12,14 +12,14 @@ COMMANDS = {
     "optimize": ("optimize", "Optimize a model, or a folder, bucket or hub repository of them."),
     "run": ("run.run", "Run a job file."),
     "schedule": ("run.schedule", "Run job files at the times that they name."),
-    "report": ("report", "Write the fleet report as HTML, JSON or CSV."),
+    "report": ("report", "Report on the last run, as text, HTML, JSON or CSV."),
     "inspect": ("inspect", "Show one model, or two side by side."),
     "status": ("queue.status", "Show what is queued, running, done and failed."),
     "retry": ("queue.retry", "Queue failed models for the next run."),
     "cancel": ("queue.cancel", "Cancel queued and running models."),
     "history": ("history.history", "List the versions that are kept of each model."),
     "rollback": ("history.rollback", "Put back an earlier version of models, and pin them."),
-    "pin": ("history.pin", "Keep models as the output has them now."),
+    "pin": ("history.pin", "Keep the published version of models."),
     "unpin": ("history.unpin", "Let runs update pinned models again."),
     "verify": ("verify", "Check that two models give the same answers."),
     "record": ("record", "Run a program, and keep a sample of its calls to onnxruntime."),
@@ -81,4 +81,7 @@ def _start_workers(*arguments: Any, **options: Any) -> Any:
 )
 @click.version_option(package_name="graphmill")
 def main() -> None:
-    """Optimize and verify a whole fleet of ONNX models."""
+    """Make ONNX models cheaper to serve, and check that their answers hold.
+
+    Start with: graphmill optimize model.onnx -o lean.onnx
+    """

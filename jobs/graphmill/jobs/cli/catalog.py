@@ -20,10 +20,13 @@ def describe_plugin(plugin: Plugin) -> dict[str, Any]:
         "origin": plugin.origin,
         "passes": [_describe_pass(step) for step in plugin.passes.values()],
         "gates": [_describe_gate(gate) for gate in plugin.gates.values()],
+        "forms": [*dict.fromkeys(form.name for form in plugin.forms)],
         "metrics": plugin.metrics,
         "shape_rules": sorted(plugin.shape_rules),
         "sharding_rules": sorted(plugin.sharding_rules),
         "operator_facts": sorted(plugin.operator_facts),
+        "targets": sorted(plugin.targets),
+        "sample_readers": sorted(plugin.sample_readers),
         "stores": sorted(plugin.stores),
         "commands": sorted(plugin.commands),
     }

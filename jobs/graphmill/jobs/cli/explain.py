@@ -17,14 +17,14 @@ from graphmill.jobs.wording import printable
 @click.option(
     "--node",
     metavar="NAME",
-    help="Explain only this node, by its name or its output's.  [default: every possible root]",
+    help="Explain only the node that has this name, or this output.",
 )
 @plugin_flag
 @settings_flags
 def command(
     model: Path, rule: str, node: str | None, plugins: tuple[str, ...], **flags: Any
 ) -> None:
-    """Run the chain on MODEL, and say which match or guard keeps RULE from each node left."""
+    """Optimize MODEL, and say why RULE does not apply to the nodes that are left."""
     from graphmill.engine.model.load import load_model
     from graphmill.engine.passes.explain import explain_rule
 

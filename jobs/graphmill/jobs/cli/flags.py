@@ -57,7 +57,7 @@ judging_flags = _together(
         "--feedback",
         multiple=True,
         metavar="INPUT=OUTPUT",
-        help="An output that callers feed back.  [default: found by names and shapes]",
+        help="State that callers feed back.  [default: found by names and shapes]",
     ),
     click.option("--no-feedback", is_flag=True, help="No output is fed back into an input."),
 )
@@ -66,7 +66,8 @@ settings_flags = _together(
     click.option(
         "--goal",
         type=click.Choice(["exact", "latency", "size"]),
-        help="Keep the answers exactly, or trade a little accuracy for CPU time or bytes."
+        help="exact keeps the answers. latency and size trade a little accuracy for CPU time or "
+        "bytes, and need samples."
         "  [default: exact]",
     ),
     click.option(
@@ -79,7 +80,7 @@ settings_flags = _together(
         "--target",
         metavar="TARGET",
         help="The runtime that will serve the result: standard, onnxruntime, onnxruntime==VERSION, "
-        "openvino or a plugin's.  [default: by the goal]",
+        "openvino or a plugin's.  [default: standard for the goal exact, else onnxruntime]",
     ),
     click.option(
         "--batch",
@@ -96,14 +97,14 @@ settings_flags = _together(
     click.option(
         "--chain",
         metavar="PASS,...",
-        help="Passes in order.  [default: the goal's, which for exact is fold,patterns]",
+        help="The passes to run, in order.  [default: the goal's; fold,patterns for exact]",
     ),
     click.option(
         "--gate",
         "gates",
         multiple=True,
         metavar="GATE",
-        help="Have a plugin's gate judge each candidate too.",
+        help="Publish only what this gate of a plugin accepts.",
     ),
     click.option("--skip", multiple=True, metavar="RULE", help="Leave out a rule or a pass."),
     click.option(
@@ -174,9 +175,9 @@ run_flags = _together(
         "--workers",
         type=click.IntRange(1),
         metavar="N",
-        help="Models at a time.  [default: one for each CPU]",
+        help="How many models to work on at once.  [default: one for each CPU]",
     ),
-    click.option("--address", metavar="RAY_ADDRESS", help="Join this Ray cluster, and start none."),
+    click.option("--address", metavar="RAY_ADDRESS", help="Run on this Ray cluster."),
     click.option(
         "--executor",
         type=click.Choice(["auto", "local", "ray"]),
@@ -196,7 +197,7 @@ run_flags = _together(
     click.option(
         "--fail-on",
         type=click.Choice(["any", "new"]),
-        help="Whether any failure gives exit status 1, or only a new one.  [default: any]",
+        help="Exit with status 1 on any failure, or only on a new one.  [default: any]",
     ),
     click.option(
         "--dry-run",
@@ -212,7 +213,7 @@ run_flags = _together(
     click.option("--metrics-file", metavar="FILE", help="Write Prometheus metrics at the end."),
     click.option("--metrics-listen", metavar="[HOST:]PORT", help="Serve metrics during the run."),
     click.option("--pushgateway", metavar="URL", help="Push metrics at the end."),
-    click.option("-v", "--verbose", is_flag=True, help="Show what every gate found."),
+    click.option("-v", "--verbose", is_flag=True, help="Show the evidence of every check."),
     json_flag,
 )
 

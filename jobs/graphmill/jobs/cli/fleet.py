@@ -28,7 +28,7 @@ from graphmill.jobs.spec.job import Job, Source
 from graphmill.jobs.spec.outlets import Outlets
 from graphmill.jobs.state.queue import Record
 from graphmill.jobs.stores import normalize
-from graphmill.jobs.wording import print_json, printable, say
+from graphmill.jobs.wording import count_text, print_json, printable, say
 
 
 def job_of_arguments(sources: Sequence[str], output: str, settings: Settings) -> Job:
@@ -134,7 +134,7 @@ def _show_plan(now: Snapshot, prune: bool, as_json: bool) -> None:
         click.echo(printable(f"{'samples':8} {name}: {text}"), err=as_json)
     for note in inventory.notes:
         say(note)
-    say(f"Dry run: {len(plan.to_do)} of {len(inventory.models)} model(s) would be optimized")
+    say(f"Dry run: {len(plan.to_do)} of {count_text(len(inventory.models))} would be optimized")
     if as_json:
         models = [
             {"name": task.name, "source": task.source, "action": action, "reason": reason}
@@ -149,4 +149,4 @@ def _why_skipped(record: Record) -> str:
         return "pinned"
     if record.commit and record.commit.result.status == "failed":
         return "known failure"
-    return "waits for its neighbours" if record.holdings.staged else "unchanged"
+    return "waits for the rest of its unit" if record.holdings.staged else "unchanged"

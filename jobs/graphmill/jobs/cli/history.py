@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from graphmill.jobs.cli.flags import adopt_flag, json_flag, queue_arguments
-from graphmill.jobs.wording import print_json, say, size_text
+from graphmill.jobs.wording import count_text, print_json, say, size_text
 
 if TYPE_CHECKING:
     from graphmill.jobs.state.history import Version
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @queue_arguments
 @json_flag
 def history(target: str, patterns: tuple[str, ...], state: str | None, as_json: bool) -> None:
-    """List the version that the output holds of each model, and the earlier ones that are kept."""
+    """List each model's published version, and the earlier versions that are kept."""
     from graphmill.jobs.cli.summary import print_table
     from graphmill.jobs.service.history import History
 
@@ -89,10 +89,10 @@ def rollback(
 @click.command
 @queue_arguments
 def pin(target: str, patterns: tuple[str, ...], state: str | None) -> None:
-    """Keep the models as the output has them now, whatever later runs find."""
+    """Keep the published version of the models, so that no run replaces it."""
     from graphmill.jobs.service.history import History
 
-    say(f"{len(History(target, state).pin(patterns, True))} model(s) pinned")
+    say(f"{count_text(len(History(target, state).pin(patterns, True)))} pinned")
 
 
 @click.command
@@ -101,4 +101,4 @@ def unpin(target: str, patterns: tuple[str, ...], state: str | None) -> None:
     """Let the next run bring the models up to date again."""
     from graphmill.jobs.service.history import History
 
-    say(f"{len(History(target, state).pin(patterns, False))} model(s) unpinned")
+    say(f"{count_text(len(History(target, state).pin(patterns, False)))} unpinned")

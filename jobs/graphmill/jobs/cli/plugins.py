@@ -14,6 +14,9 @@ from graphmill.jobs.wording import printable, say
 if TYPE_CHECKING:
     from graphmill.engine.passes.registry import Registry
 
+_LISTED_BY_NAME = ("forms", "shape_rules", "sharding_rules", "operator_facts", "targets")
+_LISTED_BY_NAME += ("sample_readers", "stores", "commands")
+
 
 @click.command("plugins")
 @click.argument("names", metavar="[NAME]...", nargs=-1)
@@ -64,7 +67,7 @@ def _lines(plugin: dict[str, Any]) -> Iterator[str]:
         yield from map(_option_line, gate["options"])
     for name, summary in plugin["metrics"].items():
         yield _line(f"  metric {name}", summary)
-    for kind in ("shape_rules", "sharding_rules", "operator_facts", "stores", "commands"):
+    for kind in _LISTED_BY_NAME:
         if plugin[kind]:
             yield _line(f"  {kind.replace('_', ' ')}", ", ".join(plugin[kind]))
 

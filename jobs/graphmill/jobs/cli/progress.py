@@ -10,6 +10,7 @@ from graphmill.jobs.cli.summary import print_summary
 from graphmill.jobs.state.runs import ModelResult, Observer, Run
 from graphmill.jobs.wording import (
     PROGRESS_EVERY_S,
+    count_text,
     evidence_lines,
     outcome_text,
     printable,
@@ -33,13 +34,13 @@ class Display(Observer):
             transient=True,
             refresh_per_second=4,
         )
-        self._task = self._bar.add_task("starting Ray")
+        self._task = self._bar.add_task("starting")
         self._total = self._count = 0
         self._logged_at = time.monotonic()
 
     def planned(self, models: int, to_do: int) -> None:
         self._total = models
-        self.noted(f"{models} model(s), {to_do} to optimize")
+        self.noted(f"{count_text(models)}, {to_do} to optimize")
         self._bar.update(self._task, total=models)
         if to_do and self._console.is_terminal:
             self._bar.start()

@@ -19,9 +19,10 @@ if TYPE_CHECKING:
 @queue_arguments
 @json_flag
 def status(target: str, patterns: tuple[str, ...], state: str | None, as_json: bool) -> None:
-    """Count the models by status, and list those that run or have failed, or all that match.
+    """Count the models by status, and list those that are running or have failed.
 
-    A result that waits for other models counts as failed, with the cause held_back.
+    With a PATTERN, list all that match. A result that waits for other models counts as failed,
+    with the cause held_back.
     """
     from graphmill.jobs.state.control import JobState
 
@@ -48,7 +49,7 @@ def _describe(record: Record) -> str:
     if record.holdings.pinned and record.holdings.current:
         return f"pinned at version {record.holdings.current.number}"
     if record.state == "finished" and record.commit:
-        held = "; not published until its neighbours are ready" if record.holdings.staged else ""
+        held = "; waiting for the models that go out with it" if record.holdings.staged else ""
         return outcome_text(record.commit.result) + held
     if record.state != "running":
         return record.state

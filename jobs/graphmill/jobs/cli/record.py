@@ -42,9 +42,9 @@ _RECORDER = Path(__file__).parents[1] / "recorder"
 )
 @click.argument("program", metavar="-- COMMAND...", nargs=-1, required=True)
 def command(output: Path, keep: int, max_size: int, program: tuple[str, ...]) -> None:
-    """Run a Python program, and keep a fair sample of its calls to onnxruntime.
+    """Run a Python program, and keep a random sample of its calls to onnxruntime.
 
-    The program may be in any virtual environment. Its signals and exit status stay its own.
+    The program may be in any virtual environment. The exit status is the program's.
     """
     if not shutil.which(program[0]):
         raise ConfigError(f"{program[0]}: not found, or not executable")

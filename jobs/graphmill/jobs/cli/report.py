@@ -3,7 +3,7 @@
 import click
 
 from graphmill.jobs.cli.flags import json_flag, state_flag
-from graphmill.jobs.wording import say
+from graphmill.jobs.wording import count_text, say
 
 
 @click.command("report")
@@ -34,7 +34,7 @@ def command(target: str, files: tuple[str, ...], state: str | None, as_json: boo
     fleet = read_fleet(kept.location, kept.job.name if kept.job else None, kept.identities())
     for file in files:
         write_report(fleet, file)
-        say(f"{len(fleet.entries)} model(s) in {file}")
+        say(f"Wrote {file}, with {count_text(len(fleet.entries))}")
     if as_json:
         click.echo(as_json_text(fleet))
     elif not files:

@@ -16,7 +16,7 @@ from graphmill.jobs.platforms import require_linux
 def run(job_file: str, patterns: tuple[str, ...], **flags: Any) -> None:
     """Run the job that JOB.yaml describes, or only its models that match a PATTERN.
 
-    Flags take the place of the job's keys.
+    A flag replaces the job's key of the same name.
     """
     require_linux("running a job")
     from graphmill.jobs.cli.fleet import run_and_exit
@@ -34,7 +34,7 @@ def run(job_file: str, patterns: tuple[str, ...], **flags: Any) -> None:
     metavar="[HOST:]PORT",
     help="Where to serve /metrics and /healthz.",
 )
-@click.option("--address", metavar="RAY_ADDRESS", help="Join this Ray cluster; start none.")
+@click.option("--address", metavar="RAY_ADDRESS", help="Run on this Ray cluster.")
 def schedule(job_files: tuple[Path, ...], listen: str, address: str | None) -> None:
     """Run each job at the times of its `schedule`, until stopped.
 

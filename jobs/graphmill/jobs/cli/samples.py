@@ -15,6 +15,7 @@ from graphmill.engine.samples.dataset import FEWEST_SAMPLES
 from graphmill.engine.settings import Settings
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.scratch import scratch_folder
+from graphmill.jobs.wording import count_text
 
 if TYPE_CHECKING:  # one file with its inputs given imports nothing that a fleet needs
     from graphmill.jobs.planning.task import Task
@@ -46,7 +47,7 @@ def account(model: Path, place: str, settings: Settings, registry: Registry) -> 
         except (ConfigError, ModelError) as error:
             return f"it will fail: {error}"
         text = f"{count} different samples in {redact(place)} fit"
-        text += f", and {len(misfits)} file(s) do not ({misfits[0]})" if misfits else ""
+        text += f"; skipped {count_text(len(misfits), 'file')} ({misfits[0]})" if misfits else ""
     if is_lossy(settings, registry) and count < FEWEST_SAMPLES:
         return f"{text}; without {FEWEST_SAMPLES}, only exact changes can be made"
     return text if count or not settings.verify.enabled else f"{text}; generated inputs verify it"

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
 from posixpath import dirname, join
 
 import click
@@ -11,13 +12,12 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from graphmill.engine.gates.verdict import accuracy_evidence
+from graphmill.engine.result import Cause
 from graphmill.jobs.report.fleet import Entry
+from graphmill.jobs.report.remedies import REMEDIES
 from graphmill.jobs.report.savings import (
     Pair,
     cpu_s,
-    hours_text,
-    monthly_cpu_hours,
-    peak_bytes,
     pipelines_of,
     savings_of,
     size_bytes,
@@ -28,10 +28,12 @@ from graphmill.jobs.state.runs import ModelResult, Run
 from graphmill.jobs.wording import (
     accuracy_text,
     change_text,
+    count_text,
     outcome_text,
     printable,
     route_text,
     size_text,
+    summary_lines,
     time_text,
 )
 
@@ -40,17 +42,23 @@ _MOST_ROWS = 30
 
 def print_summary(run: Run, shown: Sequence[ModelResult], err: bool) -> None:
     """The table has a row for each of `shown`. All else describes the whole run."""
-    costliest = sorted(shown, key=_cost, reverse=True)[:_MOST_ROWS]
-    if rows := [_row(model) for model in sorted(costliest, key=lambda model: model.name)]:
-        headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
-        print_table(headings, ([row[heading] for heading in headings] for row in rows), err)
-    more = [f"... and {len(shown) - _MOST_ROWS} smaller models"] * (len(shown) > _MOST_ROWS)
-    for line in (*more, *_totals(run), *_attention(run), _ending(run)):
+    if len(shown) == len(run.models) == 1:  # it needs neither a table nor totals
+        first, *others = summary_lines(shown[0])
+        lines = [f"{shown[0].name}: {first}", *others]
+    else:
+        costliest = sorted(shown, key=_cost, reverse=True)[:_MOST_ROWS]
+        if rows := [_row(model) for model in sorted(costliest, key=lambda model: model.name)]:
+            headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+            print_table(headings, ([row[heading] for heading in headings] for row in rows), err)
+        lines = [f"... and {len(shown) - _MOST_ROWS} smaller models"] * (len(shown) > _MOST_ROWS)
+        lines += _totals(run)
+    for line in (*lines, *_attention(run), _ending(run)):
         click.echo(printable(line), err=err)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], err: bool = False) -> None:
     table = Table(*(Column(h, overflow="fold") for h in headings), box=box.SIMPLE_HEAD)
+    table.pad_edge, table.collapse_padding = False, True
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console(stderr=err)
@@ -72,11 +80,9 @@ def _row(model: ModelResult) -> dict[str, str]:
         "model": model.name,
         "CPU time": both(cpu_s(model), time_text),
         "speed": "" if not timing else f"{timing.speedup:.2f}x" if timing.saved_s else "the same",
-        "CPU hours a month": both(monthly_cpu_hours(model), hours_text),
         "size": both(size_bytes(model), size_text),
-        "peak memory": both(peak_bytes(model), size_text),
         "nodes": "" if timing else f"{model.nodes_before} -> {model.nodes_after}",
-        "verification": verdict,
+        "verdict": verdict,
         "accuracy": accuracy_text(accuracy_evidence(model)),
         "time": "" if timing else f"{model.seconds:.1f} s",
     }
@@ -90,21 +96,27 @@ def _totals(run: Run) -> Iterator[str]:
         for label, total, before, after in savings.rows():
             of = f" of {savings.variant}" if savings.variant else ""
             change = change_text(total.before, total.after).replace("\N{MINUS SIGN}", "-")
-            yield f"{label}, over {total.models} model(s){of}: {before} -> {after} ({change})"
+            yield f"{label}, over {count_text(total.models)}{of}: {before} -> {after} ({change})"
 
 
 def _attention(run: Run) -> Iterator[str]:
     """New failures come last, where the eye falls."""
     published = [Entry(model, None, None) for model in run.models if is_published(model)]
     problems = [(e.model.name, p) for e in published if (p := e.problem) and p[0] != "not_checked"]
-    for name, (kind, message, _) in problems[:_MOST_ROWS]:
-        yield f"{kind.replace('_', ' ')}: {name}: {message}"
+    for remedy in dict.fromkeys(problem.remedy for _, problem in problems[:_MOST_ROWS]):
+        for name, problem in problems[:_MOST_ROWS]:
+            if problem.remedy == remedy:
+                yield f"{problem.kind.replace('_', ' ')}: {name}: {problem.message}"
+        yield f"  {remedy}"
     if len(problems) > _MOST_ROWS:
         yield f"... and {len(problems) - _MOST_ROWS} more, which the report lists"
     if pinned := [model.name for model in run.models if model.pinned]:
         yield f"pinned: {', '.join(pinned[:_MOST_ROWS])}{', ...' * (len(pinned) > _MOST_ROWS)}"
-    for model in sorted(run.failures(), key=lambda model: not model.known):
-        yield f"{'known' if model.known else 'NEW'}: {model.name} {outcome_text(model)}"
+    failures = sorted(run.failures(), key=lambda model: (not model.known, model.cause or ""))
+    for cause, models in groupby(failures, key=lambda model: model.cause or Cause.INTERNAL):
+        for model in models:
+            yield f"{'known' if model.known else 'NEW'}: {model.name} {outcome_text(model)}"
+        yield f"  {REMEDIES.get(cause, REMEDIES[Cause.INTERNAL])}"
     for name in run.orphans:
         action = "removed" if run.pruned else "--prune removes it"
         yield f"{name}: its source is gone or no longer included; {action}"

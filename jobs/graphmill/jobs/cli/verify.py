@@ -33,7 +33,7 @@ _MODEL = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.argument("result", type=_MODEL)
 @click.option("--inputs", multiple=True, metavar="SAMPLES", help="Compare on these samples too.")
 @click.option("--dim", "dims", multiple=True, metavar="NAME=SIZE", help="Compare at this size.")
-@click.option("--equal-dims", multiple=True, metavar="NAME", help="Give these axes one size.")
+@click.option("--equal-dims", multiple=True, metavar="NAME", help="Keep these dimensions equal.")
 @click.option("--tolerance", type=float, help="The relative error to allow in floats.")
 @click.option(
     "--custom-ops",
@@ -46,9 +46,9 @@ _MODEL = click.Path(exists=True, dir_okay=False, path_type=Path)
     "--require-verified",
     "required",
     is_flag=True,
-    help="Exit with status 1 if the comparison proves too little.",
+    help="Exit with status 1 if the verdict is unverified.",
 )
-@click.option("--math", metavar="LEVEL", help="What RESULT may assume.  [default: safe]")
+@click.option("--math", metavar="LEVEL", help="The --math of RESULT.  [default: safe]")
 @click.option("--threads", type=click.IntRange(1), metavar="N", help="CPUs to use.  [default: 1]")
 @click.option(
     "--max-loss", type=float, metavar="FRACTION", help="Judge a lossy RESULT by this budget."

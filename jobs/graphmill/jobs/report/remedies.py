@@ -6,7 +6,7 @@ REMEDIES: dict[str, str] = {
     Cause.BAD_MODEL: "Export or copy the file again, with its external data, or exclude it.",
     Cause.PASS: "Leave the pass or rule out for this model with `skip`, or turn `strict` off.",
     Cause.VERIFICATION: "The result gave other answers and was not published. Leave the pass or "
-    "rule out with `skip`, and report the fault to its plugin.",
+    "rule out with `skip`, and tell its author.",
     Cause.UNVERIFIED: "Give real `inputs` for this model, or turn `verify.required` off for it.",
     Cause.TIMEOUT: "Raise `limits.time` for this model.",
     Cause.MEMORY: "Raise `limits.memory`, or run fewer `workers` on each node.",
@@ -21,7 +21,7 @@ REMEDIES: dict[str, str] = {
     Cause.FOREIGN_OUTPUT: "Move that file away, or run once with `--adopt` to replace it.",
     Cause.HELD_BACK: "Repair, exclude or unpin the model that shares its companions. The result is "
     "kept, and goes out with that model.",
-    Cause.CONFIG: "Give the workers the same plugins and files as the driver, or correct the "
-    "job file.",
+    Cause.CONFIG: "Correct the job file or the server's configuration, or give the workers the "
+    "same plugins and files as the driver.",
     Cause.INTERNAL: "This is a fault in Graphmill; please report it with the message.",
 }
