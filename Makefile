@@ -46,4 +46,4 @@ fuzz: install
 	$(BIN)/python -m tests.engine.model.wire_fuzzer -max_total_time=120
 
 clean:
-	rm -rf $(VENV) dist site demo-output demo-output.graphmill demo-output.html demo-samples.txt
+	rm -rf $(VENV) dist site demo-output demo-output.graphmill demo-output.html

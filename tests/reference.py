@@ -149,15 +149,25 @@ def _default(field):
 
 
 def rules(name):
-    """The rules of a pass. Where several patterns have one name, the first describes it."""
+    """The rules of a pass."""
+    _rule_table("Rule", _registry().passes[name].rules)
+
+
+def forms(name):
+    """The forms that a plugin offers to `lower`."""
+    _rule_table("Form", _registry().plugins[name].forms)
+
+
+def _rule_table(heading, rules):
+    """Where several patterns have one name, the first describes it."""
     rows = {}
-    for rule in _registry().passes[name].rules:
+    for rule in rules:
         level = f" Needs `--math {rule.math}`." * (rule.math != "safe")
         if rule.name not in rows:
             whole = rule.to.__doc__ or ""
             text = whole if rule.summary and whole.startswith(rule.summary) else rule.summary
             rows[rule.name] = f"`{rule.name}`", _required(text, rule.name) + level
-    _table(["Rule", "What it does"], rows.values())
+    _table([heading, "What it does"], rows.values())
 
 
 def metrics():

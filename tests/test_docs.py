@@ -20,7 +20,18 @@ from graphmill.jobs.cli import main
 from graphmill.jobs.metrics.families import Families
 from graphmill.jobs.spec.jobfile import _models_in
 from tests import public_names, reference
-from tests.manual import PAGES, ROOT, blocks_of, furnish, prose_of, quoted_words, text_of
+from tests.engine.pipeline.models import write_pipeline
+from tests.manual import (
+    GUIDES,
+    PAGES,
+    ROOT,
+    blocks_of,
+    furnish,
+    prose_of,
+    prose_words,
+    quoted_words,
+    text_of,
+)
 
 BUILT_IN = {name: plugin for name, plugin in load_plugins().plugins.items() if plugin.is_built_in}
 HARMLESS = {"graphmill", "cat", "cd", "cp", "grep", "head", "ls", "mkdir", "true", "wc"}
@@ -57,9 +68,12 @@ def check_stays_local(block):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [p for p in PAGES if any(b.runs for b in blocks_of(p))])
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p not in GUIDES and any(b.runs for b in blocks_of(p))]
+)
 def test_the_examples_run(page, tmp_path):
     furnish(tmp_path)
+    write_pipeline(tmp_path / "t5-small", ["encoder_model", "decoder_model_merged"])
     blocks = [block for block in blocks_of(page) if block.runs or block.title]
     for block in blocks:
         if block.runs or block.title == "job.yaml":
@@ -81,7 +95,7 @@ def test_the_examples_run(page, tmp_path):
 @pytest.mark.parametrize("page", PAGES)
 def test_every_example_parses(page, tmp_path):
     for block in blocks_of(page):
-        if block.runs:
+        if block.runs and page not in GUIDES:  # test_guides.py gives those a network of their own
             check_stays_local(block)
         if block.language == "python":
             ast.parse(block.text, block.where)
@@ -111,6 +125,11 @@ def test_links_lead_somewhere(page):
 
 def test_the_generated_tables_are_current():
     assert reference.write("--check", "--diff") == 0, "run `python -m tests.reference`"
+
+
+def test_the_manual_can_be_read_in_an_hour():
+    assert sum(len(text_of(page).split()) for page in ("README", *GUIDES)) < 5_000
+    assert sum(len(prose_words(page)) for page in PAGES) < 14_000
 
 
 def test_the_readme_links_to_every_page():

@@ -2,27 +2,20 @@
 
 import gzip
 import json
-import os
 import re
-import site
-import subprocess
-import sys
-import sysconfig
-import venv
 from base64 import b64decode
-from pathlib import Path
 
 import onnx
 import pytest
 
 from graphmill.engine.testing import parse_model
 from tests.engine.plugin_files import install, saying
+from tests.installation import build_wheel, new_environment, shell
 from tests.jobs.rig import Cluster, finish
-from tests.manual import ROOT, blocks_of
+from tests.manual import blocks_of
 
 pytestmark = pytest.mark.slow
 
-OFFLINE = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
 MODEL = "g (float[N, 5] x) => (float[N, 5] y) { p = Softmax(x)  y = Log(p) }"
 
 
@@ -30,36 +23,10 @@ def manual(words):
     return next(block for block in blocks_of("writing-plugins") if words in block.text)
 
 
-def shell(script, folder, env):
-    done = subprocess.run(
-        ["sh", "-ec", script], cwd=folder, env=env, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def new_environment(folder, wheel):
-    """Variables for a venv with `wheel` installed. It borrows our other packages, to save time.
-
-    Python does not read the `.pth` files of a borrowed folder, so the checkout is out of sight.
-    """
-    venv.create(folder, symlinks=True)
-    packages = sysconfig.get_path("purelib", "venv", {"base": folder})
-    Path(packages, "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    for name, module in {"pip": "pip", "pytest": "pytest", "ray": "ray.scripts.scripts"}.items():
-        (folder / "bin" / name).write_text(f'#!/bin/sh\nexec python -P -m {module} "$@"\n')
-        (folder / "bin" / name).chmod(0o755)
-    env = {"PATH": f"{folder}/bin{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": "", **OFFLINE}
-    shell(f"pip install --no-compile --no-deps --ignore-installed {wheel}", folder, env)
-    where = shell("python -c 'import graphmill.jobs as j; print(j.__file__)'", folder, env)
-    assert where.startswith(str(folder))
-    return env
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("newcomer")
-    shell(f"{sys.executable} -m build -wn -o . {ROOT}", folder, os.environ)
+    build_wheel(folder)
     (folder / "srv/models").mkdir(parents=True)
     for name in "abc":
         onnx.save(parse_model(MODEL), folder / f"srv/models/{name}.onnx")

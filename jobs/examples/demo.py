@@ -1,7 +1,6 @@
 """Run demo.yaml and write its report. Without the hub, use the CNNs that come with onnx."""
 
 import os
-import re
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -12,20 +11,12 @@ from huggingface_hub import hf_hub_download
 JOB = Path(__file__).with_name("demo.yaml")
 ROOT = JOB.parents[2]
 OUTPUT = os.path.relpath(ROOT / "demo-output")
-SAMPLES = 128
 OFFLINE_MODELS = ("resnet50", "inception_v1", "shufflenet", "squeezenet")
 
 
 def graphmill(*arguments: str) -> int:
     print("$ graphmill", *arguments, file=sys.stderr, flush=True)
     return subprocess.call([sys.executable, "-m", "graphmill", *arguments])
-
-
-def write_samples(path: Path) -> None:
-    """Sentences of this manual stand in for the requests of a running service."""
-    text = " ".join(page.read_text("utf-8") for page in sorted(ROOT.glob("docs/*.md")))
-    sentences = re.findall(r"[A-Z][a-z ,']{40,}\.", " ".join(text.split()))
-    path.write_text("\n".join(sentences[:SAMPLES]) + "\n", "utf-8")
 
 
 def main() -> int:
@@ -43,7 +34,6 @@ def main() -> int:
         models = [str(folder / f"light_{name}.onnx") for name in OFFLINE_MODELS]
         status = graphmill("optimize", *models, "-o", OUTPUT, "--measure", "--executor", "ray")
     else:
-        write_samples(ROOT / "demo-samples.txt")
         status = graphmill("run", os.path.relpath(JOB))
     return status or graphmill("report", OUTPUT, "-o", f"{OUTPUT}.html")
 
