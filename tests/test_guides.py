@@ -21,8 +21,10 @@ pytestmark = pytest.mark.slow
 QUIET_RAY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
+# Ray takes its address from the default route. This one ends at the other end of its own cable.
+DEAD_END = """ip link add lan type veth peer name end; ip link set lan up; ip link set end up
+ip addr add 10.77.0.1/24 dev lan; ip route add default dev lan"""
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +43,7 @@ def environment(tmp_path_factory):
 @pytest.fixture
 def host(environment, tmp_path_factory):
     host = Host(tmp_path_factory.mktemp("logs"), environment["TMPDIR"], environment)
+    host.run("sh", "-ec", DEAD_END)
     yield host
     host.close()
 
