@@ -71,7 +71,8 @@ def duration_text(seconds: float) -> str:
 def outcome_text(result: Result) -> str:
     """One line for a log: what was saved, and the verdict."""
     if result.status == "failed":
-        return f"failed ({result.cause}): {in_plain_words(result.error or '')}"
+        error = (result.error or "").removeprefix(f"{result.source.rpartition('/')[2]}: ")
+        return f"failed ({result.cause}): {in_plain_words(error)}"
     if result.status == "cancelled":
         return "cancelled"
     reasons = f" ({'; '.join(found)})" if (found := _verdict_reasons(result)) else ""

@@ -216,7 +216,7 @@ def test_only_what_a_server_needs_is_copied(local):
     job.write_text("{sources: ., output: ../output, chain: fold}")
     listed = local.cli("run", "--dry-run", target=job)
     assert all(f"ignore   {local.source / name}:" in listed for name in NOT_NEEDED)
-    assert f"{len(NOT_NEEDED)} other file(s) are not copied" in local.cli("run", target=job)
+    assert f"not copied: {len(NOT_NEEDED)} other files" in local.cli("run", target=job)
     assert local.files() == {*models, *NEEDED}
 
     job.write_text("{sources: {path: ., companions: '*'}, output: ../output, chain: fold}")

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
+from pathlib import Path
 from posixpath import dirname, join
 
 import click
@@ -58,7 +59,7 @@ def print_summary(run: Run, shown: Sequence[ModelResult], err: bool) -> None:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], err: bool = False) -> None:
     table = Table(*(Column(h, overflow="fold") for h in headings), box=box.SIMPLE_HEAD)
-    table.pad_edge, table.collapse_padding = False, True
+    table.show_edge, table.pad_edge, table.collapse_padding = False, False, True
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console(stderr=err)
@@ -84,7 +85,6 @@ def _row(model: ModelResult) -> dict[str, str]:
         "nodes": "" if timing else f"{model.nodes_before} -> {model.nodes_after}",
         "verdict": verdict,
         "accuracy": accuracy_text(accuracy_evidence(model)),
-        "time": "" if timing else f"{model.seconds:.1f} s",
     }
 
 
@@ -131,7 +131,8 @@ def _ending(run: Run) -> str:
         names = {"approximate": "within the accuracy budget"}
         judged = ", ".join(f"{n} {names.get(kind, kind)}" for kind, n in verdicts.most_common())
     spent_s = sum(model.cpu_seconds for model in run.models if model.attempts)
+    output = run.output.removeprefix(f"{Path.cwd()}/")
     return (
         f"{'Stopped' if run.stopped else 'Finished'} in {run.finished_at - run.started_at:.1f} s: "
-        f"{', '.join(parts)}; {judged}; {spent_s:.1f} s of CPU time; output in {run.output}"
+        f"{', '.join(parts)}; {judged}; {spent_s:.1f} s of CPU time; output in {output}"
     )

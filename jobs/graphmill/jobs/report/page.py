@@ -19,7 +19,7 @@ from graphmill.jobs.report.fleet import CHANGES, Entry, Fleet
 from graphmill.jobs.report.savings import budget_used
 from graphmill.jobs.report.sections import sections_of, shortened
 from graphmill.jobs.stores import Store, open_output
-from graphmill.jobs.wording import change_text, size_text, time_text
+from graphmill.jobs.wording import change_text, count_text, size_text, time_text
 
 MOST_PICTURES = 200
 """Memory pictures in one page, for the largest arenas. The others stand beside their models."""
@@ -38,6 +38,7 @@ def as_html_text(fleet: Fleet) -> str:
         "size": size_text,
         "duration": time_text,
         "number": "{:,}".format,
+        "models": count_text,
         "plain": lambda text, most=400: shortened(text, most),
         "code": _with_code,
         "utc": lambda when: time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(when)),

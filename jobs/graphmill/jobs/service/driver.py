@@ -30,6 +30,7 @@ from graphmill.jobs.state.runs import (
     outcome_of_record,
     save_run,
 )
+from graphmill.jobs.wording import count_text
 
 _ALARMS = {
     "drift": "the served result failed on the new samples",
@@ -142,8 +143,8 @@ class _Driver:
         if left := self._inventory.left_behind:
             some = ", ".join(map(basename, left[:3])) + ", ..." * (len(left) > 3)
             self._note(
-                f"{len(left)} other file(s) are not copied ({some}); "
-                "--dry-run lists them, and `companions` takes them"
+                f"not copied: {count_text(len(left), 'other file')} ({some}); "
+                "see --dry-run, and the job key `companions`"
             )
         for name, result in plan.refused.items():
             self._report(ModelResult(**dict(result), name=name))
