@@ -155,6 +155,17 @@ def test_without_a_file_the_summary_is_printed_with_savings_first(tmp_path):
     assert sorted(parts, key=text.index) == parts
 
 
+def test_a_report_needs_no_working_directory(tmp_path, monkeypatch):
+    """Ray replaces a job's working directory when a second node on its host starts a task."""
+    save_run(f"{tmp_path}/out.graphmill", savings_run())
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+    assert "Finished in" in report(tmp_path / "out").stdout
+    report(tmp_path / "out", "-o", tmp_path / "report.html")
+    assert "web/fast" in (tmp_path / "report.html").read_text()
+
+
 def test_a_run_with_its_clock_ahead_does_not_freeze_the_report(tmp_path):
     for name, at in [("ahead", 4e9), ("next", 1.8e9), ("last", 1.8e9 + 1)]:
         save_run(f"{tmp_path}/out.graphmill", run_of(done(name), at=at))

@@ -14,8 +14,8 @@ from graphmill.jobs.wording import printable, say
 if TYPE_CHECKING:
     from graphmill.engine.passes.registry import Registry
 
-_LISTED_BY_NAME = ("forms", "shape_rules", "sharding_rules", "operator_facts", "targets")
-_LISTED_BY_NAME += ("sample_readers", "stores", "commands")
+_LISTED_BY_NAME = ["forms", "shape_rules", "sharding_rules", "operator_facts", "targets"]
+_LISTED_BY_NAME += ["sample_readers", "stores", "commands"]
 
 
 @click.command("plugins")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from posixpath import dirname, join
@@ -131,7 +132,9 @@ def _ending(run: Run) -> str:
         names = {"approximate": "within the accuracy budget"}
         judged = ", ".join(f"{n} {names.get(kind, kind)}" for kind, n in verdicts.most_common())
     spent_s = sum(model.cpu_seconds for model in run.models if model.attempts)
-    output = run.output.removeprefix(f"{Path.cwd()}/")
+    output = run.output
+    with suppress(FileNotFoundError):  # the working directory has been removed
+        output = output.removeprefix(f"{Path.cwd()}/")
     return (
         f"{'Stopped' if run.stopped else 'Finished'} in {run.finished_at - run.started_at:.1f} s: "
         f"{', '.join(parts)}; {judged}; {spent_s:.1f} s of CPU time; output in {output}"

@@ -39,9 +39,8 @@ def normalize(location: str, base: Path | None = None) -> str:
     if not location:
         raise ConfigError("a path is empty")
     if not (url := re.fullmatch(r"(\w[\w+.-]*)://([^/]*)(.*)", location)):
-        return os.path.normpath(
-            (Path.cwd() if base is None else base) / Path(location).expanduser()
-        )
+        # An absolute path needs no working directory, which Ray may replace under a running job.
+        return os.path.normpath(((base or Path()) / Path(location).expanduser()).absolute())
     scheme, host, path = url[1].lower(), url[2], url[3]
     has_password = re.match(r"[^/@]*:.*@", host + path)  # a password may contain a slash
     if has_password or re.search(r"\?[\w-]+=", host + path):
