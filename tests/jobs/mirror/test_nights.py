@@ -135,6 +135,12 @@ def test_a_result_that_must_get_dearer_says_so(nights, event):
     assert (nights.run(chain="fold"), nights.result.lost_saving) == ("done", None)
 
 
+def test_a_lossy_result_stays_although_its_exact_phase_is_unverified(nights):
+    assert nights.run(verify=False) == "done" and nights.result.verification == "unverified"
+    nights.expire()
+    assert (nights.run(verify=False, force=True), nights.is_lossy) == ("cached", True)
+
+
 def test_a_new_version_folder_is_compared_with_the_one_before(local):
     nights, chain = Nights(local), ["fold", "coarse"]
     nights.record(day=0)

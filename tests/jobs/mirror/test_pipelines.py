@@ -65,6 +65,31 @@ def test_new_samples_keep_what_holds_on_them(local, run):
     assert run() == each("cached") and not any(model.unchecked for model in local.last.models)
 
 
+def test_drift_builds_it_again_and_raises_the_alarm(local, run, monkeypatch):
+    run()
+    call = Attempt._call
+
+    def refuse_or_call(attempt, **request):
+        is_recheck = request["call"] == "recheck_pipeline"
+        return (False, "planted") if is_recheck else call(attempt, **request)
+
+    monkeypatch.setattr(Attempt, "_call", refuse_or_call)
+    write_requests(local, 48)
+    assert run() == each("done")
+    assert [model.drift for model in local.last.models] == ["planted"] * 2
+
+
+def test_new_samples_register_no_new_versions(local, run, monkeypatch):
+    pytest.importorskip("alembic")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.chdir(local.fleet.folder)  # MLflow keeps the artifacts there
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{local.fleet.folder}/mlflow.db")
+    keys = {"output": "mlflow-output://pipeline", "state": "state"}
+    assert run(**keys) == each("done")
+    write_requests(local, 48)
+    assert run(**keys) == each("cached") and not any(m.unchecked for m in local.last.models)
+
+
 def test_a_crash_is_retried_as_a_whole_and_a_failure_publishes_nothing(local, run, monkeypatch):
     call, causes = Attempt._call, ["verification", None, "crash"]
 

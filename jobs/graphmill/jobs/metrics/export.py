@@ -1,4 +1,4 @@
-"""The ways out for metrics: served over HTTP with a health check, written to a file, or pushed."""
+"""Exporting metrics: over HTTP with a health check, to a file, or to a Pushgateway."""
 
 import json
 import logging

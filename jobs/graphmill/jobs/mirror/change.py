@@ -23,7 +23,7 @@ class Policy:
 
 @dataclass(eq=False)
 class Change:
-    """One record's part in a publication."""
+    """The new files of one model or companion, and what the output holds in their place."""
 
     claim: Claim
     bundle: Bundle | None
@@ -33,7 +33,7 @@ class Change:
     interim: dict[str, Path] = field(default_factory=dict, init=False)
     """The content-named data and then the graph that readers use while the data is replaced."""
     deferred: list[str] = field(default_factory=list, init=False)
-    """The files that those stand in for."""
+    """The files that are written only once readers have switched to the interim ones."""
     written: dict[str, File] = field(default_factory=dict, init=False)
 
     @property

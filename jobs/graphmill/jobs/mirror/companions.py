@@ -21,7 +21,7 @@ _LOOKS_PRIVATE = re.compile(
     r"|^id_(rsa|dsa|ecdsa|ed25519)|\.env\.|\.(env|pem|p12|pfx|jks)$|input_example\.json$",
     re.IGNORECASE,
 )
-"""Only for a folder that a server takes whole, where no list can say which files it opens."""
+"""Names to leave out of a folder that is otherwise copied whole, such as a Python backend's."""
 # MLflow lets onnx name the data file with a UUID.
 _USUAL_DATA = re.compile(r"\.onnx([._]data(_\d+)?|\.[0-9a-f]{16}\.data)$|(^|/)[0-9a-f-]{36}\.data$")
 

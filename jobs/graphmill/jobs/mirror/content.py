@@ -14,7 +14,7 @@ from graphmill.jobs.state.stored import digest_of
 from graphmill.jobs.stores import Readable, Store
 
 PERMISSIONS = 0o777
-"""The bits of a mode that are mirrored. A set-user-ID bit would give our rights away."""
+"""The bits of a mode that are mirrored. A set-user-ID bit would let others run it as us."""
 
 
 def content_digest(files: Iterable[Path]) -> str:
@@ -106,7 +106,7 @@ class Archive:
             self._store.each(self._store.delete, self._store.list(_faults(record)))
 
     def collect(self, known: Iterable[Record]) -> None:
-        """Remove the files that no record names. `known` spares most runs reading the records."""
+        """Remove the files that no record names. Records are read only if `known` leaves any."""
         unused = set(self._store.list("history")) - _blobs_of(known)
         if unused := {name for name in unused if "/." not in name}:
             self._store.each(self._store.delete, unused - _blobs_of(self._queue.records().values()))

@@ -1,4 +1,4 @@
-"""What a worker may do to the output for the one model that it has claimed."""
+"""Delivering results to an output: a worker's one model, or the driver's staged unit."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -13,7 +13,7 @@ from graphmill.jobs.mirror.publish import Mirror
 from graphmill.jobs.mirror.rollback import take, undo_interrupted
 from graphmill.jobs.mirror.source import fetch_companion
 from graphmill.jobs.state.claim import Claim
-from graphmill.jobs.state.history import File, Origin, OwnedFiles
+from graphmill.jobs.state.history import File, Origin, OwnedFiles, Version
 from graphmill.jobs.state.queue import Commit, Queue, Record
 from graphmill.jobs.stores import ModelRegistry, open_output, open_source
 from graphmill.jobs.stores.base import IN_REGISTRY
@@ -32,7 +32,7 @@ class Delivery:
     def look(self) -> tuple[OwnedFiles, dict[str, str]]:
         """Return the holdings with the stamps that unchanged files have now, and all stamps.
 
-        Raises ForeignFiles if someone has changed the graph, which spares optimizing it in vain.
+        Raises ForeignFiles if someone has changed the graph, so that it is not built in vain.
         """
         record = self._claim.record
         holdings, seen = record.holdings, self._mirror.ownership.inspect(record)
@@ -47,12 +47,6 @@ class Delivery:
             }
             holdings = holdings.replace(current=holdings.current.replace(files=files))
         return holdings, {name: found.file.stamp for name, found in seen.items()}
-
-    def fetch(self, scratch: Path) -> Path:
-        """The served graph, with its data beside it."""
-        record = self._claim.record
-        paths = {name: self._mirror.store.fetch(name, scratch) for name in record.holdings.files}
-        return paths[record.origin.target]
 
     def settle_names(
         self, paths: dict[str, Path], in_source: Callable[[str], bool]
@@ -96,13 +90,6 @@ class Registration:
         holdings = self._claim.record.holdings
         return holdings, self._registry.stamps(holdings.files)
 
-    def fetch(self, scratch: Path) -> Path:
-        record = self._claim.record
-        graph = self._registry.fetch(name := record.origin.target, scratch)
-        if content_digest([graph]) != record.holdings.files[name].digest:
-            raise UnsupportedOperation(f"{self._registry.locate(name)} is not the last result")
-        return graph
-
     def settle_names(self, paths: dict[str, Path], _: Callable[[str], bool]) -> dict[str, Path]:
         return paths
 
@@ -139,6 +126,18 @@ def open_delivery(
     if isinstance(place := open_output(output), ModelRegistry):
         return Registration(place, claim, scratch)
     return Delivery(Mirror(output, queue, scratch), claim, policy)
+
+
+def fetch_served(output: str, graph: str, version: Version, scratch: Path) -> Path:
+    """Return the local path of a served graph, with its data beside it.
+
+    Raises UnsupportedOperation if a registry cannot give this version back.
+    """
+    if not isinstance(place := open_output(output), ModelRegistry):
+        return {name: place.fetch(name, scratch) for name in version.files}[graph]
+    if content_digest([path := place.fetch(graph, scratch)]) != version.files[graph].digest:
+        raise UnsupportedOperation(f"{place.locate(graph)} is not the last result")
+    return path
 
 
 def publish_unit(

@@ -143,10 +143,10 @@ class Ownership:
 
 
 def is_another_jobs(old: Origin, new: Origin, same_settings: bool = True) -> bool:
-    """Whether a file that was published from `old` is another job's than that of `new`.
+    """Whether a file that was published from `old` belongs to another job than `new` does.
 
-    A job may have been renamed or moved. It is then known by asking for the same result, or by the
-    old job having ended and its source being the same or gone.
+    A renamed or moved job has a new identity. It counts as the same job if it has the same source
+    and settings, or if the old job has ended and that one's source is the same or gone.
     """
     if old.job in ("", new.job):
         return False

@@ -1,4 +1,4 @@
-"""Keeping sources and outputs apart, by what a folder is rather than how it is spelt."""
+"""Keeping sources and outputs apart. Folders are compared by inode, so links cannot hide one."""
 
 import os
 from collections.abc import Iterable, Sequence

@@ -254,7 +254,7 @@ def _files_in_use(records: Iterable[Record]) -> defaultdict[str, set[str]]:
 
 
 def _model_folder(origin: Origin) -> _Place:
-    """Where a server looks for this model: above the folders of its versions, if it has any."""
+    """The folder that a server is given: `ranker` for `ranker/3/model.onnx`."""
     version = version_of(origin.target)
     return origin.output, version[0] if version else dirname(origin.target)
 

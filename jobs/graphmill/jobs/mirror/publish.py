@@ -111,7 +111,7 @@ class Mirror:
     def settle_data_names(
         self, record: Record, paths: Mapping[str, Path], in_source: Callable[[str], bool]
     ) -> dict[str, Path]:
-        """Name by its content any data file whose name another model has, or may want.
+        """Rename a data file after its content, if another model has its name or may need it.
 
         Models can share a data file in their source, but their results cannot. `in_source` says
         whether the source has a file of some name beside the model.
@@ -169,7 +169,7 @@ class Mirror:
             change.interim[graph] = relocate(paths[graph], work / "graph", renamed)
 
     def _reserve_space(self, changes: Sequence[Change]) -> None:
-        """Bring all new files onto a local output's disk, so that it cannot fill up among them."""
+        """Copy all new files to a local output's disk first, so a full disk changes nothing."""
         store = self.store
         count = sum(len(change.differing()) for change in changes)
         if not isinstance(store, Folder) or count < 2 or not any(c.seen for c in changes):
@@ -231,10 +231,10 @@ class Mirror:
         return Version(number=number, kind="adopted", files=files, companions=companions)
 
     def _write(self, models: Sequence[Change], companions: Sequence[Change]) -> None:
-        """Readers must find all that a graph needs, so graphs come as late as they can.
+        """Write the files in an order that lets a reader find all that a graph needs.
 
-        Only companions that replace others come later, where a full disk is least likely to
-        leave them beside the old graph.
+        Data and new companions come before the graphs. Companions that replace others come after
+        them, so that an error is unlikely to leave a new companion beside an old graph.
         """
         for change in models:
             for name in change.differing():

@@ -1,4 +1,4 @@
-"""Telling from their names which models answer a request together, such as a decoder's encoder."""
+"""Telling from their names which models answer a request together, as encoder and decoder do."""
 
 import re
 from collections import defaultdict

@@ -52,7 +52,7 @@ class Recipe:
     """A digest of the limits and of `on_failure`, which matter only after a failure."""
     attachments: Mapping[str, Attachment]
     versions: Mapping[str, str] = field(default_factory=dict)
-    """Those that a worker must have."""
+    """The versions of Graphmill and of the plugins that a worker must have."""
     option_files: Mapping[tuple[str, str], str | list[str]] = field(default_factory=dict)
     """The attachments that options name, by pass and option."""
     settings: str = ""
@@ -69,7 +69,7 @@ class Pipeline:
     parts: Mapping[str, "Task"]
     samples_stamp: str
     is_outdated: bool
-    """Whether one must be built again whatever its source holds, and so all must."""
+    """Whether all must be built again, because one file's settings or output have changed."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Task:
     companions: Mapping[str, Origin] = field(default_factory=dict)
     """The changed companions to publish with the model, by the names of their records."""
     companion_stamps: Mapping[str, str] = field(default_factory=dict)
-    """Those of all its companions when the run was planned, by name in the source."""
+    """The stamps that its companions had when the run was planned, by name in the source."""
     configurations: tuple[Origin, ...] = ()
     """Its companions that describe its inputs and outputs to a server."""
     is_staged: bool = False
@@ -132,7 +132,7 @@ class Task:
         return all(place.split("/")[:3] == self.state.split("/")[:3] for place in places)
 
     def memory_bytes(self, size_bytes: int) -> int:
-        """What to ask of Ray. Estimates are rounded, for Ray reuses a worker among equal asks."""
+        """The memory to reserve. It is rounded, since Ray reuses workers only for equal amounts."""
         estimate = _BASE_BYTES + _COPIES * size_bytes
         if self.recipe.is_lossy:
             estimate += min(_CALIBRATION_BYTES, _CALIBRATION_COPIES * size_bytes)
@@ -156,7 +156,7 @@ class Task:
         if commit.result.status == "failed":
             if reason := self._why_try_again(commit, output_stamps):
                 return reason
-            if not commit.fingerprint:  # no copy was published, so failing again mends nothing
+            if not commit.fingerprint:  # no copy was published, so another try would change nothing
                 return None
         if holdings.staged and holdings.staged.fingerprint == commit.fingerprint:
             return None

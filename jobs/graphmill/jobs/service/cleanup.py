@@ -1,4 +1,4 @@
-"""A run's last step: removing the files and records that no longer serve."""
+"""A run's last step: removing the files and records that are no longer needed."""
 
 import threading
 from collections.abc import Collection
@@ -34,7 +34,7 @@ class Cleanup:
         """Remove empty records, replaced files, and companions whose models have all gone."""
         queue = self._inventory.queue
         leaving = {*self._empty, *(self.orphans if with_orphans else ())} - self.needed.keys()
-        leaving.update(self._lonely(leaving))
+        leaving.update(self._unused_companions(leaving))
         staying = prune.tidy(queue, self._records, leaving, self._output, stop.wait)
         Archive(queue).collect(staying)
         drop_reservations(queue)
@@ -54,8 +54,8 @@ class Cleanup:
         is_ours = origin.output in survey.outputs or (origin.variant and origin.job == survey.job)
         return self._inventory.location_of(origin) if is_ours else None
 
-    def _lonely(self, leaving: Collection[str]) -> list[str]:
-        """A server would stumble on a configuration without its model."""
+    def _unused_companions(self, leaving: Collection[str]) -> list[str]:
+        """The companions whose models are all gone. Triton fails on a configuration alone."""
         served = set[object]()
         for name, record in self._records.items():
             is_served = record.holdings.names() or record.state in ("queued", "running")

@@ -186,7 +186,7 @@ class _Driver:
             raise OSError(f"cannot write the queue at {state}: {error}; {remedy}") from error
 
     def _enqueue(self, now: Snapshot, task: Task) -> Record:
-        """Queue a task, unless another run has: that one may be alive, and share it with us."""
+        """Queue a task, unless another run has done so. If that run is alive, both share it."""
         queue, record = self._inventory.queue, now.record(task.name)
         if self._stop.is_set() or (record.number and record.state in ("queued", "running")):
             return record
@@ -212,12 +212,12 @@ class _Driver:
 
     @cached_property
     def _known_failures(self) -> set[tuple[str, str | None, str]]:
-        """Those of the last run to reach its end: a killed run has told nobody of its own."""
+        """The failures of the last run that finished. A killed run has not reported its own."""
         runs = last_runs(self._inventory.state, 1, self._inventory.identities)
         return {(model.name, model.cause, model.digest) for r in runs for model in r.failures()}
 
     def _tidy(self, now: Snapshot, prune: bool) -> list[str]:
-        """Remove what no longer serves, and return the names of the orphans that pruning takes."""
+        """Remove unneeded files, and return the names of the orphans that pruning takes."""
         orphans = []
         try:
             cleanup = Cleanup(now)

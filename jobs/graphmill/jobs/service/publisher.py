@@ -1,4 +1,4 @@
-"""Following a run's outcomes, and letting each unit go out once all its models have one."""
+"""Publishing each unit as soon as all its models have an outcome, or holding it back whole."""
 
 from collections.abc import Callable, Iterable, Sequence
 

@@ -68,7 +68,7 @@ class Claim:
                         self._renew()
 
     def _renew(self) -> None:
-        """A renewal can miss a loss (see `Queue.renew`), so confirm a late one, and a few more."""
+        """`Queue.renew` can miss a takeover, so confirm every late renewal and some others."""
         self.check()
         renewed_at = self.record.updated_at
         self._hold(self._queue.renew(self.record.replace(progress=self.progress())))

@@ -1,18 +1,19 @@
 """The part of a record that says what we have published for a model, now and before."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from pydantic import Field
 
 from graphmill.engine.result import Result
 from graphmill.jobs.state.stored import Stored, digest_of
+from graphmill.jobs.stores.base import IN_REGISTRY
 
 _REPRODUCER = re.compile(r"\.fault-\d+\.zip$")
 
 Kind = Literal["optimized", "source", "adopted"]
-"""Where a version came from: the engine, a plain copy of the source, or someone else's hand."""
+"""Where a version came from: the engine, a plain copy of the source, or someone else's file."""
 
 
 class Origin(Stored):
@@ -24,7 +25,7 @@ class Origin(Stored):
     path: str = ""
     """The file's name in the source at `root`."""
     folders: tuple[int, ...] = ()
-    """The inodes of the local folders above it, nearest first, which tell a lost mount."""
+    """The inodes of the local folders above it, nearest first. Unmounting a disk changes them."""
     mount: str = ""
     """The nearest of those folders that is on a disk of its own, if any."""
     output: str = ""
@@ -70,6 +71,10 @@ class Version(Stored):
     @property
     def fingerprint(self) -> str:
         return digest_of({name: file.digest for name, file in self.files.items()})
+
+    def is_intact(self, stamps: Mapping[str, str]) -> bool:
+        """Whether an output with these stamps holds all its files as they were written."""
+        return all(f.stamp in (stamps.get(name), IN_REGISTRY) for name, f in self.files.items())
 
 
 class OwnedFiles(Stored):

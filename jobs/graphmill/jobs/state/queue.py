@@ -102,7 +102,7 @@ class Record(Stored):
     """What the worker was doing when it last renewed its claim."""
     attempts: int = 0
     setback: Failure | None = None
-    """Why the last attempt came to nothing."""
+    """Why the last attempt failed."""
     size_bytes: int = 0
     """The model with its external data, once a worker has seen it."""
     commit: Commit | None = None
@@ -155,7 +155,7 @@ class Queue:
         new = record.replace(**changes, number=number, updated_at=time.time())
         if not self.store.create(_file(series, number), new.model_dump_json().encode()):
             return None
-        # Old numbers are removed, so ours may have been free only because it is long past.
+        # Old numbers are deleted, so ours may have been free although later ones exist.
         numbers = self._numbers(series)
         for old in numbers[:-1]:
             self.store.delete(_file(series, old))

@@ -41,7 +41,7 @@ def _token_source(file: Path) -> Callable[[], dict[str, Any]]:
     import google.auth
     from google.auth.transport.requests import Request
 
-    # It warns of files from strangers, and this one is the user's own. Given the scope here, it
+    # It warns of untrusted files, but this one is the user's own. Given the scope here, it
     # would also look up the project, which needs a further permission.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         load: Any = google.auth.load_credentials_from_file

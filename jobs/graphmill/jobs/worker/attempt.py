@@ -13,7 +13,7 @@ from graphmill.engine.model.external import names_after
 from graphmill.engine.result import Cause, Result, unmeasured_result
 from graphmill.jobs.mirror.configurations import check_configurations
 from graphmill.jobs.mirror.content import Archive, Bundle
-from graphmill.jobs.mirror.delivery import Registration, open_delivery
+from graphmill.jobs.mirror.delivery import Registration, fetch_served, open_delivery
 from graphmill.jobs.mirror.ownership import ForeignFiles
 from graphmill.jobs.mirror.source import (
     SourceChanged,
@@ -24,9 +24,8 @@ from graphmill.jobs.planning.task import Task
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.spec.job import OnFailure
 from graphmill.jobs.state.claim import Claim
-from graphmill.jobs.state.history import OwnedFiles
+from graphmill.jobs.state.history import OwnedFiles, Version
 from graphmill.jobs.state.queue import Alarms, Commit, Failure, Queue
-from graphmill.jobs.stores.base import IN_REGISTRY
 from graphmill.jobs.worker.isolation import AttemptFailed, Isolator, check_scratch
 from graphmill.jobs.worker.pipeline import PipelineWork
 from graphmill.jobs.worker.served import (
@@ -80,7 +79,7 @@ class Attempt:
             try:
                 return self._run(admitted_bytes)
             except AttemptFailed:
-                self._source.check()  # a file that changes under its reader explains any fault
+                self._source.check()  # a source that changed while it was read is the real cause
                 raise
         except SourceChanged as error:
             raise AttemptFailed(Cause.SOURCE_CHANGED, str(error)) from None
@@ -134,7 +133,7 @@ class Attempt:
         if self._claim.record.holdings.pinned:  # since the run was planned
             return {}
         self._fetch(admitted_bytes)
-        inputs, digest = self._space.samples(self._task)
+        digest = self._space.samples(self._task)[1]
         pipeline = self._pipeline
         self._samples_digest = pipeline.digest if pipeline else digest + self._task.recipe.inputs
         holdings, stamps = self._delivery.look()
@@ -146,15 +145,12 @@ class Attempt:
                 self._source.check()  # it was only touched, or uploaded again
                 return {"commit": last.model_copy(update=self._stamps()), "holdings": holdings}
         self._served = served = self._find_served(holdings, stamps)
-        if served and pipeline and pipeline.needs_no_build(self._call):
-            served.rechecked()
+        if served and self._stays(served):
             return self._keep(served, holdings)
-        if served and not pipeline and served.needs_no_build():
-            return self._keep(served, holdings)
-        if self._claim.record.setback:  # perhaps for this reason, which would only recur
+        if self._claim.record.setback:  # if a companion changed, do not build again in vain
             check_companions(self._task.origin.root, self._task.companion_stamps)
         result, folder = (
-            pipeline.result_of(self._task, self._call) if pipeline else self._optimize(inputs)
+            pipeline.result_of(self._task, self._call) if pipeline else self._optimize()
         )
         self._name_the_source(result)
         self._source.check()
@@ -164,10 +160,7 @@ class Attempt:
         above = dirname(self._task.origin.target)
         paths = {join(above, file): folder / file for file in result.files}
         paths = self._fit_configurations(result, paths) | paths
-        if served and pipeline and pipeline.is_served_better(self._call):
-            served.rechecked()
-            return self._keep(served, holdings)
-        if served and not pipeline and served.is_better_than(result):
+        if served and self._stays(served, result):
             return self._keep(served, holdings)
         if served and not self._task.force:
             served.require_samples()
@@ -178,6 +171,15 @@ class Attempt:
         )
         return self._deliver(result, paths)
 
+    def _stays(self, served: ServedResult, built: Result | None = None) -> bool:
+        """Whether to keep the served result: without a build, or in place of the one `built`."""
+        if not (pipeline := self._pipeline):
+            return served.is_better_than(built) if built else served.needs_no_build()
+        stays = (pipeline.is_served_better if built else pipeline.needs_no_build)(self._call)
+        if stays or pipeline.has_drifted:
+            served.rechecked()  # each file takes the pipeline's verdict for its alarms
+        return stays
+
     def _find_served(self, holdings: OwnedFiles, stamps: dict[str, str]) -> ServedResult | None:
         """The result that the output holds, if it is whole and is what the task asks for."""
         task, last, version = self._task, self._claim.record.commit, holdings.current
@@ -185,33 +187,33 @@ class Attempt:
             return None
         if last and last.fingerprint == version.fingerprint and last.result.status == "done":
             result = last.result  # with the passes' reports
-        is_whole = all(f.stamp in (stamps.get(n), IN_REGISTRY) for n, f in version.files.items())
         is_asked_for = version.settings == task.recipe.settings or (
             not version.settings and task.recipe.is_lossy and result.goal == self._terms.goal
         )
         same_modes = not (last and last.modes) or last.modes == self._source.modes
         if holdings.writing or version.source_digest != self._source.digest:
             return None
-        if not (is_whole and is_asked_for and same_modes):
+        if not (version.is_intact(stamps) and is_asked_for and same_modes):
             return None
         alarms = last.alarms if last else Alarms()
-        return ServedResult(task, version, result, alarms, partial(self._recheck, result))
+        return ServedResult(task, version, result, alarms, partial(self._recheck, version))
 
-    def _recheck(self, result: Result) -> Recheck:
+    def _recheck(self, version: Version) -> Recheck:
         if self._pipeline:
             return self._pipeline.recheck(self._call)
-        settings = self._space.settings(self._task)
-        settings["verify"]["inputs"] += self._space.samples(self._task)[0]
+        task = self._task
         try:
-            served = self._delivery.fetch(self._space.new_folder())
+            served = fetch_served(
+                task.output, task.origin.target, version, self._space.new_folder()
+            )
         except UnsupportedOperation as error:
             return Recheck(None, str(error))
         reply = self._call(
             call="recheck",
             source=str(self._source.path),
             served=str(served),
-            settings=settings,
-            is_lossy=is_lossy(result),
+            settings=self._space.settings_with_samples(task),
+            is_lossy=version.result and is_lossy(version.result),
             may_be_lossy=self._task.recipe.is_lossy,
         )
         if isinstance(reply, str):
@@ -262,11 +264,10 @@ class Attempt:
             self._source.fetch(admit)
         admit((self._pipeline or self._source).size_bytes)
 
-    def _optimize(self, found_inputs: list[str]) -> tuple[Result, Path]:
+    def _optimize(self) -> tuple[Result, Path]:
         """The result, and the folder that holds its files."""
         folder = self._space.new_folder()
-        settings, shared = self._space.settings(self._task), self._space.exact_phase
-        settings["verify"]["inputs"] += found_inputs
+        settings, shared = self._space.settings_with_samples(self._task), self._space.exact_phase
         output = folder / basename(self._task.origin.target)
         request: dict[str, Any] = {
             "source": str(self._source.path),
@@ -279,7 +280,7 @@ class Attempt:
         try:
             reply = self._call(call="optimize", versions=self._task.recipe.versions, **request)
             result = Result.model_validate(reply)
-        except AttemptFailed as setback:  # while measuring, it costs the figures and not the model
+        except AttemptFailed as setback:  # a failure while measuring loses only the figures
             unmeasured = unmeasured_result(receipt, str(setback))
             if not unmeasured or setback.failure.cause == Cause.SCRATCH:
                 raise

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from io import UnsupportedOperation
 from pathlib import Path
 from posixpath import basename
 from typing import Any
 
 from graphmill.engine.pipeline.parts import ENCODER
 from graphmill.engine.result import Cause, Result
+from graphmill.jobs.mirror.delivery import fetch_served
 from graphmill.jobs.planning.pipelines import judged_apart
 from graphmill.jobs.planning.task import Pipeline, Task
 from graphmill.jobs.state.history import Version
 from graphmill.jobs.state.queue import Queue
 from graphmill.jobs.state.stored import digest_of
-from graphmill.jobs.stores import ModelRegistry, open_output
+from graphmill.jobs.stores import open_output
 from graphmill.jobs.worker.isolation import AttemptFailed
 from graphmill.jobs.worker.served import Recheck, lost_saving
 from graphmill.jobs.worker.workspace import Workspace
@@ -23,7 +25,7 @@ Call = Callable[..., Any]
 
 
 class PipelineWork:
-    """What the attempts at a pipeline's files share, so that they all come to the same end."""
+    """What the attempts at a pipeline's files share, so that they all get the same outcome."""
 
     def __init__(self, pipeline: Pipeline, scratch: Path) -> None:
         self._pipeline, self._tasks = pipeline, pipeline.parts
@@ -74,7 +76,11 @@ class PipelineWork:
         if not self._served:
             return Recheck(None, "the output does not hold all of its pipeline")
         if not self._recheck:
-            reply = call(call="recheck_pipeline", parts=self._requests(self._fetch_served))
+            try:
+                parts = self._requests(self._fetch_served)
+            except UnsupportedOperation as error:
+                return Recheck(None, str(error))
+            reply = call(call="recheck_pipeline", parts=parts)
             if isinstance(reply, str):
                 raise AttemptFailed(Cause.CONFIG, reply)
             self._recheck = Recheck(*reply)
@@ -103,16 +109,12 @@ class PipelineWork:
     @cached_property
     def _served(self) -> Mapping[str, Version]:
         """The output's versions, if each is whole and of today's source and settings."""
-        if isinstance(output := open_output(self._tasks[ENCODER].output), ModelRegistry):
-            return {}
-        versions = {}
+        output, versions = open_output(self._tasks[ENCODER].output), {}
         for part, task in self._tasks.items():
             version = Queue(task.state).get(task.name).holdings.current
             if not version or version.source_digest != self._spaces[part].source.digest:
                 return {}
-            is_whole = output.stamps(version.files) == {
-                n: f.stamp for n, f in version.files.items()
-            }
+            is_whole = version.is_intact(output.stamps(version.files))
             if not is_whole or version.settings not in ("", task.recipe.settings):
                 return {}
             versions[part] = version
@@ -120,8 +122,7 @@ class PipelineWork:
 
     def _fetch_served(self, part: str) -> Path:
         task, folder = self._tasks[part], self._spaces[part].new_folder()
-        store = open_output(task.output)
-        return {n: store.fetch(n, folder) for n in self._served[part].files}[task.origin.target]
+        return fetch_served(task.output, task.origin.target, self._served[part], folder)
 
     def _output_of(self, part: str) -> Path:
         return self._folders[part] / basename(self._tasks[part].origin.target)
@@ -129,8 +130,7 @@ class PipelineWork:
     def _requests(self, output_of: Callable[[str], Path]) -> dict[str, dict[str, Any]]:
         requests = {}
         for part, space in self._spaces.items():
-            settings = space.settings(task := self._tasks[part])
-            settings["verify"]["inputs"] += space.samples(task)[0]
+            settings = space.settings_with_samples(self._tasks[part])
             source, output = str(space.source.path), str(output_of(part))
             requests[part] = {"source": source, "output": output, "settings": settings}
         return requests

@@ -88,7 +88,9 @@ class ServedResult:
 
 
 def is_lossy(result: Result) -> bool:
-    return result.verification == "approximate"
+    """The verdict does not tell: it is `unverified` if the exact phase before was."""
+    is_lowered = any(j.gate == "accuracy" and j.phase == "lower" for j in result.gates)
+    return result.published == "lossy" or (result.published == "lower" and is_lowered)
 
 
 def lost_saving(old: Result, new: Result) -> str | None:

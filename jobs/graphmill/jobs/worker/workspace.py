@@ -5,9 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from graphmill.jobs.mirror.source import (
-    SourceFiles,
-)
+from graphmill.jobs.mirror.source import SourceFiles
 from graphmill.jobs.planning.task import Task
 from graphmill.jobs.state.stored import digest_of
 from graphmill.jobs.stores import Folder, open_source
@@ -44,6 +42,12 @@ class Workspace:
             settings["options"][owner][name] = (
                 local(given) if isinstance(given, str) else [*map(local, given)]
             )
+        return settings
+
+    def settings_with_samples(self, task: Task) -> dict[str, Any]:
+        """The same, with the samples that were found by convention among the inputs."""
+        settings = self.settings(task)
+        settings["verify"]["inputs"] += self.samples(task)[0]
         return settings
 
     def _attachment(self, task: Task, path: str) -> str:

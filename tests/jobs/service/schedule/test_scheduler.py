@@ -185,7 +185,7 @@ def test_a_run_whose_process_is_killed_has_broken_off(tmp_path):
                 os.kill(process.pid, signal.SIGKILL)
         return False
 
-    with pytest.raises(child.BrokeOff, match="status -9"):
+    with pytest.raises(child.RunFailed, match="status -9"):
         child.run_apart(load_job(write_job(tmp_path / "job.yaml")), [], kill_child)
 
 

@@ -25,12 +25,12 @@ _GRACE_S = 20.0
 _POLL_S = 0.2
 
 
-class BrokeOff(Exception):
+class RunFailed(Exception):
     """The run ended with an error, or its process died."""
 
 
 def run_apart(job: Job, observers: Iterable[Observer], should_stop: Callable[[], bool]) -> bool:
-    """Run `job` in a child process, and return whether it finished. Raises BrokeOff.
+    """Run `job` in a child process, and return whether it finished. Raises RunFailed.
 
     `should_stop` is asked several times a second, and stops the run by returning True.
     """
@@ -43,7 +43,7 @@ def run_apart(job: Job, observers: Iterable[Observer], should_stop: Callable[[],
                 if child.connection.poll(_POLL_S):
                     event, arguments = child.connection.recv()
                     if event == "error":
-                        raise BrokeOff(*arguments)
+                        raise RunFailed(*arguments)
                     run = arguments[0] if event == "ended" else run
                     notify(methodcaller(event, *arguments))
             notify(lambda observer: observer.queue_changed(0, 0, 0.0))
@@ -51,7 +51,7 @@ def run_apart(job: Job, observers: Iterable[Observer], should_stop: Callable[[],
     finally:
         status = child.end(_GRACE_S)
     if run is None:
-        raise BrokeOff(f"the run's process ended with status {status}")
+        raise RunFailed(f"the run's process ended with status {status}")
     return not run.stopped
 
 

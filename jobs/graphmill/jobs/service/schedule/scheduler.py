@@ -15,7 +15,7 @@ from graphmill.jobs.metrics.families import Families
 from graphmill.jobs.metrics.recorder import Recorder
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.service.monitoring import fleet_name
-from graphmill.jobs.service.schedule.child import BrokeOff, run_apart
+from graphmill.jobs.service.schedule.child import RunFailed, run_apart
 from graphmill.jobs.service.schedule.turns import ATTEMPTS, Turns
 from graphmill.jobs.spec.job import Job, identities_of
 from graphmill.jobs.spec.jobfile import load_job
@@ -179,7 +179,7 @@ class Watch:
         try:
             if run_apart(job, [recorder, self._log], should_stop):
                 return {"state": "finished"}
-        except BrokeOff as error:
+        except RunFailed as error:
             recorder.broke_off()
             self._log.noted(f"attempt {attempts} of {ATTEMPTS} broke off: {error}")
             return {"state": "queued", "setback": Failure(cause=Cause.IO, error=redact(str(error)))}
