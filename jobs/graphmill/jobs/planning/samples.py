@@ -40,8 +40,8 @@ class Samples:
 
     @property
     def place(self) -> str:
-        """The one file, or the folder that holds them all."""
-        return join(self.root, commonpath(list(self.stamps)))
+        """The one file, or the folder that holds them all. Empty if there are none."""
+        return join(self.root, commonpath(list(self.stamps))) if self.stamps else ""
 
     def fetch(self, scratch: Path, model_folder: Path) -> tuple[list[str], str]:
         """Return the local paths to verify with, and a digest of the content.
