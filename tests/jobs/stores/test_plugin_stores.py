@@ -105,6 +105,25 @@ def test_a_registry_gets_a_whole_version_for_each_change(fleet):
     assert files_in(fleet.output) == {f"{number}/{file}" for number in "12" for file in files}
 
 
+def test_a_registry_gets_no_new_encoder_while_its_decoder_fails(fleet):
+    (fleet.folder / "shelf.py").write_text(SHELF_OF_VERSIONS)
+    keys = {"plugins": "shelf.py", "chain": "fold", "state": "state"}
+    job = fleet.job_file(output=f"shelf://{fleet.output}", **keys)
+    fleet.add("encoder")
+    fleet.add("decoder")
+    fleet.write("config.json", "{}")
+    run(job)
+    before = files_in(fleet.output)
+    fleet.add("encoder")
+    fleet.write("decoder.onnx", "truncated")
+    assert [model.cause for model in run(job).models] == ["bad_model", "held_back"]
+    assert files_in(fleet.output) == before
+    fleet.add("decoder")
+    assert not run(job).failures()
+    new = {"3/decoder.onnx", "3/config.json", "4/encoder.onnx", "4/config.json"}
+    assert files_in(fleet.output) == before | new
+
+
 def test_an_unknown_scheme_is_explained_by_a_plugin_that_was_left_out(zipped):
     zipped.with_name("zip_store.py").write_text("import no_such_client")
     with pytest.raises(ConfigError, match=r"sources: unknown kind .*no_such_client"):

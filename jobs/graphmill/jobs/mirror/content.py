@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphmill.engine.result import Result
-from graphmill.jobs.state.history import File, Kind, Version
+from graphmill.jobs.state.claim import Claim
+from graphmill.jobs.state.history import File, Kind, OwnedFiles, Version
 from graphmill.jobs.state.queue import Queue, Record
 from graphmill.jobs.state.stored import digest_of
 from graphmill.jobs.stores import Readable, Store
@@ -73,6 +74,12 @@ class Archive:
     def add(self, bundle: Bundle) -> None:
         for name, file in bundle.version.files.items():
             self._store.put(_blob(file), bundle.paths[name])
+
+    def stage(self, claim: Claim, bundle: Bundle) -> OwnedFiles:
+        """Keep a result in the state, to be published later with the rest of its unit."""
+        record = claim.advance(holdings=claim.record.holdings.replace(staged=bundle.version))
+        self.add(bundle)
+        return record.holdings
 
     def bundle(self, version: Version, scratch: Path) -> Bundle:
         """Fetch a version's files, or raise OSError if one is missing or damaged."""

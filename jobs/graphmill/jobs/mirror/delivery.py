@@ -10,17 +10,13 @@ from graphmill.jobs.mirror.change import Change, Policy, SharedClaim
 from graphmill.jobs.mirror.content import Bundle, content_digest
 from graphmill.jobs.mirror.ownership import ForeignFiles, another_jobs_error, is_another_jobs
 from graphmill.jobs.mirror.publish import Mirror
+from graphmill.jobs.mirror.registration import Registration
 from graphmill.jobs.mirror.rollback import take, undo_interrupted
 from graphmill.jobs.mirror.source import fetch_companion
 from graphmill.jobs.state.claim import Claim
 from graphmill.jobs.state.history import File, Origin, OwnedFiles, Version
 from graphmill.jobs.state.queue import Commit, Queue, Record
 from graphmill.jobs.stores import ModelRegistry, open_output, open_source
-from graphmill.jobs.stores.base import IN_REGISTRY
-
-_MAY_QUOTE_REQUESTS = frozenset(
-    ["error", "verification_reason", "needs_samples", "blamed", "left_out", "gates", "passes"]
-)
 
 
 class Delivery:
@@ -68,7 +64,7 @@ class Delivery:
         if not self._policy.adopt:
             record, ownership = self._claim.record, self._mirror.ownership
             ownership.check(record, ownership.inspect(record, bundle.paths), bundle.version.files)
-        return self._mirror.stage(self._claim, bundle)
+        return self._mirror.archive.stage(self._claim, bundle)
 
     def withdraw(self) -> OwnedFiles:
         return self._mirror.withdraw(self._claim, self._policy).replace(staged=None)
@@ -80,51 +76,11 @@ class Delivery:
         return self._claim.record.holdings.replace(staged=None)
 
 
-class Registration:
-    """Delivers to a model registry, which only ever gains versions and keeps its own history."""
-
-    def __init__(self, registry: ModelRegistry, claim: Claim, scratch: Path) -> None:
-        self._registry, self._claim, self._scratch = registry, claim, scratch
-
-    def look(self) -> tuple[OwnedFiles, dict[str, str]]:
-        holdings = self._claim.record.holdings
-        return holdings, self._registry.stamps(holdings.files)
-
-    def settle_names(self, paths: dict[str, Path], _: Callable[[str], bool]) -> dict[str, Path]:
-        return paths
-
-    def publish(
-        self, bundle: Bundle, result: Result, companions: Mapping[str, Origin], _: Iterable[str]
-    ) -> OwnedFiles:
-        paths = dict(bundle.paths)
-        for origin in companions.values():
-            paths = {**fetch_companion(origin, self._scratch)[0].paths, **paths}
-        self._claim.confirm()
-        model = self._claim.record.origin.target
-        figures = {name: value for name, value in result if name not in _MAY_QUOTE_REQUESTS}
-        about = Result.model_validate(figures | {"source_digest": bundle.version.source_digest})
-        self._registry.register(model, paths, about)
-        stamps = {model: ""} | self._registry.stamps([model])
-        files = {
-            name: file.replace(stamp=stamps.get(name, IN_REGISTRY))
-            for name, file in bundle.version.files.items()
-        }
-        return OwnedFiles(current=bundle.version.replace(files=files, number=1))
-
-    def stage(self, bundle: Bundle) -> OwnedFiles:
-        raise AssertionError("a registry's versions share no files, so none waits for another")
-
-    def keep(self) -> OwnedFiles:
-        return self._claim.record.holdings
-
-    withdraw = keep
-
-
 def open_delivery(
     output: str, queue: Queue, claim: Claim, policy: Policy, scratch: Path
 ) -> Delivery | Registration:
     if isinstance(place := open_output(output), ModelRegistry):
-        return Registration(place, claim, scratch)
+        return Registration(place, queue, claim, scratch)
     return Delivery(Mirror(output, queue, scratch), claim, policy)
 
 
@@ -189,7 +145,7 @@ def publish_staged(
         for record, policy in models:
             staged = record.holdings.staged
             bundle = mirror.archive.bundle(staged, mirror.scratch) if staged else None
-            changes.append(Change(take(stack, mirror, record), bundle, policy))
+            changes.append(Change(take(stack, mirror.queue, record), bundle, policy))
             states.append(record.state)
         held = publish_unit(mirror, changes, companions, adopt, displaced)
         return [
@@ -201,7 +157,7 @@ def publish_staged(
 def undo_staged(mirror: Mirror, record: Record, policy: Policy) -> Record:
     """Put back what the output held before a staged result began to go out. It stays staged."""
     with ExitStack() as stack:
-        holdings = undo_interrupted(mirror, claim := take(stack, mirror, record), policy)
+        holdings = undo_interrupted(mirror, claim := take(stack, mirror.queue, record), policy)
         return claim.advance(
             state=record.state, holdings=holdings.replace(staged=record.holdings.staged)
         )

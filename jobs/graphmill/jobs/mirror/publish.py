@@ -77,14 +77,6 @@ class Mirror:
                 self._drafts.pop().unlink(missing_ok=True)
         return [self._holdings_after(c, parts if c in parts else [c]) for c in changes]
 
-    def stage(self, claim: Claim, bundle: Bundle) -> OwnedFiles:
-        """Keep a result in the state, to be published later with its neighbours."""
-        holdings = claim.advance(
-            holdings=claim.record.holdings.replace(staged=bundle.version)
-        ).holdings
-        self.archive.add(bundle)
-        return holdings
-
     def withdraw(self, claim: Claim, policy: Policy) -> OwnedFiles:
         """Take a model out of the output and into its history, unless someone has changed it."""
         change = Change(claim, None, Policy(history=policy.history))

@@ -70,7 +70,7 @@ def roll_back(
         models = []
         for record in chosen:
             policy = Policy(len(record.holdings.history) + 1, adopt, record.holdings.load_time_s)
-            models.append(Change(take(stack, mirror, record), wanted[record.name][0], policy))
+            models.append(Change(take(stack, mirror.queue, record), wanted[record.name][0], policy))
         mirror.check([*models, *companions])
         for change in models:
             _pin(mirror, change.claim, *wanted[change.record.name], is_archived=to != "source")
@@ -116,9 +116,9 @@ def undo_interrupted(mirror: Mirror, claim: Claim, policy: Policy) -> OwnedFiles
     return _publish(mirror, [Change(claim, bundle, policy)], companions)[0]
 
 
-def take(stack: ExitStack, mirror: Mirror, record: Record) -> Claim:
+def take(stack: ExitStack, queue: Queue, record: Record) -> Claim:
     """Claim a record outside the queue's flow. If the work fails, it is left for the next run."""
-    claim = stack.enter_context(claimed(mirror.queue, record))
+    claim = stack.enter_context(claimed(queue, record))
 
     def give_back() -> None:
         with suppress(ClaimLost, OSError):

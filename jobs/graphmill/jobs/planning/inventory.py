@@ -170,9 +170,8 @@ class Inventory:
                         beside[task.origin.path][destination.prefix + origin.target] = origin
             parts = {part: group for group in group_parts(found.models) for part in group}
             for path, task in tasks.items():
-                if not destination.is_registry:
-                    names = map(found.output_name, parts.get(path, ()))
-                    task = self._with_parts(task, {destination.target(n, n) for n in names})
+                names = map(found.output_name, parts.get(path, ()))
+                task = self._with_parts(task, {destination.target(n, n) for n in names})
                 tasks[path] = self._with_companions(task, beside[path], destination)
             for task in (tasks | self._pipelines(found, tasks, destination)).values():
                 self._add_model(task)

@@ -13,12 +13,14 @@ from graphmill.jobs.mirror.delivery import (
 from graphmill.jobs.mirror.ownership import ForeignFiles
 from graphmill.jobs.mirror.places import version_of
 from graphmill.jobs.mirror.publish import open_mirror
+from graphmill.jobs.mirror.registration import register_staged
 from graphmill.jobs.mirror.source import SourceChanged, check_companions
 from graphmill.jobs.planning.pipelines import judged_apart
 from graphmill.jobs.planning.plan import Plan, Unit
 from graphmill.jobs.planning.task import Task
 from graphmill.jobs.state.claim import ClaimLost
 from graphmill.jobs.state.queue import Failure, Record
+from graphmill.jobs.stores import ModelRegistry, open_output
 
 Report = Callable[[Task, Record, Failure | None], None]
 """Takes a model's outcome, and why its result was not published, if it was not."""
@@ -206,6 +208,11 @@ class UnitPublisher:
             n for name in (*models, *companions) for n in self._plan.displaced.get(name, ())
         }
         try:
+            if isinstance(registry := open_output(output), ModelRegistry):
+                for name in models:
+                    record, beside = self._records[name], inventory.models[name].companions
+                    self._records[name] = register_staged(registry, inventory.queue, record, beside)
+                return None
             for origin in origins.values():
                 check_companions(origin.root, {origin.path: inventory.stamp_of(origin)})
             with open_mirror(output, inventory.queue) as mirror:

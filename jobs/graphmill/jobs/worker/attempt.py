@@ -13,8 +13,9 @@ from graphmill.engine.model.external import names_after
 from graphmill.engine.result import Cause, Result, unmeasured_result
 from graphmill.jobs.mirror.configurations import check_configurations
 from graphmill.jobs.mirror.content import Archive, Bundle
-from graphmill.jobs.mirror.delivery import Registration, fetch_served, open_delivery
+from graphmill.jobs.mirror.delivery import fetch_served, open_delivery
 from graphmill.jobs.mirror.ownership import ForeignFiles
+from graphmill.jobs.mirror.registration import Registration
 from graphmill.jobs.mirror.source import (
     SourceChanged,
     check_companions,
