@@ -6,8 +6,6 @@ from typing import Literal
 GoalName = Literal["exact", "latency", "size"]
 
 _EXACT = ("fold", "patterns")
-FLOAT16_CHAIN = (*_EXACT, "float16")
-"""What `--float16` puts in place of the goal's chain."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from graphmill.engine.errors import ConfigError, unknown_name
-from graphmill.engine.goal import FLOAT16_CHAIN, GOALS, GoalName
+from graphmill.engine.goal import GOALS, GoalName
 from graphmill.engine.option_types import Names, read_names, split_commas
 
 Math = Literal["safe", "finite", "aggressive"]
@@ -28,10 +28,15 @@ Phase = Literal["exact", "lossy", "lower", "plan"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
 
 INTERFACE_EDITS = ("input_shapes", "outputs", "cut_inputs", "freeze_weights")
+LATER_SETTINGS = {"chain", "options", "gates", "goal", "max_loss", "measure", "float16"}
+LATER_SETTINGS |= {"target", "batch", "feedback", "metric"}
+"""These reach the exact phase only through its passes and its target, if at all."""
+_FLOAT16_CHAIN = (*GOALS["exact"].chain, "float16")
+"""What `--float16` puts in place of the goal's chain."""
 
 
 def _default_chain(given: dict[str, Any]) -> tuple[str, ...]:
-    return FLOAT16_CHAIN if given.get("float16") else GOALS[given.get("goal", "exact")].chain
+    return _FLOAT16_CHAIN if given.get("float16") else GOALS[given.get("goal", "exact")].chain
 
 
 def _without_repeats(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -185,7 +190,7 @@ class Settings(Options):
     @field_validator("chain")
     @classmethod
     def _has_float16(cls, chain: tuple[str | Group, ...], given: ValidationInfo) -> Any:
-        needed = FLOAT16_CHAIN[-1]
+        needed = _FLOAT16_CHAIN[-1]
         if given.data.get("float16") and not any(needed in stage_names(s) for s in chain):
             raise ValueError(f"with float16, a chain of your own must name the pass {needed}")
         return chain

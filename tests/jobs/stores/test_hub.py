@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 from graphmill.engine.errors import ConfigError
-from graphmill.jobs.planning.discover import Found
+from graphmill.jobs.planning.discover import SourceContents
 from graphmill.jobs.spec.job import Source
 from graphmill.jobs.stores import hub, open_source, open_store
 from tests.jobs.stores.servers import serving
@@ -109,7 +109,7 @@ def mock_hub(monkeypatch):
     ],
 )
 def test_addresses_mean_what_they_do_on_the_hub(tmp_path, address, name, content):
-    found = Found(Source(path=address), (), {})
+    found = SourceContents(Source(path=address), (), {})
     assert name in found.models
     assert open_source(found.root).fetch(name, tmp_path).read_bytes() == content
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphmill.engine.errors import ModelError
-from graphmill.engine.gates.output_shapes import Reported
+from graphmill.engine.gates.interface import Reported
 from graphmill.engine.model.tensors import DataFile
 from graphmill.engine.result import Blame, PassReport, Verdict
 from graphmill.engine.settings import Phase

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from graphmill.engine.build.source import Source, open_source
+from graphmill.engine.build.source import OpenedSource, open_source
 from graphmill.engine.errors import ConfigError, ModelError
 from graphmill.engine.gates.latency import MIX, time_traffic
 from graphmill.engine.model.load import load_model
@@ -20,7 +20,7 @@ from graphmill.engine.settings import Settings
 
 
 def measure_cost(
-    source: Source, output: Path, target: Target, registry: Registry, result: Result
+    source: OpenedSource, output: Path, target: Target, registry: Registry, result: Result
 ) -> Cost:
     """Serve both files as users do. What cannot be measured is left out, and `problem` says why."""
     cost = Cost()

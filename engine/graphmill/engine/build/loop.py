@@ -11,7 +11,7 @@ from typing import Any
 
 from graphmill.engine.build.candidate import Candidate
 from graphmill.engine.build.making import make_candidate
-from graphmill.engine.build.source import Source
+from graphmill.engine.build.source import OpenedSource
 from graphmill.engine.errors import UnverifiedError, WrongResultError
 from graphmill.engine.files import atomic_write
 from graphmill.engine.gates.panel import goal_gates, judge, required_gates
@@ -20,19 +20,17 @@ from graphmill.engine.passes.chain import Chain
 from graphmill.engine.passes.context import Retries
 from graphmill.engine.passes.registry import Gate
 from graphmill.engine.result import Judgement
+from graphmill.engine.settings import LATER_SETTINGS
 
 MAX_TRIES = 6
 """Candidates that one phase may offer to the gates."""
-
-_LATER_SETTINGS = {"chain", "options", "gates", "goal", "max_loss", "measure", "float16"}
-_LATER_SETTINGS |= {"target", "batch", "feedback", "metric"}
 
 
 @dataclass
 class Build:
     """One run of the loop. What it has made and heard remains if it fails."""
 
-    source: Source
+    source: OpenedSource
     name: str
     """The file name that every candidate has."""
     folder: Path
@@ -148,6 +146,6 @@ class Build:
         stages = [
             ([(s.name, o) for s, o in stage.steps], stage.max_rounds) for stage in chain.stages
         ]
-        settings = chain.settings.model_dump(exclude=_LATER_SETTINGS)
+        settings = chain.settings.model_dump(exclude=LATER_SETTINGS)
         facts = self.source.path, stages, settings, chain.target, chain.settings.goal == "exact"
         return hashlib.sha256(repr(facts).encode()).hexdigest()

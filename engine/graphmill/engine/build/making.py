@@ -17,7 +17,7 @@ import onnx_ir as ir
 from graphmill.engine.build.candidate import Candidate, Contents
 from graphmill.engine.build.source import freezing_advice
 from graphmill.engine.errors import ModelError, UnverifiedError, WrongResultError
-from graphmill.engine.gates.output_shapes import (
+from graphmill.engine.gates.interface import (
     Reported,
     changed_shapes,
     keep_reported_shapes,

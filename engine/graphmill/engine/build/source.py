@@ -26,7 +26,7 @@ from graphmill.engine.verify.check import generated_inputs
 
 
 @dataclass(frozen=True)
-class Source:
+class OpenedSource:
     """A model as the user gave it, with what gates compare its candidates with."""
 
     path: Path
@@ -38,7 +38,7 @@ class Source:
 @contextmanager
 def open_source(
     path: Path, settings: Settings, registry: Registry, scratch: Path | None = None
-) -> Iterator[Source]:
+) -> Iterator[OpenedSource]:
     """Prepare the source for one build or judgement, in which its samples are read only once."""
     with tempfile.TemporaryDirectory(prefix="graphmill-", dir=scratch) as folder:
         reference = path
@@ -54,7 +54,7 @@ def open_source(
             lambda: _generate(path, settings),
         )
         with samples.in_use():
-            yield Source(path, reference, samples)
+            yield OpenedSource(path, reference, samples)
 
 
 def _write(source: Path, settings: Settings, path: Path) -> None:

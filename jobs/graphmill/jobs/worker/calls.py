@@ -13,7 +13,7 @@ from graphmill.engine.build import optimize_file
 from graphmill.engine.build.pair import judge_pair
 from graphmill.engine.build.source import open_source
 from graphmill.engine.errors import ConfigError, ModelError
-from graphmill.engine.gates.output_shapes import reported_shapes
+from graphmill.engine.gates.interface import reported_shapes
 from graphmill.engine.model.graphs import count_operators
 from graphmill.engine.model.load import load_model
 from graphmill.engine.passes.registry import Registry

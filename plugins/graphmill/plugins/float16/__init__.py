@@ -5,8 +5,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from graphmill.engine import Context, Names, Options, Registry, hookimpl, unreached_nodes, walk
-from graphmill.plugins.float16.choice import Chosen, choose_nodes
-from graphmill.plugins.float16.conversion import convert
+from graphmill.plugins.float16.conversion import Chosen, choose_nodes, convert
 from graphmill.plugins.float16.probes import Trials, find_overflows
 
 

@@ -21,8 +21,7 @@ from graphmill.engine import (
     walk,
     with_fixed_noise,
 )
-from graphmill.plugins.float16.choice import Chosen
-from graphmill.plugins.float16.conversion import convert
+from graphmill.plugins.float16.conversion import Chosen, convert
 
 _LARGEST = float(np.finfo(np.float16).max) / 4  # leaves room for inputs unlike the samples
 _BUDGET_S = 20.0

@@ -1,15 +1,21 @@
-"""Read lines of text, JSON Lines and CSV as records. A long file is sampled all through."""
+"""Read lines of text, JSON Lines and CSV as records, and their cells as numbers and labels.
+
+A long file is sampled all through.
+"""
 
 import csv
 import heapq
 import json
+import math
 import random
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO, TypeVar
+
+import numpy as np
 
 from graphmill.engine import Misfit, SampleFile
 
@@ -19,9 +25,11 @@ _Item = TypeVar("_Item")
 
 FindColumns = Callable[[list[list[str]]], tuple[int, Sequence[str]] | None]
 """Takes a table's first rows, and gives the first row of data and the names of the columns."""
+_WORDS = {"true": 1, "false": 0} | dict.fromkeys(["", "na", "n/a", "#n/a", "null"], math.nan)
+_MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
-class Record(NamedTuple):
+class SampleRecord(NamedTuple):
     line: int
     fields: dict[str, Any]
     """By the `column_key` of their names."""
@@ -36,7 +44,7 @@ def is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?", cell, re.IGNORECASE))
 
 
-def read_records(file: SampleFile, find_columns: FindColumns, wanted: str) -> list[Record]:
+def read_records(file: SampleFile, find_columns: FindColumns, wanted: str) -> list[SampleRecord]:
     """Up to `file.limit` records. `wanted` names the columns in the message if there are none."""
     suffix = file.path.suffix.lower()
     try:
@@ -66,7 +74,7 @@ def _spread(items: Iterable[_Item], count: int) -> list[_Item]:
     return [item for _, item in sorted(chosen, key=lambda numbered: numbered[0])]
 
 
-def _lines(stream: TextIO, is_json: bool) -> Iterator[Record]:
+def _lines(stream: TextIO, is_json: bool) -> Iterator[SampleRecord]:
     for line, text in enumerate(map(str.strip, stream), 1):
         if not text:
             continue
@@ -75,10 +83,10 @@ def _lines(stream: TextIO, is_json: bool) -> Iterator[Record]:
         except json.JSONDecodeError as error:
             raise ValueError(f"line {line} is not JSON: {error.msg}") from None
         fields = value if isinstance(value, dict) else {"text": value}
-        yield Record(line, {column_key(name): field for name, field in fields.items()})
+        yield SampleRecord(line, {column_key(name): field for name, field in fields.items()})
 
 
-def _rows(stream: TextIO, find_columns: FindColumns, otherwise: str) -> Iterator[Record]:
+def _rows(stream: TextIO, find_columns: FindColumns, otherwise: str) -> Iterator[SampleRecord]:
     """The delimiter is the one that gives the most columns that `find_columns` recognizes."""
     layouts = []
     for delimiter in "\t,;|" if stream.name.lower().endswith(".tsv") else ",;\t|":
@@ -102,7 +110,9 @@ def _rows(stream: TextIO, find_columns: FindColumns, otherwise: str) -> Iterator
             )
         if cells != header:  # files that were joined repeat it
             padded = cells + [""] * len(keys)
-            yield Record(line, {key: cell for key, cell in zip(keys, padded, strict=False) if key})
+            yield SampleRecord(
+                line, {key: cell for key, cell in zip(keys, padded, strict=False) if key}
+            )
 
 
 def _split(stream: TextIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -122,3 +132,48 @@ def _split(stream: TextIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 def _unquote(cell: str) -> str:
     quoted = re.fullmatch(r'\s*"((?:[^"]|"")*)"\s*', cell)
     return quoted[1].replace('""', '"') if quoted else cell
+
+
+def numbers(records: Sequence[SampleRecord], keys: Sequence[str]) -> dict[str, list[Any]]:
+    """These columns' numbers, with NaN for an empty cell. JSON's values stay as they are."""
+    texts = [cell for r in records for key in keys if isinstance(cell := r.fields.get(key), str)]
+    # A comma is a decimal mark if some cell cannot mean thousands by it, and none has a point.
+    has_decimal_comma = not any("." in text for text in texts) and any(
+        "," in text and not _MAY_BE_THOUSANDS.fullmatch(text) for text in texts
+    )
+
+    def number(record: SampleRecord, key: str) -> Any:
+        if not isinstance(cell := record.fields.get(key), str):
+            return math.nan if cell is None else cell
+        if cell.casefold() in _WORDS:
+            return _WORDS[cell.casefold()]
+        try:
+            text = cell.replace(",", ".") if has_decimal_comma else cell
+            return int(text) if text.lstrip("+-").isdigit() else float(text)
+        except ValueError:
+            raise ValueError(
+                f"line {record.line} has {cell!r} for {key}; write a plain number, such as 1234.5"
+            ) from None
+
+    return {key: [number(record, key) for record in records] for key in keys}
+
+
+def labels(
+    records: Sequence[SampleRecord], taken: Sequence[str], classes: Mapping[str, int]
+) -> list[dict[str, Any]]:
+    """For each record, its `label` as a batch of one, if a column that is not `taken` holds one.
+
+    `classes` gives the numbers of the labels that are written as names.
+    """
+    key = next((k for k in LABEL_NAMES if k in records[0].fields and k not in taken), None)
+    if key is None:
+        return [{} for _ in records]
+    cells = [record.fields.get(key) for record in records]
+    texts = [cell.casefold() for cell in cells if isinstance(cell, str)]
+    names = [text for text in texts if not is_number(text) and text not in _WORDS]
+    known = {name.casefold(): number for name, number in classes.items()}
+    if names and known.keys() >= {*texts} - {""}:
+        cells = [known.get(str(cell).casefold(), math.nan) for cell in cells]
+    elif 2 * len(names) < len(cells):
+        cells = numbers(records, [key])[key]
+    return [{"label": np.array([cell])} for cell in cells]

@@ -7,12 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from graphmill.engine import Misfit, SampleFile
-from graphmill.plugins.samples.cells import labels, numbers
 from graphmill.plugins.samples.records import (
     LABEL_NAMES,
-    Record,
+    SampleRecord,
     column_key,
     is_number,
+    labels,
+    numbers,
     read_records,
 )
 
@@ -66,7 +67,9 @@ def _text(cell: Any) -> str:
     return "" if cell is None else str(cell)
 
 
-def _rows(records: Sequence[Record], columns: Sequence[list[Any]], value: ir.Value) -> list[Any]:
+def _rows(
+    records: Sequence[SampleRecord], columns: Sequence[list[Any]], value: ir.Value
+) -> list[Any]:
     """For each record, its cells in these columns as a batch of one in the input's rank."""
     rank, rows = len(value.shape) if value.shape is not None else 2, []
     for record, cells in zip(records, zip(*columns, strict=True), strict=True):

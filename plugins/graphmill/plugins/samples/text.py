@@ -9,9 +9,14 @@ import numpy as np
 import onnx_ir as ir
 
 from graphmill.engine import Misfit, SampleFile, empty_cache
-from graphmill.plugins.samples.cells import labels
 from graphmill.plugins.samples.processors import find_companion, load_processor
-from graphmill.plugins.samples.records import Record, column_key, is_number, read_records
+from graphmill.plugins.samples.records import (
+    SampleRecord,
+    column_key,
+    is_number,
+    labels,
+    read_records,
+)
 
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model", "*.spm")
 _COLUMNS = (
@@ -125,7 +130,7 @@ def _find_columns(
     return None
 
 
-def _text(record: Record, key: str) -> str:
+def _text(record: SampleRecord, key: str) -> str:
     if not isinstance(text := record.fields.get(key), str):
         raise ValueError(f"line {record.line} has no text under {key!r}")
     return text

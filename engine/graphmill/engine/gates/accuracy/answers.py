@@ -26,7 +26,7 @@ _SAMPLES_FOR_INPUTS = 64
 
 
 @dataclass(frozen=True)
-class Comparison:
+class AccuracyFindings:
     """All that was measured of another model."""
 
     findings: list[Finding]
@@ -110,7 +110,7 @@ class Answers:
             found.append(labelled.steering_loss(expected, max(unlabelled, default=math.inf)))
         return found
 
-    def examine(self, run: Run, max_loss: float) -> Comparison:
+    def examine(self, run: Run, max_loss: float) -> AccuracyFindings:
         """As `compare`, with a decoder's agreement and notes on the labels."""
         usable = [labelled for labelled in self._labelled if not labelled.shortage]
         proxies = [measure for labelled in usable for measure in labelled.proxies]
@@ -131,7 +131,7 @@ class Answers:
         for errors in played.errors:
             if not any(errors.measure is measure for measure in replaced):
                 findings += errors.findings(max_loss)
-        return Comparison(sorted(findings, key=lambda f: -f.loss), played.same_tokens, notes)
+        return AccuracyFindings(sorted(findings, key=lambda f: -f.loss), played.same_tokens, notes)
 
     def _select_measures(self, model: ir.Model, samples: Sequence[Feeds]) -> list[Measure]:
         inputs = [samples[index] for index in range(min(len(self), _SAMPLES_FOR_INPUTS))]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.engine.gates.accuracy.answers import Answers, Comparison, as_arrays
+from graphmill.engine.gates.accuracy.answers import AccuracyFindings, Answers, as_arrays
 from graphmill.engine.gates.accuracy.findings import Finding
 from graphmill.engine.gates.accuracy.labels import RESAMPLES
 from graphmill.engine.gates.accuracy.measures import CONFIDENCE, TINY, Outputs
@@ -42,7 +42,7 @@ def labelled_gate(score: Score) -> Callable[[Trial], Judgement]:
     return gate
 
 
-def _compare_by(score: Score, trial: Trial, answers: Answers, run: Run) -> Comparison:
+def _compare_by(score: Score, trial: Trial, answers: Answers, run: Run) -> AccuracyFindings:
     indices, samples = range(len(answers)), trial.samples.held_out
     labelled = [samples.arrays(index) for index in indices]
     before = [answers.outputs(index) for index in indices]
@@ -60,10 +60,12 @@ def _compare_by(score: Score, trial: Trial, answers: Answers, run: Run) -> Compa
     shares, value = [share_kept(draw) for draw in draws], share_kept(indices)
     bound = min(float(np.quantile(shares, 1 - CONFIDENCE, method="lower")), value)
     name, limit = f"share of {score.__name__} kept", 1 - trial.settings.max_loss
-    return Comparison([Finding("", name, "", value, bound, limit, max(1 - bound, 0.0))], [], [])
+    return AccuracyFindings(
+        [Finding("", name, "", value, bound, limit, max(1 - bound, 0.0))], [], []
+    )
 
 
-def _judge(trial: Trial, compare: Callable[[Answers, Run], Comparison]) -> Judgement:
+def _judge(trial: Trial, compare: Callable[[Answers, Run], AccuracyFindings]) -> Judgement:
     def load(model: Path) -> Run:
         return trial.target.load(with_fixed_noise(model))
 
@@ -83,7 +85,7 @@ def _judge(trial: Trial, compare: Callable[[Answers, Run], Comparison]) -> Judge
     )
 
 
-def judgement_of(found: Comparison, samples: int, budget: float) -> Judgement:
+def judgement_of(found: AccuracyFindings, samples: int, budget: float) -> Judgement:
     worst, tokens = found.findings[0], found.same_tokens
     passed = worst.loss <= budget
     labelled = next((f for f in found.findings if f.source_value is not None), None)

@@ -19,7 +19,7 @@ class Unsuited(Exception):
 
 
 @dataclass
-class Layer:
+class AttentionLayer:
     """Softmax(query · keysᵀ · scale + biases) · values, over the cached and the new tokens."""
 
     pasts: list[ir.Value] = field(default_factory=list)
@@ -39,7 +39,9 @@ class Layer:
     """All that reads the caches' contents, up to the result."""
 
 
-def find_layer(past: ir.Value, presents: Mapping[ir.Value, ir.Value], shapes: Shapes) -> Layer:
+def find_layer(
+    past: ir.Value, presents: Mapping[ir.Value, ir.Value], shapes: Shapes
+) -> AttentionLayer:
     """The layer that reads the cache `past`. `presents` has each cache's next value."""
     node = presents[past].producer()
     if node and op_name(node) == "Attention" and past in node.inputs[4:6]:
@@ -98,7 +100,7 @@ def _weights(value: ir.Value | None) -> list[ir.Node]:
     return []
 
 
-def _from_operator(node: ir.Node, shapes: Shapes) -> Layer:
+def _from_operator(node: ir.Node, shapes: Shapes) -> AttentionLayer:
     query, keys, values, mask, *pasts = (*node.inputs, None, None, None)[:6]
     settings = {name: attribute.value for name, attribute in node.attributes.items()}
     heads = settings.pop("q_num_heads", None) or _size(shapes, query, 1)
@@ -106,7 +108,7 @@ def _from_operator(node: ir.Node, shapes: Shapes) -> Layer:
     settings.pop("kv_num_heads", None)
     if any(settings.values()) or (is_causal and not pasts[0]) or any(node.inputs[6:]):
         raise Unsuited("its Attention node has a setting that GroupQueryAttention lacks")
-    layer = Layer(query=query, result=node.outputs[0], heads=heads, nodes={node})
+    layer = AttentionLayer(query=query, result=node.outputs[0], heads=heads, nodes={node})
     if pasts[0] and pasts[1] and keys and values:
         layer.pasts, layer.news = [pasts[0], pasts[1]], [keys, values]
         layer.presents = [*node.outputs[1:3]]
@@ -119,7 +121,7 @@ def _from_operator(node: ir.Node, shapes: Shapes) -> Layer:
     return layer
 
 
-def _from_nodes(last: ir.Node, shapes: Shapes) -> Layer:
+def _from_nodes(last: ir.Node, shapes: Shapes) -> AttentionLayer:
     if op_name(last) == "Attention":
         return _from_operator(last, shapes)
     *guards, softmax = _weights(last.inputs[0])
@@ -127,7 +129,9 @@ def _from_nodes(last: ir.Node, shapes: Shapes) -> Layer:
         raise Unsuited("its scores do not have the shape [batch, heads, new tokens, all tokens]")
     if softmax.attributes.get_int("axis", -1) not in (-1, 3):
         raise Unsuited("its Softmax is not over the tokens")
-    layer = Layer(heads=_size(shapes, softmax.outputs[0], 1), nodes={last, *guards, softmax})
+    layer = AttentionLayer(
+        heads=_size(shapes, softmax.outputs[0], 1), nodes={last, *guards, softmax}
+    )
     product = _read_scores(layer, softmax.inputs[0])
     _add_cache(layer, product.inputs[1])
     key_scale, layer.query, layer.result = layer.scale, product.inputs[0], last.outputs[0]
@@ -137,7 +141,7 @@ def _from_nodes(last: ir.Node, shapes: Shapes) -> Layer:
     return layer
 
 
-def _read_scores(layer: Layer, value: ir.Value | None) -> ir.Node:
+def _read_scores(layer: AttentionLayer, value: ir.Value | None) -> ir.Node:
     """Note the scale and the masks on the way back to the product of queries and keys."""
     while value and (node := value.producer()):
         layer.nodes.add(node)
@@ -174,7 +178,7 @@ def _comes_from_cache(value: ir.Value | None, steps: int = 6) -> bool:
     return is_on_path and any(_comes_from_cache(operand, steps - 1) for operand in operands)
 
 
-def _add_cache(layer: Layer, value: ir.Value | None) -> None:
+def _add_cache(layer: AttentionLayer, value: ir.Value | None) -> None:
     """Go back from an operand, past the repeating of heads, to the Concat that extends a cache."""
     while value and (node := value.producer()):
         layer.nodes.add(node)
@@ -213,7 +217,7 @@ def _size(shapes: Shapes, value: ir.Value | None, axis: int) -> int:
     return size
 
 
-def shape_readers(layer: Layer) -> Iterator[ir.Node]:
+def shape_readers(layer: AttentionLayer) -> Iterator[ir.Node]:
     """The Shape nodes that look at a cache, or at a value that is computed from one."""
     inner = (value for node in layer.nodes for value in node.outputs if value is not layer.result)
     for value in (*layer.pasts, *inner):

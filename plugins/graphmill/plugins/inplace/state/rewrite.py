@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphmill.engine import GraphEditor, Shapes
-from graphmill.plugins.inplace.state.attention import Layer, Unsuited, shape_readers
+from graphmill.plugins.inplace.state.attention import AttentionLayer, Unsuited, shape_readers
 
 _TOKEN_AXIS = 2
 _ALL = np.iinfo(np.int64).max
@@ -26,12 +26,12 @@ class CacheRewriter:
         self._graph, self._shapes, self._tokens, self._mask = model.graph, shapes, tokens, mask
         self._edit, self._made = GraphEditor(model, "cache"), dict[Hashable, ir.Value]()
 
-    def check(self, layer: Layer) -> None:
+    def check(self, layer: AttentionLayer) -> None:
         """Raise Unsuited unless every size that the model reads of the layer can be told anew."""
         for reader in shape_readers(layer):
             self._dims(layer, reader)
 
-    def rewrite(self, layers: Sequence[Layer]) -> None:
+    def rewrite(self, layers: Sequence[AttentionLayer]) -> None:
         """It leaves the graph out of order."""
         sizes = [(layer, r, self._dims(layer, r)) for layer in layers for r in shape_readers(layer)]
         ranks = [len(self._shapes.fact(layer.result).shape or "BHSD") for layer in layers]  # type: ignore[arg-type]
@@ -46,7 +46,7 @@ class CacheRewriter:
         for layer, rank in zip(layers, ranks, strict=True):
             self._branch(layer, sorted(layer.nodes, key=order.__getitem__), rank)
 
-    def _dims(self, layer: Layer, reader: ir.Node) -> list[int | str]:
+    def _dims(self, layer: AttentionLayer, reader: ir.Node) -> list[int | str]:
         """What a Shape node gives, in terms that also hold for a buffer with room to spare."""
         shape, past = (self._shapes.fact(v).shape for v in (reader.inputs[0], layer.pasts[0]))  # type: ignore[arg-type]
         tokens = self._shapes.fact(self._tokens).shape
@@ -92,7 +92,7 @@ class CacheRewriter:
             self._graph.extend(self._edit.take())
         return self._made[key]
 
-    def _bias(self, layer: Layer) -> tuple[ir.Value | None, ir.Value]:
+    def _bias(self, layer: AttentionLayer) -> tuple[ir.Value | None, ir.Value]:
         """The sum of the layer's masks, and the condition for the quick branch."""
         op, zero = self._edit.op, self._edit.constant(np.float32(0), "zero")
         hidden = self._edit.constant(_HIDDEN, "hidden")
@@ -118,7 +118,7 @@ class CacheRewriter:
         bias = self._shared(("bias", *layer.biases), make_bias)
         return bias, self._shared(("condition", bias), make_condition)
 
-    def _branch(self, layer: Layer, nodes: list[ir.Node], rank: int) -> None:
+    def _branch(self, layer: AttentionLayer, nodes: list[ir.Node], rank: int) -> None:
         assert layer.result
         bias, condition = self._bias(layer)
         olds = [layer.result, *layer.presents]
@@ -133,7 +133,7 @@ class CacheRewriter:
         self._graph.remove(nodes)
         choice.attributes.add(ir.AttrGraph("else_branch", self._any_tokens(layer, nodes)))
 
-    def _one_token(self, layer: Layer, bias: ir.Value | None, rank: int) -> ir.Graph:
+    def _one_token(self, layer: AttentionLayer, bias: ir.Value | None, rank: int) -> ir.Graph:
         """With one token, splitting and joining the heads moves no numbers."""
         op = self._edit.op
         operands = [op("Reshape", v, self._ints(0, 1, -1)) for v in (layer.query, *layer.news)]
@@ -152,7 +152,7 @@ class CacheRewriter:
             result = op("Reshape", result, self._ints(0, heads, -1, layer.size))
         return self._subgraph("one_token", self._edit.take(), [result, *presents])
 
-    def _any_tokens(self, layer: Layer, nodes: list[ir.Node]) -> ir.Graph:
+    def _any_tokens(self, layer: AttentionLayer, nodes: list[ir.Node]) -> ir.Graph:
         """The buffer's unfilled end is passed on, so that the output has the buffer's shape."""
         op, axis, lengths = self._edit.op, self._ints(_TOKEN_AXIS), self._lengths
         for past in layer.pasts:

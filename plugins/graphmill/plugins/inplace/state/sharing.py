@@ -16,7 +16,7 @@ from graphmill.engine import (
 )
 from graphmill.plugins.inplace.kernels import kernels_of
 from graphmill.plugins.inplace.options import Inplace
-from graphmill.plugins.inplace.state.attention import Layer, Unsuited, find_layer
+from graphmill.plugins.inplace.state.attention import AttentionLayer, Unsuited, find_layer
 from graphmill.plugins.inplace.state.genai import emit_genai_folder
 from graphmill.plugins.inplace.state.record import METADATA_KEY, Alias, StateRecord
 from graphmill.plugins.inplace.state.rewrite import CacheRewriter
@@ -87,7 +87,7 @@ def _share_caches(
     if not (record.tokens and record.mask):
         return dict.fromkeys(caches, "no attention mask tells how much of a buffer is filled")
     rewriter = CacheRewriter(ctx.model, ctx.shapes, inputs[record.tokens], inputs[record.mask])
-    layers, refusals = dict[ir.Value, Layer](), {}
+    layers, refusals = dict[ir.Value, AttentionLayer](), {}
     for past in (past for past in caches if past not in layers):
         try:
             if not _is_in_place(past, caches[past]):
