@@ -1,4 +1,4 @@
-# From the project's root: docker build -f deploy/Dockerfile -t graphmill:0.2.0 .
+# From the project's root: docker build -f deploy/Dockerfile -t graphmill:0.3.0 .
 # For extras, add for instance --build-arg EXTRAS=mlflow,samples
 FROM python:3.11-slim
 

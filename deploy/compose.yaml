@@ -3,7 +3,7 @@
 name: graphmill
 
 x-node: &node
-  image: graphmill:0.2.0
+  image: graphmill:0.3.0
   pull_policy: never
   init: true
   restart: unless-stopped

@@ -21,7 +21,7 @@ spec:
             {runAsNonRoot: true, runAsUser: 1000, seccompProfile: {type: RuntimeDefault}}
           containers:
             - name: submit
-              image: graphmill:0.2.0
+              image: graphmill:0.3.0
               securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
               command: [ray, job, submit, --address, "http://graphmill-head-svc:8265", --]
               args: [timeout, --kill-after=2m, 23h, graphmill, run, /etc/graphmill/nightly.yaml]

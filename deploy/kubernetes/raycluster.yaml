@@ -23,7 +23,7 @@ spec:
           seccompProfile: {type: RuntimeDefault}
         containers:
           - name: head
-            image: graphmill:0.2.0
+            image: graphmill:0.3.0
             securityContext: *restricted
             envFrom: &storage
               - secretRef: {name: graphmill-storage, optional: true}
@@ -46,7 +46,7 @@ spec:
           securityContext: *unprivileged
           containers:
             - name: worker
-              image: graphmill:0.2.0
+              image: graphmill:0.3.0
               securityContext: *restricted
               envFrom: *storage
               resources:

@@ -15,7 +15,7 @@ spec:
       securityContext: {runAsNonRoot: true, runAsUser: 1000, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: submit
-          image: graphmill:0.2.0
+          image: graphmill:0.3.0
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           resources:
             limits: {cpu: 500m, memory: 512Mi}

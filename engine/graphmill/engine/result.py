@@ -269,6 +269,12 @@ class Result(BaseModel):
     """The CPU time that the build took."""
 
     @property
+    def is_lossy(self) -> bool:
+        """Whether a lossy pass changed what went out. Its verdict may still be `unverified`."""
+        is_lowered = any(j.gate == "accuracy" and j.phase == "lower" for j in self.gates)
+        return self.published == "lossy" or (self.published == "lower" and is_lowered)
+
+    @property
     def is_passed_through(self) -> bool:
         """Whether the source went out unchanged, because no change to it could be verified."""
         is_unverified = self.verification == "unverified" and self.coverage is not None

@@ -194,6 +194,5 @@ def _version_note(result: Result, target: Target) -> str | None:
     needed = parse_version(result.min_onnxruntime or "")
     if target.is_pinned and needed > max(target.version, OLDEST_KNOWN):
         return f"like its source, it needs onnxruntime {result.min_onnxruntime}, not the target's"
-    is_lossy = result.verification == "approximate"
-    has_news = target.is_pinned or is_lossy or result.goal != "exact"
+    has_news = target.is_pinned or result.is_lossy or result.goal != "exact"
     return note if has_news and result.published != "source" else None

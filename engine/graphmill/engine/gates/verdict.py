@@ -49,4 +49,4 @@ def pass_summaries(result: Result) -> list[str]:
 def accuracy_evidence(result: Result) -> dict[str, Any]:
     """What the accuracy gate measured of a published lossy model. Empty for any other."""
     passed = (j for j in reversed(result.gates) if j.gate == "accuracy" and j.passed)
-    return next((j.evidence for j in passed if result.verification == "approximate"), {})
+    return next((j.evidence for j in passed if result.is_lossy), {})

@@ -53,7 +53,7 @@ def _summary(entry: Entry) -> Iterator[tuple[str, Any]]:
     if model.verification == "verified":
         share = f"{model.coverage:.0%} of the nodes ran" if model.coverage is not None else None
         yield "Verified", "; ".join(filter(None, (share, model.verification_reason)))
-    if model.verification == "approximate":
+    if model.is_lossy:
         yield "Within its budget", "; ".join(filter(None, (entry.accuracy, bare_reason(model))))
     if model.pinned:
         yield "Pinned", "Runs leave it as it is until `graphmill unpin`."

@@ -33,7 +33,6 @@ from graphmill.jobs.worker.served import (
     Recheck,
     ServedResult,
     alarms_of,
-    is_lossy,
     refuse_unrecorded_loss,
 )
 from graphmill.jobs.worker.workspace import Workspace
@@ -214,7 +213,7 @@ class Attempt:
             source=str(self._source.path),
             served=str(served),
             settings=self._space.settings_with_samples(task),
-            is_lossy=version.result and is_lossy(version.result),
+            is_lossy=version.result and version.result.is_lossy,
             may_be_lossy=self._task.recipe.is_lossy,
         )
         if isinstance(reply, str):

@@ -43,7 +43,7 @@ class ServedResult:
     @property
     def is_suspect(self) -> bool:
         """Whether release 0.2 made it with a lossy pass. Its gate passed some broken models."""
-        return is_lossy(self.result) and not self.version.settings
+        return self.result.is_lossy and not self.version.settings
 
     @property
     def has_failed(self) -> bool:
@@ -58,7 +58,7 @@ class ServedResult:
         result = self.result
         if self.task.force or self.version.recipe != self.task.recipe.digest:
             return False
-        if is_lossy(result):
+        if result.is_lossy:
             return self.rechecked().passed is not False
         if not self.task.recipe.terms.verify.enabled and not self.task.recipe.is_lossy:
             return True
@@ -87,19 +87,13 @@ class ServedResult:
             )
 
 
-def is_lossy(result: Result) -> bool:
-    """The verdict does not tell: it is `unverified` if the exact phase before was."""
-    is_lowered = any(j.gate == "accuracy" and j.phase == "lower" for j in result.gates)
-    return result.published == "lossy" or (result.published == "lower" and is_lowered)
-
-
 def lost_saving(old: Result, new: Result) -> str | None:
     """Say how a new result saves much less of its source's cost than the old one did."""
     if old.published != "source" and new.is_passed_through:
         return f"it was optimized, and is now its source: {new.verification_reason}"
-    if not is_lossy(old):
+    if not old.is_lossy:
         return None
-    if not is_lossy(new):
+    if not new.is_lossy:
         refusals = [judgement.reason for judgement in new.gates if not judgement.passed]
         why = new.needs_samples or (refusals or ["no lossy pass changed it"])[-1]
         return f"it had a lossy result, and now has none: {why}"
@@ -122,7 +116,7 @@ def alarms_of(task: Task, result: Result, record: Record, served: ServedResult |
         record = Queue(task.state).get(task.predecessor)
     old = record.holdings.current and record.holdings.current.result
     lost = lost_saving(old, result) if old else None
-    if not lost and record.commit and task.recipe.is_lossy and not is_lossy(result):
+    if not lost and record.commit and task.recipe.is_lossy and not result.is_lossy:
         lost = record.commit.alarms.lost_saving
     return Alarms(drift=drift, lost_saving=lost)
 
@@ -132,7 +126,7 @@ def refuse_unrecorded_loss(task: Task, result: Result, paths: Mapping[str, Path]
 
     After the state was lost, only its size shows that the output holds a quantized model.
     """
-    if not task.recipe.is_lossy or is_lossy(result):
+    if not task.recipe.is_lossy or result.is_lossy:
         return
     output, graph = open_output(task.output), task.origin.target
     served = {name: entry for name in paths if (entry := output.stat(name))}

@@ -51,7 +51,7 @@ def live_power(table: Array) -> Array:
     # A channel that never varied in these samples is held to the weakest of those that did.
     varies = ordered[0] != ordered[-1]
     weakest = power[varies].min() if varies.any() else np.square(table).mean()
-    return np.where(varies, np.maximum(power, TINY), max(weakest, TINY))
+    return np.asarray(np.maximum(np.where(varies, power, weakest), TINY))
 
 
 def added_power(arrays: Sequence[Array], view: View, share_left: float) -> Array:
