@@ -17,7 +17,7 @@ from graphmill.engine.settings import PHASES, Options, parse_options
 
 def _judge_equivalence(trial: Trial) -> Judgement:
     """Refuse a candidate in which verification found a difference that it could not repair."""
-    return Judgement(passed=not trial._difference, reason=trial._difference)
+    return Judgement(passed=False, reason=trial._difference)
 
 
 def _is_lossy(trial: Trial) -> bool:
@@ -26,7 +26,7 @@ def _is_lossy(trial: Trial) -> bool:
 
 _Judge = Callable[[Trial], Judgement]
 _REQUIRED: dict[str, tuple[_Judge, Callable[[Trial], bool]]] = {
-    "equivalence": (_judge_equivalence, lambda trial: True),
+    "equivalence": (_judge_equivalence, lambda trial: bool(trial._difference)),
     # Verification checks the declared interface of the candidates that are not lossy.
     "target": (judge_target, lambda trial: trial.phase != "plan"),
     "interface": (judge_interface, lambda trial: _is_lossy(trial) or bool(trial._shape_change)),
