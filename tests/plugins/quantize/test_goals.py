@@ -114,6 +114,8 @@ def test_an_earlier_releases_choice_is_repeated_in_forms_that_the_target_has(tmp
     result, small = build(tmp_path, source, normal(4, 64), **settings)
     assert result.published == "lossy" and "MatMulNBits" not in operators(small)
     assert any("onnxruntime==1.22" in w for report in result.passes for w in report.warnings)
+    # No search has used the 32 tuning samples, so they are judged with the 48 that are held out.
+    assert "on 80 samples" in result.verification_reason
 
 
 def test_keep_takes_patterns_as_text(tmp_path):

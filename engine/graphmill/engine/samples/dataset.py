@@ -142,6 +142,12 @@ class Dataset:
         chosen += [ranked[n * (len(ranked) - 1) // max(gaps, 1)] for n in range(gaps + 1)]
         return list(dict.fromkeys(chosen))
 
+    def hold_out_tuning(self) -> None:
+        """Give the gates the tuning samples too, when no choice has been made by them."""
+        calibration, tuning, held_out = self._rehearsal.parts
+        both = Samples([*held_out.requests, *tuning.requests], [*held_out.scripts, *tuning.scripts])
+        self._rehearsal.parts = [calibration, tuning, both]
+
     def _hold_out_all(self) -> None:
         """Give the gates every sample, for judging a model that is already made."""
         parts = self._rehearsal.parts[::-1]

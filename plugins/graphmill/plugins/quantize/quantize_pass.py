@@ -111,6 +111,7 @@ def _repeat(ctx: Context, bench: Workbench, allowed: Allowed, path: Path) -> Non
                 f"so their layers take the form {str(forms[index].bare)!r}"
             )
     bench.apply(ctx.model, forms)
+    ctx.samples.hold_out_tuning()  # nothing was searched, and more samples narrow the gate's bounds
     ctx.emit(record.SUFFIX, path.read_bytes())
     _report(ctx, bench.found, forms, ["the repeated choice left it"] * len(forms))
 
