@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import click
+import onnx
 import pytest
 import yaml
 from pydantic import BaseModel
@@ -32,6 +33,7 @@ from tests.manual import (
     quoted_words,
     text_of,
 )
+from tests.plugins.inplace.test_state import decoder
 
 BUILT_IN = {name: plugin for name, plugin in load_plugins().plugins.items() if plugin.is_built_in}
 HARMLESS = {"graphmill", "cat", "cd", "cp", "grep", "head", "ls", "mkdir", "true", "wc"}
@@ -73,6 +75,7 @@ def check_stays_local(block):
 )
 def test_the_examples_run(page, tmp_path):
     furnish(tmp_path)
+    onnx.save(decoder("added mask"), tmp_path / "decoder.onnx")
     write_pipeline(tmp_path / "t5-small", ["encoder_model", "decoder_model_merged"])
     blocks = [block for block in blocks_of(page) if block.runs or block.title]
     for block in blocks:

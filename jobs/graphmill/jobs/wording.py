@@ -122,13 +122,13 @@ def _savings_text(result: Result) -> str:
     return _after_time(result.cost.timing if result.cost else None, f"{nodes}, {sizes}")
 
 
-def route_text(route: RouteResult) -> str:
+def route_lines(route: RouteResult) -> list[str]:
     """What the files of a pipeline save on one request, and how they were judged together."""
     sizes = f"{size_text(route.bytes_before)} -> {size_text(route.bytes_after)}"
     judged = (
         accuracy_text(route.accuracy.evidence) if route.accuracy.passed else route.accuracy.reason
     )
-    return f"{_after_time(route.timing, sizes)}, {judged}"
+    return [_after_time(route.timing, sizes), judged]
 
 
 def _after_time(timing: Timing | None, text: str) -> str:

@@ -240,4 +240,5 @@ def test_a_pipeline_counts_once_by_its_first_route(tmp_path):
     assert (savings.cpu_s.models, savings.cpu_s.before, savings.size_bytes.after) == (1, 0.3, 1000)
     assert savings.peak_bytes.before == 2 * models[0].cost.peak_bytes_before
     save_run(f"{tmp_path}/out.graphmill", run_of(*models))
-    assert "t5/encoder + split: CPU time 300 ms -> 100 ms (3.00x" in report(tmp_path / "out").output
+    lines = "t5/encoder + split, for a whole request:\n  CPU time 300 ms -> 100 ms (3.00x"
+    assert lines in report(tmp_path / "out").output

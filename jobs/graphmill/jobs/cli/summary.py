@@ -33,7 +33,7 @@ from graphmill.jobs.wording import (
     count_text,
     outcome_text,
     printable,
-    route_text,
+    route_lines,
     size_text,
     summary_lines,
     time_text,
@@ -92,7 +92,8 @@ def _row(model: ModelResult) -> dict[str, str]:
 def _totals(run: Run) -> Iterator[str]:
     for pipeline, files in [*pipelines_of(filter(is_published, run.models))][:_MOST_ROWS]:
         for route in pipeline.routes:
-            yield f"{join(dirname(files[0].name), ' + '.join(route.files))}: {route_text(route)}"
+            yield f"{join(dirname(files[0].name), ' + '.join(route.files))}, for a whole request:"
+            yield from (f"  {line}" for line in route_lines(route))
     for savings in savings_of(run.models):
         for label, total, before, after in savings.rows():
             of = f" of {savings.variant}" if savings.variant else ""

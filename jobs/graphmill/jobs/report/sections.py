@@ -15,7 +15,7 @@ from graphmill.jobs.wording import (
     change_text,
     judgement_title,
     printable,
-    route_text,
+    route_lines,
     size_text,
     speedup_text,
     time_text,
@@ -62,7 +62,7 @@ def _summary(entry: Entry) -> Iterator[tuple[str, Any]]:
     if len(timings := workload_timings(model)) > 1:
         yield from ((f"For a {timing.workload}", speedup_text(timing)) for timing in timings)
     for route in model.pipeline.routes if model.pipeline else ():
-        yield "A whole request", f"{' + '.join(route.files)}: {route_text(route)}"
+        yield "A whole request", f"{' + '.join(route.files)}: {', '.join(route_lines(route))}"
     yield from (("Warning", f"{p.name}: {text}") for p in model.passes for text in p.warnings)
     if entry.change:
         before, was = entry.before, ""
