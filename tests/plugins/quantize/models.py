@@ -128,10 +128,11 @@ def clock(**seconds):
 
 
 def build(folder, source, make, name="out", register=None, seconds=None, **settings):
-    """Optimize `source`, by default for a target with a scripted clock."""
+    """Optimize `source`, by default for a target with a scripted clock, and without `lower`."""
     onnx.save(source, folder / "in.onnx")
     verify = save_samples(folder / "samples", make)
-    settings = Settings(**{"verify": verify, "strict": True, "target": "scripted"} | settings)
+    defaults = {"verify": verify, "strict": True, "target": "scripted", "skip": ("lower",)}
+    settings = Settings(**defaults | settings)
     plugins = {"clock": scripted_target(seconds or clock())}
     if register:
         plugins["trial"] = SimpleNamespace(register_passes=hookimpl(register))
