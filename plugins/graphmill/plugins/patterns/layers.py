@@ -27,7 +27,7 @@ _FLOATS = (ir.DataType.FLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
 
 @dataclass(frozen=True)
-class Layer:
+class Affine:
     """An output that is linear in `weight`, plus `bias` along its axis `axis` from the end."""
 
     weight: Value
@@ -46,7 +46,7 @@ def _along(axis: int, rank: int) -> Callable[[Array], Array]:
     return lambda scale: scale.reshape([-1 if i == axis else 1 for i in range(rank)])
 
 
-def _conv(b: Builder, node: ir.Node) -> Layer:
+def _conv(b: Builder, node: ir.Node) -> Affine:
     shape = static(b.shape(operand(node, 1)))
     channels, spread = shape[0], _along(0, len(shape))
     if node.op_type == "ConvTranspose":  # its weight is [inputs, outputs of one group, ...]
@@ -62,7 +62,7 @@ def _conv(b: Builder, node: ir.Node) -> Layer:
 
 def _plain(
     b: Builder, node: ir.Node, axis: int, channels: int, spread: Callable[[Array], Array]
-) -> Layer:
+) -> Affine:
     """For operators whose inputs begin with the data, the weight and the bias."""
 
     def build(weight: Value, bias: Value | None) -> Value:
@@ -71,38 +71,38 @@ def _plain(
     takes_bias = node.op_type not in ("MatMul", "RMSNormalization")
     may_be_exact = node.op_type not in _MEASURING_NORMS
     weight, bias = operand(node, 1), optional_operand(node, 2)
-    return Layer(weight, bias, axis, channels, spread, build, takes_bias, may_be_exact)
+    return Affine(weight, bias, axis, channels, spread, build, takes_bias, may_be_exact)
 
 
-def _product(b: Builder, node: ir.Node) -> Layer:
+def _product(b: Builder, node: ir.Node) -> Affine:
     site, shape = b.site(node), static(b.shape(operand(node, 1)))
     require(len(shape) == 2 and site.attr("beta") in (1, None))
     axis = 0 if site.attr("transB") else 1
     return _plain(b, node, -1, shape[axis], _along(axis, 2))
 
 
-def _channel_norm(b: Builder, node: ir.Node) -> Layer:
+def _channel_norm(b: Builder, node: ir.Node) -> Affine:
     require(not b.site(node).attr("training_mode") and b.site(node).attr("spatial") != 0)
     (channels,) = static([product(b.shape(operand(node, 1)))])
     return _plain(b, node, 1 - len(b.shape(operand(node))), channels, lambda scale: scale)
 
 
-def _last_axis_norm(b: Builder, node: ir.Node) -> Layer:
+def _last_axis_norm(b: Builder, node: ir.Node) -> Affine:
     shape = static(b.shape(operand(node, 1)))
     require(len(shape) == 1 and b.shape(operand(node))[-1] == shape[0])
     return _plain(b, node, -1, shape[0], lambda scale: scale)
 
 
-def _embedding(b: Builder, node: ir.Node) -> Layer:
+def _embedding(b: Builder, node: ir.Node) -> Affine:
     table = operand(node)
     require(len(b.shape(table)) == 2 and b.site(node).axis() == 0)
     channels = static(b.shape(table))[1]
-    return Layer(
+    return Affine(
         table, None, -1, channels, _along(1, 2), lambda w, _: b.copy(node, w, node.inputs[1]), False
     )
 
 
-def _biased_product(b: Builder, node: ir.Node) -> Layer:
+def _biased_product(b: Builder, node: ir.Node) -> Affine:
     """Describe a MatMul followed by an Add of a constant as one layer."""
     total, bias = sorted(operands(node), key=lambda value: b.fact(value).tensor is not None)
     require(made_by(total, "MatMul") and b.shape(total) == b.shape(node.outputs[0]))
@@ -112,7 +112,7 @@ def _biased_product(b: Builder, node: ir.Node) -> Layer:
         result = total if weight is inner.weight else inner.build(weight, None)
         return b.Add(result, new_bias)
 
-    return Layer(inner.weight, bias, -1, inner.channels, inner.spread, build)
+    return Affine(inner.weight, bias, -1, inner.channels, inner.spread, build)
 
 
 _KINDS = {
@@ -130,7 +130,7 @@ _KINDS = {
 LAYERS = tuple(_KINDS)
 
 
-def layer(b: Builder, value: Value) -> Layer:
+def layer(b: Builder, value: Value) -> Affine:
     """Describe the layer that produces `value`. Declines if `value` has other readers."""
     node = made_by(value, *LAYERS)
     require(node and len(node.outputs) == 1 and b.is_private(value) and b.dtype(value) in _FLOATS)
@@ -177,7 +177,7 @@ def scaled_weight(b: Builder, weight: Value, factor: Array) -> Value:
     return b.computed(lambda array: array * factor.astype(precise), tensor)
 
 
-def with_affine(b: Builder, found: Layer, scale: Array | float, shift: Array | float) -> Value:
+def with_affine(b: Builder, found: Affine, scale: Array | float, shift: Array | float) -> Value:
     """The layer's output times `scale` plus `shift`, each one number or one for each channel."""
     scale, shift = (np.broadcast_to(np.float64(v), found.channels) for v in (scale, shift))
     weight, dtype = found.weight, b.dtype(found.weight)

@@ -23,7 +23,7 @@ from graphmill.engine import (
 )
 from graphmill.plugins.patterns.layers import (
     LAYERS,
-    Layer,
+    Affine,
     keeps_steps,
     layer,
     scaled_weight,
@@ -39,7 +39,7 @@ _MIN_SCALE = 2.0**-7  # a factor between this and 1 can move through a product e
 _LAYER = x @ op(*LAYERS)(...)
 
 
-def _per_channel(b: Builder, found: Layer, x: Value, c: Value) -> Array:
+def _per_channel(b: Builder, found: Affine, x: Value, c: Value) -> Array:
     """The constant `c`, which must vary along the channel axis at most and not enlarge `x`."""
     shape = b.shape(c)
     rank = 2 if made_by(x, "Gemm") else len(b.fact(x).shape or [0] * -found.axis)

@@ -23,7 +23,7 @@ FUSED_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
 @dataclass
-class Product:
+class Monomial:
     """`coefficient` times each factor to its power."""
 
     coefficient: float = 1.0
@@ -64,9 +64,9 @@ def exponent(b: Builder, node: ir.Node) -> float | None:
     )
 
 
-def as_product(b: Builder, root: Value) -> Product:
+def as_product(b: Builder, root: Value) -> Monomial:
     """Takes apart products, quotients and roots, as far as nothing else reads the parts."""
-    product = Product()
+    product = Monomial()
 
     def visit(value: Value, power: float, depth: int) -> None:
         node = made_by(value, "Mul", "Div", "Reciprocal", "Sqrt", "Pow")
