@@ -75,7 +75,7 @@ def test_single_files_work_and_jobs_say_that_they_need_linux(without_posix):
     jobs = ["optimize . -o out", "run job.yaml", "schedule job.yaml"]
     outcomes = without_posix(*single, *jobs)
     assert [status for status, _ in outcomes] == [0] * len(single) + [2] * len(jobs), outcomes
-    assert ", verified" in outcomes[1][1]
+    assert "  verified\n" in outcomes[1][1]
     assert all("needs Linux" in message for _, message in outcomes[len(single) :])
 
 

@@ -15,6 +15,7 @@ from graphmill.jobs.service.history import History
 from graphmill.jobs.state.queue import Queue
 from graphmill.jobs.stores import Folder
 from tests.jobs.fleet import WIDTH, files_in
+from tests.jobs.mirror.nights import Nights
 from tests.jobs.mirror.site import seed_of
 
 UNITS = {"a": ["1/model"], "b": ["encoder", "decoder"]}
@@ -149,6 +150,10 @@ class World:
             job.write_text("{sources: theirs, output: output, chain: fold, prune: true}")
             self.site.cli("run", target=job, status=1)
             self.site.cli("rollback", target=job, status=2)
+            (rest,) = UNITS.keys() - {folder}
+            ours = self.served(rest).keys() & self.seeds.keys()
+            for pattern in (f"/{name}" for name in ours):
+                self.site.cli("run", pattern, "--prune", "--adopt", target=job, status=2)
             assert self.site.contents() == before
 
     def unmount(self, folder):
@@ -210,6 +215,7 @@ class World:
         with suppress(ConfigError, OSError, KeyboardInterrupt):
             history.roll_back([f"/{folder}"], None, False, print)
         self.writes_left = None
+        self.release_claims()  # Ctrl-C in the middle of a record's write leaves its claim to expire
         with suppress(ConfigError):
             if any(record.holdings.is_rolling_back for record in history.select([f"/{folder}"])):
                 history.roll_back([f"/{folder}"], None, False, print)
@@ -347,3 +353,48 @@ def test_any_sequence_keeps_the_promises(local, seed, monkeypatch):
         getattr(world, step)(folder)
         world.check_protected()
     world.heal()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(SEEDS // 3))
+def test_any_sequence_keeps_a_saving_or_reports_its_loss(local, seed):
+    nights, choose = Nights(local), random.Random(seed).choice
+    nights.deploy(seed=1)
+    nights.record(day=0)
+    nights.run()
+
+    def expire(_):
+        shutil.rmtree(nights.samples, ignore_errors=True)
+
+    def drift(day):
+        expire(day)
+        nights.record(day, scale=30)
+
+    harmless = {
+        "new request": lambda day: nights.record(day, count=1),
+        "rejected request": lambda day: nights.record(day, count=1, at=1000),
+        "expiry": expire,
+        "touch": lambda _: (local.source / "m/model.onnx").touch(),
+        "new companion": lambda day: local.write("m/config.json", str(day)),
+    }
+    others = {
+        "new source": nights.deploy,
+        "drift": drift,
+        "lost file": lambda _: nights.model.unlink(),
+    }
+    for day in range(2, 16):
+        event, was_lossy, served = (
+            choose([*harmless] * 2 + [*others]),
+            nights.is_lossy,
+            nights.model.read_bytes(),
+        )
+        print(event)
+        (harmless | others)[event](day)
+        nights.run(force=choose([False, False, True]), on_failure=choose(["keep", "copy", "omit"]))
+        if was_lossy and event in harmless:
+            assert nights.model.read_bytes() == served
+        assert nights.is_lossy != bool(nights.result.lost_saving)
+        if not nights.is_lossy and choose([False, True]):
+            expire(day)
+            nights.record(100 + day)
+            assert (nights.run(), nights.is_lossy) == ("done", True)

@@ -118,12 +118,12 @@ def test_a_verified_run_after_an_unverified_one(fleet):
         assert fleet.last.models[0].verification == verdict
 
 
-def test_settings_inputs_and_plugin_versions_count_but_limits_do_not(fleet, site, fork_server):
+def test_settings_and_plugin_versions_count_but_inputs_and_limits_do_not(fleet, site, fork_server):
     fleet.add("m")
     inputs = fleet.folder / "inputs.npz"
-    for value in (0, 1):
+    for value, status in enumerate(("done", "cached")):  # new inputs only judge the result
         np.savez(inputs, x=np.full((2, WIDTH), value, np.float32))
-        assert run(fleet, inputs=inputs.name) == {"m": "done"}
+        assert run(fleet, inputs=inputs.name) == {"m": status}
     assert run(fleet, inputs=inputs.name, priority=3, limits={"time": "5m"}) == {"m": "cached"}
     assert run(fleet, math="finite") == {"m": "done"}
     install_faulty_plugin(site, version="2.0")

@@ -7,7 +7,7 @@ REMEDIES: dict[str, str] = {
     Cause.PASS: "Leave the pass or rule out for this model with `skip`, or turn `strict` off.",
     Cause.VERIFICATION: "The result gave other answers and was not published. Leave the pass or "
     "rule out with `skip`, and tell its author.",
-    Cause.UNVERIFIED: "Give real `inputs` for this model, or turn `verify.required` off for it.",
+    Cause.UNVERIFIED: "Give this model real samples, or unset any `verify.required` for it.",
     Cause.TIMEOUT: "Raise `limits.time` for this model.",
     Cause.MEMORY: "Raise `limits.memory`, or run fewer `workers` on each node.",
     Cause.SCRATCH: "Raise `limits.scratch`.",

@@ -82,8 +82,8 @@ class ServedResult:
         if self.is_suspect and recheck and recheck.passed is None and not recheck.has_samples:
             raise AttemptFailed(
                 Cause.UNVERIFIED,
-                f"its lossy result from release 0.2 must be judged again, but {recheck.reason}; "
-                "or run with --force, which publishes an exact result",
+                "its lossy result from release 0.2 must be judged again, or be replaced by an "
+                f"exact one with --force: {recheck.reason}",
             )
 
 
