@@ -19,7 +19,7 @@ def _adapt(app, name, source):
         r'^```(\w+) title="(.+)"$', r"```{code-block} \1\n:caption: \2", source[0], flags=re.M
     )
     if name == root_doc:
-        for title, section in re.findall(r"^#+ (.*)\n((?:[^#].*\n|\n)*)", text, re.M):
+        for title, section in re.findall(r"^#+ (.*)\n((?:[^#\n].*\n|\n)*)", text, re.M):
             if pages := re.findall(r"^\| \[.*?\]\((\S+)\.md\)", section, re.M):
                 listed = "\n".join(pages)
                 text += f"\n```{{toctree}}\n:hidden:\n:caption: {title}\n{listed}\n```\n"
