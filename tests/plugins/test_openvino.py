@@ -1,8 +1,10 @@
 import os
 import subprocess
 import sys
+from datetime import timedelta
 from importlib import metadata
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -48,6 +50,33 @@ def test_a_result_is_judged_and_measured_in_openvino(tmp_path):
     cost = done.result.cost
     assert cost.problem is None and cost.peak_bytes_after
     assert "Convolution" in cost.profiles[0].before_s
+
+
+@pytest.mark.slow
+@needs_openvino
+def test_an_opset_without_int8_for_openvino_is_told(tmp_path):
+    source = models.model(
+        "g (float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }", 11, w=(64, 64)
+    )
+    verify = models.save_samples(tmp_path, models.normal(2, 64))
+    done = optimize(source, Settings(goal="size", target="openvino", verify=verify, measure=False))
+    assert any("--opset 13" in w for report in done.result.passes for w in report.warnings)
+
+
+def test_a_profile_leaves_out_the_cost_of_the_first_run(monkeypatch):
+    class Request:
+        def __init__(self, _):
+            self.request, self.times = self, []
+
+        def __call__(self, _):
+            self.times.append(2 if self.times else 100)
+            mean, status = timedelta(seconds=np.mean(self.times)), SimpleNamespace(EXECUTED=1)
+            fields = {"node_name": "n", "node_type": "Add", "status": 1, "Status": status}
+            self.profiling_info = [SimpleNamespace(real_time=mean, **fields)]
+
+    monkeypatch.setattr(openvino, "_Request", Request)
+    monkeypatch.setattr(openvino.OpenVino, "_compile", lambda *_, **__: None)
+    assert openvino.OpenVino().profile(b"", {}).seconds == pytest.approx(2, abs=1e-4)
 
 
 @pytest.mark.slow

@@ -2,9 +2,11 @@
 
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache
 from importlib import import_module, metadata
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -31,16 +33,17 @@ class OpenVino(Target):
     def profile(
         self, model: Path | bytes | ir.Model, feeds: Mapping[str, Any], runs: int = 5
     ) -> Profile:
+        """Each node gets its least time, since the first run also compiles and packs weights."""
         run = _Request(self._compile(model, PERF_COUNT=True))
-        for _ in range(runs):
+        totals: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0])
+        for count in range(1, runs + 1):
             run(feeds)
-        return Profile(
-            tuple(
-                NodeTime(node.node_name, node.node_type, node.real_time.total_seconds())
-                for node in run.request.profiling_info
-                if node.status == node.Status.EXECUTED
-            )
-        )
+            for node in run.request.profiling_info:  # which has the mean of the runs so far
+                if node.status == node.Status.EXECUTED:
+                    total_s = count * node.real_time.total_seconds()
+                    totals[node.node_name, node.node_type].append(total_s)
+        least = {node: min(b - a for a, b in pairwise(own)) for node, own in totals.items()}
+        return Profile(tuple(NodeTime(*node, max(seconds, 0)) for node, seconds in least.items()))
 
     def clock(self) -> float:
         """Even with one thread, OpenVINO may compute on another than the caller's."""

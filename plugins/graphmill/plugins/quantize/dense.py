@@ -13,6 +13,7 @@ from graphmill.engine import Array
 from graphmill.plugins.quantize import dense_kernels, rounding
 from graphmill.plugins.quantize.layers import (
     FIRST_INT8_OPSET,
+    FIRST_PAIRS_OPSET,
     STATIC,
     STORED,
     Allowed,
@@ -151,7 +152,7 @@ class Dense(Layer):
             large = [size for size in (64, 128, 256) if -self.width % size <= self.width / 8]
             kernels += [Form("blocks", 8, size) for size in (_SMALL_BLOCK, *large[-2:])]
             kernels.append(Form("blocks", 4, _SMALL_BLOCK))
-        elif allowed.opset >= 13:  # which has a step for each channel
+        elif allowed.opset >= FIRST_PAIRS_OPSET:
             kernels.append(Form("pairs"))
         prepared = [
             replace(kernel, smoothing=smoothing, is_centred=is_centred)

@@ -13,6 +13,7 @@ from graphmill.engine import Array, GraphEditor, Target
 from graphmill.plugins.quantize.statistics import Statistics
 
 FIRST_INT8_OPSET = 10
+FIRST_PAIRS_OPSET = 13  # in which DequantizeLinear takes a step for each channel
 MICROSOFT = "com.microsoft"
 
 Tensors = Mapping[str, ir.TensorProtocol]

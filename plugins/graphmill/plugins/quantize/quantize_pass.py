@@ -8,7 +8,14 @@ from pathlib import Path
 from graphmill.engine import Answers, Context, unreached_nodes, walk
 from graphmill.plugins.quantize import QuantizeOptions, record
 from graphmill.plugins.quantize.find import Found, find_layers, layer_name
-from graphmill.plugins.quantize.layers import FIRST_INT8_OPSET, FLOAT, MICROSOFT, Allowed, Form
+from graphmill.plugins.quantize.layers import (
+    FIRST_INT8_OPSET,
+    FIRST_PAIRS_OPSET,
+    FLOAT,
+    MICROSOFT,
+    Allowed,
+    Form,
+)
 from graphmill.plugins.quantize.search import BudgetSearch
 from graphmill.plugins.quantize.solver import solve
 from graphmill.plugins.quantize.study import MOST_SAMPLES_A_PROBE, Study, study_layers
@@ -23,6 +30,8 @@ def run(ctx: Context, options: QuantizeOptions) -> None:
     found, opset = find_layers(ctx.model), ctx.model.opset_imports.get("", 0)
     if found.layers and opset < FIRST_INT8_OPSET:
         ctx.warn(f"opset {opset} has no int8 operators; raise it with --opset 13")
+    elif found.layers and opset < FIRST_PAIRS_OPSET and ctx.target.runtime()[0] != "onnxruntime":
+        ctx.warn(f"{ctx.target.name} computes in int8 only from opset 13; raise it with --opset 13")
     if not found.layers or opset < _FIRST_BROADCASTING_OPSET:
         _report(ctx, Found([], found.passed_over), [], [])
         return
