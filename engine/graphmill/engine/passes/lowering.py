@@ -36,6 +36,8 @@ _LEAST_GAIN = 1.01
 _BUDGETS_S = (0.3, 0.5, 0.8, 1.2)
 """Stages of timing. A later one runs only while the outcome is in doubt."""
 _FEWEST_ROUNDS = 5
+_FEWEST_ROUNDS_TO_WIN = 15
+"""On a busy machine, five rounds have shown gains of 10% that were not there."""
 _PROFILE_RUNS = 3
 
 Places = dict[str, set[str | None]]
@@ -187,7 +189,7 @@ def _race(target: Target, before: Run, after: Run, loads: Sequence[Workload]) ->
         error = (high - low) / math.sqrt(times.shape[1])  # about the median's standard error
         found = [*map(speedup, times[::2], times[1::2])]
         is_clear = gain - 3 * error > _LEAST_GAIN and min(one.ratio for one in found) >= 1
-        if is_clear or gain + error < _LEAST_GAIN:
+        if (is_clear and times.shape[1] >= _FEWEST_ROUNDS_TO_WIN) or gain + error < _LEAST_GAIN:
             break
     is_faster = gain >= _LEAST_GAIN and gain - 2 * error > 1
     ratios = {load.name: round(float(one.ratio), 3) for load, one in zip(loads, found, strict=True)}
