@@ -21,7 +21,8 @@ BUDGET_S = 1.5
 _LONGER_TRY = 4
 _WIDEST_CLEAR_BOUND = 1.16
 """A bound that includes 1, and whose ends are further apart than this, says too little."""
-_LEAST_LOWERING_GAIN = 1.01
+_LEAST_LOWERING_GAIN, _LEAST_FREE_GAIN = 1.01, 1.03
+"""Lowering costs no accuracy, so the best estimate decides, over its parent and the source."""
 _MOST_GROWTH = 1.01  # of a candidate that is only there to be faster
 
 
@@ -44,7 +45,6 @@ def judge_latency(trial: Trial) -> Judgement:
     if has_to_improve and trial.baseline != trial.source:
         found = time_traffic(target, trial.baseline, run, [load for load in loads if load.weight])
         evidence["over_baseline"], mix = _as_json(found), found[MIX]
-        # Lowering costs no accuracy, so the best estimate may choose between it and its parent.
         if not (mix.ratio >= _LEAST_LOWERING_GAIN if trial.phase == "lower" else mix.is_faster):
             reason = f"{_finding(mix)} than the candidate before it: {mix}{_by_workload(found)}"
             return Judgement(passed=False, reason=reason, evidence=evidence)
@@ -53,7 +53,9 @@ def judge_latency(trial: Trial) -> Judgement:
     evidence["over_source"], mix = _as_json(found), found[MIX]
     evidence.setdefault("over_baseline", evidence["over_source"])
     slower = [load.name for load in loads if found[load.name].is_slower]
-    passed = not slower and (mix.is_faster or not has_to_improve)
+    is_free = trial.phase == "lower" and not trial.has_lossy_parent
+    has_improved = mix.is_faster or (is_free and mix.ratio >= _LEAST_FREE_GAIN)
+    passed = not slower and (has_improved or not has_to_improve)
     finding = "not slower" if passed and not mix.is_faster else _finding(mix)
     if slower and not mix.is_slower:
         finding = f"slower for a {slower[0]}"
