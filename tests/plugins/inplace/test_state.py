@@ -227,6 +227,30 @@ def test_a_stream_runs_through_the_stepper_whether_or_not_its_buffer_is_shared(t
         np.testing.assert_allclose(stepper.step({"x": x})["y"], want["y"], atol=1e-4)
 
 
+def test_the_stepper_finds_the_batch_of_a_model_whose_sequence_comes_first(tmp_path):
+    text = """g (float[T,N,2] x, float[1,N,3] h0) => (float[T,1,N,3] y, float[1,N,3] hn) {
+        y, hn = RNN<hidden_size=3>(x, w, r, "", "", h0) }"""
+    rng = np.random.default_rng(0)
+    source = with_weights(text, {"w": weight(rng, 3, 2)[None], "r": weight(rng, 3, 3)[None]})
+    done = optimize(source, Settings(chain=["inplace"]), output=tmp_path / "out.onnx")
+    stepper, x = Stepper(done.model), rng.standard_normal((10, 2, 2), "f")
+    run = runner(open_session(source.SerializeToString()))
+    whole = run({"x": x, "h0": np.zeros((1, 2, 3), "f")})["y"]
+    halves = [stepper.step({"x": half})["y"] for half in np.split(x, 2)]
+    np.testing.assert_allclose(np.concatenate(halves), whole, atol=1e-5)
+
+
+def test_a_stream_may_keep_a_growing_history_beside_its_fixed_state(tmp_path):
+    text = """g (float[1,2] x, float[1,2] state, float[1,T] history)
+        => (float[1,2] next_state, float[1,U] next_history) {
+        next_state = Add(state, x)  next_history = Concat<axis=1>(history, x) }"""
+    optimize(
+        parse_model(text), Settings(chain=["inplace"], strict=True), output=tmp_path / "o.onnx"
+    )
+    aliases = json.loads((tmp_path / "o.memory.json").read_text())["aliases"]
+    assert [(a["kind"], not a["refused"]) for a in aliases] == [("fixed", True), ("growing", False)]
+
+
 def test_an_alias_that_fails_in_use_is_refused_though_it_was_proved(tmp_path, monkeypatch):
     monkeypatch.setattr(sharing, "why_unsafe", lambda *_: None)
     body = "next_state = MatMul(state, w)  y = Add(next_state, x)"

@@ -1,6 +1,7 @@
 """Serve a model with state, keeping that state in buffers which onnxruntime updates in place."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -61,14 +62,13 @@ class Stepper:
         """
         feeds = {name: np.asarray(value, order="C") for name, value in feeds.items()}
         state, aliases = dict(self._state), self._record.aliases
-        batch = next((len(v) for n, v in feeds.items() if v.ndim and n not in self._states), 1)
         cached = self.length
         for alias in aliases:
             if alias.input in feeds or alias.input not in state:
                 given = feeds.pop(alias.input, None)
-                state[alias.input] = self._new_buffer(alias, batch, given)
-                if alias.kind == "growing" and given is not None:
-                    cached = given.shape[2]
+                state[alias.input] = self._new_buffer(alias, feeds, given)
+                if alias.kind == "growing" and np.ndim(given) > 2:
+                    cached = np.shape(given)[-2]
         mask = self._complete(feeds, cached) if self._record.mask else None
         outputs = self._run(feeds, state)
         self._state, self._mask = state, mask
@@ -78,7 +78,7 @@ class Stepper:
         """Take on a made-up cache of one row, to measure a step without running a long prompt."""
         self.reset()
         for alias in self._record.aliases:
-            buffer = self._state[alias.input] = self._new_buffer(alias, 1, None, cached)
+            buffer = self._state[alias.input] = self._new_buffer(alias, {}, None, cached)
             buffer[..., :cached, :] = 0.1
         self._mask = np.ones((1, cached), self._dtype(str(self._record.mask)))
 
@@ -90,9 +90,18 @@ class Stepper:
         element = self._inputs[name].type.removeprefix("tensor(").removesuffix(")")
         return np.dtype(_NUMPY_NAMES.get(element, element))
 
-    def _new_buffer(self, alias: Alias, batch: int, given: Any, cached: int = 0) -> Any:
-        dtype, declared = self._dtype(alias.input), self._inputs[alias.input].shape
-        shape = [size if isinstance(size, int) else batch for size in declared]
+    def _first_shape(self, state: str, feeds: Mapping[str, Any]) -> list[int]:
+        """A dynamic size is that of its name in another input, or else the first input's rows."""
+        others = {n: v for n, v in feeds.items() if n in self._inputs and n not in self._states}
+        rows = next((len(value) for value in others.values() if value.ndim), 1)
+        pairs = (zip(self._inputs[n].shape, v.shape, strict=False) for n, v in others.items())
+        sizes = {dim: size for dim, size in chain(*pairs) if dim}
+        return [d if isinstance(d, int) else sizes.get(d, rows) for d in self._inputs[state].shape]
+
+    def _new_buffer(
+        self, alias: Alias, feeds: Mapping[str, Any], given: Any, cached: int = 0
+    ) -> Any:
+        dtype, shape = self._dtype(alias.input), self._first_shape(alias.input, feeds)
         is_cache = alias.kind == "growing" and len(shape) > 2
         if given is not None and (alias.refused or not is_cache):
             return np.array(given, dtype)  # a copy, because the caller's array must not change
