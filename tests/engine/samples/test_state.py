@@ -35,6 +35,10 @@ def dataset(folder, model, samples, **settings):
         ("past_0", "present_0"),
         ("past_key_values.1.value", "present.1.value"),
         ("hidden", "hidden_out"),
+        ("in_n_layer_k_cache", "out_n_layer_k_cache"),
+        ("r1i", "r1o"),
+        ("prev_sample", "next_sample"),
+        ("prev_features", "features"),
     ],
 )
 def test_state_is_found_by_its_name(name, output):
@@ -44,7 +48,13 @@ def test_state_is_found_by_its_name(name, output):
 
 @pytest.mark.parametrize(
     ("name", "output"),
-    [("input", "output"), ("input_0", "output_0"), ("image", "output_image"), ("mask", "new_mask")],
+    [
+        ("input", "output"),
+        ("input_0", "output_0"),
+        ("image", "output_image"),
+        ("mask", "new_mask"),
+        ("sample", "out_sample"),
+    ],
 )
 def test_an_answer_with_its_input_s_name_is_no_state(name, output):
     same = np.ones((1, 4))
@@ -68,6 +78,30 @@ def test_state_without_names_is_found_by_shape_and_by_what_it_depends_on(signatu
     feeds = {value.name: np.ones((1, 4), np.float32) for value in model.graph.input}
     outputs = runner(open_session(model.SerializeToString()))(feeds)
     assert find_state(feeds, outputs, ir.from_proto(model)).links == links
+
+
+def test_state_may_begin_as_one_number_that_is_broadcast():
+    frame, zero = np.ones((1, 3, 4, 4)), np.zeros((1, 1, 1, 1))
+    found = find_state({"x": frame, "state": zero}, {"y": frame, "next_state": frame})
+    assert found.links == {"state": "next_state"}
+
+
+def test_a_decoder_with_a_cache_of_fixed_size_is_told_where_to_write():
+    cache = np.zeros((2, 1, 9, 4))
+    feeds = {"tokens": np.array([[1, 2, 3]]), "in_cache": cache, "offset": np.array([0])}
+    outputs = {"logits": np.ones((1, 3, 8)), "out_cache": cache}
+    assert find_state(feeds, outputs).next_token(feeds, outputs, feeds)["offset"] == [3]
+
+
+def test_the_batch_of_a_state_need_not_be_its_first_axis(tmp_path):
+    text = """g (float[N,4] x, float[2,N,4] h0) => (float[3,N,4] all, float[2,N,4] hn)
+        <int64[1] front = {0}> { t = Unsqueeze(x, front)  all = Concat<axis=0>(h0, t)
+        s = Add(h0, t)  hn = Tanh(s) }"""
+    rng = np.random.default_rng(0)
+    samples = [{"x": rng.normal(size=(16, 4)), "h0": np.zeros((2, 16, 4))} for _ in range(2)]
+    found, _ = dataset(tmp_path, parse_model(text), samples, batch=8)
+    assert found.workloads[0].shapes == {"x": [8, 4], "h0": [2, 8, 4]}
+    assert (found.count, found.shortage) == (32, None)
 
 
 def test_the_user_can_name_the_state_or_deny_it(tmp_path_factory):

@@ -133,8 +133,11 @@ def _has_shape(array: Any, declared: ir.Shape | None, dims: Mapping[str, int]) -
 
 
 def batch_axes(inputs: Sequence[ir.Value]) -> dict[str, int]:
-    """The axis of the batch in each input that has one: called so, or else a dynamic first one."""
-    axes = {}
+    """The axis of the batch in each input that has one: called so, or else a dynamic first one.
+
+    A recurrent state has its batch on a later axis, under the name that it has in other inputs.
+    """
+    axes, names = {}, set()
     for value in (value for value in inputs if value.shape):
         dims = list(value.shape or ())
         is_dynamic = not isinstance(dims[0], int) or dims[0] < 0
@@ -142,6 +145,11 @@ def batch_axes(inputs: Sequence[ir.Value]) -> dict[str, int]:
             axes[str(value.name)] = named[0]
         elif is_dynamic and not _NOT_A_BATCH.search(str(dims[0])):
             axes[str(value.name)] = 0
+            names.add(getattr(dims[0], "value", None))
+    for value in (value for value in inputs if value.shape):
+        for axis, dim in enumerate(value.shape or ()):
+            if isinstance(dim, ir.SymbolicDim) and dim.value and dim.value in names:
+                axes.setdefault(str(value.name), axis)
     return axes
 
 

@@ -20,10 +20,14 @@ from graphmill.engine.runtime.values import Feeds
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 _BEFORE = {"past", "prev", "previous", "old", "init", "initial", "in", "input", "current", "last"}
-_AFTER = {"present", "next", "new", "updated", "final", "out", "output", "n", "r", "last"}
+_BEFORE |= {"i"}  # as in `r1i` and `r1o`
+_AFTER = {"present", "next", "new", "updated", "final", "out", "output", "o", "last"}
+_PERHAPS_AFTER = {"n", "r"}
+"""These mark the next value in `stateN` and `r_cache`, but not in `out_n_layer_cache`."""
 _STATE_NAME = re.compile("state|cache|past|mem|hidden|context|buffer", re.IGNORECASE)
 _NOT_STATE = re.compile(
-    "mask|image|pixel|text|audio|feat|embed|encoder|logit|prob|score|label|box", re.IGNORECASE
+    r"mask|image|pixel|text|audio|\bsample\b|feat|embed|encoder|logit|prob|score|label|box",
+    re.IGNORECASE,
 )
 _NOT_TOKENS = re.compile("mask|encoder|position|type|len")
 
@@ -73,8 +77,8 @@ class State:
                 step[name] = np.asarray((value[..., -1:] if value.ndim else value) + 1)
             elif _is_switch(value):  # a merged decoder's `use_cache_branch`
                 step[name] = np.ones_like(value)
-            elif "len" in name and value.ndim < 2 and value.dtype.kind == "i":
-                step[name] = np.asarray(value + (length if "past" in name else 1))
+            elif re.search("len|offset", name) and value.ndim < 2 and value.dtype.kind == "i":
+                step[name] = np.asarray(value + (length if re.search("past|offset", name) else 1))
             elif value.ndim >= 2 and value.shape[1] == length:
                 step[name] = np.ascontiguousarray(value[:, -1:])
         return step
@@ -174,12 +178,13 @@ def _stem(name: str, marks: Collection[str]) -> tuple[str, ...]:
 def _by_name(feeds: Feeds, outputs: Feeds) -> dict[str, str]:
     by_stem = defaultdict(list)
     for name in outputs:
-        by_stem[_stem(name, _AFTER)].append(name)
+        for stem in {_stem(name, _AFTER), _stem(name, _AFTER | _PERHAPS_AFTER)}:
+            by_stem[stem].append(name)
     links = {}
     for name, value in feeds.items():
         stem = _stem(name, _BEFORE)
         # `image` and `output_image` have one stem too, but no caller feeds that back.
-        is_named_so = _STATE_NAME.search(name) or not _NOT_STATE.search(name)
+        is_named_so = _STATE_NAME.search(name) or "prev" in name or not _NOT_STATE.search(name)
         is_plain = not any(word.isalpha() for word in stem) and "past" not in name
         for to in by_stem[stem] if is_named_so and not is_plain else ():
             is_sole_input = len(feeds) == 1 and not re.search("next|state", to, re.IGNORECASE)
@@ -189,11 +194,15 @@ def _by_name(feeds: Feeds, outputs: Feeds) -> dict[str, str]:
 
 
 def _can_follow(value: Any, output: Any) -> bool:
-    """Whether an output has an input's type and shape, apart from one axis that may grow."""
+    """Whether an output has an input's type and shape, apart from one axis that may grow.
+
+    A first state may also be a single zero, which the model broadcasts.
+    """
     if not isinstance(output, np.ndarray) or value.dtype != output.dtype:
         return False
     differences = sum(a != b for a, b in zip(value.shape, output.shape, strict=False))
-    return value.ndim == output.ndim and (differences <= 1 or not output.size)
+    is_placeholder = not output.size or (value.size == 1 and not value.any())
+    return value.ndim == output.ndim and (differences <= 1 or is_placeholder)
 
 
 def _empty_caches(feeds: Feeds, outputs: Feeds) -> dict[str, str]:
