@@ -35,6 +35,7 @@ def on_s3(s3_port, monkeypatch):
     with proxy_to(s3_port) as proxy:
         for name, value in {**S3_KEYS, "AWS_ENDPOINT_URL": proxy.url}.items():
             monkeypatch.setenv(name, value)
+        open_store(f"s3://bucket/{uuid.uuid4().hex}").create("ready", b"")  # this makes the bucket
         yield open_store(f"s3://bucket/{uuid.uuid4().hex}"), proxy
 
 
