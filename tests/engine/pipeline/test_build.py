@@ -1,10 +1,11 @@
+import errno
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from graphmill.engine import Settings, load_plugins
-from graphmill.engine.pipeline import build
+from graphmill.engine.pipeline import build, derive
 from graphmill.engine.pipeline.derive import _prompt
 from graphmill.engine.pipeline.parts import ENCODER, PARTS, find_pipelines
 from graphmill.engine.pipeline.route import HISTORY
@@ -100,3 +101,20 @@ def test_an_answer_begins_as_the_configuration_says(config, prompt):
 
     found = _prompt({"decoder_start_token_id": 1, **config}, route, {HISTORY: np.zeros((1, 0))})
     assert found.tolist() == [prompt]
+
+
+def test_large_samples_are_derived_only_as_far_as_the_gates_need(optimize, tmp_path, monkeypatch):
+    write_pipeline(tmp_path, PARTS[:2])
+    monkeypatch.setattr(derive, "_MOST_BYTES", 1)
+    (route,) = optimize(PARTS[:2])[ENCODER].pipeline.routes
+    assert route.accuracy.passed and route.accuracy.evidence["samples"] == 12
+
+
+def test_a_full_disk_fails_every_file_with_its_cause(optimize, tmp_path, monkeypatch):
+    def fill(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write_pipeline(tmp_path, PARTS[:2])
+    monkeypatch.setattr(np, "savez", fill)
+    for result in optimize(PARTS[:2]).values():
+        assert result.status == "failed" and "No space left" in result.error

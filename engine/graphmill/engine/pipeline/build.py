@@ -58,6 +58,8 @@ def optimize_pipeline(parts: Mapping[str, Part], registry: Registry) -> dict[str
             build = _PipelineBuild(parts, registry, Path(folder))
         except (NoPipeline, ModelError) as error:
             return {name: _alone(part, registry, str(error)) for name, part in parts.items()}
+        except OSError as error:
+            return _failures(parts, Cause.of_os_error(error), f"cannot derive the samples: {error}")
         results = {}
         for name in parts:
             results[name] = result = build.build(name)

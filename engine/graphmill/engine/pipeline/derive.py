@@ -26,8 +26,11 @@ from graphmill.engine.samples.requests import REQUEST_DIGEST, Request
 from graphmill.engine.samples.scripts import Script, generate
 from graphmill.engine.samples.state import empty_cache, end_tokens, generation_config
 
-_MOST_REQUESTS = 128
-"""A decoder's sample holds the encoder's output or a cache, which can take many megabytes."""
+_MOST_REQUESTS, _MOST_BYTES = 128, 2 << 30
+"""A decoder's sample holds the encoder's output or a cache, which can take many megabytes.
+
+Beyond these bytes, only the fewest samples that the gates need are derived.
+"""
 _MOST_TOKENS = 64
 
 
@@ -51,7 +54,10 @@ def derive_samples(
         raise NoPipeline("no generation_config.json beside them gives decoder_start_token_id")
     cache = empty_cache(inputs.get(MERGED) or inputs.get(WITH_PAST, ()))
     accepted, scripts, rejections, state = list[Request](), list[Script](), [], None
+    written_bytes = 0
     for number, request in enumerate(requests := requests[:_MOST_REQUESTS], 1):
+        if len(accepted) >= FEWEST_SAMPLES and written_bytes > _MOST_BYTES:
+            break
         report_progress(f"running the pipeline on sample {number} of {len(requests)}")
         try:
             feeds = first_call(request.feeds, cache)
@@ -70,7 +76,8 @@ def derive_samples(
             arrays = {str(v.name): call[str(v.name)] for v in inputs[part] if v.name in call}
             arrays[REQUEST_DIGEST] = request.digest.hex()
             (folder / part).mkdir(exist_ok=True)
-            np.savez(folder / part / f"{len(accepted)}.npz", **arrays)
+            np.savez(file := folder / part / f"{len(accepted)}.npz", **arrays)
+            written_bytes += file.stat().st_size
         accepted.append(request)
         scripts.append(Script(partial(_from_request, request, cache, prompt), state, later))
     if len(accepted) < FEWEST_SAMPLES:

@@ -176,7 +176,9 @@ def _float_measures(seen: Seen) -> list[Measure]:
     first = seen.filled[0]
     is_pooled = _NORMALIZING.search(seen.origin) and first.ndim <= 3
     is_vector = first.ndim > 1 and seen.width(-1) >= _WIDE
-    if (_EMBEDDING_NAME.search(seen.name) or is_pooled) and is_vector and not seen.echoes_input:
+    is_embedding = (_EMBEDDING_NAME.search(seen.name) or is_pooled) and is_vector
+    # A cache that another file reads is a projection of an input, and still no forecast of it.
+    if is_embedding and (seen.name.startswith("present") or not seen.echoes_input):
         return [Cosine(seen.name, 1.0, View(), seen.table(View()).mean(0)), *_neighbours(seen)]
     view = View(channel_axis(seen.filled))
     return _noise(seen, _REGRESSION_WEIGHT, view, added_power(seen.filled, view, seen.share_left))
