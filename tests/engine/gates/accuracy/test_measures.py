@@ -331,7 +331,7 @@ def test_a_few_huge_samples_do_not_hide_the_usual_ones():
     assert is_within(make, noise(0.01))
 
 
-@pytest.mark.parametrize(("name", "measure"), [("present.0.key", "cosine"), ("hidden", "signal")])
+@pytest.mark.parametrize(("name", "measure"), [("present_key", "cosine"), ("hidden", "signal")])
 def test_a_cache_may_follow_its_input_closely_and_still_be_no_forecast(name, measure):
     shape = (1, 2, 3, 64)
     found = findings(normal(name, shape), noise(0.002), given=normal("x", shape))
