@@ -39,7 +39,7 @@ REGISTRY = load_plugins({"trial": SimpleNamespace(register_passes=HOOK)})
         ("guarded", "t = Softmax<axis=0>(a)  z = Mul(t, two)", ": return None"),
         ("guarded", "t = Softmax<axis=0>(a)  z = Mul(t, one)", "the rewriter refused"),
         ("twice", "z = Div(a, v)", "the capture x is 'a', but also 'v'"),
-        ("twice", "z = Mul(a, v)", "no node that could be its root"),
+        ("twice", "z = Mul(a, v)", "no node is left with the operator"),
         ("loose", "z = Exp(a)", "--math finite"),
     ],
 )  # fmt: skip

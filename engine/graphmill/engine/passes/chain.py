@@ -240,7 +240,7 @@ def _run_pass(ctx: Context, step: Pass, options: Options, report: PassReport) ->
     plans = [name for name in ctx.results if ctx.registry.find(name).phase == "plan"]
     planned = _connections(ctx.model) if plans and step.edits else None
     try:
-        with progress_of(f"running {step.name}"):
+        with progress_of(f"running the pass {step.name}"):
             ctx.results[step.name] = step.run(ctx, options)
         if step.edits and not step.rules:  # no rewriter has kept the order and shapes up to date
             sort_model(ctx.model)

@@ -67,7 +67,11 @@ def explain_rule(
     options = parse_options(owner.options, settings.options.get(owner.name, {}), owner.name)
     outcome.context.rewrite([rule("explain", op()(...), to=ask)], options)
     fired = sum(report.rewrites.get(name, 0) for report in outcome.reports)
-    nothing = f"no node {node!r} is left" if node else "no node that could be its root is left"
+    nothing = (
+        f"no node {node!r} is left"
+        if node
+        else "no node is left with the operator that the rule begins at"
+    )
     return [f"{name} fired {fired} time(s)", *(lines or [nothing])]
 
 

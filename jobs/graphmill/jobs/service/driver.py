@@ -144,7 +144,7 @@ class _Driver:
             some = ", ".join(map(basename, left[:3])) + ", ..." * (len(left) > 3)
             self._note(
                 f"not copied: {count_text(len(left), 'other file')} ({some}); "
-                "see --dry-run, and the job key `companions`"
+                "if a server needs one, name it in the job key `companions`"
             )
         for name, result in plan.refused.items():
             self._report(ModelResult(**dict(result), name=name))
