@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from graphmill.engine import hookimpl, load_plugins, op, rule, variables
+from graphmill.engine import Settings, hookimpl, load_plugins, op, optimize, rule, variables
+from graphmill.engine.testing import parse_model
 from tests.engine.differential import fuzzer
 
 
@@ -42,3 +43,17 @@ def test_a_wrong_rule_is_found_and_shown_in_small(tmp_path):
     registry.passes["patterns"] = replace(registry.passes["wrong"], name="patterns")
     report = next(filter(None, map(fuzzer.Fuzzer(tmp_path, registry).check, range(60))))
     assert "swap" in report and "Sub" in report.splitlines()[-2]
+
+
+def test_a_size_read_from_another_tensor_is_no_false_alarm():
+    model = parse_model("""g (uint8[N, 2] x) => (int64[1] y)
+        <uint8[2, 3] w = {0, 0, 0, 0, 0, 0}, int64[1] first = {0}>
+        { p = MatMulInteger(x, w)  s = Shape(p)  y = Gather(s, first) }""")
+    assert optimize(model, Settings(strict=True)).result.nodes_after == 2
+
+
+def test_an_empty_input_of_a_concat_stays_if_it_fixes_a_size():
+    model = parse_model("""g (float[N, 2] x, float[1, 0] none) => (int64[2] y)
+        { j = Concat<axis=1>(x, none)  y = Shape(j) }""")
+    result = optimize(model, Settings(chain="patterns", verify={"enabled": False})).result
+    assert result.operators_after["Concat"] == 1

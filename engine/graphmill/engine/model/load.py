@@ -128,7 +128,7 @@ def _naming(path: Path) -> Iterator[None]:
     try:
         yield
     except ModelError as error:
-        raise ModelError(f"{Path(path).name}: {error}") from None
+        raise ModelError(f"{Path(path).name}: {' '.join(str(error).split())}") from None
 
 
 class _Source:

@@ -91,7 +91,10 @@ class _Pairing:
                 continue
             old = partner(self.source, step, self.pairs)
             if old and self._key(self.source, old) == self._key(self.result, step):
-                self.add(zip(step.reads, old.reads, strict=True))
+                # A size may come from the shape of any tensor that has it.
+                shapes = {n for n in unpaired if self.result.maker[n].operator == "Shape"}
+                reads = zip(step.reads, old.reads, strict=True)
+                self.add(pair for pair in reads if pair[0] not in shapes)
                 self.add(zip(step.makes, old.makes, strict=False))
 
     def _open_steps(self, network: Network, paired: Iterable[str]) -> list[NetworkStep]:

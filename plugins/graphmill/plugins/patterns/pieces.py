@@ -194,6 +194,9 @@ def merge_concats(b: Builder) -> Value | None:
             merged.append(value)
         else:
             dropped = dropped or len(shape) > 1
+            # onnxruntime takes a fixed size of an empty input for the result's, though it is not.
+            sizes = zip(shape, b.shape(b.result) if len(shape) > 1 else (), strict=False)
+            require(all(isinstance(to, int) for own, to in sizes if isinstance(own, int) and own))
     require(merged and merged != inputs)
     joined = b.copy(b.node, *merged)
     # Where all inputs are empty, the first decides the other axes even if the rest disagree.
