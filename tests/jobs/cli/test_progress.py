@@ -34,5 +34,5 @@ def test_progress_reaches_the_user(fleet, monkeypatch, source, seconds):
     line = f"optimize {source} -o out/ --chain slow --plugin slow.py --executor local"
     monkeypatch.setattr(optimize, "in_child", lambda work: work())
     result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
-    assert "m.onnx: running slow: step 1 of 2\n" in result.output
+    assert "m.onnx: running the pass slow: step 1 of 2\n" in result.output
     assert re.search(r"\d s of CPU time", result.output.splitlines()[-1])
