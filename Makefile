@@ -20,9 +20,8 @@ test: install
 	$(BIN)/pytest --quiet --numprocesses 2
 
 # Real clusters, servers and downloads. A test skips with its reason where something is missing.
-# They often wait for a server, so three processes keep two cores busy.
 test-slow: install
-	$(BIN)/pytest -m slow -rs --durations 10 --numprocesses 3 --dist loadfile
+	$(BIN)/pytest -m slow -rs --durations 10 --numprocesses 2 --dist loadfile
 
 # The image, the systemd unit and the Kubernetes manifests. The script says what each needs.
 test-deploy: install
