@@ -41,5 +41,8 @@ def test_a_model_gets_a_larger_node_and_one_that_fits_none_blocks_nothing(cluste
     assert [models[name]["status"] for name in ("small", "large")] == ["done", "done"]
     assert all("autoscaler does not provide" in models[f"vast{n}"]["error"] for n in (1, 2, 3))
     log = driver.err.read_text()
-    assert "waiting up to 30m (max_wait) for a node with 1 CPU and about 1.2 GiB" in log
+    waiting = "waiting up to 30m (max_wait) for a node with 1 CPU and about"
+    assert f"{waiting} 0.5 GiB" in log
+    # The autoscaler sometimes starts the larger node before the model's size is known.
+    assert f"{waiting} 1.2 GiB" in log or "the cluster now has 3 CPU(s)" in log
     assert "[1/5] small.onnx" in log  # though the vast ones came first
