@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx.numpy_helper import from_array
 
-from graphmill.engine import load_plugins, open_session
+from graphmill.engine import Target, load_plugins, open_session
 from graphmill.engine.testing import assert_rewrites, assert_unchanged, parse_model, run_passes
 from tests.downstream.old_runtimes import run_in_oldest
 from tests.plugins.cases import spelled_out
@@ -38,6 +38,8 @@ for name, columns in {"q": 8, "k": 8, "v": 8, "n": 4}.items():
         f"s{name}": RNG.uniform(0.005, 0.01, columns).astype("f"),
         f"p{name}": RNG.integers(0, 256, (columns, 1, 8), "u1"),
     }
+WEIGHTS |= {"wide": RNG.standard_normal((8, 2048), "f") / 3, "bw": RNG.standard_normal(2048, "f")}
+WEIGHTS["tall"] = WEIGHTS["wide"].T.copy()
 
 
 def graph(body, inputs=""):
@@ -55,6 +57,7 @@ INTEGER = "u = QuantizeLinear(x, scale, zero) " + three(
 BLOCKS = three("@ = com.microsoft.MatMulNBits<K=8, N=8, bits=4, block_size=16>(x, p@, s@, , , b@)")
 USED = " qk = Mul(q, k) y = Sub(qk, v)"
 ADDED = "mask = Where(test, 0.0, -3.4028235e38) t = Add(s, mask)"
+NEVER = ADDED.replace("-3.4028235e38", "float{-inf}")
 FILLED = "t = Where(test, s, -3.4028235e38)"
 GUARD = "soft = Softmax(t) p = ThresholdedRelu<alpha=0.0>(soft)"
 
@@ -79,8 +82,25 @@ TANH_GELU = """c = Pow(x, 3.0) m = Mul(c, 0.044715) s = Add(x, m) i = Mul(s, 0.7
 BIASED = "m = MatMul(x, wn) y = Add(m, bn)"
 OPEN = "n = Shape<start=1, end=2>(x) all = Expand(bool{1}, n) " + ADDED.replace("test", "all")
 UNEVEN = "a = MatMul(x, wq) m = MatMul(x, wn) n = Add(bn, m) y = Concat<axis=2>(n, a)"
+JOINED = "j = MatMul(x, wide) q, k, v, rest = Split<axis=2>(j, [8,8,8,2024])"
+WIDE = "m = MatMul(x, wide) y = Add(m, bw)"
+TIED = "w = Transpose(tall) m = MatMul(x, w) r = ReduceMax(tall, [1]) s = Flatten<axis=0>(r) y = Sub(m, s)"
+GEMM = "f = Flatten<axis=2>(x) g = Gemm<transB=1>(f, tall, bw) y = Unsqueeze(g, [0])"
 
 FIRES = [
+    ("sequence-first", attention(FLOAT), None),
+    ("sequence-first", attention(INTEGER), None),
+    ("sequence-first", attention(BLOCKS), None),
+    ("sequence-first", attention(JOINED), None),
+    ("sequence-first", attention(three("@ = Mul(x, b@)"), test="S,S").replace("B,", "1,"), None),
+    ("mask-only-padding", attention(FLOAT), "Softmax"),
+    ("mask-only-padding", attention(FLOAT, FILLED), "Softmax"),
+    ("mask-only-padding", attention(FLOAT, "t = Where(test, -9.0, s)", GUARD), "Softmax"),
+    ("mask-only-padding", attention(INTEGER, NEVER, GUARD), "ThresholdedRelu"),
+    ("product-by-convolution", graph(WIDE), "Add"),
+    ("product-by-convolution", graph(WIDE).replace("B,S,", "2,3,"), "MatMul"),
+    ("product-by-convolution", graph(TIED), "MatMul"),
+    ("product-by-convolution", graph(GEMM), "Gemm"),
     ("heads-into-rows", GROUPED, "Expand"),
     ("lower-rotary", ROTARY.replace("TABLE", "1"), "Neg"),
     ("lower-rotary", ROTARY.replace("TABLE", "B"), "Neg"),
@@ -111,7 +131,8 @@ FIRES = [
     ("bias-into-product", graph(BIASED), "Add"),
 ]
 ONLY_STANDARD = {"heads-into-rows", "mask-by-addition", "drop-open-mask", "bias-into-product"}
-ONLY_STANDARD |= {"join-products", "sum-before-normalization"}
+ONLY_STANDARD |= {"join-products", "sum-before-normalization", "sequence-first"}
+ONLY_STANDARD |= {"mask-only-padding", "product-by-convolution"}
 
 
 def built(text, opset=18):
@@ -143,6 +164,10 @@ def feeds(model, **sizes):
     return found
 
 
+def has_fused_kernel(form):
+    return any(word in form for word in ("attention", "sequence", "padding", "convolution"))
+
+
 def form_of(case):
     return case[0]
 
@@ -160,8 +185,8 @@ def test_a_form_gives_the_same_answers_at_any_size(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [case for case in FIRES if "attention" in case[0]], ids=form_of)
-def test_fused_attention_runs_in_the_oldest_onnxruntime_even_on_an_empty_batch(case, tmp_path):
+@pytest.mark.parametrize("case", [case for case in FIRES if has_fused_kernel(case[0])], ids=form_of)
+def test_fused_kernels_run_in_the_oldest_onnxruntime_even_on_an_empty_batch(case, tmp_path):
     form, text, _ = case
     source = built(text)
     onnx.save(lowered(form, source)[0], tmp_path / "result.onnx")
@@ -183,7 +208,6 @@ DYNAMIC = INTEGER.replace(
 )
 DYNAMIC = DYNAMIC.replace("scale", "by").replace("zero", "at")
 TURNS = GROUPED.replace("two = {2}", "two = {1}").replace("1, 1, 3, 1, 1", "1, 3, 1, 1, 1")
-NEVER = ADDED.replace("-3.4028235e38", "float{-inf}")
 TWO = "q = MatMul(x, wq) k = MatMul(@) y = Mul(q, k)"
 DECLINES = {
     "heads that take turns": ("heads-into-rows", TURNS),
@@ -218,6 +242,21 @@ DECLINES = {
         "complete-normalization",
         graph(WITH_GAIN.replace("y =", "g =") + " y = Add(g, bk)"),
     ),
+    "a part that others read": (
+        "sequence-first",
+        attention(JOINED, "z = ReduceMax<keepdims=0>(rest) t = Add(s, z)"),
+    ),
+    "a mask that enlarges the scores": ("mask-only-padding", attention(FLOAT, test="T,1,1,S")),
+    "a bias that is constant": ("mask-only-padding", attention(FLOAT, "t = Add(s, 1.0)")),
+    "few weights": ("product-by-convolution", graph(BIASED)),
+    "a scaled Gemm": (
+        "product-by-convolution",
+        graph(GEMM.replace("transB=1", "transB=1, alpha=2.0")),
+    ),
+    "weights that are computed": (
+        "product-by-convolution",
+        graph("w = Neg(wide) y = MatMul(x, w)"),
+    ),
     "another curve": ("lower-gelu", graph(GELU.replace("1.4142135", "1.5"))),
     "a bias for each row": ("bias-into-product", graph("m = MatMul(x, wq) y = Add(m, wk)")),
 }
@@ -231,6 +270,35 @@ def test_a_form_declines(why):
 
 def test_a_reshape_that_would_read_an_empty_size_as_a_copy_is_not_made():
     assert not lowered("bias-into-product", built(graph(BIASED), opset=13))[1]
+    assert not lowered("product-by-convolution", built(graph(WIDE), opset=13))[1]
+
+
+@pytest.mark.parametrize("masking", [ADDED, FILLED, "t = Where(test, -9.0, s)"])
+@pytest.mark.parametrize("is_set", [False, True])
+def test_a_mask_that_hides_nothing_or_all_gives_the_same_answers(masking, is_set):
+    result, _ = lowered("mask-only-padding", source := built(attention(FLOAT, masking)))
+    given = feeds(source, B=2, S=3) | {"test": np.full((2, 1, 1, 3), is_set)}
+    old, new = (open_session(m.SerializeToString()).run(None, given) for m in (source, result))
+    np.testing.assert_allclose(*new, *old, atol=2e-5)
+
+
+@pytest.mark.parametrize(("products", "count"), [(FLOAT, 3), (JOINED, 1)])
+def test_with_the_sequence_first_onnxruntime_copies_no_head(products, count):
+    result, _ = lowered("sequence-first", source := built(attention(products)))
+    assert [node.op_type for node in result.graph.node].count("MatMul") == count + 2
+    [profile] = Target().profile(result.SerializeToString(), [feeds(source, B=2, S=3)])
+    # One Transpose is of the input, and one of the result.
+    assert [node.operator for node in profile.nodes].count("Transpose") == 2
+
+
+def test_a_guard_stays_for_scores_that_may_be_nan_without_a_mask():
+    result, _ = lowered("mask-only-padding", built(attention(FLOAT, softmax=GUARD)))
+    assert {"If", "ThresholdedRelu"} <= {node.op_type for node in result.graph.node}
+
+
+def test_a_tied_table_is_still_stored_once():
+    result, _ = lowered("product-by-convolution", source := built(graph(TIED)))
+    assert result.ByteSize() < 1.1 * source.ByteSize()
 
 
 def test_finite_math_lets_a_guard_go():

@@ -1,5 +1,14 @@
 """Forms: rules that keep the answers, and that `lower` applies where they measure faster."""
 
-from graphmill.plugins.patterns.forms import attention, kernels, masks, products, rotary
+from graphmill.plugins.patterns.forms import (
+    attention,
+    heads,
+    kernels,
+    masks,
+    pointwise,
+    products,
+    rotary,
+)
 
-RULES = [rule for family in (kernels, products, masks, attention, rotary) for rule in family.RULES]
+_FAMILIES = kernels, products, pointwise, masks, heads, attention, rotary
+RULES = [rule for family in _FAMILIES for rule in family.RULES]

@@ -24,18 +24,16 @@ from graphmill.engine import (
 )
 from graphmill.plugins.patterns.forms.masks import choice, has_finite_scores
 from graphmill.plugins.patterns.forms.products import INTEGER_PRODUCT, joined, linear_giving
-from graphmill.plugins.patterns.forms.shared import may_fuse, shared
+from graphmill.plugins.patterns.forms.shared import SPLIT_KEYS, SWAP_HEADS, may_fuse, shared
 from graphmill.plugins.patterns.fusions.attention import read_scores, unscaled
 from graphmill.plugins.patterns.fusions.heads import unrepeated
 from graphmill.plugins.patterns.views import reshaped, viewed
 
 x, y, scores, weights, guarded = variables("x y scores weights guarded")
-_SWAP_HEADS = [0, 2, 1, 3]
 _SWAP_LAST = [0, 1, 3, 2]
-_SPLIT_KEYS = [0, 2, 3, 1]
 _WEIGHTS = weights @ op.Softmax(scores, ...)
 _GUARD = op.ThresholdedRelu(_WEIGHTS, alpha=0.0) | op.Where(op.IsNaN(weights), 0, _WEIGHTS)
-_ATTENTION = op.Transpose(op.MatMul(_WEIGHTS | guarded @ _GUARD, y), perm=_SWAP_HEADS)
+_ATTENTION = op.Transpose(op.MatMul(_WEIGHTS | guarded @ _GUARD, y), perm=SWAP_HEADS)
 
 
 def _heads_into_rows(b: Builder, x: Value, times: int) -> Value:
@@ -64,12 +62,12 @@ def heads_into_rows(b: Builder, x: Value, y: Value) -> Value:
     return b.Reshape(product, target, allowzero=1 if b.has("Reshape", "allowzero") else None)
 
 
-@rule("transpose-in-product", op.MatMul(x, op.Transpose(y, perm=_SPLIT_KEYS)), when=may_fuse)
+@rule("transpose-in-product", op.MatMul(x, op.Transpose(y, perm=SPLIT_KEYS)), when=may_fuse)
 def transpose_in_product(b: Builder, x: Value, y: Value) -> Value:
     """The keys are moved in whole rows, and their product transposes them as it reads them."""
     require(b.dtype(x) is ir.DataType.FLOAT and len(b.shape(x)) == 4)
     require(b.is_private(operand(b.node, 1)))
-    return b.make("com.microsoft.FusedMatMul", x, b.Transpose(y, perm=_SWAP_HEADS), transB=1)[0]
+    return b.make("com.microsoft.FusedMatMul", x, b.Transpose(y, perm=SWAP_HEADS), transB=1)[0]
 
 
 @dataclass(frozen=True)
@@ -104,9 +102,9 @@ def _read(b: Builder, weights: Value, guarded: Value | None, y: Value) -> _Atten
         require(len(found.biases) < 2)
         require(all(math.isfinite(sum(choice(b, mask)[1:])) for mask in found.biases))
     return _Attention(
-        _before_split(b, q, _SWAP_HEADS),
-        _before_split(b, k, _SPLIT_KEYS),
-        _before_split(b, y, _SWAP_HEADS),
+        _before_split(b, q, SWAP_HEADS),
+        _before_split(b, k, SPLIT_KEYS),
+        _before_split(b, y, SWAP_HEADS),
         scale=found.scale * q_scale * k_scale,
         masks=tuple(found.biases),
     )

@@ -8,7 +8,6 @@ from graphmill.engine import (
     Builder,
     Replacement,
     Value,
-    at_least,
     op,
     op_name,
     optional_operand,
@@ -17,7 +16,7 @@ from graphmill.engine import (
     static,
     variables,
 )
-from graphmill.plugins.patterns.forms.shared import may_fuse, shared
+from graphmill.plugins.patterns.forms.shared import may_fuse, rows_restored
 from graphmill.plugins.patterns.fusions.activations import fused_gelu
 from graphmill.plugins.patterns.fusions.norms import read_spread
 
@@ -94,13 +93,10 @@ def lower_gelu(b: Builder) -> Value | None:
 @rule("bias-into-product", op.Add(y @ op.MatMul(x, weight @ CONSTANT), bias @ CONSTANT))
 def bias_into_product(b: Builder, x: Value, y: Value, weight: Value, bias: Value) -> Value:
     """A MatMul and its bias become a Gemm over all rows, so that no later kernel takes the bias."""
-    shape, has_allowzero = b.shape(y), b.has("Reshape", "allowzero")
+    shape = b.shape(y)
     require(b.dtype(x) is _FLOAT and b.is_private(y) and len(shape) > len(b.shape(weight)) == 2)
     require(b.shape(bias) == shape[-1:])
-    require(has_allowzero or all(at_least(dim, 1) for dim in shape[1:]))
-    rows = b.Gemm(b.Flatten(x, axis=len(shape) - 1), weight, bias)
-    sizes = shared(b, shape, lambda: b.sizes(shape, x))
-    return b.Reshape(rows, sizes, allowzero=1 if has_allowzero else None)
+    return rows_restored(b, b.Gemm(b.Flatten(x, axis=len(shape) - 1), weight, bias), x)
 
 
 RULES = [

@@ -1,9 +1,12 @@
 """Attention's masks, made once for all layers or not at all."""
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
 from graphmill.engine import (
     Builder,
+    Replacement,
     Unknown,
     Value,
     made_by,
@@ -21,7 +24,7 @@ from graphmill.plugins.patterns.forms.shared import shared
 from graphmill.plugins.patterns.fusions.attention import ABSORBING, Scores, read_scores, unscaled
 from graphmill.plugins.patterns.views import VIEWS
 
-x, y, test, scores, mask = variables("x y test scores mask")
+x, y, test, scores, mask, masked = variables("x y test scores mask masked")
 _REARRANGING = (*VIEWS, "Split", "Transpose")
 
 
@@ -68,4 +71,52 @@ def drop_open_mask(b: Builder, scores: Value, mask: Value) -> Value:
     return b.copy(b.node, scores)
 
 
-RULES = [mask_by_addition, drop_open_mask]
+def _guard(b: Builder) -> ir.Node | None:
+    """The node that turns the root's NaN into zeros, if nothing else reads the root."""
+    node = b.result.consumers()[0] if b.is_private(b.result) else None
+    is_guard = node and op_name(node) == "ThresholdedRelu" and b.is_ahead(node)
+    return node if node and is_guard and node.attributes.get_float("alpha") == 0 else None
+
+
+def _masked_if_any(
+    b: Builder, scores: Value, masked: Value, hidden: Callable[[], Value]
+) -> Replacement:
+    """The Softmax of `masked`, or of `scores` in a run where `hidden` is all zeros."""
+    masking = b.site(masked).node
+    found = read_scores(b, scores)
+    require(b.is_private(masked) and b.shape(scores) == b.shape(b.result))
+    mask = next(value for value in operands(masking) if value is not scores)
+    require(b.fact(mask).tensor is None)
+    key = mask, masking.op_type, masking.inputs.index(scores)
+    hides = shared(b, key, lambda: b.Cast(b.ReduceL1(hidden(), keepdims=0), to=ir.DataType.BOOL))
+    # Finite scores without a mask give no NaN, so a guard against that is left out with the mask.
+    guard = _guard(b) if not found.biases and has_finite_scores(b, found) else None
+
+    def with_mask() -> Value:
+        weights = b.copy(b.node, b.copy(masking, *masking.inputs))
+        return b.copy(guard, weights) if guard else weights
+
+    without = b.branch(lambda: b.copy(b.node, scores))
+    chosen = b.If(hides, then_branch=b.branch(with_mask), else_branch=without)
+    return {guard.outputs[0] if guard else b.result: chosen}
+
+
+@rule("mask-only-padding", op.Softmax(masked @ op.Add(scores, mask), ...))
+def add_only_if_padded(b: Builder, masked: Value, scores: Value, mask: Value) -> Replacement:
+    """An If leaves a mask out of the runs in which it hides nothing, as for a single text."""
+    require(b.dtype(mask) is ir.DataType.FLOAT)
+    return _masked_if_any(b, scores, masked, lambda: mask)
+
+
+@rule("mask-only-padding", op.Softmax(masked @ op.Where(test, x, y), ...))
+def fill_only_if_padded(b: Builder, masked: Value, test: Value, x: Value, y: Value) -> Replacement:
+    scores = y if scalar(b, x) else x
+    return _masked_if_any(
+        b,
+        scores,
+        masked,
+        lambda: b.Cast(test if scores is y else b.Not(test), to=ir.DataType.FLOAT),
+    )
+
+
+RULES = [mask_by_addition, drop_open_mask, add_only_if_padded, fill_only_if_padded]

@@ -43,6 +43,7 @@ _LAYOUTS = {
     INTEGER_PRODUCT: _Layout({1: 1, 3: 0}, bias=6),
     _BLOCK_PRODUCT: _Layout({1: 0, 2: 0}, bias=5),
 }
+PRODUCTS = tuple(_LAYOUTS)
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class Linear:
         return op_name(self.node)
 
 
-def _linear(b: Builder, node: ir.Node) -> Linear:
+def linear(b: Builder, node: ir.Node) -> Linear:
+    """Read one of `PRODUCTS`. Declines unless its weights are constant."""
     layout, result = _LAYOUTS[op_name(node)], node.outputs[0]
     require(len(b.shape(operand(node))) > 1 and b.dtype(result).is_floating_point())
     require(op_name(node) == _BLOCK_PRODUCT or len(b.shape(operand(node, 1))) == 2)
@@ -91,7 +93,7 @@ def _linear(b: Builder, node: ir.Node) -> Linear:
 def linear_giving(b: Builder, value: Value) -> Linear:
     """The product whose result, with any bias, is `value`."""
     for term in operands(add) if (add := made_by(value, "Add")) else [value]:
-        if (node := made_by(term, *_LAYOUTS)) and (layer := _linear(b, node)).result is value:
+        if (node := made_by(term, *PRODUCTS)) and (layer := linear(b, node)).result is value:
             return layer
     raise Unknown
 
@@ -116,14 +118,14 @@ def joined(
     return inputs, _side_by_side(b, biases, 0) if with_bias else None
 
 
-@rule("join-products", op(*_LAYOUTS)(...))
+@rule("join-products", op(*PRODUCTS)(...))
 def join_products(b: Builder) -> Replacement:
     """Products of one input become one product and a Split."""
-    layers = [first := _linear(b, b.node)]
+    layers = [first := linear(b, b.node)]
     for node in operand(b.node).consumers():
         if node is not b.node and op_name(node) == first.operator and b.is_ahead(node):
             with suppress(Unknown):
-                layers += [other] if (other := _linear(b, node)).kind == first.kind else []
+                layers += [other] if (other := linear(b, node)).kind == first.kind else []
     require(len(layers) > 1)
     inputs, bias = joined(b, layers, with_bias=any(layer.bias for layer in layers))
     sizes = [layer.columns for layer in layers]

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Hashable
 
-from graphmill.engine import Builder, Value
+from graphmill.engine import Builder, Value, at_least, require
+
+SWAP_HEADS, SPLIT_KEYS = [0, 2, 1, 3], [0, 2, 3, 1]
+"""The Transposes that give attention its queries or values, and its keys."""
 
 
 def may_fuse(b: Builder) -> bool:
@@ -16,3 +19,11 @@ def shared(b: Builder, key: Hashable, make: Callable[[], Value]) -> Value:
     if key not in made or not b.is_available(made[key]):
         made[key] = make()
     return made[key]
+
+
+def rows_restored(b: Builder, flat: Value, x: Value) -> Value:
+    """`flat`, which has a row for each of `x`, in the shape of the root's result."""
+    shape, has_allowzero = b.shape(b.result), b.has("Reshape", "allowzero")
+    require(has_allowzero or all(at_least(dim, 1) for dim in shape[1:]))
+    sizes = shared(b, shape, lambda: b.sizes(shape, x))
+    return b.Reshape(flat, sizes, allowzero=1 if has_allowzero else None)
