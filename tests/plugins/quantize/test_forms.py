@@ -28,6 +28,7 @@ from tests.plugins.quantize import models
 from tests.plugins.quantize.models import normal, relative_error, run, with_forms, workbench
 
 INTEGER_WEIGHTS = {"MatMulInteger": 1, "MatMulIntegerToFloat": 1, "QLinearConv": 3}
+ROTATED = Form("rows", smoothing="spread", is_centred=True, is_rotated=True)
 
 
 def every_form(folder, target, opset):
@@ -137,7 +138,7 @@ def test_every_form_of_the_default_version_agrees_in_older_runtimes(tmp_path, ru
     onnx.save(model, path := tmp_path / "all.onnx")
     feeds = {value.name: x for value in together.input}
     here, there = Target().load(path)(feeds), run_elsewhere(path, feeds)
-    assert len(here) == 18 and all(relative_error(there[n], y) < 0.02 for n, y in here.items())
+    assert len(here) == 20 and all(relative_error(there[n], y) < 0.02 for n, y in here.items())
 
 
 @pytest.mark.parametrize(
@@ -246,7 +247,13 @@ def test_the_branches_of_a_merged_decoder_share_their_weights(tmp_path):
 
 @pytest.mark.parametrize(
     "head",
-    [STORED, Form("rows", smoothing="spread"), Form("blocks", 8, 32), Form("blocks", 8, 128)],
+    [
+        STORED,
+        Form("rows", smoothing="spread"),
+        Form("blocks", 8, 32),
+        Form("blocks", 8, 128),
+        ROTATED,
+    ],
 )
 def test_a_tied_table_reads_the_heads_weights(tmp_path, head):
     source, feeds = models.merged_decoder(), models.prompt(np.random.default_rng(99))
@@ -383,3 +390,24 @@ def test_a_large_diagonal_is_kept_apart_so_that_it_sets_no_step(tmp_path):
     results = (run(with_forms(source, bench, [form]), x) - 2 * x["x"] for form in forms)
     plain, apart = (relative_error(y, x["x"] @ added) for y in results)
     assert apart < 0.007 < plain / 10
+
+
+def test_a_rotation_tames_peaks_that_move_from_channel_to_channel(tmp_path):
+    def make(rng):
+        return {"x": normal(2, 8, 256)(rng)["x"] ** 3}
+
+    source = models.model(
+        "g (float[N, S, 256] x) => (float[N, S, 64] y) { y = MatMul(x, w) }", w=(256, 64)
+    )
+    bench, feeds = workbench(source, tmp_path, make), make(np.random.default_rng(99))
+    # Unsigned weights use all eight bits, so that the input's rounding shows.
+    forms = [Form("rows", is_unsigned=True, is_rotated=is_rotated) for is_rotated in (False, True)]
+    plain, rotated = (with_forms(source, bench, [form]) for form in forms)
+    errors = [relative_error(run(m, feeds), run(source, feeds)) for m in (plain, rotated)]
+    assert errors[1] < 0.75 * errors[0]
+    estimated = bench.layers[0].local_errors(forms, bench.seen[0])[forms[1]]
+    assert errors[1] ** 2 == pytest.approx(estimated, rel=0.4)
+    loud = run(rotated, {"x": feeds["x"] * np.float32([1, 1000]).reshape(2, 1, 1)})
+    assert np.array_equal(loud[0], run(rotated, feeds)[0])
+    for shape in [(0, 3), (3, 0), (0, 0)]:
+        assert run(rotated, {"x": np.zeros((*shape, 256), "f")}).shape == (*shape, 64)

@@ -25,7 +25,7 @@ from graphmill.plugins.quantize.layers import (
     Tensors,
     common_count,
 )
-from graphmill.plugins.quantize.rounding import SAFE_LIMIT, TINY
+from graphmill.plugins.quantize.rounding import ROTATED_GROUP, SAFE_LIMIT, TINY
 from graphmill.plugins.quantize.statistics import Range, Statistics
 
 _F32 = ir.DataType.FLOAT
@@ -33,6 +33,7 @@ _OUTLIERS = 16
 _COLUMNS_TO_TEST, _COLUMNS_FOR_PEAKS = 96, 1024
 _WEIGHTS_TO_TIME, _MOST_ROWS_TO_TIME = 6 << 20, 256
 _SMALL_BLOCK = 32
+_FIRST_ROTATING_OPSET = 14  # in which a Reshape can give an empty sequence its shape back
 _HEAVY_TAIL = 2.0
 """An input that needs more headroom than this gets no fixed range, as samples cannot bound it."""
 
@@ -99,7 +100,8 @@ class _Inputs:
         return np.asarray(np.sqrt(sizes / peaks), np.float32)
 
     def prepare(self, values: Array, form: Form) -> Array:
-        return np.asarray((values - self.mean * form.is_centred) / self.divisor(form), np.float32)
+        evened = (values - self.mean * form.is_centred) / self.divisor(form)
+        return _rotated(np.asarray(evened, np.float32), form)
 
     def range(self, form: Form) -> Range:
         """The range of the channels that the form rounds."""
@@ -120,7 +122,7 @@ class _Inputs:
             limit = dense_kernels.SPLIT_LIMIT if form.kernel == "split" else 127
             steps = np.abs(blocks).max(-1, keepdims=True) / limit + np.float32(TINY)
             rounded = (np.rint(blocks / steps) * steps).reshape(len(rows), -1)[:, :width]
-        return np.asarray((rounded - rows) * self.divisor(form))
+        return np.asarray(_rotated(rounded - rows, form) * self.divisor(form))
 
 
 @dataclass(eq=False)
@@ -143,6 +145,8 @@ class Dense(Layer):
         kernels += [Form("rows")] * has_negative_axes
         if has_negative_axes and self.width >= 16 * _OUTLIERS:
             kernels += [replace(kernel, outliers=_OUTLIERS) for kernel in kernels]
+        if allowed.opset >= _FIRST_ROTATING_OPSET and self.width % ROTATED_GROUP == 0:
+            kernels.append(Form("rows", is_rotated=True))
         kernels += [replace(kernel, is_unsigned=True) for kernel in kernels]
         kernels += [Form("split")] * has_negative_axes
         if has_negative_axes and not allowed.batch_independent:
@@ -209,15 +213,14 @@ class Dense(Layer):
         @cache
         def of_weights(form: Form, limit: int) -> float:
             divisor, block = inputs.divisor(form)[:, None], self._block(form)
-            scaled = matrix * divisor
+            scaled = _rotated((matrix * divisor).T, form).T
             scaled[inputs.outliers(form)] = 0
             if form.keeps_peaks:
                 _take_peaks(scaled)
             steps = rounding.block_steps(scaled, block, limit)
             integers = rounding.round_weights(scaled, steps, block, limit)
-            return relative(
-                deviations @ ((rounding.expand(integers, steps, block) - scaled) / divisor)
-            )
+            errors = _rotated((rounding.expand(integers, steps, block) - scaled).T, form).T
+            return relative(deviations @ (errors / divisor))
 
         @cache
         def of_inputs(form: Form) -> float:
@@ -240,13 +243,15 @@ class Dense(Layer):
             arrays["centre"] = inputs.mean
         if form.smoothing:
             arrays["factors"] = 1 / divisor
+        if form.is_rotated:
+            arrays["rotation"] = rounding.hadamard()
         if form.has_fixed_range:
             arrays["scale"], arrays["zero"] = map(np.asarray, inputs.range(form).uint8())
         mean, outliers = inputs.prepare(inputs.mean, form), inputs.outliers(form)
         # A bias is free in some kernels. In the others it is not worth a node for that alone.
         is_biased = form.is_centred or form.kernel not in ("stored", "rows", "split")
         is_biased |= any(product.bias is not None for product in self.products)
-        deviations = (inputs.rows - inputs.mean * is_biased) / divisor
+        deviations = _rotated((inputs.rows - inputs.mean * is_biased) / divisor, form)
         deviations[:, outliers] = 0
         feedback = [] if is_rough or form.bits > 8 else rounding.error_feedback(deviations)
         for index, product in enumerate(self.products):
@@ -255,6 +260,7 @@ class Dense(Layer):
             if product.bias is not None:
                 bias += product.bias[:: product.stride]
             matrix *= divisor[:, None]
+            matrix = _rotated(matrix.T, form).T
             if form.outliers:
                 arrays["outliers"], arrays[f"floats{index}"] = outliers, matrix[outliers]
                 bias -= mean[outliers] @ matrix[outliers]
@@ -287,6 +293,8 @@ class Dense(Layer):
             x = out.op("Sub", x, out.constant(tensors["centre"], "centre"))
         if form.smoothing:
             x = out.op("Mul", x, out.constant(tensors["factors"], "factors"))
+        if form.is_rotated:
+            x = out.rotated(x, tensors["rotation"])
         multiply = dense_kernels.multiplier(out, x, form, tensors, self.width)
         results = []
         if form.outliers:
@@ -309,6 +317,10 @@ class Dense(Layer):
     def _narrowed(self, columns: int) -> Self:
         stride = math.ceil(self.columns / columns)
         return replace(self, products=[replace(p, stride=stride) for p in self.products])
+
+
+def _rotated(rows: Array, form: Form) -> Array:
+    return rounding.rotated(rows) if form.is_rotated else rows
 
 
 def _take_peaks(matrix: Array) -> tuple[Array, Array]:

@@ -43,6 +43,8 @@ class Form:
     """Whether the weights are uint8, whose slower kernel lets them use all eight bits."""
     keeps_peaks: bool = False
     """Whether each output's largest weight is kept in float, so the others get a finer step."""
+    is_rotated: bool = False
+    """Whether groups of input channels are mixed first, which spreads out their outliers."""
 
     def __str__(self) -> str:
         words = {
@@ -60,6 +62,7 @@ class Form:
             "unsigned weights": self.is_unsigned,
             f"{self.outliers} channels in float": self.outliers,
             "largest weights in float": self.keeps_peaks,
+            "rotated": self.is_rotated,
             "centred": self.is_centred,
             f"smoothed by {self.smoothing}": self.smoothing,
         }
@@ -121,6 +124,13 @@ class Emitter(GraphEditor):
         """Integer weights as floats. onnxruntime folds this on load, but not DequantizeLinear."""
         floats = self.op("Cast", self.constant(weights, "weights"), to=int(ir.DataType.FLOAT))
         return self.op("Mul", floats, self.constant(steps, "steps"))
+
+    def rotated(self, x: ir.Value, rotation: ir.TensorProtocol) -> ir.Value:
+        """`x` with each group of its channels multiplied by `rotation`."""
+        groups = self.constant(np.array([-1, rotation.shape[0]], np.int64), "groups")
+        rows = self.op("Reshape", x, groups)
+        mixed = self.op("MatMul", rows, self.constant(rotation, "rotation"))
+        return self.op("Reshape", mixed, self.op("Shape", x), allowzero=1)
 
     def along_axis(self, operator: str, x: ir.Value, axis: int, input_since: int) -> ir.Value:
         """An operator whose `axes` are an attribute before the opset `input_since`."""

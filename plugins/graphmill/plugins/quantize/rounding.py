@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -13,6 +14,8 @@ SAFE_LIMIT = 64
 Without VNNI, x86 adds two such products in 16 bits, and 2 * 255 * 64 is the most that fits.
 """
 TINY = 1e-20
+ROTATED_GROUP = 32
+"""Inputs that are mixed by a rotation (as in QuaRot, Ashkboos et al., 2024)."""
 _FEEDBACK_SPAN = 1152  # inputs whose errors may offset each other; the cost grows with its square
 _BATCH = 64
 _COLUMNS_AT_ONCE = 4096
@@ -28,6 +31,16 @@ def uint8_range(low: float, high: float) -> tuple[np.float32, np.uint8]:
 def through_uint8(values: Array, scale: np.float32, zero: np.uint8) -> Array:
     """What is left of `values` after QuantizeLinear and DequantizeLinear."""
     return np.asarray(np.clip(np.rint(values / scale), -int(zero), 255 - int(zero)) * scale)
+
+
+def hadamard() -> Array:
+    """A symmetric rotation, and so its own inverse, that spreads each input evenly over all."""
+    signs = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * int(math.log2(ROTATED_GROUP)))
+    return np.asarray(signs / math.sqrt(ROTATED_GROUP), np.float32)
+
+
+def rotated(rows: Array) -> Array:
+    return np.asarray(rows.reshape(-1, ROTATED_GROUP) @ hadamard()).reshape(rows.shape)
 
 
 def largest_integer(bits: int) -> int:

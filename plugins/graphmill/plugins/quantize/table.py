@@ -84,6 +84,8 @@ class Table(Layer):
             floats = out.op("Transpose", out.constant(tensors["floats0"], "floats"))
             rows = out.op("Concat", rows, out.op("Gather", floats, x), axis=-1)
             rows = out.op("Gather", rows, out.constant(order, "order"), axis=-1)
+        if "rotation" in tensors:
+            rows = out.rotated(rows, tensors["rotation"])
         if "factors" in tensors:
             rows = out.op("Mul", rows, out.constant(tensors["factors"], "factors"))
         return rows
