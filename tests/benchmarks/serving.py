@@ -181,7 +181,7 @@ def measure(task, results, args):
             if label not in PEERS:
                 rows[label].setdefault("over peer", []).append(speed / best_peer)
     for label in (label for label in paths if args.rounds and label not in PEERS):
-        rows[label]["products"] = target.profile(paths[label], prompt).matrix_share
+        rows[label]["products"] = target.profile(paths[label], [prompt])[0].matrix_share
     return rows
 
 

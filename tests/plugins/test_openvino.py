@@ -76,7 +76,7 @@ def test_a_profile_leaves_out_the_cost_of_the_first_run(monkeypatch):
 
     monkeypatch.setattr(openvino, "_Request", Request)
     monkeypatch.setattr(openvino.OpenVino, "_compile", lambda *_, **__: None)
-    assert openvino.OpenVino().profile(b"", {}).seconds == pytest.approx(2, abs=1e-4)
+    assert openvino.OpenVino().profile(b"", [{}])[0].seconds == pytest.approx(2, abs=1e-4)
 
 
 @pytest.mark.slow

@@ -30,6 +30,7 @@ from graphmill.engine.passes.context import Context, Retries
 from graphmill.engine.passes.discovery import hookimpl
 from graphmill.engine.passes.lowering import lower
 from graphmill.engine.passes.registry import Registry, load_plugins
+from graphmill.engine.passes.remembered import Remembered, architecture_key
 from graphmill.engine.progress import report_progress
 from graphmill.engine.result import Cost, Judgement, OperatorTimes, PassReport, Result, Timing
 from graphmill.engine.rewrite.builder import Builder, Ints
@@ -120,6 +121,7 @@ __all__ = [
     "Pattern",
     "Profile",
     "Registry",
+    "Remembered",
     "Replacement",
     "Result",
     "Retries",
@@ -145,6 +147,7 @@ __all__ = [
     "Workers",
     "Workload",
     "added_memory",
+    "architecture_key",
     "assuming_filled",
     "at_least",
     "atomic_write",

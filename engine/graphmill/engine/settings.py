@@ -29,7 +29,7 @@ PHASES: tuple[Phase, ...] = get_args(Phase)
 
 INTERFACE_EDITS = ("input_shapes", "outputs", "cut_inputs", "freeze_weights")
 LATER_SETTINGS = {"chain", "options", "gates", "goal", "max_loss", "measure", "float16"}
-LATER_SETTINGS |= {"target", "batch", "feedback", "metric"}
+LATER_SETTINGS |= {"target", "batch", "feedback", "metric", "remember"}
 """These reach the exact phase only through its passes and its target, if at all."""
 _FLOAT16_CHAIN = (*GOALS["exact"].chain, "float16")
 """What `--float16` puts in place of the goal's chain."""
@@ -177,6 +177,8 @@ class Settings(Options):
     they are found by names and shapes."""
     measure: bool = False
     """Measure what the source and the result cost to serve, though the goal is `exact`."""
+    remember: bool = True
+    """Keep timings and choices in the user's cache folder, for later models of one architecture."""
 
     @field_validator("target")
     @classmethod

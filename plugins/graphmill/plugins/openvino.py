@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import import_module, metadata
 from itertools import pairwise
@@ -15,6 +15,7 @@ import onnx_ir as ir
 from graphmill.engine import ConfigError, Mode, NodeTime, Profile, Run, Target, hookimpl
 
 _TELEMETRY = "openvino_telemetry"
+_PROFILE_RUNS = 5
 
 
 class OpenVino(Target):
@@ -31,12 +32,15 @@ class OpenVino(Target):
         return _Request(self._compile(model))
 
     def profile(
-        self, model: Path | bytes | ir.Model, feeds: Mapping[str, Any], runs: int = 5
-    ) -> Profile:
+        self, model: Path | bytes | ir.Model, calls: Sequence[Mapping[str, Any]]
+    ) -> list[Profile]:
+        return [self._profile(model, feeds) for feeds in calls]
+
+    def _profile(self, model: Path | bytes | ir.Model, feeds: Mapping[str, Any]) -> Profile:
         """Each node gets its least time, since the first run also compiles and packs weights."""
         run = _Request(self._compile(model, PERF_COUNT=True))
         totals: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0])
-        for count in range(1, runs + 1):
+        for count in range(1, _PROFILE_RUNS + 1):
             run(feeds)
             for node in run.request.profiling_info:  # which has the mean of the runs so far
                 if node.status == node.Status.EXECUTED:

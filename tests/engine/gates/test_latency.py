@@ -48,7 +48,8 @@ def judge(tmp_path):
         ("latency", "lower", 0.5, 0.48, True),
         ("latency", "lower", 1, 0.96, True),
         ("latency", "lower", 1, 0.98, False),
-        ("latency", "lower", 0.5, 0.5, False),
+        ("latency", "lower", 0.5, 0.5, True),
+        ("latency", "lower", 0.5, 0.52, False),
         ("size", "lossy", 0.5, 1, True),
         ("size", "lossy", 1, 1.1, False),
         ("size", "lower", 1, 0.97, True),
@@ -92,3 +93,12 @@ def test_a_batch_is_timed_as_the_server_makes_it(judge, batch, ratio):
 def test_a_blurred_timing_is_taken_again(judge):
     runs = count()
     assert judge(1, lambda x: x.size * ((0.5, 2)[n % 2] if (n := next(runs)) < 9 else 0.5)).passed
+
+
+def test_only_a_win_over_the_parent_is_remembered_and_the_source_is_always_timed(judge):
+    assert not judge(0.5, 0.6).passed
+    assert not judge(0.7, 0.6).evidence["is_over_baseline_remembered"]
+    second = judge(0.5, 0.8)
+    assert second.passed and second.evidence["is_over_baseline_remembered"]
+    assert second.evidence["over_source"]["mix"]["ratio"] == pytest.approx(1.25)
+    assert not judge(0.5, 0.8, remember=False).passed and not judge(0.7, 1.2).passed

@@ -39,11 +39,13 @@ def build(tmp_path, monkeypatch):
             time = (SLOW | times).get(operator, 0)
             return time(len(feeds["x"])) if callable(time) else time
 
-        def profile(self, model, feeds, runs):
-            nodes = model.graph.all_nodes()
-            return Profile(
-                tuple(NodeTime(n.name, n.op_type, seconds(n.op_type, feeds)) for n in nodes)
-            )
+        def profile(self, model, calls):
+            self.load(model)
+            nodes = [*model.graph.all_nodes()]
+            return [
+                Profile(tuple(NodeTime(n.name, n.op_type, seconds(n.op_type, f)) for n in nodes))
+                for f in calls
+            ]
 
         monkeypatch.setattr(Target, "profile", profile)
         clock = scripted_target(lambda m, f: sum(seconds(n.op_type, f) for n in nodes_of(m.graph)))
@@ -145,3 +147,12 @@ def test_a_form_that_the_target_cannot_run_is_dropped_with_the_reason(build):
     made = build({"Mul": 1}, forms=[absent, *FORMS])
     [trial] = [trial for trial in made.details["trials"] if trial["form"] == "absent"]
     assert "the target cannot run it" in trial["problem"] and "Mul" in made.operators
+
+
+def test_a_second_model_of_one_architecture_takes_the_forms_of_the_first(build):
+    text = TEXT.replace("y = Sin(r)", "c = Constant<value_float = 2.0>()  y = Pow(r, c)")
+    assert build({"Mul": 1}, text).details["forms"] == "neg-by-mul"
+    second = build({"Mul": 1, "Max": 1}, text.replace("2.0", "3.0"))
+    assert second.details["forms"] == "neg-by-mul" and "earlier model" in second.details["title"]
+    for other in [{"text": text, "remember": False}, {"text": TEXT}]:
+        assert build({"Mul": 1, "Max": 1}, **other).details["forms"] == "relu-by-max,neg-by-mul"

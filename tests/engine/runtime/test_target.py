@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from graphmill.engine import ConfigError, Settings, Target, load_plugins
+from graphmill.engine.runtime.profile import NodeTime, Profile, comparable_seconds
 from graphmill.engine.testing import parse_model, scripted_target
 
 PRODUCT = parse_model("""g (float[N, 256] x, bool c) => (float[N, N] y) {
@@ -58,6 +59,26 @@ def test_a_plugins_target_runs_models_by_its_own_clock():
 
 
 def test_a_profile_has_the_nodes_that_ran_and_counts_a_branch_once():
-    profile = Target().profile(PRODUCT, FEEDS)
+    [profile] = Target().profile(PRODUCT, [FEEDS])
     assert set(profile.by_operator) == {"Transpose", "Sin", "MatMul"}
     assert profile.matrix_share == pytest.approx(profile.by_operator["MatMul"] / profile.seconds)
+
+
+def test_each_call_of_one_session_has_its_own_profile():
+    text = """g (float[N] x, bool flag) => (float[N] y) { y = If(flag) <
+        then_branch = a () => (float[N] u) { u = Sin(x) },
+        else_branch = b () => (float[N] v) { v = Cos(x) }> }"""
+    calls = [{"x": np.ones(4, "f"), "flag": np.array(flag)} for flag in (True, False)]
+    profiles = Target().profile(parse_model(text).SerializeToString(), calls)
+    assert [set(profile.by_operator) for profile in profiles] == [{"Sin"}, {"Cos"}]
+
+
+@pytest.mark.parametrize("pace", [0.7, 1, 1.4])
+def test_two_profiles_are_compared_as_if_the_machine_had_kept_its_speed(pace):
+    def profile(pace, **seconds):
+        return Profile(tuple(NodeTime(name, name, s * pace) for name, s in seconds.items()))
+
+    before = profile(1, MatMul=80, Add=10, Gelu=8, Transpose=2)
+    found = comparable_seconds(before, profile(pace, MatMul=83, Add=10, Gelu=8, Reshape=1))
+    assert found == pytest.approx((100, 99), rel=1e-4)
+    assert comparable_seconds(before, profile(pace, Conv=70, Add=10, Gelu=8, Transpose=2)) is None

@@ -9,10 +9,10 @@ import os
 from graphmill.engine import Target, hookimpl
 
 class Fragile(Target):
-    def profile(self, model, feeds, runs=5):
+    def profile(self, model, calls):
         if model.name == "dies.onnx":
             os._exit(9)
-        return super().profile(model, feeds, runs)
+        return super().profile(model, calls)
 
 @hookimpl
 def register_targets():

@@ -85,28 +85,77 @@ def test_the_verdict_says_what_a_newer_runtime_would_gain(tmp_path):
     assert "faster with --target onnxruntime==1.22" in result.verification_reason
 
 
-def test_a_second_model_of_one_architecture_times_no_layer_again(tmp_path):
-    timed = []
-
-    def seconds(proto, feeds):
-        timed.append(proto.graph.name == "layer")
-        return clock()(proto, feeds)
-
-    def offered_times(source, length, **options):
-        timed.clear()
-        settings = {"goal": "latency", "seconds": seconds, "options": {"quantize": options}}
-        build(tmp_path, source, normal(1, length, 64), **settings)
-        layers = json.loads((tmp_path / "out.quantize.json").read_text())["layers"]
-        return [layer["offers"][0]["seconds"]["sample"] / length for layer in layers]
-
-    tuned = models.mlp()
-    for tensor in tuned.graph.initializer:
+def fine_tuned(source, factor=1.0):
+    """The same graph with other weights. `factor` makes a few of them stand out."""
+    for tensor in source.graph.initializer:
         changed = np.roll(onnx.numpy_helper.to_array(tensor), 1)
+        changed[:1] *= factor
         tensor.CopyFrom(onnx.numpy_helper.from_array(changed, tensor.name))
-    first = offered_times(models.mlp(), 16)
-    assert any(timed)
-    assert offered_times(tuned, 15) == pytest.approx(first) and not any(timed)
-    assert offered_times(tuned, 15, remember=False) == pytest.approx(first) and any(timed)
+    return source
+
+
+@pytest.fixture
+def studied(tmp_path):
+    """Build a model. Gives its record's layers, and the layers' graphs that were timed."""
+
+    def studied(source, length=16, register=None, max_loss=0.2, remember=True, **options):
+        timed = []
+
+        def seconds(proto, feeds):
+            timed.extend([proto] * (proto.graph.name == "layer"))
+            return clock()(proto, feeds)
+
+        settings = {"goal": "latency", "max_loss": max_loss, "options": {"quantize": options}}
+        settings["remember"] = remember
+        make, gates = normal(1, length, 64), ["mine"] if register else []
+        result, _ = build(
+            tmp_path, source, make, register=register, seconds=seconds, gates=gates, **settings
+        )
+        assert result.published == "lossy", result.verification_reason
+        return json.loads((tmp_path / "out.quantize.json").read_text())["layers"], timed
+
+    return studied
+
+
+def was_searched(layers):
+    return all(layer["offers"] for layer in layers)
+
+
+def test_a_second_model_of_one_architecture_takes_the_forms_of_the_first(studied):
+    first, timed = studied(models.mlp())
+    assert was_searched(first) and timed
+    second, timed = studied(fine_tuned(models.mlp()), 15)
+    assert [layer["chosen"] for layer in second] == [layer["chosen"] for layer in first]
+    assert not was_searched(second) and not timed
+    afresh, timed = studied(fine_tuned(models.mlp()), 15, remember=False)
+    assert was_searched(afresh) and timed
+
+
+@pytest.mark.parametrize(
+    ("factor", "settings"), [(12, {}), (1, {"max_loss": 0.1}), (1, {"keep": ["embedding"]})]
+)
+def test_another_loss_or_request_is_searched_again_but_not_timed_again(studied, factor, settings):
+    studied(models.mlp())
+    layers, timed = studied(fine_tuned(models.mlp(), factor), **settings)
+    assert was_searched(layers) and not timed
+
+
+def test_forms_of_an_earlier_model_that_a_gate_refuses_give_way_to_a_search(studied):
+    verdicts = iter([False, True])
+
+    def register(registry):
+        registry.gate("mine", lambda trial: Judgement(passed=next(verdicts)), phases=["lossy"])
+
+    studied(models.mlp())
+    assert was_searched(studied(fine_tuned(models.mlp()), register=register)[0])
+
+
+def test_the_timed_copies_of_a_layer_have_different_weights(studied):
+    text = """g (float[N, S, 64] x) => (float[N, S, 64] embedding) {
+        a = MatMul(x, u)  b = Tanh(a)  embedding = MatMul(b, v) }"""
+    _, timed = studied(models.model(text, u=(64, 64), v=(64, 64)))
+    weights = [[t.raw_data for t in m.graph.initializer if np.prod(t.dims) > 2000] for m in timed]
+    assert {len(set(own)) for own in weights if own} == {2}
 
 
 def test_the_goal_size_gives_no_larger_file_and_both_store_a_tied_table_once(tmp_path):

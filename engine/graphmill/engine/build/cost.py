@@ -46,7 +46,8 @@ def measure_cost(
         if all(p.is_installed for p in registry.plugins.values() if target.name in p.targets):
             cost.peak_bytes_before, cost.start_before_s = _footprint(target, before, typical)
             cost.peak_bytes_after, cost.start_after_s = _footprint(target, output, typical)
-        cost.profiles = [_operator_times(target, before, output, load) for load in typical]
+        profiles = (target.profile(p, [load.feeds for load in typical]) for p in (before, output))
+        cost.profiles = [*map(_operator_times, typical, *profiles)]
     except Exception as error:  # a result is worth having without its figures
         cost.problem = runtime_message(error)
     return cost
@@ -65,7 +66,7 @@ def profile_model(
         if not loads:
             raise ModelError(f"{path}: it runs on no generated inputs; give some as --inputs")
     try:
-        return [(load, target.profile(path, load.feeds)) for load in loads]
+        return [*zip(loads, target.profile(path, [load.feeds for load in loads]), strict=True)]
     except ConfigError:
         raise
     except Exception as error:  # runtimes' errors share no narrower base
@@ -101,8 +102,7 @@ def _footprint(target: Target, model: Path, loads: Sequence[Workload]) -> Footpr
     return measure_footprint(partial(bare_session, model, target.threads, target.libraries), feeds)
 
 
-def _operator_times(target: Target, source: Path, output: Path, load: Workload) -> OperatorTimes:
-    before, after = (target.profile(path, load.feeds) for path in (source, output))
+def _operator_times(load: Workload, before: Profile, after: Profile) -> OperatorTimes:
     return OperatorTimes(
         workload=load.name,
         before_s=before.by_operator,

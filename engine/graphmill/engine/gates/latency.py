@@ -8,9 +8,10 @@ from typing import Any
 
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.model.load import load_model, source_files
+from graphmill.engine.passes.remembered import Remembered, architecture_key
 from graphmill.engine.result import Judgement
 from graphmill.engine.runtime.target import Target
-from graphmill.engine.runtime.timing import Speedup, mixed, speedup
+from graphmill.engine.runtime.timing import SESSION_NOISE, Speedup, mixed, speedup
 from graphmill.engine.runtime.values import Run
 from graphmill.engine.samples.workloads import Workload
 
@@ -21,8 +22,12 @@ BUDGET_S = 1.5
 _LONGER_TRY = 4
 _WIDEST_CLEAR_BOUND = 1.16
 """A bound that includes 1, and whose ends are further apart than this, says too little."""
-_LEAST_LOWERING_GAIN, _LEAST_FREE_GAIN = 1.01, 1.03
-"""Lowering costs no accuracy, so the best estimate decides, over its parent and the source."""
+_WIDEST_SHORT_BOUND = 1.35  # of a short try, since the report quotes it
+_LEAST_LOWERED_RATIO, _LEAST_FREE_GAIN = 1 / (1 + SESSION_NOISE), 1.03
+"""Lowering costs no accuracy, so the best estimate decides, over its parent and over the source.
+
+The pass measures gains that are too small to show between two sessions, so here it must not lose.
+"""
 _MOST_GROWTH = 1.01  # of a candidate that is only there to be faster
 
 
@@ -41,19 +46,16 @@ def judge_latency(trial: Trial) -> Judgement:
         "threads": target.threads,
         "inputs": "real" if trial.samples.has_real_workloads else "generated",
     }
+    is_free = trial.phase == "lower" and not trial.has_lossy_parent
     has_to_improve = trial.phase == "lower" or not for_size
     if has_to_improve and trial.baseline != trial.source:
-        found = time_traffic(target, trial.baseline, run, [load for load in loads if load.weight])
-        evidence["over_baseline"], mix = _as_json(found), found[MIX]
-        if not (mix.ratio >= _LEAST_LOWERING_GAIN if trial.phase == "lower" else mix.is_faster):
-            reason = f"{_finding(mix)} than the candidate before it: {mix}{_by_workload(found)}"
+        if reason := _loss_to_baseline(trial, run, evidence):
             return Judgement(passed=False, reason=reason, evidence=evidence)
-        has_to_improve = not for_size
+        has_to_improve = is_free or not for_size
     found = time_traffic(target, trial.source, run, loads)
     evidence["over_source"], mix = _as_json(found), found[MIX]
     evidence.setdefault("over_baseline", evidence["over_source"])
     slower = [load.name for load in loads if found[load.name].is_slower]
-    is_free = trial.phase == "lower" and not trial.has_lossy_parent
     has_improved = mix.is_faster or (is_free and mix.ratio >= _LEAST_FREE_GAIN)
     passed = not slower and (has_improved or not has_to_improve)
     finding = "not slower" if passed and not mix.is_faster else _finding(mix)
@@ -67,6 +69,28 @@ def judge_latency(trial: Trial) -> Judgement:
     )
 
 
+def _loss_to_baseline(trial: Trial, run: Run, evidence: dict[str, Any]) -> str:
+    """Why the candidate is no better than its baseline, or nothing. It adds to `evidence`.
+
+    A win holds for later models of the architecture. Each is still timed against its own source.
+    """
+    loads = [load for load in trial.samples.workloads if load.weight]
+    pair = (load_model(path) for path in (trial.baseline, trial.candidate))
+    key = trial.phase, [architecture_key(model, loads) for model in pair]
+    remembered = Remembered(
+        dict[str, Speedup], trial.target, key if trial.settings.remember else None
+    )
+    earlier = remembered.recall()
+    found = earlier or time_traffic(trial.target, trial.baseline, run, loads)
+    evidence |= {"over_baseline": _as_json(found), "is_over_baseline_remembered": bool(earlier)}
+    mix = found[MIX]
+    if not (mix.ratio >= _LEAST_LOWERED_RATIO if trial.phase == "lower" else mix.is_faster):
+        return f"{_finding(mix)} than the candidate before it: {mix}{_by_workload(found)}"
+    if not earlier:
+        remembered.keep(found)
+    return ""
+
+
 def time_traffic(
     target: Target, rival: Path, run: Run, loads: Sequence[Workload]
 ) -> dict[str, Speedup]:
@@ -74,12 +98,16 @@ def time_traffic(
     run_rival = target.load(rival, "serving")
 
     def compare(load: Workload) -> Speedup:
-        """On a busy machine the first try may say too little, and a longer one replaces it."""
+        """A short try can only show a clear gain. A longer one replaces one that is blurred."""
         actions = partial(run_rival, load.feeds), partial(run, load.feeds)
-        first_s = BUDGET_S if load.size == "typical" else BUDGET_S / 2
-        for budget_s in (first_s, first_s * _LONGER_TRY):
+        usual_s = BUDGET_S if load.size == "typical" else BUDGET_S / 2
+        for budget_s in (usual_s / _LONGER_TRY, usual_s, usual_s * _LONGER_TRY):
             found = speedup(*target.time_rounds(actions, budget_s=budget_s))
-            if found.is_faster or found.is_slower or found.high <= _WIDEST_CLEAR_BOUND * found.low:
+            is_narrow = found.high <= _WIDEST_CLEAR_BOUND * found.low
+            if budget_s < usual_s:
+                if found.is_faster and found.high <= _WIDEST_SHORT_BOUND * found.low:
+                    break
+            elif found.is_faster or found.is_slower or is_narrow:
                 break
         return found
 

@@ -109,10 +109,10 @@ class Target:
 
         return runner(self.open(model, mode))
 
-    def profile(self, model: Path | bytes | ir.Model, feeds: Feeds, runs: int = 5) -> Profile:
-        """The time of each node of the graph that the runtime makes of `model`."""
+    def profile(self, model: Path | bytes | ir.Model, calls: Sequence[Feeds]) -> list[Profile]:
+        """For each call, the time of each node of the graph that the runtime makes of `model`."""
         with self.saved(model) as saved:
-            return profile_session(saved, self.threads, self.libraries, feeds, runs)
+            return profile_session(saved, self.threads, self.libraries, calls)
 
     def clock(self) -> float:
         """Seconds of work so far, from which all timings are taken."""

@@ -81,7 +81,8 @@ def time_rounds(
             break
         for index in order:
             times[index].append(_least_time(actions[index], runs[index], clock))
-        order.reverse()
+        if warm:  # a turn back runs the last actions again while the caches still hold their data
+            order.reverse()
     return times
 
 

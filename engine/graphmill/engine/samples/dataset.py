@@ -23,6 +23,7 @@ from graphmill.engine.settings import Settings
 FEWEST_SAMPLES = 32
 ADVISED_SAMPLES = 64
 
+_MOST_NAMES = 6  # of inputs in a message, as a decoder has dozens
 _in_use: ContextVar["Dataset | None"] = ContextVar("samples", default=None)
 
 
@@ -123,7 +124,9 @@ class Dataset:
                 return self._why_no_loop(found.no_later_step)
             if count >= FEWEST_SAMPLES and all(found.parts):
                 return None
-        names = ", ".join(str(v.name) for v in self._requests.inputs if not v.is_initializer())
+        fed = [str(value.name) for value in self._requests.inputs if not value.is_initializer()]
+        names = ", ".join(fed[:_MOST_NAMES])
+        names += f" and {len(fed) - _MOST_NAMES} more" if fed[_MOST_NAMES:] else ""
         return (
             f"judging accuracy takes at least {FEWEST_SAMPLES} different real samples, and this "
             f"model has {count}{''.join(f' ({aside})' for aside in asides)}; "
@@ -206,7 +209,7 @@ class Dataset:
             prompts = [r for r in requests if state.tokens and state.is_prompt(r.feeds)]
             mix = mix_of_sizes(prompts or requests, lambda request: not rejection(run, request))
         batch, axes = self._settings.batch, batch_axes(self._requests.inputs)
-        if len(mix) == 1 and first is not None and batch == 1:
+        if len(mix) == 1 and batch == 1:
             mix += other_batches(mix[0].feeds, run, axes)
         try:
             return weigh(mix, state, run, batch, axes), first is not None

@@ -163,6 +163,11 @@ settings_flags = _together(
         help="Measure CPU time and memory, before and after. The goals latency and size always do.",
     ),
     click.option(
+        "--no-remember",
+        is_flag=True,
+        help="Time and choose afresh, without what earlier models of this architecture showed.",
+    ),
+    click.option(
         "--strict", is_flag=True, help="Fail a model when a pass is rolled back or found wrong."
     ),
     click.option(
@@ -259,6 +264,7 @@ def take_settings(flags: dict[str, Any]) -> Settings:
         "options": _nested(flags.pop("options")),
         "dims": read_dims(flags.pop("dims")),
         "verify": given(verify),
+        "remember": False if flags.pop("no_remember") else None,
         **take_judging(flags),
         **{name: flags.pop(name) for name in ("opset", "math", "strict", "threads", "batch")},
         **{name: flags.pop(name) for name in ("goal", "float16", "max_loss", "target", "measure")},

@@ -73,7 +73,8 @@ class Recipes:
                 self._attached[path] = _attach(path)
         marks, count = [self._attached[path][1] for path in paths], len(terms.verify.inputs)
         stages = plan_chain(terms.settings(), self.registry)
-        asked = terms.settings().model_dump(mode="json", exclude={"measure"}, exclude_defaults=True)
+        aside = {"measure", "remember"}
+        asked = terms.settings().model_dump(mode="json", exclude=aside, exclude_defaults=True)
         asked["verify"] = {k: v for k, v in asked.get("verify", {}).items() if k != "inputs"}
         return Recipe(
             terms,
@@ -145,7 +146,7 @@ def cache_key(terms: Terms, registry: Registry, attached: list[str]) -> str:
     ]
     is_lossy = any(step.phase == "lossy" for step in passes.values())
     is_timed = settings.goal != "exact"
-    unused = {"chain", "options", "skip", "target"}
+    unused = {"chain", "options", "skip", "target", "remember"}
     unused |= set() if is_lossy or is_timed or settings.gates else {"max_loss"}
     unused |= set() if is_timed else {"threads"}
     plain = settings.model_dump(mode="json", exclude=unused)

@@ -2,7 +2,8 @@
 
 `find` lists the layers; `dense`, `conv`, `table` and `stored` say what forms each kind can take;
 `workbench` calibrates them; `study` measures them; `solver` chooses; `search` confirms the choice
-on the whole model; and `edit` puts it into the graph. `quantize_pass` runs these in turn.
+on the whole model; and `edit` puts it into the graph. `quantize_pass` runs these in turn, unless
+the `precedent` of a similar model suits.
 """
 
 from graphmill.engine import Context, File, Names, Options, Registry, hookimpl
@@ -16,8 +17,6 @@ class QuantizeOptions(Options):
     repeat: File | None = None
     """An earlier result's `.quantize.json`, whose choice is taken without measuring. The gates
     still judge it."""
-    remember: bool = True
-    """False times each layer afresh, and keeps no timings in the user's cache folder."""
 
 
 def quantize(ctx: Context, options: QuantizeOptions) -> None:

@@ -3,32 +3,24 @@
 Timings are remembered in the user's cache folder, so a machine times an architecture only once.
 """
 
-import hashlib
 import math
-import os
-import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 import numpy as np
 import onnx_ir as ir
-from pydantic import TypeAdapter, ValidationError
 
-from graphmill.engine import Array, Run, Target, atomic_write
+from graphmill.engine import Array, Remembered, Run
 from graphmill.plugins.quantize.layers import FLOAT, STORED, Emitter, Form, Layer, weight_tensor
 from graphmill.plugins.quantize.statistics import Statistics
 from graphmill.plugins.quantize.workbench import Workbench
 
-_BUDGET_S, _FEWEST_ROUNDS = 0.15, 5
+_BUDGET_S, _FEWEST_ROUNDS = 0.15, 7
 _WEIGHTS_IN_A_SESSION = 4 << 20
 _MOST_COPIES = 8
-_VERSION = 1  # raise it when a form's nodes or the way of timing them change
-_REMEMBERED_S = 30 * 24 * 3600
-_STORED_TIMES = TypeAdapter(dict[str, float])
+_VERSION = 2  # raise it when a form's nodes or the way of timing them change
 
 OVERHEAD = "overhead"
 """The step that some forms add to their kernel."""
@@ -91,19 +83,11 @@ class _LayerTimer:
         return total
 
     def _recall_or_measure(self, shape: tuple[int, ...]) -> Times:
-        if not self._remembers:
-            return self._measure(shape)
         layer = self._layer.signature(), self._factor, self._kernels, self._copies, shape
-        try:
-            path = _cache_file(self._target, (self._opset, *layer))
-        except RuntimeError:  # this user has no home folder
-            return self._measure(shape)
-        with suppress(OSError, ValidationError):
-            if time.time() - path.stat().st_mtime < _REMEMBERED_S:
-                return _STORED_TIMES.validate_json(path.read_bytes())
-        times = self._measure(shape)
-        with suppress(OSError), atomic_write(path) as draft:  # a home folder may be read-only
-            draft.write_bytes(_STORED_TIMES.dump_json(times))
+        key = (_VERSION, self._opset, *layer) if self._remembers else None
+        remembered = Remembered(dict[str, float], self._target, key)
+        if (times := remembered.recall()) is None:
+            remembered.keep(times := self._measure(shape))
         return times
 
     def _measure(self, shape: tuple[int, ...]) -> dict[str, float]:
@@ -145,7 +129,12 @@ class _LayerTimer:
     def _emit(
         self, form: Form, arrays: Mapping[str, Array], out: Emitter, x: ir.Value
     ) -> list[ir.Value]:
-        tensors = {role: ir.Tensor(array) for role, array in arrays.items()}
+        # onnxruntime keeps equal weights only once, so later copies would find them in the cache.
+        shift = out.model.graph.inputs.index(x)
+        tensors = {
+            role: ir.Tensor(np.roll(array, shift) if role.startswith("weights") else array)
+            for role, array in arrays.items()
+        }
         return self._layer.emit(out, [x], form, tensors)
 
     def _load(self, dims: Sequence[int | None], build: _Build) -> Run:
@@ -156,10 +145,3 @@ class _LayerTimer:
         graph.outputs.extend([y for x in inputs for y in build(out, x)])
         graph.extend(out.take())
         return self._target.load(ir.to_proto(out.model).SerializeToString(), "serving")
-
-
-def _cache_file(target: Target, layer: object) -> Path:
-    key = repr((_VERSION, target.name, target.machine(), target.threads, layer))
-    folder = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    name = hashlib.sha256(key.encode()).hexdigest()
-    return Path(folder, "graphmill", "kernel-times", f"{name}.json")

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from graphmill.engine import Answers, Context, unreached_nodes, walk
+from graphmill.engine import Answers, Context, Remembered, architecture_key, unreached_nodes, walk
 from graphmill.plugins.quantize import QuantizeOptions, record
 from graphmill.plugins.quantize.find import Found, find_layers, layer_name
 from graphmill.plugins.quantize.layers import (
@@ -16,6 +16,7 @@ from graphmill.plugins.quantize.layers import (
     Allowed,
     Form,
 )
+from graphmill.plugins.quantize.precedent import Precedent
 from graphmill.plugins.quantize.search import BudgetSearch
 from graphmill.plugins.quantize.solver import solve
 from graphmill.plugins.quantize.study import MOST_SAMPLES_A_PROBE, Study, study_layers
@@ -41,22 +42,59 @@ def run(ctx: Context, options: QuantizeOptions) -> None:
         if ctx.samples.shortage:
             ctx.warn(ctx.samples.shortage)
             return
-        bench = Workbench(ctx.model, ctx.target, ctx.samples, _nodes_to_leave(ctx, options.keep))
+        left = _nodes_to_leave(ctx, options.keep)
+        bench = Workbench(ctx.model, ctx.target, ctx.samples, left)
         if options.repeat:
             _repeat(ctx, bench, allowed, options.repeat)
             return
-        if (prepared := _prepare_search(ctx, bench, allowed, options.remember)) is None:
+        if (tuning := _float_answers(ctx, bench)) is None:
             why = "the model's outputs differ from run to run"
             _report(ctx, bench.found, [FLOAT] * len(bench.layers), [why] * len(bench.layers))
             return
-        ctx.retries.memo["quantize"] = bench, *prepared
-    bench, study, search = ctx.retries.memo["quantize"]
-    forms = search.next_choice(ctx.retries.refusals[-1] if ctx.retries.refusals else None)
+        wanted = allowed, left, ctx.goal, ctx.settings.max_loss, ctx.settings.metric
+        architecture = architecture_key(ctx.model, ctx.samples.workloads)
+        key = architecture, ctx.registry.versions, ctx.target.version, *wanted
+        remembered = Remembered(Precedent, ctx.target, key if ctx.settings.remember else None)
+        ctx.retries.memo["quantize"] = _Work(bench, tuning, allowed, remembered)
+    work: _Work = ctx.retries.memo["quantize"]
     ctx.retries.is_offered = True
+    if ctx.retries.refusals or not _follow_precedent(ctx, work):
+        _search(ctx, work)
+
+
+@dataclass
+class _Work:
+    """What lasts from one try to the next."""
+
+    bench: Workbench
+    answers: Answers
+    allowed: Allowed
+    remembered: Remembered[Precedent]
+    searched: tuple[Study, BudgetSearch] | None = None
+
+
+def _follow_precedent(ctx: Context, work: _Work) -> bool:
+    earlier, bench = work.remembered.recall(), work.bench
+    if not earlier or not earlier.suits(bench, work.answers, work.allowed, ctx.settings.max_loss):
+        return False
+    bench.apply(ctx.model, earlier.forms)
+    ctx.emit(record.SUFFIX, record.write_record(bench, earlier.forms))
+    note = "; the forms are those of an earlier model with this architecture"
+    reasons = ["it was left in the earlier model"] * len(bench.layers)
+    _report(ctx, bench.found, earlier.forms, reasons, note + earlier.advice)
+    return True
+
+
+def _search(ctx: Context, work: _Work) -> None:
+    refusal = ctx.retries.refusals[-1] if work.searched else None
+    study, search = work.searched = work.searched or _prepare_search(ctx, work)
+    forms, bench = search.next_choice(refusal), work.bench
     bench.apply(ctx.model, forms)
-    ctx.emit(record.SUFFIX, record.write_record(bench, study, search.steps, forms))
+    ctx.emit(record.SUFFIX, record.write_record(bench, forms, study, search.steps))
     advice = _gain_of_newer_runtime(ctx, study, search)
     _report(ctx, bench.found, forms, _reasons(bench, search), advice)
+    if set(forms) != {FLOAT}:
+        work.remembered.keep(Precedent(forms, search.offered_loss, advice))
 
 
 def _nodes_to_leave(ctx: Context, keep: Sequence[str]) -> dict[int, str]:
@@ -70,21 +108,22 @@ def _nodes_to_leave(ctx: Context, keep: Sequence[str]) -> dict[int, str]:
     }
 
 
-def _prepare_search(
-    ctx: Context, bench: Workbench, allowed: Allowed, remembers: bool
-) -> tuple[Study, BudgetSearch] | None:
-    """None if the float model does not repeat its own answers."""
-    tuning, max_loss = ctx.samples.tuning, ctx.settings.max_loss
+def _float_answers(ctx: Context, bench: Workbench) -> Answers | None:
+    """The answers on the tuning samples, or None if the float model does not repeat them."""
     run, held_out = bench.load(), len(ctx.samples.held_out)
-    answers = probing = Answers(bench.model, run, tuning, _TUNING_S, ctx.settings, held_out)
-    if max(answers.estimate_losses(run, 2)) > max_loss:
-        return None
+    answers = Answers(bench.model, run, ctx.samples.tuning, _TUNING_S, ctx.settings, held_out)
+    return None if max(answers.estimate_losses(run, 2)) > ctx.settings.max_loss else answers
+
+
+def _prepare_search(ctx: Context, work: _Work) -> tuple[Study, BudgetSearch]:
+    bench, allowed, max_loss = work.bench, work.allowed, ctx.settings.max_loss
+    run, answers, probing = bench.load(), work.answers, work.answers
     [request_s] = bench.request_seconds([run], fewest_rounds=1)
     if not bench.later_calls_matter:
-        few = tuning[:MOST_SAMPLES_A_PROBE]
+        few = ctx.samples.tuning[:MOST_SAMPLES_A_PROBE]
         probing = Answers(bench.model, run, replace(few, scripts=bench.shortened(few.scripts)))
     del run
-    study = study_layers(bench, probing, allowed, remembers)
+    study = study_layers(bench, probing, allowed, ctx.settings.remember)
     other_s = max(request_s - study.problem.float_s, 0.0)
     priced = replace(
         study.problem,

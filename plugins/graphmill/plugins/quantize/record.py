@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from graphmill.engine import ModelError
 from graphmill.plugins.quantize.layers import FLOAT, Form, Layer
 from graphmill.plugins.quantize.search import TriedChoice
+from graphmill.plugins.quantize.solver import Offer
 from graphmill.plugins.quantize.study import Study
 from graphmill.plugins.quantize.workbench import Workbench
 
@@ -30,25 +31,17 @@ class _ChoiceFile(BaseModel):
 
 
 def write_record(
-    bench: Workbench, study: Study, tried: Sequence[TriedChoice], forms: Sequence[Form]
+    bench: Workbench,
+    forms: Sequence[Form],
+    study: Study | None = None,
+    tried: Sequence[TriedChoice] = (),
 ) -> str:
+    """Without a `study`, the forms came from another model, and no offer was measured."""
+    measured = zip(study.problem.offers, study.seconds, strict=True) if study else ()
+    offers = [[_as_json(o, seconds[o.form]) for o in own] for own, seconds in measured]
     layers = [
-        {
-            "layer": layer.name,
-            "chosen": asdict(form),
-            "offers": [
-                {
-                    "form": str(offer.form),
-                    "seconds": {name: round(s, 9) for name, s in seconds[offer.form].items()},
-                    "bytes": offer.size_bytes,
-                    "loss": float(f"{offer.loss:.3g}"),
-                }
-                for offer in offers
-            ],
-        }
-        for layer, form, offers, seconds in zip(
-            bench.layers, forms, study.problem.offers, study.seconds, strict=True
-        )
+        {"layer": layer.name, "chosen": asdict(form), "offers": offers[index] if study else []}
+        for index, (layer, form) in enumerate(zip(bench.layers, forms, strict=True))
     ]
     steps = [
         {"allowance": s.allowance, "predicted_loss": s.predicted_loss, "loss": s.loss}
@@ -57,6 +50,15 @@ def write_record(
     weights = {load.name: load.weight for load in bench.workloads}
     head = {"version": VERSION, **bench.target.machine(), "workloads": weights}
     return json.dumps({**head, "steps": steps, "layers": layers}) + "\n"
+
+
+def _as_json(offer: Offer, seconds: Mapping[str, float]) -> dict[str, object]:
+    return {
+        "form": str(offer.form),
+        "seconds": {name: round(s, 9) for name, s in seconds.items()},
+        "bytes": offer.size_bytes,
+        "loss": float(f"{offer.loss:.3g}"),
+    }
 
 
 def read_forms(

@@ -10,7 +10,7 @@ from graphmill.engine import Judgement, report_progress
 from graphmill.plugins.quantize.layers import FLOAT, Form
 from graphmill.plugins.quantize.solver import Choice, Knapsack, Offer, solve
 
-_AIM = 0.75  # of the budget, since the gate has other samples and adds its allowance
+AIM = 0.75  # of the budget, since the gate has other samples and adds its allowance
 _MOST_STEPS, _MOST_STEPS_TO_FIT = 6, 10
 _CLOSE_ENOUGH = 0.75
 _LEAST_SAVING = 0.01
@@ -61,7 +61,7 @@ class BudgetSearch:
         """The best choice that may pass the gates, given why the last one did not."""
         floats = [FLOAT] * len(self.problem.offers)
         if not refusal:
-            self._aim = _AIM * self.max_loss
+            self._aim = AIM * self.max_loss
         elif refusal.gate in ("latency", "size"):
             self.gains_no_time = not self._drop_slow_forms()
             if self.gains_no_time:
@@ -72,6 +72,11 @@ class BudgetSearch:
         best = self._best_within(self._aim) if self._aim > 0 else None
         self._offered = best if self.for_size or not best else self._most_careful_as_fast(best)
         return self._offered.forms if self._offered else floats
+
+    @property
+    def offered_loss(self) -> float:
+        """What the last choice lost on the tuning samples."""
+        return self._offered.loss if self._offered else 0.0
 
     def gain_from(self, wider: Knapsack) -> float:
         """How many times cheaper the last choice would be with the offers of `wider`."""

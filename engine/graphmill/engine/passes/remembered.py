@@ -1,0 +1,86 @@
+"""Measurements that a machine keeps, so that it need not take them again for a similar model."""
+
+import hashlib
+import math
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import onnx_ir as ir
+from pydantic import TypeAdapter, ValidationError
+
+from graphmill.engine.files import atomic_write
+from graphmill.engine.model.graphs import bodies, op_name, walk
+from graphmill.engine.model.tensors import constant
+from graphmill.engine.runtime.target import Target
+from graphmill.engine.samples.workloads import Workload
+
+T = TypeVar("T")
+_VERSION = 1
+_KEPT_S = 30 * 24 * 3600
+_MOST_SIZES = 8
+"""An int64 constant up to this size is a shape or a list of axes, and not a weight."""
+
+
+class Remembered(Generic[T]):
+    """A value of type `kind` that was measured in `target`, kept in the user's cache for 30 days.
+
+    The `repr` of `key` must tell all else that the value depends on. With a key of None, nothing
+    is read or kept.
+    """
+
+    def __init__(self, kind: type[T], target: Target, key: object) -> None:
+        self._adapter, self._path = TypeAdapter(kind), None
+        if key is not None:
+            facts = _VERSION, target.name, target.machine(), target.threads, key
+            name = f"{hashlib.sha256(repr(facts).encode()).hexdigest()}.json"
+            with suppress(RuntimeError):  # this user has no home folder
+                folder = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+                self._path = Path(folder, "graphmill", "measured", name)
+
+    def recall(self) -> T | None:
+        """The value, or None if there is no recent one."""
+        with suppress(OSError, ValidationError):
+            if self._path and time.time() - self._path.stat().st_mtime < _KEPT_S:
+                return self._adapter.validate_json(self._path.read_bytes())
+        return None
+
+    def keep(self, value: T) -> None:
+        """Store the value, unless the cache folder is read-only."""
+        if self._path:
+            with suppress(OSError), atomic_write(self._path) as draft:
+                draft.write_bytes(self._adapter.dump_json(value))
+
+
+def architecture_key(model: ir.Model, workloads: Sequence[Workload]) -> object:
+    """A key that is the same for models which differ only in their weights' values.
+
+    It also holds the size of the typical `workloads`, to the nearest power of two.
+    """
+    typical = (load for load in workloads if load.size == "typical")
+    counts = {load.name: sum(map(math.prod, load.shapes.values())) for load in typical}
+    sizes = {name: round(math.log2(count or 1)) for name, count in counts.items()}
+    return _structure(model), sizes
+
+
+def _structure(model: ir.Model) -> str:
+    digest, places = hashlib.sha256(repr(model.opset_imports).encode()), dict[ir.Value, int]()
+
+    def described(value: ir.Value | None) -> object:
+        if (tensor := constant(value)) is None:
+            return value and places.setdefault(value, len(places))
+        is_sizes = tensor.dtype is ir.DataType.INT64 and tensor.size <= _MOST_SIZES
+        return tensor.numpy().tolist() if is_sizes else (tensor.dtype, tensor.shape)
+
+    for node in (node for body in bodies(model) for node in walk(body)):
+        settings = [
+            (name, attribute.value)
+            for name, attribute in sorted(node.attributes.items())
+            if attribute.type in (ir.AttributeType.INT, ir.AttributeType.INTS)
+        ]
+        values = [*map(described, (*node.inputs, *node.outputs))]
+        digest.update(repr((op_name(node), settings, values)).encode())
+    return digest.hexdigest()
