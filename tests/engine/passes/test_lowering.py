@@ -156,3 +156,10 @@ def test_a_second_model_of_one_architecture_takes_the_forms_of_the_first(build):
     assert second.details["forms"] == "neg-by-mul" and "earlier model" in second.details["title"]
     for other in [{"text": text, "remember": False}, {"text": TEXT}]:
         assert build({"Mul": 1, "Max": 1}, **other).details["forms"] == "relu-by-max,neg-by-mul"
+
+
+def test_remembered_forms_that_the_gate_refuses_give_way_to_a_search(build):
+    assert build({"Mul": 1}).details["forms"] == "neg-by-mul"
+    second = build({"Max": 1})
+    assert (second.details["title"], second.details["forms"]) == ("Forms tried", "relu-by-max")
+    assert second.result.published == "lower"

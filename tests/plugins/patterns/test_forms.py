@@ -246,6 +246,10 @@ DECLINES = {
         "sequence-first",
         attention(JOINED, "z = ReduceMax<keepdims=0>(rest) t = Add(s, z)"),
     ),
+    "a part in another order": (
+        "sequence-first",
+        attention(JOINED).replace("[0,2,1,3]>(splitv)", "[1,2,0,3]>(splitv)").replace("B,", "S,"),
+    ),
     "a mask that enlarges the scores": ("mask-only-padding", attention(FLOAT, test="T,1,1,S")),
     "a bias that is constant": ("mask-only-padding", attention(FLOAT, "t = Add(s, 1.0)")),
     "few weights": ("product-by-convolution", graph(BIASED)),

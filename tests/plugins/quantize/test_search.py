@@ -140,14 +140,25 @@ def test_another_loss_or_request_is_searched_again_but_not_timed_again(studied, 
     assert was_searched(layers) and not timed
 
 
-def test_forms_of_an_earlier_model_that_a_gate_refuses_give_way_to_a_search(studied):
-    verdicts = iter([False, True])
+@pytest.mark.parametrize(
+    ("verdicts", "is_searched"),
+    [([True, True], False), ([True, False, True], True), ([False, True, True], True)],
+)
+def test_forms_that_a_gate_refuses_give_way_to_a_search(studied, verdicts, is_searched):
+    verdicts = iter(verdicts)
 
     def register(registry):
         registry.gate("mine", lambda trial: Judgement(passed=next(verdicts)), phases=["lossy"])
 
-    studied(models.mlp())
-    assert was_searched(studied(fine_tuned(models.mlp()), register=register)[0])
+    studied(models.mlp(), register=register)
+    assert was_searched(studied(fine_tuned(models.mlp()), register=register)[0]) == is_searched
+
+
+def test_a_model_that_uses_one_weight_twice_is_another_architecture(studied):
+    text = """g (float[N, S, 64] x) => (float[N, S, 64] embedding) {
+        a = MatMul(x, u)  b = Tanh(a)  embedding = MatMul(b, v) }"""
+    studied(models.model(text.replace("b, v", "b, u"), u=(64, 64)))
+    assert was_searched(studied(models.model(text, u=(64, 64), v=(64, 64)))[0])
 
 
 def test_the_timed_copies_of_a_layer_have_different_weights(studied):

@@ -62,9 +62,10 @@ def lower(ctx: Context, options: LowerOptions) -> None:
     elif not ctx.samples.workloads:
         ctx.warn("no inputs were found to time the model on, so no form was tried")
     else:
-        if LOWER not in ctx.retries.memo:  # verification replays the pass to find a wrong form
-            ctx.retries.memo[LOWER] = _recall_or_search(ctx)
-        title, (forms, trials) = ctx.retries.memo[LOWER]
+        key = f"{LOWER} {len(ctx.retries.refusals)}"
+        if key not in ctx.retries.memo:  # verification replays the pass to find a wrong form
+            ctx.retries.memo[key] = _recall_or_search(ctx)
+        title, (forms, trials) = ctx.retries.memo[key]
         if trials:
             ctx.detail(title=title, **ctx.target.machine(), trials=trials)
             ctx.detail(forms=",".join(_apply(ctx, forms)))
@@ -75,7 +76,8 @@ def _recall_or_search(ctx: Context) -> tuple[str, _Outcome]:
     architecture = architecture_key(ctx.model, ctx.samples.workloads)
     key = architecture, ctx.registry.versions, ctx.target.version, *allowed
     remembered = Remembered(_Outcome, ctx.target, key if ctx.settings.remember else None)
-    if earlier := remembered.recall():
+    if not ctx.retries.refusals and (earlier := remembered.recall()):
+        ctx.retries.is_offered = True  # if a gate refuses these forms, a search follows
         return "Forms tried on an earlier model with this architecture", earlier
     remembered.keep(found := _Search(ctx).run())
     return "Forms tried", found

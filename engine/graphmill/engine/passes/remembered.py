@@ -23,6 +23,7 @@ _VERSION = 1
 _KEPT_S = 30 * 24 * 3600
 _MOST_SIZES = 8
 """An int64 constant up to this size is a shape or a list of axes, and not a weight."""
+_PLAIN_TYPES = {ir.AttributeType[name] for name in ("INT", "INTS", "FLOAT", "STRING")}
 
 
 class Remembered(Generic[T]):
@@ -54,6 +55,12 @@ class Remembered(Generic[T]):
             with suppress(OSError), atomic_write(self._path) as draft:
                 draft.write_bytes(self._adapter.dump_json(value))
 
+    def forget(self) -> None:
+        """Remove the value."""
+        if self._path:
+            with suppress(OSError):
+                self._path.unlink()
+
 
 def architecture_key(model: ir.Model, workloads: Sequence[Workload]) -> object:
     """A key that is the same for models which differ only in their weights' values.
@@ -70,17 +77,19 @@ def _structure(model: ir.Model) -> str:
     digest, places = hashlib.sha256(repr(model.opset_imports).encode()), dict[ir.Value, int]()
 
     def described(value: ir.Value | None) -> object:
-        if (tensor := constant(value)) is None:
-            return value and places.setdefault(value, len(places))
-        is_sizes = tensor.dtype is ir.DataType.INT64 and tensor.size <= _MOST_SIZES
-        return tensor.numpy().tolist() if is_sizes else (tensor.dtype, tensor.shape)
+        if (tensor := constant(value)) is not None and tensor.size <= _MOST_SIZES:
+            is_sizes = tensor.dtype is ir.DataType.INT64
+            return tensor.numpy().tolist() if is_sizes else (tensor.dtype, tensor.shape)
+        # A weight has a number too, because layers that share one take their forms together.
+        number = value and places.setdefault(value, len(places))
+        return number if tensor is None else (number, tensor.dtype, tensor.shape)
 
-    for node in (node for body in bodies(model) for node in walk(body)):
-        settings = [
-            (name, attribute.value)
-            for name, attribute in sorted(node.attributes.items())
-            if attribute.type in (ir.AttributeType.INT, ir.AttributeType.INTS)
-        ]
-        values = [*map(described, (*node.inputs, *node.outputs))]
-        digest.update(repr((op_name(node), settings, values)).encode())
+    for body in bodies(model):
+        inputs = [(described(v), v.type, v.shape) for v in body.inputs]
+        for node in (node for node in walk(body) if node.op_type != "Constant"):
+            named = sorted(node.attributes.items())
+            settings = [(name, one.value) for name, one in named if one.type in _PLAIN_TYPES]
+            values = [*map(described, (*node.inputs, *node.outputs))]
+            digest.update(repr((op_name(node), settings, values)).encode())
+        digest.update(repr((inputs, [*map(described, body.outputs)])).encode())
     return digest.hexdigest()

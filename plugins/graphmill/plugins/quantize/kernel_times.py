@@ -86,7 +86,7 @@ class _LayerTimer:
         layer = self._layer.signature(), self._factor, self._kernels, self._copies, shape
         key = (_VERSION, self._opset, *layer) if self._remembers else None
         remembered = Remembered(dict[str, float], self._target, key)
-        if (times := remembered.recall()) is None:
+        if not (times := remembered.recall()):
             remembered.keep(times := self._measure(shape))
         return times
 

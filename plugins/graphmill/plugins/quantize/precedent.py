@@ -22,6 +22,8 @@ class Precedent:
 
     def suits(self, bench: Workbench, answers: Answers, allowed: Allowed, max_loss: float) -> bool:
         """Whether this model is offered the same forms, and loses about as much by them."""
+        if len(self.forms) != len(bench.layers):
+            return False
         for index, (layer, form) in enumerate(zip(bench.layers, self.forms, strict=True)):
             if form == FLOAT:
                 continue

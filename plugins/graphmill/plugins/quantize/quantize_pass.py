@@ -80,7 +80,7 @@ def _follow_precedent(ctx: Context, work: _Work) -> bool:
     bench.apply(ctx.model, earlier.forms)
     ctx.emit(record.SUFFIX, record.write_record(bench, earlier.forms))
     note = "; the forms are those of an earlier model with this architecture"
-    reasons = ["it was left in the earlier model"] * len(bench.layers)
+    reasons = ["the earlier model kept it in float"] * len(bench.layers)
     _report(ctx, bench.found, earlier.forms, reasons, note + earlier.advice)
     return True
 
@@ -93,7 +93,9 @@ def _search(ctx: Context, work: _Work) -> None:
     ctx.emit(record.SUFFIX, record.write_record(bench, forms, study, search.steps))
     advice = _gain_of_newer_runtime(ctx, study, search)
     _report(ctx, bench.found, forms, _reasons(bench, search), advice)
-    if set(forms) != {FLOAT}:
+    if refusal:  # a choice that a refusal made more careful would hold other models back
+        work.remembered.forget()
+    elif set(forms) != {FLOAT}:
         work.remembered.keep(Precedent(forms, search.offered_loss, advice))
 
 

@@ -1,5 +1,7 @@
 """Attention's heads, read by the products where they lie instead of being copied first."""
 
+from functools import partial
+
 import onnx_ir as ir
 
 from graphmill.engine import (
@@ -26,11 +28,14 @@ _MOST_STEPS = 5
 
 def _is_split_for_product(b: Builder, value: Value) -> bool:
     """Whether `value` is only split into heads and multiplied."""
+    readers = []
     for op_type in ("Reshape", "Transpose", "MatMul"):
         if not b.is_private(value) or op_name(node := value.consumers()[0]) != op_type:
             return False
+        readers.append(b.site(node))
         value = node.outputs[0]
-    return True
+    whole, heads = readers[0].shape(), readers[1].shape()
+    return readers[1].perm() in (SWAP_HEADS, SPLIT_KEYS) and whole[:2] == heads[:2]
 
 
 def _transposed(b: Builder, value: Value) -> Value:
@@ -40,41 +45,35 @@ def _transposed(b: Builder, value: Value) -> Value:
     return b.Transpose(value, perm=_SWAP_FIRST)
 
 
-def _swapped(b: Builder, value: Value, steps: int = _MOST_STEPS) -> Value:
-    """`value` with its first two axes swapped.
+def _swapped(b: Builder, value: Value, steps: int = _MOST_STEPS, is_part: bool = False) -> Value:
+    """`value` with its first two axes swapped. `is_part` says that a Split reads it.
 
     The swap goes ahead of the product that makes `value`, so queries, keys and values share it.
     """
     require(len(b.shape(value)) == 3)
     node = value.producer()
     if node and steps and node.graph is b.node.graph and b.is_private(value):
+        further = partial(_swapped, b, steps=steps - 1, is_part=is_part)
         if op_name(node) == "Split" and b.site(node).axis() == 2:
             # A part that stayed would keep the whole product, which would then run twice.
             require(all(_is_split_for_product(b, v) or not v.uses() for v in node.outputs))
-            parts = shared(
-                b,
-                node,
-                lambda: b.copy(node, _swapped(b, operand(node), steps - 1), *node.inputs[1:]),
-            )
+            whole, *sizes = operands(node)
+            parts = shared(b, node, lambda: b.copy(node, further(whole, is_part=True), *sizes))
             return b.site(parts).node.outputs[node.outputs.index(value)]
         if op_name(node) in PRODUCTS and len(b.shape(operand(node))) == 3:
             product = b.copy(linear(b, node).node, _swapped(b, operand(node), 0), *node.inputs[1:])
-            b.site(product).node.name = node.name
+            if not is_part:  # otherwise the old product stays until its last part has moved
+                b.site(product).node.name = node.name
             return product
         if op_name(node) in ("Add", "Mul"):
-            terms = (
-                v if len(b.shape(v)) < 2 else _swapped(b, v, steps - 1) for v in operands(node)
-            )
-            return b.copy(node, *terms)
+            return b.copy(node, *(v if len(b.shape(v)) < 2 else further(v) for v in operands(node)))
     return shared(b, ("swapped", value), lambda: _transposed(b, value))
 
 
 @rule("sequence-first", op.Transpose(split @ op.Reshape(x, ...), perm=perm))
 def sequence_first(b: Builder, x: Value, split: Value, perm: Ints) -> Value:
     """With the sequence ahead of the batch, onnxruntime's product reads each head in place."""
-    require(list(perm) in (SWAP_HEADS, SPLIT_KEYS) and b.dtype(x) is ir.DataType.FLOAT)
-    require(_is_split_for_product(b, x))
-    require(len(b.shape(split)) == 4 and b.shape(x)[:2] == b.shape(split)[:2])
+    require(b.dtype(x) is ir.DataType.FLOAT and _is_split_for_product(b, x))
     heads = b.Reshape(_swapped(b, x), b.constant([0, 0, *static(b.shape(split)[2:])]))
     return b.Transpose(heads, perm=[{0: 1, 1: 0}.get(axis, axis) for axis in perm])
 
