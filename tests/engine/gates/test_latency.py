@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from graphmill.engine import Settings, Verification, load_plugins
-from graphmill.engine.gates.latency import judge_latency
+from graphmill.engine.gates.latency import judge_latency, time_traffic
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.testing import parse_model, scripted_target
 
@@ -102,3 +102,13 @@ def test_only_a_win_over_the_parent_is_remembered_and_the_source_is_always_timed
     assert second.passed and second.evidence["is_over_baseline_remembered"]
     assert second.evidence["over_source"]["mix"]["ratio"] == pytest.approx(1.25)
     assert not judge(0.5, 0.8, remember=False).passed and not judge(0.7, 1.2).passed
+
+
+def test_a_lowered_candidate_loses_to_its_parent_only_if_new_sessions_agree(judge, monkeypatch):
+    def timed(*args):
+        timings.append(found := time_traffic(*args))
+        return found
+
+    timings = []
+    monkeypatch.setattr("graphmill.engine.gates.latency.time_traffic", timed)
+    assert judge(0.5, lambda x: x.size * (0.47 if timings else 0.55), "lower").passed

@@ -82,6 +82,10 @@ def _loss_to_baseline(trial: Trial, run: Run, evidence: dict[str, Any]) -> str:
     )
     earlier = remembered.recall()
     found = earlier or time_traffic(trial.target, trial.baseline, run, loads)
+    if trial.phase == "lower" and found[MIX].ratio < _LEAST_LOWERED_RATIO:
+        # One session of a large model has been 10% slower than the next, so a loss must repeat.
+        again = trial.target.load(trial.candidate, "serving")
+        found = time_traffic(trial.target, trial.baseline, again, loads)
     evidence |= {"over_baseline": _as_json(found), "is_over_baseline_remembered": bool(earlier)}
     mix = found[MIX]
     if not (mix.ratio >= _LEAST_LOWERED_RATIO if trial.phase == "lower" else mix.is_faster):
