@@ -7,7 +7,7 @@ good its kernels are, changes with its version and with the CPU, so every choice
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,6 +117,12 @@ class _Variant:
     speeds: Array = field(default_factory=lambda: np.ones(1))
     """For each workload, its speed over that without any form."""
 
+    @cached_property
+    def profiles(self) -> list[Profile]:
+        """One for each workload."""
+        calls = [load.feeds for load in self.ctx.samples.workloads]
+        return self.ctx.target.profile(self.ctx.model, calls)
+
     def with_forms(self, forms: Sequence[str]) -> "_Variant":
         ctx, applied = self.ctx._fork(), list[str]()
         for form in forms:
@@ -151,7 +157,6 @@ def _name(nodes: Iterable[ir.Node], maker: str) -> None:
 class _Search:
     ctx: Context
     trials: list[dict[str, Any]] = field(default_factory=list)
-    _profiles: dict[tuple[str, ...], list[Profile]] = field(default_factory=dict)
 
     def run(self) -> _Outcome:
         best = _Variant(self.ctx, []).with_forms([])
@@ -186,17 +191,11 @@ class _Search:
         ctx.rewrite([_Survey(**each, places=places) for each in settings])
         return places
 
-    def _profiled(self, variant: _Variant) -> list[Profile]:
-        if (key := tuple(variant.forms)) not in self._profiles:
-            calls = [load.feeds for load in self.ctx.samples.workloads]
-            self._profiles[key] = self.ctx.target.profile(variant.ctx.model, calls)
-        return self._profiles[key]
-
     def _shares(self, variant: _Variant, places: Places) -> dict[str, float]:
         """The most that each form's places may take of the traffic's time."""
         operators = {node.name: node.op_type for node in walk(variant.ctx.model.graph)}
         seconds: dict[str | None, float] = defaultdict(float)
-        for load, profile in zip(self.ctx.samples.workloads, self._profiled(variant), strict=True):
+        for load, profile in zip(self.ctx.samples.workloads, variant.profiles, strict=True):
             for node in profile.nodes:
                 is_ours = operators.get(node.name) == node.operator
                 seconds[node.name if is_ours else None] += node.seconds * load.weight
@@ -210,7 +209,6 @@ class _Search:
         if form not in variant.forms:
             return {"kept": False, "problem": "it could not be applied"}
         loads = self.ctx.samples.workloads
-        self._profiled(best)  # a fault here is not the form's
         try:
             with runtime_errors():
                 pairs, least_gain = self._compare(best, variant)
@@ -227,7 +225,7 @@ class _Search:
 
     def _compare(self, best: _Variant, variant: _Variant) -> tuple[Array, float]:
         """Each workload's time in both variants, and the least gain that is no noise."""
-        profiled = [*map(comparable_seconds, self._profiled(best), self._profiled(variant))]
+        profiled = [*map(comparable_seconds, best.profiles, variant.profiles)]
         if None not in profiled:
             return np.array(profiled), _LEAST_PROFILED_GAIN
         raced = self._race(best, variant)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import cache, reduce
 
 import numpy as np
 
@@ -33,6 +33,7 @@ def through_uint8(values: Array, scale: np.float32, zero: np.uint8) -> Array:
     return np.asarray(np.clip(np.rint(values / scale), -int(zero), 255 - int(zero)) * scale)
 
 
+@cache
 def hadamard() -> Array:
     """A symmetric rotation, and so its own inverse, that spreads each input evenly over all."""
     signs = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * int(math.log2(ROTATED_GROUP)))

@@ -24,8 +24,13 @@ from graphmill.engine import (
 )
 from graphmill.plugins.patterns.forms.masks import choice, has_finite_scores
 from graphmill.plugins.patterns.forms.products import INTEGER_PRODUCT, joined, linear_giving
-from graphmill.plugins.patterns.forms.shared import SPLIT_KEYS, SWAP_HEADS, may_fuse, shared
-from graphmill.plugins.patterns.fusions.attention import read_scores, unscaled
+from graphmill.plugins.patterns.forms.shared import may_fuse, shared
+from graphmill.plugins.patterns.fusions.attention import (
+    SPLIT_KEYS,
+    SWAP_HEADS,
+    read_scores,
+    unscaled,
+)
 from graphmill.plugins.patterns.fusions.heads import unrepeated
 from graphmill.plugins.patterns.views import reshaped, viewed
 

@@ -18,7 +18,8 @@ from graphmill.engine import (
     variables,
 )
 from graphmill.plugins.patterns.forms.products import PRODUCTS, linear
-from graphmill.plugins.patterns.forms.shared import SPLIT_KEYS, SWAP_HEADS, shared
+from graphmill.plugins.patterns.forms.shared import shared
+from graphmill.plugins.patterns.fusions.attention import SPLIT_KEYS, SWAP_HEADS
 from graphmill.plugins.patterns.views import reshaped
 
 x, split, perm = variables("x split perm")

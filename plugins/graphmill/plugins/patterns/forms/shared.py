@@ -4,9 +4,6 @@ from collections.abc import Callable, Hashable
 
 from graphmill.engine import Builder, Value, at_least, require
 
-SWAP_HEADS, SPLIT_KEYS = [0, 2, 1, 3], [0, 2, 3, 1]
-"""The Transposes that give attention its queries or values, and its keys."""
-
 
 def may_fuse(b: Builder) -> bool:
     """Whether the target has onnxruntime's own operators."""

@@ -30,6 +30,8 @@ from graphmill.plugins.patterns.fusions.algebra import FUSED_TYPES
 weights, v, probabilities = variables("weights v probabilities")
 MAX_STEPS = 8
 FIRST_OPSET = 23
+SWAP_HEADS, SPLIT_KEYS = [0, 2, 1, 3], [0, 2, 3, 1]
+"""The Transposes that give attention its queries or values, and its keys."""
 ABSORBING = -1e30  # so large that adding any realistic score leaves it unchanged
 
 

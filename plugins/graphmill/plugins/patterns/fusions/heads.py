@@ -18,11 +18,10 @@ from graphmill.engine import (
     static,
     variables,
 )
-from graphmill.plugins.patterns.fusions.attention import same_batch, same_length
+from graphmill.plugins.patterns.fusions.attention import SWAP_HEADS, same_batch, same_length
 from graphmill.plugins.patterns.views import reshaped, viewed
 
 q, k, v, heads = variables("q k v heads")
-_SWAP_HEADS = [0, 2, 1, 3]
 _PLACELESS = ("scale", "softcap", "softmax_precision")
 
 
@@ -91,7 +90,7 @@ def _heads_joined(b: Builder, value: Value) -> Value:
     if (node := made_by(value, "RotaryEmbedding")) and b.is_private(value):
         inner = _heads_joined(b, operand(node))
         return b.copy(node, inner, *node.inputs[1:], num_heads=static([count])[0])
-    if (node := made_by(value, "Transpose")) and b.site(node).perm() == _SWAP_HEADS:
+    if (node := made_by(value, "Transpose")) and b.site(node).perm() == SWAP_HEADS:
         value = operand(node)
     else:
         require(1 in (count, length))  # then the heads need no moving
@@ -100,7 +99,7 @@ def _heads_joined(b: Builder, value: Value) -> Value:
 
 @rule(
     "join-heads",
-    op.Reshape(op.Transpose(heads @ op.Attention(q, k, v, ...), perm=_SWAP_HEADS), ...)
+    op.Reshape(op.Transpose(heads @ op.Attention(q, k, v, ...), perm=SWAP_HEADS), ...)
     | op.Reshape(heads @ op.Attention(q, k, v, ...), ...),
 )
 def join_heads(b: Builder, heads: Value, q: Value, k: Value, v: Value) -> Replacement:
