@@ -9,11 +9,19 @@ from tests.jobs.rig import Cluster, outcomes
 
 pytestmark = pytest.mark.slow
 
-# This autoscaler looks at the demand every second, and not every five.
+# A busy machine is slow to start nodes, so the wait for the autoscaler is cut short only after
+# the two models that fit have been published.
 IMPATIENT = """
+import pathlib, sys, threading, time
 from graphmill.jobs.cli import main
 from graphmill.jobs.executors import admission
-admission._UNANSWERED_S = 10
+
+def stop_waiting(output):
+    while not all((output / name).exists() for name in ("small.onnx", "large.onnx")):
+        time.sleep(0.2)
+    admission._UNANSWERED_S = 1
+
+threading.Thread(target=stop_waiting, args=[pathlib.Path(sys.argv.pop(1))], daemon=True).start()
 main()
 """
 
@@ -35,7 +43,7 @@ def test_a_model_gets_a_larger_node_and_one_that_fits_none_blocks_nothing(cluste
     sizes = {"small": {"CPU": 2, "memory": 1 << 30}, "large": {"CPU": 1, "memory": 2 << 30}}
     cluster.start_autoscaler(version, **sizes)
     arguments = ("run", fleet.job_file(), "--json", f"--address={cluster.address}")
-    driver = cluster.head.start(sys.executable, "-c", IMPATIENT, *arguments)
+    driver = cluster.head.start(sys.executable, "-c", IMPATIENT, fleet.output, *arguments)
 
     models = outcomes(driver, status=1)
     assert [models[name]["status"] for name in ("small", "large")] == ["done", "done"]
@@ -45,4 +53,5 @@ def test_a_model_gets_a_larger_node_and_one_that_fits_none_blocks_nothing(cluste
     assert f"{waiting} 0.5 GiB" in log
     # The autoscaler sometimes starts the larger node before the model's size is known.
     assert f"{waiting} 1.2 GiB" in log or "the cluster now has 3 CPU(s)" in log
-    assert "[1/5] small.onnx" in log  # though the vast ones came first
+    # The vast ones were first in the queue. With two nodes, either of the others may end first.
+    assert "[1/5] small.onnx" in log or "[1/5] large.onnx" in log, log
