@@ -178,7 +178,7 @@ class Settings(Options):
     measure: bool = False
     """Measure what the source and the result cost to serve, though the goal is `exact`."""
     remember: bool = True
-    """Keep timings and choices in the user's cache folder, for later models of one architecture."""
+    """Keep timings and choices, for later models of one architecture."""
 
     @field_validator("target")
     @classmethod

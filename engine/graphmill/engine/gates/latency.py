@@ -77,9 +77,7 @@ def _loss_to_baseline(trial: Trial, run: Run, evidence: dict[str, Any]) -> str:
     loads = [load for load in trial.samples.workloads if load.weight]
     pair = (load_model(path) for path in (trial.baseline, trial.candidate))
     key = trial.phase, [architecture_key(model, loads) for model in pair]
-    remembered = Remembered(
-        dict[str, Speedup], trial.target, key if trial.settings.remember else None
-    )
+    remembered = Remembered(dict[str, Speedup], trial.target, key)
     earlier = remembered.recall()
     found = earlier or time_traffic(trial.target, trial.baseline, run, loads)
     if trial.phase == "lower" and found[MIX].ratio < _LEAST_LOWERED_RATIO:

@@ -75,7 +75,7 @@ def _recall_or_search(ctx: Context) -> tuple[str, _Outcome]:
     allowed = [rule.name for rule in _rules(ctx)], ctx.settings.skip, ctx.settings.math
     architecture = architecture_key(ctx.model, ctx.samples.workloads)
     key = architecture, ctx.registry.versions, ctx.target.version, *allowed
-    remembered = Remembered(_Outcome, ctx.target, key if ctx.settings.remember else None)
+    remembered = Remembered(_Outcome, ctx.target, key)
     if not ctx.retries.refusals and (earlier := remembered.recall()):
         ctx.retries.is_offered = True  # if a gate refuses these forms, a search follows
         return "Forms tried on an earlier model with this architecture", earlier

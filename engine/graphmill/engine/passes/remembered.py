@@ -1,65 +1,59 @@
-"""Measurements that a machine keeps, so that it need not take them again for a similar model."""
+"""Measurements that are kept, so that they need not be taken again for a similar model."""
 
 import hashlib
 import math
-import os
-import time
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
+from itertools import product
 from typing import Generic, TypeVar
 
 import onnx_ir as ir
 from pydantic import TypeAdapter, ValidationError
 
-from graphmill.engine.files import atomic_write
 from graphmill.engine.model.graphs import bodies, op_name, walk
 from graphmill.engine.model.tensors import constant
+from graphmill.engine.runtime.caches import caches, kept_months
 from graphmill.engine.runtime.target import Target
 from graphmill.engine.samples.workloads import Workload
 
 T = TypeVar("T")
 _VERSION = 1
-_KEPT_S = 30 * 24 * 3600
 _MOST_SIZES = 8
 """An int64 constant up to this size is a shape or a list of axes, and not a weight."""
 _PLAIN_TYPES = {ir.AttributeType[name] for name in ("INT", "INTS", "FLOAT", "STRING")}
 
 
 class Remembered(Generic[T]):
-    """A value of type `kind` that was measured in `target`, kept in the user's cache for 30 days.
+    """A value of type `kind` that was measured in `target`, kept until the end of the next month.
 
-    The `repr` of `key` must tell all else that the value depends on. With a key of None, nothing
-    is read or kept.
+    The `repr` of `key` must tell all else that the value depends on. The value is kept in the
+    user's cache and in a job's state, unless the setting `remember` is off.
     """
 
     def __init__(self, kind: type[T], target: Target, key: object) -> None:
-        self._adapter, self._path = TypeAdapter(kind), None
-        if key is not None:
-            facts = _VERSION, target.name, target.machine(), target.threads, key
-            name = f"{hashlib.sha256(repr(facts).encode()).hexdigest()}.json"
-            with suppress(RuntimeError):  # this user has no home folder
-                folder = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-                self._path = Path(folder, "graphmill", "measured", name)
+        facts = _VERSION, target.name, target.machine(), target.threads, key
+        digest = hashlib.sha256(repr(facts).encode()).hexdigest()
+        self._names = [f"{month}/{digest}.json" for month in kept_months()]
+        self._adapter, self._caches = TypeAdapter(kind), caches() if target.remembers else []
 
     def recall(self) -> T | None:
         """The value, or None if there is no recent one."""
-        with suppress(OSError, ValidationError):
-            if self._path and time.time() - self._path.stat().st_mtime < _KEPT_S:
-                return self._adapter.validate_json(self._path.read_bytes())
+        for cache, name in product(self._caches, self._names):
+            with suppress(OSError, ValidationError):
+                return self._adapter.validate_json(cache.read(name))
         return None
 
     def keep(self, value: T) -> None:
-        """Store the value, unless the cache folder is read-only."""
-        if self._path:
-            with suppress(OSError), atomic_write(self._path) as draft:
-                draft.write_bytes(self._adapter.dump_json(value))
+        """Store the value wherever that is possible. A cache may be read-only or out of reach."""
+        for cache in self._caches:
+            with suppress(OSError):
+                cache.write(self._names[0], self._adapter.dump_json(value))
 
     def forget(self) -> None:
         """Remove the value."""
-        if self._path:
+        for cache, name in product(self._caches, self._names):
             with suppress(OSError):
-                self._path.unlink()
+                cache.delete(name)
 
 
 def architecture_key(model: ir.Model, workloads: Sequence[Workload]) -> object:

@@ -65,6 +65,8 @@ class Target:
     """The oldest onnxruntime that must load the result."""
     is_pinned: bool = False
     """Whether the user named that version. Otherwise it rises to what a source needs."""
+    remembers: bool = True
+    """Whether what is measured here is kept for later models, and taken from earlier ones."""
     _source_needs: frozenset[str] = frozenset()
 
     domains: ClassVar[tuple[str, ...]] = (*_STANDARD_DOMAINS, MICROSOFT)
@@ -86,8 +88,10 @@ class Target:
             and (since := opset_version(settings.opset)) > max(oldest, OLDEST_KNOWN)
         ):
             raise ConfigError(f"opset {settings.opset} needs onnxruntime {version_text(since)}")
-        libraries = settings.verify.libraries
-        target = kinds[name](name, settings.threads, libraries, oldest, is_pinned=bool(version))
+        libraries, is_pinned = settings.verify.libraries, bool(version)
+        target = kinds[name](
+            name, settings.threads, libraries, oldest, is_pinned, settings.remember
+        )
         if name not in BUILT_IN_TARGETS:
             target.runtime()  # which raises if it is not installed
         return target

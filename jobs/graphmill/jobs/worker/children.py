@@ -32,6 +32,16 @@ class Answer(NamedTuple):
     """Modules that the server can import once for all later children."""
 
 
+class CacheCall(NamedTuple):
+    """Sent by a child, in the middle of a call, to have the worker use the job's `Cache`.
+
+    A store's client starts threads, which the child's own forks would lack.
+    """
+
+    method: str
+    arguments: tuple[Any, ...]
+
+
 class ForkedChild:
     """One forked process. It starts a little later than this object is made."""
 

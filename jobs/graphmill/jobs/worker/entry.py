@@ -10,6 +10,7 @@ from graphmill.engine.result import Cause
 from graphmill.jobs.planning.task import Task
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.state.claim import Claim, ClaimLost, claimed
+from graphmill.jobs.state.measurements import StateCache
 from graphmill.jobs.state.queue import Failure, Queue, Record
 from graphmill.jobs.worker.attempt import Attempt, ModelFailed, NeedsMoreMemory
 from graphmill.jobs.worker.children import ForkServer
@@ -110,7 +111,7 @@ def _try(
 ) -> dict[str, Any]:
     """Make one attempt, and return the changes to its record."""
     task, attempts = assignment.task, claim.record.attempts
-    isolator = Isolator(server, _may_share_a_child(task, claim, space))
+    isolator = Isolator(server, _may_share_a_child(task, claim, space), StateCache(task.state))
     attempt = Attempt(task, claim, space, isolator, pipeline)
     if assignment.refusal:
         return {"state": "finished", **attempt.fail(assignment.refusal)}

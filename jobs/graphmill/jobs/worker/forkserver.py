@@ -19,15 +19,17 @@ from itertools import count
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from graphmill.engine.passes.registry import Registry, load_plugins
 from graphmill.engine.progress import on_progress
+from graphmill.engine.runtime.caches import sharing_measurements
 from graphmill.engine.runtime.child import Child, kill_tree
 from graphmill.engine.runtime.isolation import without_isolation
 from graphmill.jobs.worker.calls import CALLS, warm_up, went_wrong
-from graphmill.jobs.worker.children import PROGRESS_FILE, Answer, private_bytes
+from graphmill.jobs.worker.children import PROGRESS_FILE, Answer, CacheCall, private_bytes
 
 _PR_SET_PDEATHSIG = 1
 _FORK_SAFE = ("graphmill.", "numpy.", "onnx.", "onnx_ir.", "onnxruntime.", "ortools.")
@@ -100,7 +102,8 @@ def _serve(calls: Connection, registry: Registry, not_its_own: Iterable[Connecti
         _log_to(log)
         # The worker repeats a call that crashes a used child, so verification needs no fork here.
         isolation = without_isolation() if served else nullcontext()
-        with isolation, on_progress(partial(_write_progress, log.with_name(PROGRESS_FILE))):
+        progress = on_progress(partial(_write_progress, log.with_name(PROGRESS_FILE)))
+        with isolation, progress, sharing_measurements(_WorkersCache(calls)):
             reply = CALLS[request["call"]](request, registry)
         gc.collect()
         grew = private_bytes(process) - fresh_bytes > _MOST_GROWTH_BYTES
@@ -108,6 +111,28 @@ def _serve(calls: Connection, registry: Registry, not_its_own: Iterable[Connecti
         imported = [name for name in sys.modules.keys() - modules if name.startswith(_FORK_SAFE)]
         modules = set(sys.modules)
         calls.send(Answer(reply, went_wrong(request["call"], reply), is_clean, sorted(imported)))
+
+
+class _WorkersCache:
+    """The job's cache of measurements, which the worker reads and writes for this child."""
+
+    def __init__(self, worker: Connection) -> None:
+        self._worker = worker
+
+    def read(self, name: str) -> bytes:
+        return bytes(self._ask("read", name))
+
+    def write(self, name: str, content: bytes) -> None:
+        self._ask("write", name, content)
+
+    def delete(self, name: str) -> None:
+        self._ask("delete", name)
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        self._worker.send(CacheCall(method, arguments))
+        if isinstance(reply := self._worker.recv(), OSError):
+            raise reply
+        return reply
 
 
 def _write_progress(path: Path, text: str) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from graphmill.engine.result import Cause
+from graphmill.engine.runtime.caches import Cache
 from graphmill.jobs.redaction import redact
 from graphmill.jobs.scratch import used_bytes
 from graphmill.jobs.spec.job import Limits
@@ -21,6 +22,7 @@ from graphmill.jobs.wording import size_text
 from graphmill.jobs.worker.children import (
     PROGRESS_FILE,
     Answer,
+    CacheCall,
     ForkedChild,
     ForkServer,
     private_bytes,
@@ -62,15 +64,15 @@ class Isolator:
     there, the call is repeated in a new child, so no model is blamed for what another left behind.
     """
 
-    def __init__(self, server: ForkServer, reuse: bool = False) -> None:
-        self._server, self._reuse = server, reuse
+    def __init__(self, server: ForkServer, reuse: bool = False, cache: Cache | None = None) -> None:
+        self._server, self._reuse, self._cache = server, reuse, cache
 
     def call(
         self, request: dict[str, Any], limits: Limits, scratch: Path, check: Callable[[], None]
     ) -> Any:
         """Return the child's reply, or raise AttemptFailed. `check` may raise to end the call."""
         reuse = self._reuse and request["call"] in _REUSING_CALLS
-        call = _Call(self._server, request, limits, scratch, check, reuse)
+        call = _Call(self._server, request, limits, scratch, check, reuse, self._cache)
         if (child := self._server.take(reuse)).is_used:
             with suppress(AttemptFailed):
                 if not (answer := call.make_in(child)).went_wrong:
@@ -90,8 +92,9 @@ class _Call:
         scratch: Path,
         check: Callable[[], None],
         reuse: bool,
+        cache: Cache | None,
     ) -> None:
-        self._server, self._request, self._limits = server, request, limits
+        self._server, self._request, self._limits, self._cache = server, request, limits, cache
         self._scratch, self._log, self._check, self._reuse = scratch, scratch / "log", check, reuse
 
     def make_in(self, child: ForkedChild) -> Answer:
@@ -122,10 +125,20 @@ class _Call:
 
     def _receive(self, connection: Connection, enforce: Callable[[float], None]) -> Any:
         started = time.monotonic()
-        while not connection.poll(_CHECK_S):
+        while True:
+            if connection.poll(_CHECK_S):
+                if not isinstance(message := connection.recv(), CacheCall):
+                    return message
+                connection.send(self._use_cache(message))
             self._check()
             enforce(time.monotonic() - started)
-        return connection.recv()
+
+    def _use_cache(self, call: CacheCall) -> Any:
+        """The call's result, or an OSError for the child to raise."""
+        try:
+            return getattr(self._cache, call.method)(*call.arguments) if self._cache else OSError()
+        except OSError as error:
+            return OSError(str(error))  # a store's own errors may not be picklable
 
     def _enforce(self, child: ForkedChild, elapsed_s: float) -> None:
         assert child.pid

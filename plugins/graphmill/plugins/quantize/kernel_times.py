@@ -1,6 +1,6 @@
 """Time each distinct layer in each of its forms, on the target and at the samples' sizes.
 
-Timings are remembered in the user's cache folder, so a machine times an architecture only once.
+Timings are remembered, so a fleet times an architecture only once on each kind of CPU.
 """
 
 import math
@@ -29,9 +29,7 @@ Times = Mapping[str, float]
 _Build = Callable[[Emitter, ir.Value], list[ir.Value]]
 
 
-def time_layers(
-    bench: Workbench, forms: Sequence[Sequence[Form]], remembers: bool
-) -> list[dict[str, Times]]:
+def time_layers(bench: Workbench, forms: Sequence[Sequence[Form]]) -> list[dict[str, Times]]:
     """For each layer, its times by workload. They are 0 in a workload that does not run it."""
     alike: dict[Hashable, list[int]] = defaultdict(list)
     for index, layer in enumerate(bench.layers):
@@ -39,7 +37,7 @@ def time_layers(
     times: list[dict[str, Times]] = [{} for _ in bench.layers]
     for indices in alike.values():
         layer, seen = bench.layers[indices[0]], bench.seen[indices[0]]
-        timer = _LayerTimer(layer, forms[indices[0]], seen, len(indices), bench, remembers)
+        timer = _LayerTimer(layer, forms[indices[0]], seen, len(indices), bench)
         for index in indices:
             times[index] = {name: timer.time(found) for name, found in bench.shapes[index].items()}
     return times
@@ -59,13 +57,12 @@ class _LayerTimer:
         seen: Statistics,
         count: int,
         bench: Workbench,
-        remembers: bool,
     ) -> None:
         weights = sum(weight_tensor(value).size for value in layer.weights)
         self._copies = min(count, math.ceil(_WEIGHTS_IN_A_SESSION / weights), _MOST_COPIES)
         self._layer, self._factor = layer.for_timing()
         self._kernels = list(dict.fromkeys(form.bare for form in (FLOAT, *forms)))
-        self._seen, self._target, self._remembers = seen, bench.target, remembers
+        self._seen, self._target = seen, bench.target
         self._opset = bench.model.opset_imports[""]
         self._by_shape: dict[tuple[int, ...], Times] = {}
         self._runs: dict[str, Run] = {}
@@ -84,8 +81,7 @@ class _LayerTimer:
 
     def _recall_or_measure(self, shape: tuple[int, ...]) -> Times:
         layer = self._layer.signature(), self._factor, self._kernels, self._copies, shape
-        key = (_VERSION, self._opset, *layer) if self._remembers else None
-        remembered = Remembered(dict[str, float], self._target, key)
+        remembered = Remembered(dict[str, float], self._target, (_VERSION, self._opset, *layer))
         if not (times := remembered.recall()):
             remembered.keep(times := self._measure(shape))
         return times

@@ -54,7 +54,7 @@ def run(ctx: Context, options: QuantizeOptions) -> None:
         wanted = allowed, left, ctx.goal, ctx.settings.max_loss, ctx.settings.metric
         architecture = architecture_key(ctx.model, ctx.samples.workloads)
         key = architecture, ctx.registry.versions, ctx.target.version, *wanted
-        remembered = Remembered(Precedent, ctx.target, key if ctx.settings.remember else None)
+        remembered = Remembered(Precedent, ctx.target, key)
         ctx.retries.memo["quantize"] = _Work(bench, tuning, allowed, remembered)
     work: _Work = ctx.retries.memo["quantize"]
     ctx.retries.is_offered = True
@@ -125,7 +125,7 @@ def _prepare_search(ctx: Context, work: _Work) -> tuple[Study, BudgetSearch]:
         few = ctx.samples.tuning[:MOST_SAMPLES_A_PROBE]
         probing = Answers(bench.model, run, replace(few, scripts=bench.shortened(few.scripts)))
     del run
-    study = study_layers(bench, probing, allowed, ctx.settings.remember)
+    study = study_layers(bench, probing, allowed)
     other_s = max(request_s - study.problem.float_s, 0.0)
     priced = replace(
         study.problem,

@@ -43,14 +43,14 @@ class Study:
     """For each layer and each form that was timed, the CPU time by workload."""
 
 
-def study_layers(bench: Workbench, answers: Answers, allowed: Allowed, remembers: bool) -> Study:
+def study_layers(bench: Workbench, answers: Answers, allowed: Allowed) -> Study:
     layers = bench.layers
     forms = [
         layer.forms(allowed) if bench.is_calibrated(index) else []
         for index, layer in enumerate(layers)
     ]
     report_progress(f"timing the forms of {len(layers)} layers")
-    times = time_layers(bench, forms, remembers)
+    times = time_layers(bench, forms)
     links = _links(bench, times)
     seconds = [_seconds(own, found) for own, found in zip(forms, times, strict=True)]
     totals = {w.name: sum(own[FLOAT][w.name] for own in seconds) for w in bench.workloads}
