@@ -91,7 +91,8 @@ def test_a_full_disk_fails_what_does_not_fit_until_there_is_room(host, fleet):
     fleet.add("bulky", fault="bulky")
     (disk := fleet.folder / "disk").mkdir()
     host.run("mount", "-t", "tmpfs", "-o", "size=2m", "small", disk)
-    command = ("graphmill", "run", fleet.job_file(output=str(disk / "out")), "--json")
+    # While the bulky model fills the disk, a second worker could not record its own result.
+    command = ("graphmill", "run", fleet.job_file(output=str(disk / "out"), workers=1), "--json")
     fleet.output = Path(f"/proc/{host.pid}/root{disk}/out")
 
     models = outcomes(host.start(*command), status=1)
