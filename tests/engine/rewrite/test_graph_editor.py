@@ -56,3 +56,11 @@ def test_a_replacement_keeps_the_names_and_leaves_nothing_unread():
     assert [(node.name, node.op_type) for node in model.graph] == [("scale", "Div")]
     assert [*model.graph.initializers] == ["mine/divisor"]
     assert [(value.name, value.dtype) for value in model.graph.outputs] == [("y", 1)]
+
+
+def test_a_constant_that_was_removed_is_made_again():
+    out = GraphEditor(model := parse(NESTED), "edit")
+    out.remove_unread([out.constant(np.float32(2), "two")])
+    assert not model.graph.initializers
+    again = out.constant(np.float32(2), "two")
+    assert [*model.graph.initializers.values()] == [again]

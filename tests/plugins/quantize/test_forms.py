@@ -411,3 +411,38 @@ def test_a_rotation_tames_peaks_that_move_from_channel_to_channel(tmp_path):
     assert np.array_equal(loud[0], run(rotated, feeds)[0])
     for shape in [(0, 3), (3, 0), (0, 0)]:
         assert run(rotated, {"x": np.zeros((*shape, 256), "f")}).shape == (*shape, 64)
+
+
+NORMS = {
+    "n = LayerNormalization(x, gain, offset)": 0,
+    "n = LayerNormalization<epsilon=0.5>(x, gain)": 0,
+    "n = RMSNormalization(x, gain)": 1,
+    "t = Tanh(x) g = Mul(gain, t) n = Add(g, offset)": 0,
+    "t = Tanh(x) n = Mul(t, gain)": 1,
+    "t = Tanh(x) n = Add(t, offset)": 2,
+    "n = LayerNormalization(x, gain, x)": 2,
+    "t = Tanh(x) g = Mul(t, gain) n = Add(g, offset) other = Neg(g)": 2,
+    "n = LayerNormalization(x, gain, offset) other = Neg(n)": 2,
+}
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_normalization_that_only_the_layer_reads_smooths_and_centres_its_input(tmp_path, norm):
+    text = f"""g (float[N, S, 64] x) => (float[N, S, 64] y) {{ {norm}
+        a = MatMul(n, u)  b = MatMul(n, v)  y = Sum(a, b{", other" * ("other" in norm)}) }}"""
+    vectors = {
+        "gain": np.geomspace(0.1, 9, 64, dtype="f"),
+        "offset": np.linspace(-9, 9, 64, dtype="f"),
+    }
+    vectors = {name: vector for name, vector in vectors.items() if name in norm}
+    source = models.model(text, 23, u=(64, 64), v=(64, 64), **vectors)
+    bench, evened = workbench(source, tmp_path, normal(1, 8, 64)), Form("split", 8, 0, "peak", True)
+    plain, result = (with_forms(source, bench, [form]) for form in (evened.bare, evened))
+    added = len(result.graph.node) - len(plain.graph.node)
+    biases = 2  # centring gives each product one
+    assert added - biases == bench.layers[0].overhead_steps(evened) == NORMS[norm]
+    feeds = normal(2, 5, 64)(np.random.default_rng(99))
+    assert relative_error(run(result, feeds), run(source, feeds)) < 0.01
+    switched, [switch] = bench.open_switched([(0, evened)])
+    probed = switched({**feeds, switch: np.array(True)})["y"]
+    assert relative_error(probed, run(result, feeds)) < 1e-4

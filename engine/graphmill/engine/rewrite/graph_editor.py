@@ -63,7 +63,8 @@ class GraphEditor:
             tensor: ir.TensorProtocol = ir.Tensor(np.asarray(data))
         else:
             key, tensor = id(data), data
-        if key not in self._constants:
+        # `remove_unread` may have removed the one that was made before.
+        if key not in self._constants or self._constants[key][1].graph is None:
             value = ir.Value(name=self.name(role), const_value=tensor)
             value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
             self.model.graph.register_initializer(value)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from graphmill.engine import Array
 from graphmill.plugins.quantize import dense_kernels, rounding
+from graphmill.plugins.quantize.gains import Gain, gain_before
 from graphmill.plugins.quantize.layers import (
     FIRST_INT8_OPSET,
     FIRST_PAIRS_OPSET,
@@ -155,7 +156,7 @@ class Dense(Layer):
             # Larger blocks are faster, unless much of the last one is padding.
             large = [size for size in (64, 128, 256) if -self.width % size <= self.width / 8]
             kernels += [Form("blocks", 8, size) for size in (_SMALL_BLOCK, *large[-2:])]
-            kernels.append(Form("blocks", 4, _SMALL_BLOCK))
+            kernels += [Form("blocks", 4, size) for size in (_SMALL_BLOCK, *large[-2:-1])]
         elif allowed.opset >= FIRST_PAIRS_OPSET:
             kernels.append(Form("pairs"))
         prepared = [
@@ -195,6 +196,11 @@ class Dense(Layer):
 
     def shape_to_time(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return 1, common_count(math.prod(shape[:-1]), _MOST_ROWS_TO_TIME), self.width
+
+    def overhead_steps(self, form: Form) -> int:
+        if gain := self._gain_before(self.sites[0].input):
+            return form.is_centred and not gain.shifts_for_free
+        return form.is_centred + bool(form.smoothing)
 
     def emit_overhead(self, out: Emitter, x: ir.Value) -> ir.Value:
         factors = np.full(self.width, 0.5, self.dtype.numpy())
@@ -289,10 +295,14 @@ class Dense(Layer):
     def emit(self, out: Emitter, xs: Operands, form: Form, tensors: Tensors) -> list[ir.Value]:
         assert xs[0]
         x = out.cast(xs[0], self.dtype, _F32)
-        if form.is_centred:
-            x = out.op("Sub", x, out.constant(tensors["centre"], "centre"))
-        if form.smoothing:
-            x = out.op("Mul", x, out.constant(tensors["factors"], "factors"))
+        if (form.is_centred or form.smoothing) and (gain := self._gain_before(x)):
+            centre = tensors["centre"].numpy() if form.is_centred else None
+            x = gain.emit(out, centre, tensors["factors"].numpy() if form.smoothing else 1.0)
+        else:
+            if form.is_centred:
+                x = out.op("Sub", x, out.constant(tensors["centre"], "centre"))
+            if form.smoothing:
+                x = out.op("Mul", x, out.constant(tensors["factors"], "factors"))
         if form.is_rotated:
             x = out.rotated(x, tensors["rotation"])
         multiply = dense_kernels.multiplier(out, x, form, tensors, self.width)
@@ -306,6 +316,9 @@ class Dense(Layer):
                 y = out.op("Add", y, out.op("MatMul", outliers, floats))
             results.append(out.cast(y, _F32, self.dtype))
         return results
+
+    def _gain_before(self, x: ir.Value) -> Gain | None:
+        return gain_before(x, self.width, readers=len(self.products))
 
     def _inputs(self, seen: Statistics) -> _Inputs:
         products = self._narrowed(_COLUMNS_FOR_PEAKS).products

@@ -208,6 +208,10 @@ class Layer(ABC):
         """A common input shape, whose time for each element stands for that of `shape`."""
         return shape
 
+    def overhead_steps(self, form: Form) -> int:
+        """How many steps like that of `emit_overhead` the form adds to its kernel."""
+        return 0
+
     def emit_overhead(self, out: Emitter, x: ir.Value) -> ir.Value:
         """Make the step that some forms add to their kernel, so that it can be timed."""
         raise NotImplementedError

@@ -21,6 +21,7 @@ from graphmill.plugins.quantize.layers import (
     STORED_16,
     Allowed,
     Form,
+    Layer,
     weight_tensor,
 )
 from graphmill.plugins.quantize.solver import Knapsack, Link, Offer
@@ -52,7 +53,7 @@ def study_layers(bench: Workbench, answers: Answers, allowed: Allowed) -> Study:
     report_progress(f"timing the forms of {len(layers)} layers")
     times = time_layers(bench, forms)
     links = _links(bench, times)
-    seconds = [_seconds(own, found) for own, found in zip(forms, times, strict=True)]
+    seconds = [*map(_seconds, layers, forms, times)]
     totals = {w.name: sum(own[FLOAT][w.name] for own in seconds) for w in bench.workloads}
     offers = [_offers(bench, i, own, totals, links, allowed) for i, own in enumerate(seconds)]
     heads = {i: t.head for i, t in enumerate(layers) if isinstance(t, Table) and t.head is not None}
@@ -63,11 +64,13 @@ def study_layers(bench: Workbench, answers: Answers, allowed: Allowed) -> Study:
     return Study(Knapsack(offers, _float_weights(bench), links, heads), seconds)
 
 
-def _seconds(forms: Sequence[Form], times: Mapping[str, Times]) -> dict[Form, dict[str, float]]:
+def _seconds(
+    layer: Layer, forms: Sequence[Form], times: Mapping[str, Times]
+) -> dict[Form, dict[str, float]]:
     """For each form that the target can run, its time in each workload."""
     return {
         form: {
-            name: own[str(form.bare)] + (form.is_centred + bool(form.smoothing)) * own[OVERHEAD]
+            name: own[str(form.bare)] + layer.overhead_steps(form) * own[OVERHEAD]
             for name, own in times.items()
         }
         for form in (FLOAT, *forms)
