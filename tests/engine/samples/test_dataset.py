@@ -7,6 +7,7 @@ import pytest
 
 from graphmill.engine import Misfit, Settings, Verification, hookimpl, load_plugins, real_samples
 from graphmill.engine.build import optimize_file
+from graphmill.engine.samples import workloads
 from graphmill.engine.testing import parse_model
 
 SOURCE = "g (float[N, 4] x) => (float[N, 4] y) <float[4] c = {1, 2, 3, 4}> { y = Add(x, c) }"
@@ -99,3 +100,27 @@ def test_a_build_reads_each_file_once_through_a_plugin_s_reader(tmp_path, cut):
     result = optimize_file(tmp_path / "in.onnx", tmp_path / "out.onnx", settings, registry)
     assert (result.error, counts) == (None, [(40, 40)])
     assert sorted(reads) == ["other.numbers", "ours.numbers"]
+
+
+@pytest.mark.parametrize(
+    ("weights_s", "row_s", "large"),
+    [
+        (1e-5, 1e-6, 64),
+        (0, 1e-3, 64),
+        (0.01, 0.01, 16),
+        (0.2, 0.02, 16),
+        (0, 0.05, None),
+        (2, 0, None),
+    ],
+)
+def test_a_batch_is_added_that_is_large_enough_to_wait_for_arithmetic(
+    monkeypatch, weights_s, row_s, large
+):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(workloads, "time", SimpleNamespace(process_time=lambda: clock.now))
+
+    def run(feeds):
+        clock.now += weights_s + row_s * len(feeds["x"])
+
+    added = workloads.other_batches({"x": np.zeros((1, 4))}, run, {"x": 0})
+    assert [len(load.feeds["x"]) for load in added] == ([large] if large else [])

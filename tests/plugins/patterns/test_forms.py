@@ -39,7 +39,9 @@ for name, columns in {"q": 8, "k": 8, "v": 8, "n": 4}.items():
         f"p{name}": RNG.integers(0, 256, (columns, 1, 8), "u1"),
     }
 WEIGHTS |= {"wide": RNG.standard_normal((8, 2048), "f") / 3, "bw": RNG.standard_normal(2048, "f")}
-WEIGHTS["tall"] = WEIGHTS["wide"].T.copy()
+WEIGHTS["each"] = WEIGHTS["bw"][::-1].copy()
+WEIGHTS |= {"three": RNG.standard_normal(3, "f"), "five": RNG.standard_normal(5, "f")}
+WEIGHTS |= {"tall": WEIGHTS["wide"].T / 32, "gate": WEIGHTS["wide"][::-1].copy()}
 
 
 def graph(body, inputs=""):
@@ -86,8 +88,29 @@ JOINED = "j = MatMul(x, wide) q, k, v, rest = Split<axis=2>(j, [8,8,8,2024])"
 WIDE = "m = MatMul(x, wide) y = Add(m, bw)"
 TIED = "w = Transpose(tall) m = MatMul(x, w) r = ReduceMax(tall, [1]) s = Flatten<axis=0>(r) y = Sub(m, s)"
 GEMM = "f = Flatten<axis=2>(x) g = Gemm<transB=1>(f, tall, bw) y = Unsqueeze(g, [0])"
+BIASED_GELU = "z = Add(x, bq) " + GELU.replace("(x", "(z")
+HALVES = """r = ReduceMax(x, [-1]) t = Transpose<perm=[0,2,1]>(r) j = MatMul(x, wq)
+    l, h = Split<axis=2>(j, [3,5]) @ y = Concat<axis=2>(b, a)"""
+TWO_LAYERS = """mask = Where(test, 0.0, -3.4028235e38) k = Transpose<perm=[0,2,1]>(x) s = MatMul(x, k)
+    a = Add(s, bias) t = Add(a, mask) p = Softmax(t) z = MatMul(p, x) s2 = MatMul(z, k)
+    a2 = Add(s2, bias) t2 = Add(a2, mask) y = Softmax(t2)"""
+BIAS_AND_MASK = ", float[S,S] bias, bool[B,1,S] test"
+
+HIDDEN = "m = MatMul(x, wide) z = Add(m, bw) @ y = MatMul(act, tall)"
+HIDDEN_GELU = HIDDEN.replace("@", GELU.replace("(x", "(z").replace("y =", "act ="))
+GATED = HIDDEN.replace("@", "g = MatMul(x, gate) s = Sigmoid(g) t = Mul(g, s) act = Mul(t, z)")
+
+
+def halves(steps):
+    return graph(HALVES.replace("@", steps))
+
 
 FIRES = [
+    ("sum-before-gelu", graph(BIASED_GELU), None),
+    ("add-masks-once", graph(TWO_LAYERS, BIAS_AND_MASK), None),
+    ("split-last", halves("a = Mul(l, r) b = Mul(h, r)"), None),
+    ("split-last", halves("a = Add(three, l) b = Add(five, h)"), None),
+    ("split-last", halves("a = MatMul(t, l) b = MatMul(t, h)"), None),
     ("sequence-first", attention(FLOAT), None),
     ("sequence-first", attention(INTEGER), None),
     ("sequence-first", attention(BLOCKS), None),
@@ -101,6 +124,8 @@ FIRES = [
     ("product-by-convolution", graph(WIDE).replace("B,S,", "2,3,"), "MatMul"),
     ("product-by-convolution", graph(TIED), "MatMul"),
     ("product-by-convolution", graph(GEMM), "Gemm"),
+    ("product-by-convolution", graph(HIDDEN_GELU), "MatMul"),
+    ("product-by-convolution", graph(GATED), "MatMul"),
     ("heads-into-rows", GROUPED, "Expand"),
     ("lower-rotary", ROTARY.replace("TABLE", "1"), "Neg"),
     ("lower-rotary", ROTARY.replace("TABLE", "B"), "Neg"),
@@ -133,6 +158,7 @@ FIRES = [
 ONLY_STANDARD = {"heads-into-rows", "mask-by-addition", "drop-open-mask", "bias-into-product"}
 ONLY_STANDARD |= {"join-products", "sum-before-normalization", "sequence-first"}
 ONLY_STANDARD |= {"mask-only-padding", "product-by-convolution"}
+ONLY_STANDARD |= {"sum-before-gelu", "add-masks-once", "split-last"}
 
 
 def built(text, opset=18):
@@ -210,6 +236,26 @@ DYNAMIC = DYNAMIC.replace("scale", "by").replace("zero", "at")
 TURNS = GROUPED.replace("two = {2}", "two = {1}").replace("1, 1, 3, 1, 1", "1, 3, 1, 1, 1")
 TWO = "q = MatMul(x, wq) k = MatMul(@) y = Mul(q, k)"
 DECLINES = {
+    "no GELU": ("sum-before-gelu", graph("z = Add(x, bq) y = Relu(z)")),
+    "a mask of one layer": (
+        "add-masks-once",
+        graph(TWO_LAYERS.replace("Add(a2, mask)", "Neg(a2)"), BIAS_AND_MASK),
+    ),
+    "other operators": ("split-last", halves("a = Mul(l, r) b = Add(h, r)")),
+    "other factors": ("split-last", halves("a = Mul(l, r) b = Mul(h, 2.0)")),
+    "a factor that is made later": ("split-last", halves("n = Neg(r) a = Mul(l, n) b = Mul(h, n)")),
+    "a factor for each column": (
+        "split-last",
+        halves("a = Mul(l, f) b = Mul(h, f)")
+        .replace("3,5", "4,4")
+        .replace("r = ", "f = MatMul(x, wn) r = "),
+    ),
+    "products that mix columns": (
+        "split-last",
+        halves("a = MatMul(l, f) b = MatMul(h, f)")
+        .replace("3,5", "4,4")
+        .replace("r = ", "f = Transpose(wn) r = "),
+    ),
     "heads that take turns": ("heads-into-rows", TURNS),
     "a mask": ("lower-attention", attention(FLOAT)),
     "no mask": ("lower-masked-attention", ATTENTION),
@@ -293,6 +339,35 @@ def test_with_the_sequence_first_onnxruntime_copies_no_head(products, count):
     [profile] = Target().profile(result.SerializeToString(), [feeds(source, B=2, S=3)])
     # One Transpose is of the input, and one of the result.
     assert [node.operator for node in profile.nodes].count("Transpose") == 2
+
+
+@pytest.mark.parametrize(
+    ("body", "transposes"),
+    [
+        (HIDDEN_GELU, 2),
+        (HIDDEN.replace("@", "act = Relu(z)"), 2),
+        (HIDDEN.replace("@", "r = Relu(z) act = Mul(r, each)"), 4),
+        (HIDDEN.replace("@", "act = Softmax(z)"), 4),
+        (
+            HIDDEN.replace("@", "act = Relu(z) r = ReduceMax(z, [2])").replace("y =", "o =")
+            + " y = Sub(o, r)",
+            4,
+        ),
+    ],
+)
+def test_a_hidden_layer_stays_a_picture_only_through_a_private_activation(body, transposes):
+    result, _ = lowered("product-by-convolution", source := built(graph(body)))
+    assert [node.op_type for node in result.graph.node].count("Transpose") == transposes
+    old, new = (open_session(m.SerializeToString(), mode="optimized") for m in (source, result))
+    for batch, length in [(1, 127), (4, 128), (3, 211), (1, 331)]:  # in one picture or in several
+        given = feeds(source, B=batch, S=length)
+        np.testing.assert_allclose(*new.run(None, given), *old.run(None, given), atol=1e-4)
+
+
+def test_a_chain_of_steps_moves_ahead_of_a_split():
+    steps = "c = MatMul(t, l) d = MatMul(t, h) a = Mul(c, r) b = Mul(d, r)"
+    result, _ = lowered("split-last", built(halves(steps)))
+    assert [node.op_type for node in result.graph.node][-4:] == ["MatMul", "Mul", "Split", "Concat"]
 
 
 def test_a_guard_stays_for_scores_that_may_be_nan_without_a_mask():

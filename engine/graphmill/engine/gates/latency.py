@@ -106,6 +106,8 @@ def time_traffic(
         for budget_s in (usual_s / _LONGER_TRY, usual_s, usual_s * _LONGER_TRY):
             found = speedup(*target.time_rounds(actions, budget_s=budget_s))
             is_narrow = found.high <= _WIDEST_CLEAR_BOUND * found.low
+            if not load.weight and found.ratio >= 1:  # it only must not be slower
+                break
             if budget_s < usual_s:
                 if found.is_faster and found.high <= _WIDEST_SHORT_BOUND * found.low:
                     break

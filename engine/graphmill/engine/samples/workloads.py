@@ -1,10 +1,12 @@
 """The calls on which a model is timed, each weighted by how often it comes in the traffic."""
 
 import time
+import timeit
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -20,7 +22,10 @@ TOKENS_PER_PROMPT = 32
 _DISTINCT_SIZE = 1.5
 """Calls whose sizes differ by less than this factor are timed as one."""
 _EXTREME_SHARE = 0.05
-_BATCH_FACTORS, _LONGEST_ADDED_RUN_S = (64, 16, 4), 0.1
+_GROWTH, _MOST_GROWTH = 4, 64
+_PROPORTIONAL = 0.8
+"""A larger batch whose rows still cost this share of the smaller one's has nothing more to show."""
+_QUICK_RUN_S, _SLOW_RUN_S = 0.1, 0.5
 
 Size = Literal["small", "typical", "large"]
 
@@ -98,18 +103,35 @@ def other_batches(feeds: Feeds, run: Run, axes: Mapping[str, int]) -> list[Workl
     A form that is fastest for one row can be slower than the source for many, and the reverse.
     """
     rows = max((feeds[name].shape[axis] for name, axis in axes.items() if name in feeds), default=0)
-    start = time.process_time()
-    run(feeds)
-    run_s = time.process_time() - start
-    factor = next((n for n in _BATCH_FACTORS if n * run_s <= _LONGEST_ADDED_RUN_S), 1)
-    wanted: dict[Size, int] = {"small": 1, "large": rows * factor}
+    wanted: dict[Size, int] = {"small": 1, "large": _large_batch(feeds, run, axes, rows)}
     loads = []
     for size, count in wanted.items():
         if rows and count != rows:
-            with suppress(RunError):  # the axis may be no batch after all
+            with suppress(RunError):
                 run(batch := _batch_of(feeds, axes, count))
                 loads.append(Workload("sample", size, batch, 0.0))
     return loads
+
+
+def _large_batch(feeds: Feeds, run: Run, axes: Mapping[str, int], rows: int) -> int:
+    """A batch size beyond which rows get no cheaper. That is `rows` for a request that is large.
+
+    Few rows wait for the weights to be read, and many for the arithmetic, so other kernels win.
+    """
+
+    def seconds(count: int) -> float:
+        call = partial(run, _batch_of(feeds, axes, count))
+        return min(timeit.repeat(call, timer=time.process_time, repeat=2, number=1))
+
+    count = rows
+    with suppress(RunError):  # the axis may be no batch after all
+        last_s = seconds(rows)
+        while count < _MOST_GROWTH * rows and last_s <= _SLOW_RUN_S:
+            larger_s = seconds(larger := _GROWTH * count)
+            if larger_s > max(_PROPORTIONAL * _GROWTH * last_s, _QUICK_RUN_S):
+                return rows if count == rows else larger
+            count, last_s = larger, larger_s
+    return count
 
 
 def weigh(

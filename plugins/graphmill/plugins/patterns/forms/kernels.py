@@ -35,6 +35,16 @@ def sum_before_normalization(b: Builder, x: Value, y: Value) -> Value:
     return b.Sum(x, y)
 
 
+@rule("sum-before-gelu", op.Add(x, bias @ CONSTANT))
+def sum_before_gelu(b: Builder, x: Value, bias: Value) -> Value:
+    """A bias is added by a Sum, which onnxruntime does not fuse with the GELU after it."""
+    readers = b.result.consumers()
+    later = [after for node in readers for after in node.outputs[0].consumers()]
+    require({"Gelu", "Erf"} & {node.op_type for node in (*readers, *later)})
+    require(b.opset >= 8 and len(b.shape(bias)) == 1)
+    return b.Sum(x, bias)
+
+
 @rule(
     "lower-skip-normalization",
     op.LayerNormalization(total @ op.Add(x, y), gain, ...),
@@ -101,6 +111,7 @@ def bias_into_product(b: Builder, x: Value, y: Value, weight: Value, bias: Value
 
 RULES = [
     sum_before_normalization,
+    sum_before_gelu,
     lower_skip_normalization,
     complete_normalization,
     lower_gelu,

@@ -63,6 +63,17 @@ def mask_by_addition(b: Builder, test: Value, x: Value, y: Value) -> Value:
     return b.Add(scores, shared(b, key, lambda: b.Where(test, *options)))
 
 
+@rule("add-masks-once", op.Add(x @ op.Add(scores, y), mask))
+def add_masks_once(b: Builder, x: Value, scores: Value, y: Value, mask: Value) -> Value:
+    """A position bias and a mask that every layer adds to its scores are summed only once."""
+    require(
+        b.dtype(x) is ir.DataType.FLOAT and b.is_private(x) and not read_scores(b, scores).biases
+    )
+    key = "sum", y, mask
+    require(key in b.memo.get("lower", ()) or min(len(y.uses()), len(mask.uses())) > 1)
+    return b.Add(scores, shared(b, key, lambda: b.Add(y, mask)))
+
+
 @rule("drop-open-mask", op.Softmax(op.Add(scores, mask), ...))
 def drop_open_mask(b: Builder, scores: Value, mask: Value) -> Value:
     """A mask that hides nothing at any size is not added."""
@@ -119,4 +130,4 @@ def fill_only_if_padded(b: Builder, masked: Value, test: Value, x: Value, y: Val
     )
 
 
-RULES = [mask_by_addition, drop_open_mask, add_only_if_padded, fill_only_if_padded]
+RULES = [mask_by_addition, add_masks_once, drop_open_mask, add_only_if_padded, fill_only_if_padded]

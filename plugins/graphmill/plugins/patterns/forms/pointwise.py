@@ -3,16 +3,21 @@
 onnxruntime's convolution reads its weights in one pass, which makes it faster on a few rows.
 """
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 import onnx_ir as ir
 
 from graphmill.engine import (
+    UNARY,
     Builder,
     Replacement,
+    Unknown,
     Value,
-    at_least,
     made_by,
     op,
     operand,
+    operands,
     optional_operand,
     require,
     rule,
@@ -24,6 +29,9 @@ from graphmill.plugins.patterns.forms.shared import rows_restored, shared
 
 x, weight = variables("x weight")
 _FEWEST_WEIGHTS = 1 << 14
+_ELEMENTWISE = (*UNARY, "Add", "Sub", "Mul", "Div", "Pow")
+_MOST_STEPS = 10
+_MOST_PIXELS, _FEWEST_PIXELS = 320, 128
 
 
 def _kernel(b: Builder, weight: Value, is_transposed: bool) -> Value:
@@ -39,19 +47,64 @@ def _kernel(b: Builder, weight: Value, is_transposed: bool) -> Value:
 
 
 def _picture(b: Builder, x: Value, width: int) -> Value:
-    """The shape of a picture with a pixel for each row of `x`, or of no picture without rows."""
-    if all(at_least(dim, 1) for dim in b.shape(x)):
-        return b.constant([1, 1, -1, width])
-    rows = b.ReduceProd(b.sizes(b.shape(x)[:-1], x))
-    return b.Concat(b.constant([-1, 1]), b.Max(rows, b.constant([1])), b.constant([width]), axis=0)
+    """The shape of pictures with a pixel for each row of `x`.
+
+    The kernel passes over a picture many times, so one that outgrows the CPU's cache is slow. The
+    rows are therefore divided into equal pictures where their number allows it.
+    """
+    rows = b.Max(b.ReduceProd(b.sizes(b.shape(x)[:-1], x)), b.constant([1]))
+    sizes = b.Range(*map(b.constant, (_MOST_PIXELS, _FEWEST_PIXELS - 1, -1)))
+    options = b.Concat(sizes, rows, axis=0)
+    pixels = b.Gather(options, b.ArgMin(b.Cast(b.Mod(rows, options), to=ir.DataType.FLOAT)))
+    return b.Concat(b.constant([-1, 1]), pixels, b.constant([width]), axis=0)
+
+
+class _Pictured(NamedTuple):
+    """A value in the layout of a convolution."""
+
+    picture: Value
+    rows: Value
+    """A value with the same rows, from which their sizes can be read."""
+
+
+def _activated(b: Builder, x: Value, convolved: Mapping[Value, _Pictured]) -> _Pictured:
+    """`x` as a picture, if it is an activation of earlier convolutions that nothing else reads.
+
+    Changing the layout of a wide hidden layer, there and back, would cost what the form gains.
+    """
+    moved: dict[Value, Value] = {}
+
+    def move(value: Value, steps: int) -> Value:
+        if b.fact(value).tensor is not None and b.shape(value) in ((), (1,)):
+            return value
+        require(steps and b.shape(value) == b.shape(x) and value.graph is b.node.graph)
+        if value in convolved:
+            moved[value] = convolved[value].picture
+        elif value not in moved:
+            require(made_by(value, *_ELEMENTWISE))
+            node = b.site(value).node
+            moved[value] = b.copy(node, *(move(v, steps - 1) for v in operands(node)))
+        return moved[value]
+
+    picture = move(x, _MOST_STEPS)
+    inside = {b.node, *(value.producer() for value in moved)}
+    require(all(inside.issuperset(v.consumers()) and not v.is_graph_output() for v in moved))
+    return _Pictured(picture, next(convolved[v].rows for v in moved if v in convolved))
 
 
 def _convolved(b: Builder, x: Value, kernel: Value, bias: Value | None) -> Value:
     require(b.dtype(x) is ir.DataType.FLOAT and len(b.shape(x)) > 1)
-    [width] = static(b.shape(x)[-1:])
-    pixels = b.Reshape(x, shared(b, ("picture", b.shape(x)), lambda: _picture(b, x, width)))
-    channels = b.Conv(b.Transpose(pixels, perm=[0, 3, 1, 2]), kernel, bias)
-    return rows_restored(b, b.Transpose(channels, perm=[0, 2, 3, 1]), x)
+    convolved: dict[Value, _Pictured] = b.memo.setdefault("product-by-convolution", {})
+    try:
+        picture, rows = _activated(b, x, convolved)
+    except Unknown:
+        [width] = static(b.shape(x)[-1:])
+        pixels = b.Reshape(x, shared(b, ("picture", b.shape(x)), lambda: _picture(b, x, width)))
+        picture, rows = b.Transpose(pixels, perm=[0, 3, 1, 2]), x
+    channels = b.Conv(picture, kernel, bias)
+    result = rows_restored(b, b.Transpose(channels, perm=[0, 2, 3, 1]), rows)
+    convolved[result] = _Pictured(channels, rows)
+    return result
 
 
 @rule("product-by-convolution", op.MatMul(x, weight))

@@ -22,8 +22,10 @@ from graphmill.engine import (
     require,
     rule,
     static,
+    variables,
 )
 
+[x] = variables("x")
 INTEGER_PRODUCT = "com.microsoft.MatMulIntegerToFloat"
 _BLOCK_PRODUCT = "com.microsoft.MatMulNBits"
 
@@ -137,4 +139,31 @@ def join_products(b: Builder) -> Replacement:
     return {layer.result: part for layer, part in zip(layers, parts, strict=True)}
 
 
-RULES = [join_products]
+def _next_step(b: Builder, part: Value) -> tuple[ir.Node, int]:
+    """The only node that reads `part`, and the place of its other operand."""
+    require(b.is_private(part) and b.is_ahead(node := part.consumers()[0]))
+    require(op_name(node) in ("Add", "Mul", "MatMul"))
+    return node, int(node.inputs[0] is part)
+
+
+@rule("split-last", op.Split(x, ...))
+def split_last(b: Builder, x: Value) -> Replacement:
+    """What is done alike to all parts of a joined product is done before the Split."""
+    parts = b.node.outputs
+    require(len(parts) > 1 and b.site().axis() == len(b.shape(x)) - 1 > 0)
+    nodes, places = zip(*(_next_step(b, part) for part in parts), strict=True)
+    require(len({*map(op_name, nodes)}) == len({*places}) == 1)
+    others = [operand(node, places[0]) for node in nodes]
+    sizes = [static(b.shape(part)[-1:])[0] for part in parts]
+    if op_name(nodes[0]) != "MatMul" and [*map(b.shape, others)] == [(size,) for size in sizes]:
+        other = _side_by_side(b, [*map(b.tensor, others)], 0)
+    else:  # one operand for all, which must treat the columns alike
+        other, is_product = others[0], op_name(nodes[0]) == "MatMul"
+        require(len({*others}) == 1 and b.is_available(other))
+        require(places[0] == 0 if is_product else b.shape(other)[-1:] in ((), (1,)))
+    whole = b.copy(nodes[0], *((x, other) if places[0] else (other, x)))
+    new = b.make("Split", whole, outputs=len(sizes), axis=len(b.shape(whole)) - 1, split=sizes)
+    return {node.outputs[0]: part for node, part in zip(nodes, new, strict=True)}
+
+
+RULES = [join_products, split_last]
