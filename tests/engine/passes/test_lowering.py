@@ -85,6 +85,13 @@ def test_the_fastest_of_two_forms_of_one_place_wins(build, clip, best):
     assert made.operators == Counter(["Mul", best, "Sin"])
 
 
+@pytest.mark.parametrize(("later_s", "is_kept"), [(3, True), (5, False)])
+def test_a_small_gain_must_show_again_in_new_sessions(build, later_s, is_kept):
+    lucky = [3, 3]  # the first profile of each workload
+    made = build({"Sin": 100, "Max": lambda rows: lucky.pop() if lucky else later_s})
+    assert dict(tried(made))["relu-by-max"] == is_kept
+
+
 def test_a_place_that_costs_little_is_not_tried(build):
     assert "neg-by-mul" not in dict(tried(build({"Neg": 0.01})))
 

@@ -34,7 +34,7 @@ _LEAST_SHARE = 0.01
 """A form is tried only if the nodes that it replaces take this share of the time."""
 _LEAST_PROFILED_GAIN, _LEAST_RACED_GAIN = 1.002, 1.02
 """What a form must gain on the whole traffic, by two profiles or by two sessions in turns."""
-_SURE_RACED_GAIN = 1.1
+_SURE_PROFILED_GAIN, _SURE_RACED_GAIN = 1.02, 1.1
 """A smaller gain may be the luck of one session, so new sessions must show it again."""
 _WORST_SPEED = 0.98
 """The share of its speed before lowering that every size of request must keep."""
@@ -120,6 +120,9 @@ class _Variant:
     @cached_property
     def profiles(self) -> list[Profile]:
         """One for each workload."""
+        return self.new_profiles()
+
+    def new_profiles(self) -> list[Profile]:
         calls = [load.feeds for load in self.ctx.samples.workloads]
         return self.ctx.target.profile(self.ctx.model, calls)
 
@@ -227,7 +230,12 @@ class _Search:
         """Each workload's time in both variants, and the least gain that is no noise."""
         profiled = [*map(comparable_seconds, best.profiles, variant.profiles)]
         if None not in profiled:
-            return np.array(profiled), _LEAST_PROFILED_GAIN
+            pairs = np.array(profiled)
+            if _LEAST_PROFILED_GAIN <= self._gain(pairs) < _SURE_PROFILED_GAIN:
+                again = map(comparable_seconds, best.new_profiles(), variant.new_profiles())
+                repeated = [new or old for new, old in zip(again, profiled, strict=True)]
+                pairs = min(pairs, np.array(repeated), key=self._gain)
+            return pairs, _LEAST_PROFILED_GAIN
         raced = self._race(best, variant)
         if _LEAST_RACED_GAIN <= self._gain(raced) < _SURE_RACED_GAIN:
             raced = min(raced, self._race(best, variant), key=self._gain)
