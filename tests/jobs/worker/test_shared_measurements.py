@@ -1,14 +1,19 @@
 """What one machine of a fleet has measured reaches the others through the job's state."""
 
 import uuid
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 from graphmill.engine import Remembered, Target
 from graphmill.engine.runtime.caches import kept_months
 from graphmill.jobs import run
+from graphmill.jobs.state.measurements import StateCache
+from graphmill.jobs.worker import isolation
 from tests.jobs.fleet import files_in
 
+FOREIGN = {"001.csv", "2020-01/notes.json"}
 PLUGIN = """
 from graphmill.engine import Remembered, hookimpl
 
@@ -42,32 +47,51 @@ def on_new_machine(fleet, monkeypatch):
     return recalled
 
 
-def test_machines_share_what_they_keep_and_forget_and_old_months_are_removed(fleet, on_new_machine):
-    folder = fleet.folder / "output.graphmill" / "measured"
+def leave_old_files(folder):
+    """One expired file of ours, and others whose names sort before this month too."""
     (folder / "2020-01").mkdir(parents=True)
-    (folder / "2020-01" / "old.json").write_text("1")
+    for name in (f"2020-01/{'a' * 64}.json", *FOREIGN):
+        (folder / name).write_text("1")
+
+
+def test_machines_share_what_they_keep_and_forget_and_old_months_are_removed(fleet, on_new_machine):
+    leave_old_files(folder := fleet.folder / "output.graphmill" / "measured")
     assert on_new_machine("a") == 0
-    [file] = files_in(folder)
+    [file] = files_in(folder) - FOREIGN
     this_month, last_month = kept_months()
     assert file.startswith(this_month)
     (folder / this_month).rename(folder / last_month)
     assert on_new_machine("forgetful") == 1
-    assert not files_in(folder)
+    assert files_in(folder) == FOREIGN
 
 
-def test_a_state_that_cannot_keep_measurements_fails_no_model(fleet, on_new_machine):
-    (fleet.folder / "output.graphmill").mkdir()
-    (fleet.folder / "output.graphmill" / "measured").write_text("in the way")
+@pytest.mark.parametrize("error", [TimeoutError, RuntimeError])
+def test_a_failing_store_is_asked_only_once_and_fails_no_model(on_new_machine, monkeypatch, error):
+    for method in ("read", "write"):
+        monkeypatch.setattr(StateCache, method, failing := Mock(side_effect=error))
     assert on_new_machine("a") == 0
+    assert StateCache.read.call_count == 1 and not failing.called
+
+
+def test_the_wait_for_a_store_does_not_count_toward_the_time_limit(on_new_machine, monkeypatch):
+    clock = SimpleNamespace(now=0)
+
+    def read(self, name):
+        clock.now += 1000
+        return b"5"
+
+    monkeypatch.setattr(StateCache, "read", read)
+    monkeypatch.setattr(isolation, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    assert on_new_machine("a", limits={"time": 100}) == 5
 
 
 def test_the_users_cache_drops_old_months_and_ignores_a_damaged_file(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    folder = tmp_path / "graphmill" / "measured"
-    (folder / "2020-01").mkdir(parents=True)
+    leave_old_files(folder := tmp_path / "graphmill" / "measured")
     (remembered := Remembered(int, Target(), "key")).keep(7)
     assert remembered.recall() == 7
     assert Remembered(int, Target(remembers=False), "key").recall() is None
-    assert [month.name for month in folder.iterdir()] == [kept_months()[0]]
-    (folder / files_in(folder).pop()).write_text("{")
+    [file] = files_in(folder) - FOREIGN
+    assert files_in(folder) > FOREIGN
+    (folder / file).write_text("{")
     assert remembered.recall() is None

@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import onnx
 import pytest
-from onnx.numpy_helper import from_array
+from onnx.numpy_helper import from_array, to_array
 
 from graphmill.engine import Target, load_plugins, open_session
 from graphmill.engine.testing import assert_rewrites, assert_unchanged, parse_model, run_passes
@@ -241,6 +241,10 @@ DECLINES = {
         "add-masks-once",
         graph(TWO_LAYERS.replace("Add(a2, mask)", "Neg(a2)"), BIAS_AND_MASK),
     ),
+    "a fill that rounds the scores": (
+        "add-masks-once",
+        graph(TWO_LAYERS.replace("-3.4028235e38", "-1.0e9"), BIAS_AND_MASK),
+    ),
     "other operators": ("split-last", halves("a = Mul(l, r) b = Add(h, r)")),
     "other factors": ("split-last", halves("a = Mul(l, r) b = Mul(h, 2.0)")),
     "a factor that is made later": ("split-last", halves("n = Neg(r) a = Mul(l, n) b = Mul(h, n)")),
@@ -362,6 +366,14 @@ def test_a_hidden_layer_stays_a_picture_only_through_a_private_activation(body, 
     for batch, length in [(1, 127), (4, 128), (3, 211), (1, 331)]:  # in one picture or in several
         given = feeds(source, B=batch, S=length)
         np.testing.assert_allclose(*new.run(None, given), *old.run(None, given), atol=1e-4)
+
+
+def test_fixed_sizes_are_divided_into_pictures_in_any_opset():
+    source = built(graph(WIDE).replace("B,S,", "4,128,"), opset=11)
+    result, _ = lowered("product-by-convolution", source)
+    assert [-1, 1, 256, 8] in [
+        to_array(t).tolist() for t in result.graph.initializer if t.dims == [4]
+    ]
 
 
 def test_a_chain_of_steps_moves_ahead_of_a_split():

@@ -441,6 +441,7 @@ def test_a_normalization_that_only_the_layer_reads_smooths_and_centres_its_input
     added = len(result.graph.node) - len(plain.graph.node)
     biases = 2  # centring gives each product one
     assert added - biases == bench.layers[0].overhead_steps(evened) == NORMS[norm]
+    assert "Normalization" not in norm or "n" in {node.name for node in result.graph.node}
     feeds = normal(2, 5, 64)(np.random.default_rng(99))
     assert relative_error(run(result, feeds), run(source, feeds)) < 0.01
     switched, [switch] = bench.open_switched([(0, evened)])

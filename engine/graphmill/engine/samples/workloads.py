@@ -103,10 +103,12 @@ def other_batches(feeds: Feeds, run: Run, axes: Mapping[str, int]) -> list[Workl
     A form that is fastest for one row can be slower than the source for many, and the reverse.
     """
     rows = max((feeds[name].shape[axis] for name, axis in axes.items() if name in feeds), default=0)
+    if not rows:
+        return []
     wanted: dict[Size, int] = {"small": 1, "large": _large_batch(feeds, run, axes, rows)}
     loads = []
     for size, count in wanted.items():
-        if rows and count != rows:
+        if count != rows:
             with suppress(RunError):
                 run(batch := _batch_of(feeds, axes, count))
                 loads.append(Workload("sample", size, batch, 0.0))
@@ -114,9 +116,10 @@ def other_batches(feeds: Feeds, run: Run, axes: Mapping[str, int]) -> list[Workl
 
 
 def _large_batch(feeds: Feeds, run: Run, axes: Mapping[str, int], rows: int) -> int:
-    """A batch size beyond which rows get no cheaper. That is `rows` for a request that is large.
+    """A batch size beyond which rows get little cheaper, or `rows` if the request is that large.
 
-    Few rows wait for the weights to be read, and many for the arithmetic, so other kernels win.
+    A small batch is limited by reading the weights and a large one by arithmetic, so the fastest
+    kernel can differ.
     """
 
     def seconds(count: int) -> float:

@@ -1,6 +1,6 @@
 """The timings and choices that a job's workers share, so that the fleet measures each once."""
 
-from graphmill.engine.runtime.caches import kept_months
+from graphmill.engine.runtime.caches import has_expired
 from graphmill.jobs.scratch import scratch_folder
 from graphmill.jobs.stores import open_store
 
@@ -21,9 +21,9 @@ class StateCache:
             (file := scratch / "value").write_bytes(content)
             self._store.put(f"{_FOLDER}/{name}", file)
         if not self._is_pruned:
-            self._is_pruned, oldest = True, f"{_FOLDER}/{min(kept_months())}"
-            expired = [file for file in self._store.list(_FOLDER) if file < oldest]
-            self._store.each(self._store.delete, expired)
+            self._is_pruned = True
+            names = (file.removeprefix(f"{_FOLDER}/") for file in self._store.list(_FOLDER))
+            self._store.each(self.delete, filter(has_expired, names))
 
     def delete(self, name: str) -> None:
         self._store.delete(f"{_FOLDER}/{name}")

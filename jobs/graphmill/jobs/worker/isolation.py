@@ -129,16 +129,20 @@ class _Call:
             if connection.poll(_CHECK_S):
                 if not isinstance(message := connection.recv(), CacheCall):
                     return message
+                asked = time.monotonic()
                 connection.send(self._use_cache(message))
+                started += time.monotonic() - asked  # a slow store is not the model's fault
             self._check()
             enforce(time.monotonic() - started)
 
     def _use_cache(self, call: CacheCall) -> Any:
-        """The call's result, or an OSError for the child to raise."""
+        """The call's result, or an OSError for the child to raise. It then measures for itself."""
         try:
             return getattr(self._cache, call.method)(*call.arguments) if self._cache else OSError()
-        except OSError as error:
-            return OSError(str(error))  # a store's own errors may not be picklable
+        except Exception as error:  # a plugin's store may raise anything
+            if not isinstance(error, FileNotFoundError):
+                self._cache = None  # each further request could take minutes of retries
+            return OSError()
 
     def _enforce(self, child: ForkedChild, elapsed_s: float) -> None:
         assert child.pid

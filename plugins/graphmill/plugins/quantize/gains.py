@@ -33,11 +33,13 @@ class Gain:
         if self.node.op_type == "LayerNormalization":
             inputs, shifts = inputs + shifts, []
         copy = out.node(self.node.op_type, 1, *inputs, **self.node.attributes)
+        copy.name, copy.doc_string = self.node.name, self.node.doc_string
+        copy.metadata_props.update(self.node.metadata_props)
         return out.op("Add", copy.outputs[0], *shifts) if shifts else copy.outputs[0]
 
 
 def gain_before(x: ir.Value, width: int, readers: int) -> Gain | None:
-    """The gain that makes `x`, if only a layer's own `readers` read it."""
+    """The gain that makes `x`, unless `x` has more than the given number of readers."""
     node = x.producer()
     if node is None or len(node.outputs) > 1 or x.is_graph_output() or len(x.uses()) != readers:
         return None

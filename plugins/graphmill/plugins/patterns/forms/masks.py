@@ -17,6 +17,7 @@ from graphmill.engine import (
     require,
     rule,
     scalar,
+    scaling,
     variables,
 )
 from graphmill.plugins.patterns.forms.products import INTEGER_PRODUCT
@@ -69,6 +70,10 @@ def add_masks_once(b: Builder, x: Value, scores: Value, y: Value, mask: Value) -
     require(
         b.dtype(x) is ir.DataType.FLOAT and b.is_private(x) and not read_scores(b, scores).biases
     )
+    # A smaller fill would round a row's scores differently, and a row may be hidden entirely.
+    scaled = scaling(b, mask)
+    fills = [scaled[1]] if scaled else choice(b, mask)[1:]
+    require(all(fill == 0 or fill <= ABSORBING for fill in fills))
     key = "sum", y, mask
     require(key in b.memo.get("lower", ()) or min(len(y.uses()), len(mask.uses())) > 1)
     return b.Add(scores, shared(b, key, lambda: b.Add(y, mask)))

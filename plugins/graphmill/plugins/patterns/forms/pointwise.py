@@ -19,6 +19,7 @@ from graphmill.engine import (
     operand,
     operands,
     optional_operand,
+    product,
     require,
     rule,
     static,
@@ -29,7 +30,7 @@ from graphmill.plugins.patterns.forms.shared import rows_restored, shared
 
 x, weight = variables("x weight")
 _FEWEST_WEIGHTS = 1 << 14
-_ELEMENTWISE = (*UNARY, "Add", "Sub", "Mul", "Div", "Pow")
+_ELEMENTWISE = (*UNARY, "Add", "Sum", "Sub", "Mul", "Div", "Pow")
 _MOST_STEPS = 10
 _MOST_PIXELS, _FEWEST_PIXELS = 320, 128
 
@@ -50,8 +51,11 @@ def _picture(b: Builder, x: Value, width: int) -> Value:
     """The shape of pictures with a pixel for each row of `x`.
 
     The kernel passes over a picture many times, so one that outgrows the CPU's cache is slow. The
-    rows are therefore divided into equal pictures where their number allows it.
+    size is the largest in a range that divides the number of rows, or else that number.
     """
+    if isinstance(count := product(b.shape(x)[:-1]), int) and count:
+        fitting = (n for n in range(_MOST_PIXELS, _FEWEST_PIXELS - 1, -1) if count % n == 0)
+        return b.constant([-1, 1, next(fitting, count), width])
     rows = b.Max(b.ReduceProd(b.sizes(b.shape(x)[:-1], x)), b.constant([1]))
     sizes = b.Range(*map(b.constant, (_MOST_PIXELS, _FEWEST_PIXELS - 1, -1)))
     options = b.Concat(sizes, rows, axis=0)
@@ -68,7 +72,7 @@ class _Pictured(NamedTuple):
 
 
 def _activated(b: Builder, x: Value, convolved: Mapping[Value, _Pictured]) -> _Pictured:
-    """`x` as a picture, if it is an activation of earlier convolutions that nothing else reads.
+    """`x` as a picture. Declines unless it is a private activation of earlier convolutions.
 
     Changing the layout of a wide hidden layer, there and back, would cost what the form gains.
     """
