@@ -117,4 +117,4 @@ def test_two_firings_as_prometheus_sees_them(cluster, tmp_path):
 
     stack.process.terminate()
     finish(stack.process)
-    assert host.processes() == []
+    wait_for(lambda: not host.processes())

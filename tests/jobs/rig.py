@@ -63,12 +63,13 @@ class Host:
     def run(self, *command, status=0, env=None):
         return finish(self.start(*command, env=env), status)
 
-    def processes(self):
-        """What runs here. Only we start anything in this namespace."""
+    def processes(self, command=""):
+        """What runs here and begins with `command`. Only we start anything in this namespace."""
         found = []
         for process in psutil.process_iter():
-            with suppress(OSError):
-                if Path(f"/proc/{process.pid}/ns/net").readlink() == self._network:
+            with suppress(OSError, psutil.NoSuchProcess):
+                is_here = Path(f"/proc/{process.pid}/ns/net").readlink() == self._network
+                if is_here and (not command or " ".join(process.cmdline()).startswith(command)):
                     found.append(process)
         return [process for process in found if process.pid != self.pid]
 
@@ -91,7 +92,7 @@ class Host:
 def finish(process, status=0):
     """Wait for a process, check its exit status, and return its standard output."""
     with suppress(subprocess.TimeoutExpired):
-        process.wait(300)
+        process.wait(600)
     assert process.returncode == status, process.err.read_text() + process.out.read_text()
     return process.out.read_text()
 

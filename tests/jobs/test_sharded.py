@@ -74,10 +74,7 @@ def test_ranks_on_two_hosts_outlive_a_bad_input_and_report_a_killed_peer(
     caller = cluster.head.start(sys.executable, "-c", FAULTS, folder, address, tmp_path / "out.npz")
     wait_for(lambda: "running" in caller.out.read_text() or caller.poll() is not None, 120)
     assert caller.poll() is None, caller.err.read_text()
-    (_,), (second,) = (
-        [process for process in host.processes() if "ray::_Actor" in " ".join(process.cmdline())]
-        for host in cluster.workers
-    )
+    (_,), (second,) = (host.processes("ray::_Actor") for host in cluster.workers)
     second.kill()
     finish(caller)
     rig.assert_close(dict(np.load(tmp_path / "out.npz")), expected)

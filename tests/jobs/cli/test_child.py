@@ -5,11 +5,11 @@ import subprocess
 import sys
 
 import onnx
-import psutil
 import pytest
 
 from graphmill.engine.runtime.child import Crashed
 from tests.jobs.fleet import tiny_model, wait_for
+from tests.jobs.rig import is_alive
 
 PLUGIN = """
 import os, pathlib, time
@@ -56,10 +56,10 @@ def test_a_crash_ends_in_one_line_and_keeps_the_old_output(command, tmp_path):
 def test_the_child_ends_with_the_command(command, tmp_path, number, status):
     with subprocess.Popen([*command, "hang"]) as parent:
         wait_for((tmp_path / "pid").exists)
-        child = psutil.Process(int((tmp_path / "pid").read_text()))
+        child = int(wait_for((tmp_path / "pid").read_text))
         parent.send_signal(number)
     assert parent.returncode == status
-    wait_for(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, 20)
+    wait_for(lambda: not is_alive(child), 20)
 
 
 def test_each_way_to_die_is_named():

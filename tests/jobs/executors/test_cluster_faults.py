@@ -3,6 +3,7 @@
 import signal
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -309,7 +310,7 @@ def test_a_ray_job_that_is_ended_leaves_nothing_running(cluster, fleet, how):
     if how == "stop":
         cluster.head.run("ray", "job", "stop", f"--address={cluster.dashboard}", how)
     else:
-        (timeout,) = [p for p in cluster.head.processes() if p.name() == "timeout"]
+        (timeout,) = cluster.head.processes("timeout ")
         timeout.send_signal(signal.SIGALRM)  # its time is up
 
     finish(job, status=0 if how == "stop" else 1)
@@ -348,7 +349,8 @@ def test_a_killed_head_loses_nothing(cluster, fleet, run_after_a_death):
     wait_until_good_ones_are_done(fleet)
     for process in cluster.head.processes():
         if process.pid != driver.pid:
-            process.kill()
+            with suppress(psutil.NoSuchProcess):  # it may have ended with its parent
+                process.kill()
     assert driver.wait(300) != 0
     for host in (cluster.head, *cluster.workers):
         host.kill_all()

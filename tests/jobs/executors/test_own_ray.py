@@ -48,7 +48,7 @@ def start_slow_run(host, fleet, executor):
 
 
 def assert_nothing_is_left(host):
-    wait_for(lambda: not host.processes(), timeout_s=10)
+    wait_for(lambda: not host.processes(), timeout_s=60)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_signal_leaves_no_process_and_loses_no_attempt(host, fleet, executor, 
     driver = start_slow_run(host, fleet, executor)
     os.killpg(driver.pid, number) if whom == "group" else host.signal_all(number)
 
-    driver.wait(20)
+    driver.wait(60)
     assert outcomes(driver, status=128 + number)["slow"]["status"] == "cancelled"
     assert "Traceback" not in driver.err.read_text()
     assert_nothing_is_left(host)

@@ -58,6 +58,10 @@ def test_a_reader_never_sees_a_mixed_or_missing_version(anywhere, monkeypatch):
         with tempfile.TemporaryDirectory() as folder:
             return data_files(site.store.fetch("m.onnx", Path(folder))) != ["m.onnx_data"]
 
+    def is_latest_seen():
+        loaded = (one for one in reader.seen[-5:] if not isinstance(one, Exception))
+        return any(np.allclose(one, versions[-1], atol=1e-5) for one in loaded)
+
     retrain()
     site.run(**keys)
     (reader := Reader(site.store)).start()
@@ -72,10 +76,11 @@ def test_a_reader_never_sees_a_mixed_or_missing_version(anywhere, monkeypatch):
             assert is_half_published()
             retrain()
         assert site.run(**keys) == {"m": "done"}
+        wait_for(is_latest_seen)
     reader.done.set()
     reader.join()
 
     assert not [outcome for outcome in reader.seen if isinstance(outcome, Exception)]
     found = [[np.allclose(one, v, atol=1e-5) for v in versions].index(True) for one in reader.seen]
-    assert found == sorted(found) and len(set(found)) > len(versions) / 2
+    assert found == sorted(found) and len(set(found)) >= len(versions) - 2
     assert site.files() == {"m.onnx", "m.onnx_data"}

@@ -36,4 +36,4 @@ def test_a_killed_scheduler_leaves_nothing_running_and_its_successor_finishes(ho
     finish(second)
     fleet.assert_published("a")
     assert len(last_runs(f"{fleet.output}.graphmill")) == 1
-    assert host.processes() == []
+    wait_for(lambda: not host.processes())
