@@ -156,7 +156,7 @@ class Dense(Layer):
             # Larger blocks are faster, unless much of the last one is padding.
             large = [size for size in (64, 128, 256) if -self.width % size <= self.width / 8]
             kernels += [Form("blocks", 8, size) for size in (_SMALL_BLOCK, *large[-2:])]
-            kernels += [Form("blocks", 4, size) for size in (_SMALL_BLOCK, *large[-2:-1])]
+            kernels.append(Form("blocks", 4, _SMALL_BLOCK))
         elif allowed.opset >= FIRST_PAIRS_OPSET:
             kernels.append(Form("pairs"))
         prepared = [
