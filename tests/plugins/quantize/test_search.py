@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from graphmill.engine import Judgement
+from graphmill.engine import Answers, Judgement
 from graphmill.plugins.quantize.layers import FLOAT, STATIC, STORED, Form
 from graphmill.plugins.quantize.search import BudgetSearch
 from graphmill.plugins.quantize.solver import Knapsack, Offer
@@ -83,6 +83,26 @@ def test_the_verdict_says_what_a_newer_runtime_would_gain(tmp_path):
     result, fast = build(tmp_path, models.mlp(), normal(1, 8, 64), **settings)
     assert "MatMulNBits" not in operators(fast)
     assert "faster with --target onnxruntime==1.22" in result.verification_reason
+
+
+def test_a_loss_that_only_the_calibration_samples_show_steers_the_search(tmp_path, monkeypatch):
+    def chosen(name):
+        settings = {"goal": "latency", "max_loss": 0.2, "remember": False}
+        build(tmp_path, models.mlp(), normal(1, 8, 64), name, **settings)
+        record = json.loads((tmp_path / f"{name}.quantize.json").read_text())
+        return record["steps"][0]["loss"], [layer["chosen"] for layer in record["layers"]]
+
+    loss, forms = chosen("plain")
+    estimate = Answers.estimate_losses
+    for factor in (1000, 0.001):
+
+        def skewed(self, run, count=None, factor=factor):
+            tuning = 8  # a quarter of the samples
+            return [x * (factor if count > tuning else 1) for x in estimate(self, run, count)]
+
+        monkeypatch.setattr(Answers, "estimate_losses", skewed)
+        new_loss, new_forms = chosen("skewed")
+        assert (new_forms != forms) if factor > 1 else (new_loss > loss / 2)
 
 
 def fine_tuned(source, factor=1.0):

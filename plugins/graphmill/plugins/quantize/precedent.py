@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphmill.engine import Answers
 from graphmill.plugins.quantize.layers import FLOAT, Allowed, Form
 from graphmill.plugins.quantize.search import AIM
 from graphmill.plugins.quantize.workbench import Workbench
@@ -17,11 +16,11 @@ _MOST_CHANGE = 2.0
 class Precedent:
     forms: Sequence[Form]
     loss: float
-    """On the earlier model's tuning samples."""
+    """What the earlier model's search measured."""
     advice: str
 
-    def suits(self, bench: Workbench, answers: Answers, allowed: Allowed, max_loss: float) -> bool:
-        """Whether this model is offered the same forms, and loses about as much by them."""
+    def is_on_offer(self, bench: Workbench, allowed: Allowed) -> bool:
+        """Whether this model may take the same forms."""
         if len(self.forms) != len(bench.layers):
             return False
         for index, (layer, form) in enumerate(zip(bench.layers, self.forms, strict=True)):
@@ -32,5 +31,8 @@ class Precedent:
             errors = layer.local_errors([form], bench.seen[index]) if form.has_fixed_range else {}
             if math.inf in errors.values():  # this model's samples cannot bound the range
                 return False
-        loss = max(answers.estimate_losses(bench.load(self.forms)))
+        return True
+
+    def accepts(self, loss: float, max_loss: float) -> bool:
+        """Whether a model that loses this much by the forms should keep them."""
         return self.loss / _MOST_CHANGE <= loss <= min(self.loss * _MOST_CHANGE, AIM * max_loss)

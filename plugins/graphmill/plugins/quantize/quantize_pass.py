@@ -47,7 +47,7 @@ def run(ctx: Context, options: QuantizeOptions) -> None:
         if options.repeat:
             _repeat(ctx, bench, allowed, options.repeat)
             return
-        if (tuning := _float_answers(ctx, bench)) is None:
+        if (answers := _float_answers(ctx, bench)) is None:
             why = "the model's outputs differ from run to run"
             _report(ctx, bench.found, [FLOAT] * len(bench.layers), [why] * len(bench.layers))
             return
@@ -55,7 +55,9 @@ def run(ctx: Context, options: QuantizeOptions) -> None:
         architecture = architecture_key(ctx.model, ctx.samples.workloads)
         key = architecture, ctx.registry.versions, ctx.target.version, *wanted
         remembered = Remembered(Precedent, ctx.target, key)
-        ctx.retries.memo["quantize"] = _Work(bench, tuning, allowed, remembered)
+        ctx.retries.memo["quantize"] = _Work(
+            bench, answers, len(ctx.samples.tuning), allowed, remembered
+        )
     work: _Work = ctx.retries.memo["quantize"]
     ctx.retries.is_offered = True
     if ctx.retries.refusals or not _follow_precedent(ctx, work):
@@ -68,14 +70,26 @@ class _Work:
 
     bench: Workbench
     answers: Answers
+    tuning_count: int
+    """How many of the `answers`, from the first, are for tuning samples."""
     allowed: Allowed
     remembered: Remembered[Precedent]
     searched: tuple[Study, BudgetSearch] | None = None
 
+    def measure_loss(self, forms: Sequence[Form]) -> float:
+        """The forms were fitted to the calibration samples, so those may only raise the loss."""
+        run, counts = (
+            self.bench.load(forms),
+            {min(self.tuning_count, len(self.answers)), len(self.answers)},
+        )
+        return max(max(self.answers.estimate_losses(run, count)) for count in counts)
+
 
 def _follow_precedent(ctx: Context, work: _Work) -> bool:
     earlier, bench = work.remembered.recall(), work.bench
-    if not earlier or not earlier.suits(bench, work.answers, work.allowed, ctx.settings.max_loss):
+    if not earlier or not earlier.is_on_offer(bench, work.allowed):
+        return False
+    if not earlier.accepts(work.measure_loss(earlier.forms), ctx.settings.max_loss):
         return False
     bench.apply(ctx.model, earlier.forms)
     ctx.emit(record.SUFFIX, record.write_record(bench, earlier.forms))
@@ -111,15 +125,23 @@ def _nodes_to_leave(ctx: Context, keep: Sequence[str]) -> dict[int, str]:
 
 
 def _float_answers(ctx: Context, bench: Workbench) -> Answers | None:
-    """The answers on the tuning samples, or None if the float model does not repeat them."""
-    run, held_out = bench.load(), len(ctx.samples.held_out)
-    answers = Answers(bench.model, run, ctx.samples.tuning, _TUNING_S, ctx.settings, held_out)
+    """The answers that steer the search, or None if the float model does not repeat them.
+
+    Most of a classifier's loss comes from its few uncertain requests, which the tuning samples may
+    lack. So the calibration samples follow them, unless state gives each sample many answers.
+    """
+    run, held_out, samples = bench.load(), len(ctx.samples.held_out), ctx.samples.tuning
+    if not ctx.samples.feedback:
+        more = ctx.samples.calibration
+        requests, scripts = [*samples.requests, *more.requests], [*samples.scripts, *more.scripts]
+        samples = replace(samples, requests=requests, scripts=scripts)
+    answers = Answers(bench.model, run, samples, _TUNING_S, ctx.settings, held_out)
     return None if max(answers.estimate_losses(run, 2)) > ctx.settings.max_loss else answers
 
 
 def _prepare_search(ctx: Context, work: _Work) -> tuple[Study, BudgetSearch]:
     bench, allowed, max_loss = work.bench, work.allowed, ctx.settings.max_loss
-    run, answers, probing = bench.load(), work.answers, work.answers
+    run, probing = bench.load(), work.answers
     [request_s] = bench.request_seconds([run], fewest_rounds=1)
     if not bench.later_calls_matter:
         few = ctx.samples.tuning[:MOST_SAMPLES_A_PROBE]
@@ -134,16 +156,13 @@ def _prepare_search(ctx: Context, work: _Work) -> tuple[Study, BudgetSearch]:
         size_price=ctx.goal.size_price,
     )
 
-    def measure_loss(forms: Sequence[Form]) -> float:
-        return max(answers.estimate_losses(bench.load(forms)))
-
     def measure_speedup(before: Sequence[Form], after: Sequence[Form]) -> float:
         runs = [bench.load(forms, "serving") for forms in (before, after)]
         before_s, after_s = bench.request_seconds(runs, fewest_rounds=8)
         return before_s / after_s
 
     problem = priced.only(lambda offer: ctx.target.allows(since=offer.form.since))
-    search = BudgetSearch(problem, max_loss, allowed.for_size, measure_loss, measure_speedup)
+    search = BudgetSearch(problem, max_loss, allowed.for_size, work.measure_loss, measure_speedup)
     return replace(study, problem=priced), search
 
 
