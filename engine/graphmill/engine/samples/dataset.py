@@ -148,15 +148,12 @@ class Dataset:
     def hold_out_tuning(self) -> None:
         """Give the gates the tuning samples too, when no choice has been made by them."""
         calibration, tuning, held_out = self._rehearsal.parts
-        both = Samples([*held_out.requests, *tuning.requests], [*held_out.scripts, *tuning.scripts])
-        self._rehearsal.parts = [calibration, tuning, both]
+        self._rehearsal.parts = [calibration, tuning, held_out + tuning]
 
     def _hold_out_all(self) -> None:
         """Give the gates every sample, for judging a model that is already made."""
-        parts = self._rehearsal.parts[::-1]
-        requests = [request for part in parts for request in part.requests]
-        scripts = [script for part in parts for script in part.scripts]
-        self._rehearsal.parts = [*parts[:0:-1], Samples(requests, scripts)]
+        calibration, tuning, held_out = self._rehearsal.parts
+        self._rehearsal.parts = [calibration, tuning, held_out + tuning + calibration]
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

@@ -29,6 +29,9 @@ class Samples(Sequence[Feeds]):
     def __len__(self) -> int:
         return len(self.requests)
 
+    def __add__(self, other: "Samples") -> "Samples":
+        return Samples([*self.requests, *other.requests], [*self.scripts, *other.scripts])
+
     @overload
     def __getitem__(self, index: int) -> Feeds: ...
     @overload

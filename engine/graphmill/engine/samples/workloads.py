@@ -103,15 +103,13 @@ def other_batches(feeds: Feeds, run: Run, axes: Mapping[str, int]) -> list[Workl
     A form that is fastest for one row can be slower than the source for many, and the reverse.
     """
     rows = max((feeds[name].shape[axis] for name, axis in axes.items() if name in feeds), default=0)
-    if not rows:
-        return []
-    wanted: dict[Size, int] = {"small": 1, "large": _large_batch(feeds, run, axes, rows)}
     loads = []
-    for size, count in wanted.items():
-        if count != rows:
-            with suppress(RunError):
-                run(batch := _batch_of(feeds, axes, count))
-                loads.append(Workload("sample", size, batch, 0.0))
+    if rows > 1:
+        with suppress(RunError):  # the axis may be no batch after all
+            run(single := _batch_of(feeds, axes, 1))
+            loads.append(Workload("sample", "small", single, 0.0))
+    if rows and (count := _large_batch(feeds, run, axes, rows)) > rows:
+        loads.append(Workload("sample", "large", _batch_of(feeds, axes, count), 0.0))
     return loads
 
 

@@ -78,10 +78,8 @@ class _Work:
 
     def measure_loss(self, forms: Sequence[Form]) -> float:
         """The forms were fitted to the calibration samples, so those may only raise the loss."""
-        run, counts = (
-            self.bench.load(forms),
-            {min(self.tuning_count, len(self.answers)), len(self.answers)},
-        )
+        run = self.bench.load(forms)
+        counts = {min(self.tuning_count, len(self.answers)), len(self.answers)}
         return max(max(self.answers.estimate_losses(run, count)) for count in counts)
 
 
@@ -132,9 +130,7 @@ def _float_answers(ctx: Context, bench: Workbench) -> Answers | None:
     """
     run, held_out, samples = bench.load(), len(ctx.samples.held_out), ctx.samples.tuning
     if not ctx.samples.feedback:
-        more = ctx.samples.calibration
-        requests, scripts = [*samples.requests, *more.requests], [*samples.scripts, *more.scripts]
-        samples = replace(samples, requests=requests, scripts=scripts)
+        samples += ctx.samples.calibration
     answers = Answers(bench.model, run, samples, _TUNING_S, ctx.settings, held_out)
     return None if max(answers.estimate_losses(run, 2)) > ctx.settings.max_loss else answers
 
