@@ -127,7 +127,10 @@ def _push(url: str, registry: CollectorRegistry, fleet: str) -> None:
 
 @contextmanager
 def serving(
-    address: str, registry: CollectorRegistry, health: Health = lambda: {"healthy": True}
+    address: str,
+    registry: CollectorRegistry,
+    health: Health = lambda: {"healthy": True},
+    wait_for_metrics: Callable[[], None] = lambda: None,
 ) -> Iterator[str]:
     """Answer at /metrics and /healthz, and yield the URL. Raises OSError if it cannot listen."""
     host, port = split_address(address)
@@ -138,6 +141,7 @@ def serving(
         def do_GET(self) -> None:
             path = self.path.partition("?")[0]
             if path == "/metrics":
+                wait_for_metrics()
                 encode, kind = choose_encoder(self.headers.get("Accept", ""))
                 self._reply(200, kind, encode(registry))
             elif path == "/healthz":

@@ -3,6 +3,7 @@ import os
 import re
 import signal
 import threading
+import time
 import urllib.error
 import urllib.request
 from contextlib import ExitStack
@@ -18,7 +19,7 @@ from graphmill.jobs.service.schedule.scheduler import keep_schedules
 from graphmill.jobs.spec.jobfile import load_job
 from graphmill.jobs.state import claim
 from graphmill.jobs.state.queue import Queue
-from graphmill.jobs.state.runs import amend_last_run, save_run
+from graphmill.jobs.state.runs import amend_last_run, last_runs, save_run
 from tests.jobs.fleet import wait_for
 from tests.jobs.results import done, failed, run_of
 
@@ -39,7 +40,7 @@ class Scheduler:
         self._url = wait_for(url)[1]
 
     def get(self, path):
-        return urllib.request.urlopen(self._url + path).read().decode()
+        return urllib.request.urlopen(self._url + path, timeout=120).read().decode()
 
     def jobs(self):
         return json.loads(self.get("/healthz"))["jobs"]
@@ -154,6 +155,34 @@ def test_the_last_run_is_shown_whoever_made_it(tmp_path, runs, schedule):
     amend_last_run(state, [failed("b")])
     wait_for(lambda: 'fleet_new_failures{fleet="job"} 1' in scheduler.get("/metrics"))
     assert not runs
+
+
+@pytest.mark.parametrize("times", [NEVER_SOON, EVERY_SECOND])
+def test_the_first_scrape_has_the_last_run(times, tmp_path, runs, schedule, monkeypatch):
+    def slow_last_runs(*arguments):
+        time.sleep(0.5)
+        return last_runs(*arguments)
+
+    monkeypatch.setattr(scheduling, "last_runs", slow_last_runs)
+    monkeypatch.setattr(scheduling, "_STARTUP_S", 3600)
+    runs.hold = True
+    state = str(tmp_path / "job.graphmill")
+    save_run(state, run_of(failed("a")))
+    queue = Queue(f"{state}/schedule")
+    queue.advance(queue.get("job"), state="finished", queued_at=time.time() - 2)
+    scheduler = schedule(write_job(tmp_path / "job.yaml", times))
+    assert 'fleet_new_failures{fleet="job"} 1' in scheduler.get("/metrics")
+
+
+def test_a_state_that_does_not_answer_holds_up_no_scrape(tmp_path, runs, schedule, monkeypatch):
+    answered = threading.Event()
+    monkeypatch.setattr(scheduling, "last_runs", lambda *_: answered.wait() and [])
+    monkeypatch.setattr(scheduling, "_STARTUP_S", 0.1)
+    scheduler = schedule(write_job(tmp_path / "job.yaml", NEVER_SOON))
+    try:
+        assert 'job_file_error{fleet="job"} 0' in scheduler.get("/metrics")
+    finally:
+        answered.set()
 
 
 def test_an_unusable_state_is_reported_and_outlasted(tmp_path, runs, schedule):

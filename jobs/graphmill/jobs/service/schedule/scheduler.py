@@ -27,6 +27,8 @@ from graphmill.jobs.wording import outcome_text, say, warnings_of
 
 _POLL_S = 5.0
 _STUCK_S = 600.0
+_STARTUP_S = 30.0
+"""How long after the start a scrape waits for a state that does not answer."""
 _UNRENEWED_S = 120.0
 """Longer than the 90 s for which a bucket retries, so that a run outlasts such an outage."""
 
@@ -46,7 +48,14 @@ def keep_schedules(
         jobs = [watch.health() for watch in watches]
         return {"healthy": all(job["alive"] for job in jobs), "jobs": jobs}
 
-    with serving(listen, families.registry, health) as url:
+    deadline = time.monotonic() + _STARTUP_S
+
+    def wait_for_metrics() -> None:
+        """Hold back an early scrape, which would otherwise lack the last run's figures."""
+        for watch in watches:
+            watch.has_looked.wait(deadline - time.monotonic())
+
+    with serving(listen, families.registry, health, wait_for_metrics) as url:
         Log("scheduler").noted(f"serving {url}/metrics and {url}/healthz")
         threads = [threading.Thread(target=w.keep, args=(stop,), daemon=True) for w in watches]
         for thread in threads:
@@ -65,6 +74,8 @@ class Watch:
         self.job: Job | None = None
         """The file's last good version."""
         self.file_error: str | None = None
+        self.has_looked = threading.Event()
+        """Set once the metrics show the job's state, or why they cannot."""
         self._path, self._address, self._families, self._names = path, address, families, names
         self._name, self._log = str(path), Log(str(path))
         self._stamp: object = None
@@ -89,6 +100,7 @@ class Watch:
                     self._log.noted(f"cannot keep the schedule: {message}")
                 self._error = message
                 self._families.run_error.labels(self._name).set(1)
+            self.has_looked.set()
             stop.wait(wait_s)
 
     def health(self) -> dict[str, Any]:
@@ -148,6 +160,7 @@ class Watch:
         if self._error:
             self._families.run_error.labels(self._name).set(0)
         self._error = None
+        self.has_looked.set()  # now, because the run below may take hours
         if record is None:
             return 0.0
         queue, attempts = self._turns.queue, record.attempts + 1
