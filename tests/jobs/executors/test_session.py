@@ -3,13 +3,15 @@
 import ast
 import socket
 import threading
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import graphmill.jobs
-from graphmill.jobs.executors.ray import internals
+from graphmill.jobs.executors.ray import internals, session
 from graphmill.jobs.executors.ray.session import ray_session
 
 
@@ -36,6 +38,21 @@ def imports_from_ray(file):
     for node in ast.walk(ast.parse(Path(file).read_text())):
         if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "ray":
             yield from ((node.module, alias.name) for alias in node.names)
+
+
+@pytest.mark.parametrize("failures", [0, 2, 3])
+def test_a_private_ray_gets_three_tries_to_start(failures, monkeypatch):
+    heads = [mock.Mock() for _ in range(min(failures + 1, 3))]
+    for number, head in enumerate(heads):
+        answer = ConnectionError("Ray did not start") if number < failures else "127.0.0.1:1"
+        head.connection.recv.return_value = answer
+    monkeypatch.setattr(session, "Child", mock.Mock(side_effect=heads))
+    with ExitStack() as stack:
+        if failures == 3:
+            stack.enter_context(pytest.raises(ConnectionError, match="Ray did not start"))
+        assert session._start_head(stack, {}, 1, threading.Event()) == "127.0.0.1:1"
+        assert [head.end.call_count for head in heads] == [1] * failures + [0]
+    assert [head.end.call_count for head in heads] == [1] * len(heads)
 
 
 def test_the_private_names_exist_and_only_one_module_imports_any():

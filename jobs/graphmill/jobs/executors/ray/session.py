@@ -22,7 +22,7 @@ from graphmill.jobs.wording import duration_text
 
 CONNECT_S = 120.0
 """The longest wait for a cluster to answer."""
-_START_S = 600.0
+_START_S, _START_TRIES = 600.0, 3
 _RETRY_S = 1.0
 _END_S = 10.0
 _CLIENT_PORT = 10001
@@ -122,12 +122,8 @@ def _private_ray(cpus: int | None, stop: threading.Event) -> Iterator[None]:
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
     with ExitStack() as stack:
-        head = Child(f"{__package__}.private_head", settings, subprocess.DEVNULL)
-        stack.callback(head.end, _END_S)
-        head.connection.send(cpus)
         with _environment(settings):
-            import_module("ray")  # while the head starts
-            address = _address_of(head, stop)
+            address = _start_head(stack, settings, cpus, stop)
             stack.enter_context(loopback_and_new_token())
             try:
                 _connect(address)
@@ -137,8 +133,32 @@ def _private_ray(cpus: int | None, stop: threading.Event) -> Iterator[None]:
         yield
 
 
-def _address_of(head: Child, stop: threading.Event) -> str:
-    deadline = time.monotonic() + _START_S
+def _start_head(
+    stack: ExitStack, settings: Mapping[str, str], cpus: int | None, stop: threading.Event
+) -> str:
+    """Start a head that ends with `stack`, and return its address.
+
+    Ray gives up if one of its agents takes 15 s to start, which happens on a busy machine.
+    """
+    deadline, tries = time.monotonic() + _START_S, 0
+    while True:
+        with ExitStack() as attempt:
+            head = Child(f"{__package__}.private_head", settings, subprocess.DEVNULL)
+            attempt.callback(head.end, _END_S)
+            head.connection.send(cpus)
+            import_module("ray")  # while the head starts
+            try:
+                address = _address_of(head, stop, deadline)
+            except ConnectionError as error:
+                if (tries := tries + 1) == _START_TRIES or time.monotonic() > deadline:
+                    raise
+                _log.warning("%s; trying again", str(error).rstrip("."))
+            else:
+                stack.push(attempt.pop_all())
+                return address
+
+
+def _address_of(head: Child, stop: threading.Event, deadline: float) -> str:
     while not head.connection.poll(0.1):
         if stop.is_set():
             raise InterruptedError
