@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
-from graphmill.engine import Settings, Verification, load_plugins
-from graphmill.engine.gates.latency import judge_latency, time_traffic
+from graphmill.engine import Settings, Target, Verification, load_plugins
+from graphmill.engine.gates.latency import judge_latency
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.testing import parse_model, scripted_target
 
@@ -104,11 +104,19 @@ def test_only_a_win_over_the_parent_is_remembered_and_the_source_is_always_timed
     assert not judge(0.5, 0.8, remember=False).passed and not judge(0.7, 1.2).passed
 
 
-def test_a_lowered_candidate_loses_to_its_parent_only_if_new_sessions_agree(judge, monkeypatch):
-    def timed(*args):
-        timings.append(found := time_traffic(*args))
-        return found
+@pytest.mark.parametrize(("goal", "phase"), [("latency", "lower"), ("size", "lossy")])
+@pytest.mark.parametrize(("later", "passed"), [(1, True), (1.03, False), (1.1, False)])
+def test_a_loss_counts_only_if_new_sessions_agree(
+    judge, monkeypatch, tmp_path, goal, phase, later, passed
+):
+    def load(self, path, *arguments):
+        opened.append(path)
+        return real_load(self, path, *arguments)
 
-    timings = []
-    monkeypatch.setattr("graphmill.engine.gates.latency.time_traffic", timed)
-    assert judge(0.5, lambda x: x.size * (0.47 if timings else 0.55), "lower").passed
+    def candidate(x):
+        is_first = opened.count(tmp_path / "candidate.onnx") == 1
+        return x.size * rival * (1.1 if is_first else later)
+
+    opened, real_load, rival = [], Target.load, 0.5 if phase == "lower" else 1
+    monkeypatch.setattr(Target, "load", load)
+    assert judge(rival, candidate, phase, goal=goal).passed == passed

@@ -34,7 +34,7 @@ def measure_cost(
         before = source.path if _fed(source.path) == _fed(output) else source.reference
         found = _gates_timing(result) if before == source.reference else None
         traffic = [load for load in loads if load.weight]
-        found = found or time_traffic(target, before, target.load(output, "serving"), traffic)
+        found = found or time_traffic(target, before, output, traffic)
         timings = {name: timing_of(name, speedup) for name, speedup in found.items()}
         if result.published == "source" and result.operators_after == result.operators_before:
             for timing in timings.values():  # any difference between two copies of a model is noise

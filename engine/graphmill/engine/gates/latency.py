@@ -12,7 +12,6 @@ from graphmill.engine.passes.remembered import Remembered, architecture_key
 from graphmill.engine.result import Judgement
 from graphmill.engine.runtime.target import Target
 from graphmill.engine.runtime.timing import SESSION_NOISE, Speedup, mixed, speedup
-from graphmill.engine.runtime.values import Run
 from graphmill.engine.samples.workloads import Workload
 
 MIX = "mix"
@@ -23,7 +22,7 @@ _LONGER_TRY = 4
 _WIDEST_CLEAR_BOUND = 1.16
 """A bound that includes 1, and whose ends are further apart than this, says too little."""
 _WIDEST_SHORT_BOUND = 1.35  # of a short try, since the report quotes it
-_LEAST_LOWERED_RATIO, _LEAST_FREE_GAIN = 1 / (1 + SESSION_NOISE), 1.03
+_LEAST_EVEN_RATIO, _LEAST_FREE_GAIN = 1 / (1 + SESSION_NOISE), 1.03
 """Lowering costs no accuracy, so the best estimate decides, over its parent and over the source.
 
 The pass measures gains that are too small to show between two sessions, so here it must not lose.
@@ -40,7 +39,7 @@ def judge_latency(trial: Trial) -> Judgement:
     target, loads = trial.target, trial.samples.workloads
     if not loads:
         return Judgement(passed=False, reason="no inputs were found to time the model on")
-    run, for_size = target.load(trial.candidate, "serving"), trial.settings.goal == "size"
+    for_size = trial.settings.goal == "size"
     evidence: dict[str, Any] = {
         **target.machine(),
         "threads": target.threads,
@@ -49,10 +48,10 @@ def judge_latency(trial: Trial) -> Judgement:
     is_free = trial.phase == "lower" and not trial.has_lossy_parent
     has_to_improve = trial.phase == "lower" or not for_size
     if has_to_improve and trial.baseline != trial.source:
-        if reason := _loss_to_baseline(trial, run, evidence):
+        if reason := _loss_to_baseline(trial, evidence):
             return Judgement(passed=False, reason=reason, evidence=evidence)
         has_to_improve = is_free or not for_size
-    found = time_traffic(target, trial.source, run, loads)
+    found = time_traffic(target, trial.source, trial.candidate, loads)
     evidence["over_source"], mix = _as_json(found), found[MIX]
     evidence.setdefault("over_baseline", evidence["over_source"])
     slower = [load.name for load in loads if found[load.name].is_slower]
@@ -69,7 +68,7 @@ def judge_latency(trial: Trial) -> Judgement:
     )
 
 
-def _loss_to_baseline(trial: Trial, run: Run, evidence: dict[str, Any]) -> str:
+def _loss_to_baseline(trial: Trial, evidence: dict[str, Any]) -> str:
     """Why the candidate is no better than its baseline, or nothing. It adds to `evidence`.
 
     A win holds for later models of the architecture. Each is still timed against its own source.
@@ -79,14 +78,10 @@ def _loss_to_baseline(trial: Trial, run: Run, evidence: dict[str, Any]) -> str:
     key = trial.phase, [architecture_key(model, loads) for model in pair]
     remembered = Remembered(dict[str, Speedup], trial.target, key)
     earlier = remembered.recall()
-    found = earlier or time_traffic(trial.target, trial.baseline, run, loads)
-    if trial.phase == "lower" and found[MIX].ratio < _LEAST_LOWERED_RATIO:
-        # One session of a large model has been 10% slower than the next, so a loss must repeat.
-        again = trial.target.load(trial.candidate, "serving")
-        found = time_traffic(trial.target, trial.baseline, again, loads)
+    found = earlier or time_traffic(trial.target, trial.baseline, trial.candidate, loads)
     evidence |= {"over_baseline": _as_json(found), "is_over_baseline_remembered": bool(earlier)}
     mix = found[MIX]
-    if not (mix.ratio >= _LEAST_LOWERED_RATIO if trial.phase == "lower" else mix.is_faster):
+    if not (mix.ratio >= _LEAST_EVEN_RATIO if trial.phase == "lower" else mix.is_faster):
         return f"{_finding(mix)} than the candidate before it: {mix}{_by_workload(found)}"
     if not earlier:
         remembered.keep(found)
@@ -94,10 +89,23 @@ def _loss_to_baseline(trial: Trial, run: Run, evidence: dict[str, Any]) -> str:
 
 
 def time_traffic(
-    target: Target, rival: Path, run: Run, loads: Sequence[Workload]
+    target: Target, rival: Path, model: Path, loads: Sequence[Workload]
 ) -> dict[str, Speedup]:
-    """How much faster `run` is than `rival` on each workload, by name, and on their `MIX`."""
-    run_rival = target.load(rival, "serving")
+    """How much faster `model` is than `rival` on each workload, by name, and on their `MIX`.
+
+    One session can be 10% slower than the next, so a loss counts only if new sessions lose too.
+    """
+    found = _time_new_sessions(target, rival, model, loads)
+    if lost := [load for load in loads if found[load.name].ratio < _LEAST_EVEN_RATIO]:
+        again = _time_new_sessions(target, rival, model, lost)
+        found |= {name: one for name, one in again.items() if one.ratio >= _LEAST_EVEN_RATIO}
+    return {MIX: mixed([(found[load.name], load.weight) for load in loads]), **found}
+
+
+def _time_new_sessions(
+    target: Target, rival: Path, model: Path, loads: Sequence[Workload]
+) -> dict[str, Speedup]:
+    run, run_rival = (target.load(path, "serving") for path in (model, rival))
 
     def compare(load: Workload) -> Speedup:
         """A short try can only show a clear gain. A longer one replaces one that is blurred."""
@@ -115,8 +123,7 @@ def time_traffic(
                 break
         return found
 
-    found = {load.name: compare(load) for load in loads}
-    return {MIX: mixed([(found[load.name], load.weight) for load in loads]), **found}
+    return {load.name: compare(load) for load in loads}
 
 
 def _finding(found: Speedup) -> str:
