@@ -5,6 +5,7 @@ from itertools import product
 import numpy as np
 import onnx
 import pytest
+from onnx.helper import make_function, make_graph, make_model, make_node, make_opsetid
 from onnx.numpy_helper import from_array, to_array
 
 from graphmill.engine import Target, load_plugins, open_session
@@ -210,6 +211,33 @@ def test_a_form_gives_the_same_answers_at_any_size(case):
         np.testing.assert_allclose(*new.run(None, given), *old.run(None, given), atol=2e-5)
 
 
+def in_a_function(model):
+    """The same model, whose graph only calls a local function that holds its nodes and weights."""
+    body = model.graph
+    inputs, outputs = ([value.name for value in values] for values in (body.input, body.output))
+    nodes = [make_node("Constant", [], [weight.name], value=weight) for weight in body.initializer]
+    function = make_function("own", "F", inputs, outputs, [*nodes, *body.node], model.opset_import)
+    call = make_node("F", inputs, outputs, domain="own")
+    return make_model(
+        make_graph([call], "g", body.input, body.output),
+        functions=[function],
+        opset_imports=[*model.opset_import, make_opsetid("own", 1)],
+        ir_version=model.ir_version,
+    )
+
+
+@pytest.mark.parametrize("case", {case[0]: case for case in FIRES}.values(), ids=form_of)
+def test_a_form_keeps_the_answers_of_a_local_function(case):
+    form, text, _ = case
+    result, has_fired = lowered(form, in_a_function(source := built(text)))
+    # A function may be called with any shapes and types, so most forms must decline there.
+    assert has_fired or form not in ("mask-by-addition", "sum-before-normalization")
+    onnx.checker.check_model(result)
+    given = feeds(source, B=2, S=3, T=5)
+    old, new = (open_session(m.SerializeToString()).run(None, given) for m in (source, result))
+    np.testing.assert_allclose(*new, *old, atol=2e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in FIRES if has_fused_kernel(case[0])], ids=form_of)
 def test_fused_kernels_run_in_the_oldest_onnxruntime_even_on_an_empty_batch(case, tmp_path):
@@ -322,9 +350,24 @@ def test_a_form_declines(why):
     assert not lowered(form, built(text))[1]
 
 
-def test_a_reshape_that_would_read_an_empty_size_as_a_copy_is_not_made():
-    assert not lowered("bias-into-product", built(graph(BIASED), opset=13))[1]
-    assert not lowered("product-by-convolution", built(graph(WIDE), opset=13))[1]
+def run_here(path, given):
+    return Target().load(path)(given)
+
+
+@pytest.mark.parametrize("run", [run_here, pytest.param(run_in_oldest, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("form", "body"), [("bias-into-product", BIASED), ("product-by-convolution", HIDDEN_GELU)]
+)
+def test_an_opset_without_allowzero_keeps_the_shape_of_an_empty_input(form, body, run, tmp_path):
+    result, has_fired = lowered(form, source := built(graph(body), opset=11))
+    assert has_fired
+    onnx.checker.check_model(result, full_check=True)
+    onnx.save(result, tmp_path / "result.onnx")
+    for batch, length in product([0, 2], [0, 3]):
+        given = feeds(source, B=batch, S=length)
+        [expected] = open_session(source.SerializeToString()).run(None, given)
+        found = run(tmp_path / "result.onnx", given)["y"]
+        np.testing.assert_allclose(found, expected, atol=2e-5, strict=True)
 
 
 @pytest.mark.parametrize("masking", [ADDED, FILLED, "t = Where(test, -9.0, s)"])

@@ -21,7 +21,7 @@ from graphmill.engine import (
     variables,
 )
 from graphmill.plugins.patterns.forms.products import INTEGER_PRODUCT
-from graphmill.plugins.patterns.forms.shared import shared
+from graphmill.plugins.patterns.forms.shared import shared, shared_values
 from graphmill.plugins.patterns.fusions.attention import ABSORBING, Scores, read_scores, unscaled
 from graphmill.plugins.patterns.views import VIEWS
 
@@ -75,7 +75,7 @@ def add_masks_once(b: Builder, x: Value, scores: Value, y: Value, mask: Value) -
     fills = [scaled[1]] if scaled else choice(b, mask)[1:]
     require(all(fill == 0 or fill <= ABSORBING for fill in fills))
     key = "sum", y, mask
-    require(key in b.memo.get("lower", ()) or min(len(y.uses()), len(mask.uses())) > 1)
+    require(key in shared_values(b) or min(len(y.uses()), len(mask.uses())) > 1)
     return b.Add(scores, shared(b, key, lambda: b.Add(y, mask)))
 
 

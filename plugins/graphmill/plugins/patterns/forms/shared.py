@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 
-from graphmill.engine import Builder, Value, at_least, require
+from graphmill.engine import Builder, Value, at_least, static
 
 
 def may_fuse(b: Builder) -> bool:
@@ -10,9 +10,15 @@ def may_fuse(b: Builder) -> bool:
     return b.target.allows("com.microsoft")
 
 
+def shared_values(b: Builder) -> dict[Hashable, Value]:
+    """What `shared` has made so far, by key."""
+    made: dict[Hashable, Value] = b.memo.setdefault("lower", {})
+    return made
+
+
 def shared(b: Builder, key: Hashable, make: Callable[[], Value]) -> Value:
     """A value that every layer needs, made only for the first."""
-    made: dict[Hashable, Value] = b.memo.setdefault("lower", {})
+    made = shared_values(b)
     if key not in made or not b.is_available(made[key]):
         made[key] = make()
     return made[key]
@@ -21,6 +27,9 @@ def shared(b: Builder, key: Hashable, make: Callable[[], Value]) -> Value:
 def rows_restored(b: Builder, flat: Value, x: Value) -> Value:
     """`flat`, which has a row for each of `x`, in the shape of the root's result."""
     shape, has_allowzero = b.shape(b.result), b.has("Reshape", "allowzero")
-    require(has_allowzero or all(at_least(dim, 1) for dim in shape[1:]))
     sizes = shared(b, shape, lambda: b.sizes(shape, x))
+    if not (has_allowzero or all(at_least(dim, 1) for dim in shape[1:])):
+        # An old Reshape reads a size of 0 as "keep this axis", so the axis must be empty already.
+        rows = b.Reshape(flat, b.constant([-1, *[1] * (len(shape) - 2), *static(shape[-1:])]))
+        flat = b.Expand(rows, shared(b, ("signs", shape), lambda: b.Sign(sizes)))
     return b.Reshape(flat, sizes, allowzero=1 if has_allowzero else None)
