@@ -6,7 +6,9 @@ Downloads run here. All else runs in a network namespace with no way out, so tha
 
 import os
 import re
+import signal
 import tempfile
+from contextlib import suppress
 
 import pytest
 from huggingface_hub import hf_hub_download
@@ -53,6 +55,19 @@ def wording(text):
     return re.sub(r"[\s#]*#[\s#]*|\s+", " ", re.sub(r"\S*[\d/]\S*", "#", text)).strip()
 
 
+def start_server(host, command, until):
+    """Ray gives its agents 15 s to start, which a busy machine may overrun, so it gets 3 tries."""
+    for tries_left in (2, 1, 0):
+        process = host.start(*command)
+        wait_for(lambda p=process: until in p.out.read_text() or p.poll() is not None)
+        if process.poll() is None:
+            return process
+        said = process.out.read_text()
+        assert tries_left and "timed out during startup" in said, said
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
 def follow(block, host, folder):
     """Do what the block says, and check the last line of each output that it shows."""
 
@@ -73,11 +88,11 @@ def follow(block, host, folder):
         elif line.startswith("hf download "):
             shell(local(line), folder, {**os.environ, "PATH": host.env["PATH"]})
         else:
-            process = host.start("bash", "-o", "pipefail", "-c", f"{prelude}; {local(line)}")
+            command = "bash", "-o", "pipefail", "-c", f"{prelude}; {local(line)}"
             if block.until and number == len(steps):
-                wait_for(lambda p=process: block.until in p.out.read_text() or p.poll() is not None)
-                assert process.poll() is None, process.out.read_text()
+                process = start_server(host, command, block.until)
             else:
+                process = host.start(*command)
                 finish(process, block.status if number == len(steps) else 0)
             print(f"$ {line}\n{process.out.read_text()}")
             last = next((text for text in reversed(shown) if text.strip(" -.")), "")

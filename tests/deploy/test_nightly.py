@@ -84,7 +84,10 @@ def test_two_firings_as_prometheus_sees_them(cluster, tmp_path):
     fleet.add("c")
     stack.fire_soon()
     wait_for(lambda: stack.query('graphmill_runs_total{result="finished"} == 2'))
-    wait_for(lambda: not stack.query('ALERTS{alertstate="firing"}'))
+    # The measured model runs as fast as its source, so noise decides whether it counts as slower.
+    is_slower = bool(stack.query('graphmill_fleet_flagged_models{flag="slower"} > 0'))
+    alerts = {"GraphmillModelSlower": 1.0} if is_slower else {}
+    wait_for(lambda: stack.values('ALERTS{alertstate="firing"}', "alertname") == alerts)
 
     assert fleet.times_seen() == {"a": 1, "b": 1, "c": 1}
     second, _ = last_runs(f"{fleet.output}.graphmill")

@@ -105,6 +105,8 @@ def test_a_model_that_no_node_will_fit_fails_and_says_why(
     cluster, fleet, monkeypatch, state, reason
 ):
     monkeypatch.setattr(admission, "_UNANSWERED_S", 0.1)
+    # The same short max_wait would also limit how long the small model may take to start.
+    monkeypatch.setattr(dispatch.Dispatcher, "_limit_wait_for_cpus", lambda self: None)
     for name in ("big1", "big2", "big3", "small"):
         fleet.add(name)
     cluster.members, cluster.state = [SMALL], state
@@ -137,9 +139,9 @@ def test_a_model_that_runs_for_longer_than_max_wait_is_left_to_finish(cluster, f
     fleet.add("slow", gated=True)
     cluster.members = [SMALL]
     threading.Thread(
-        target=lambda: (fleet.child_of("slow"), time.sleep(0.7), fleet.open_gates())
+        target=lambda: (fleet.child_of("slow"), time.sleep(2.5), fleet.open_gates())
     ).start()
-    assert run(fleet.job_file(max_wait=0.5)).models[0].status == "done"
+    assert run(fleet.job_file(max_wait=2)).models[0].status == "done"
 
 
 @pytest.mark.parametrize(

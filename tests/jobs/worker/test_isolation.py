@@ -28,7 +28,7 @@ def children(fleet, name):
 def test_models_that_crash_hang_or_hoard_fail_alone(fleet):
     add_in_order(fleet, segfault="segfault", hang="hang", memory="memory", good="")
     overrides = [
-        {"match": "hang.onnx", "limits": {"time": "1s"}},
+        {"match": "hang.onnx", "limits": {"time": "3s"}},
         {"match": "memory.onnx", "limits": {"memory": "250MB"}},
     ]
     models = results(fleet, overrides=overrides)

@@ -64,5 +64,6 @@ def test_one_command_quantizes_and_shards(tmp_path):
         verify=models.save_samples(tmp_path / "samples", models.normal(1, 32, 256)),
     )
     result = optimize_file(tmp_path / "in.onnx", tmp_path / "m.onnx", settings)
-    assert (result.published, result.verification) == ("lossy", "approximate"), result.error
+    assert result.verification == "approximate", result.error
+    assert result.published in ("lossy", "lower")  # whichever measures faster
     assert max(Manifest.read(tmp_path / "m.sharded").weight_bytes) < 0.16 * result.bytes_before

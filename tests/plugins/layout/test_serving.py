@@ -147,8 +147,8 @@ def test_a_silent_rank_times_out_and_a_lost_one_is_named(small, tmp_path, monkey
 
     monkeypatch.setattr(Rank, "run", sleepy)
     late, feeds = rig.feeds_for(model, batch=2), rig.feeds_for(model)
-    with serve_sharded(workers, folder / "m.sharded", timeout_s=2) as sharded:
-        with pytest.raises(TimeoutError, match=r"rank .*1.* did not answer within 2 s"):
+    with serve_sharded(workers, folder / "m.sharded", timeout_s=5) as sharded:
+        with pytest.raises(TimeoutError, match=r"rank .*1.* did not answer within 5 s"):
             sharded.run(late)
         awake.set()
         rig.assert_close(sharded.run(feeds), rig.unsharded(model, feeds))

@@ -27,17 +27,13 @@ EVERY_SECOND, NEVER_SOON = "* * * * * *", "0 0 29 2 *"
 
 
 class Scheduler:
-    def __init__(self, files, capsys):
-        self._stop, self.log = threading.Event(), ""
+    def __init__(self, files, stack, log):
+        self._stop, earlier = threading.Event(), len(log)
         arguments = (files, "0", None, self._stop)
         self._thread = threading.Thread(target=keep_schedules, args=arguments)
         self._thread.start()
-
-        def url():
-            self.log += capsys.readouterr().err
-            return re.search(r"serving (\S+)/metrics", self.log)
-
-        self._url = wait_for(url)[1]
+        stack.callback(self.close)
+        self._url = wait_for(lambda: re.search(r"serving (\S+)/metrics", str(log[earlier:])))[1]
 
     def get(self, path):
         return urllib.request.urlopen(self._url + path, timeout=120).read().decode()
@@ -51,18 +47,14 @@ class Scheduler:
 
 
 @pytest.fixture
-def schedule(monkeypatch, capfd):
+def schedule(monkeypatch):
     monkeypatch.setattr(scheduling, "_POLL_S", 0.05)
     monkeypatch.setattr(turns, "_IDLE_LOOK_S", 0.05)
     monkeypatch.setattr(turns, "_FIRST_LOOK_S", 0.05)
+    log = []  # pytest's capture loses what another thread writes while it is read
+    monkeypatch.setattr(scheduling, "say", log.append)
     with ExitStack() as stack:
-
-        def start(*files):
-            scheduler = Scheduler(files, capfd)
-            stack.callback(scheduler.close)
-            return scheduler
-
-        yield start
+        yield lambda *files: Scheduler(files, stack, log)
 
 
 @pytest.fixture
