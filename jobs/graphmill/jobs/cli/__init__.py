@@ -1,5 +1,7 @@
 """The `graphmill` command. A subcommand's module is imported only when it is used."""
 
+import atexit
+import gc
 from importlib import import_module
 from typing import Any
 
@@ -85,3 +87,4 @@ def main() -> None:
 
     Start with: graphmill optimize model.onnx -o lean.onnx
     """
+    atexit.register(gc.freeze)  # or Python would spend a third of a second collecting as it exits
