@@ -87,7 +87,7 @@ def test_the_examples_run(page, tmp_path):
         [sys.executable, "-c", _RUN_BLOCKS],
         input=pickle.dumps(steps),
         cwd=tmp_path,
-        env={**os.environ, "PATH": path, "RAY_ADDRESS": "local", "ORT_DISABLE_TELEMETRY": "1"},
+        env={**os.environ, "PATH": path, "RAY_ADDRESS": "", "ORT_DISABLE_TELEMETRY": "1"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         timeout=600,
