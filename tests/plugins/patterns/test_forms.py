@@ -40,6 +40,7 @@ for name, columns in {"q": 8, "k": 8, "v": 8, "n": 4}.items():
         f"p{name}": RNG.integers(0, 256, (columns, 1, 8), "u1"),
     }
 WEIGHTS |= {"wide": RNG.standard_normal((8, 2048), "f") / 3, "bw": RNG.standard_normal(2048, "f")}
+WEIGHTS |= {"point": WEIGHTS["wn"].T.reshape(4, 8, 1, 1), "next": np.ones((2, 4, 1, 1), "f")}
 WEIGHTS["each"] = WEIGHTS["bw"][::-1].copy()
 WEIGHTS |= {"three": RNG.standard_normal(3, "f"), "five": RNG.standard_normal(5, "f")}
 WEIGHTS |= {"tall": WEIGHTS["wide"].T / 32, "gate": WEIGHTS["wide"][::-1].copy()}
@@ -47,6 +48,12 @@ WEIGHTS |= {"tall": WEIGHTS["wide"].T / 32, "gate": WEIGHTS["wide"][::-1].copy()
 
 def graph(body, inputs=""):
     return spelled_out(f"(float[B,S,8] x{inputs}) => (float[?,?,?] y)", body)
+
+
+def pictures(body):
+    """`d` is the input `x` after rounding."""
+    rounded = "u = QuantizeLinear(x, scale, zero) d = DequantizeLinear(u, scale, zero)"
+    return spelled_out("(float[B,8,5,T] x) => (float[?,?,?,?] y)", f"{rounded} {body}")
 
 
 def three(product):
@@ -82,6 +89,8 @@ WITH_GAIN = BARE_NORM.replace("y =", "n =") + " y = Mul(n, bq)"
 GELU = "d = Div(x, 1.4142135) e = Erf(d) a = Add(e, 1.0) h = Mul(0.5, a) y = Mul(x, h)"
 TANH_GELU = """c = Pow(x, 3.0) m = Mul(c, 0.044715) s = Add(x, m) i = Mul(s, 0.7978846)
     e = Tanh(i) a = Add(e, 1.0) h = Mul(0.5, a) y = Mul(x, h)"""
+POOL = """p = MaxPool<kernel_shape=[2,1]>(@) q = QuantizeLinear(p, scale, zero)
+    y = DequantizeLinear(q, scale, zero)"""
 BIASED = "m = MatMul(x, wn) y = Add(m, bn)"
 OPEN = "n = Shape<start=1, end=2>(x) all = Expand(bool{1}, n) " + ADDED.replace("test", "all")
 UNEVEN = "a = MatMul(x, wq) m = MatMul(x, wn) n = Add(bn, m) y = Concat<axis=2>(n, a)"
@@ -155,11 +164,16 @@ FIRES = [
     ("lower-gelu", graph(GELU), "Erf"),
     ("lower-gelu", graph(TANH_GELU), "Tanh"),
     ("bias-into-product", graph(BIASED), "Add"),
+    ("pool-before-rounding", pictures(POOL.replace("@", "x")), None),
+    ("convolution-by-product", pictures("y = Conv(d, point, bn)"), "Conv"),
+    ("convolution-by-product", pictures("y = Conv<strides=[2,3]>(d, point)"), "Conv"),
+    ("convolution-by-product", pictures("c = Conv(x, point) y = Concat<axis=1>(c, d)"), "Conv"),
 ]
 ONLY_STANDARD = {"heads-into-rows", "mask-by-addition", "drop-open-mask", "bias-into-product"}
 ONLY_STANDARD |= {"join-products", "sum-before-normalization", "sequence-first"}
 ONLY_STANDARD |= {"mask-only-padding", "product-by-convolution"}
 ONLY_STANDARD |= {"sum-before-gelu", "add-masks-once", "split-last"}
+ONLY_STANDARD |= {"pool-before-rounding", "convolution-by-product"}
 
 
 def built(text, opset=18):
@@ -264,6 +278,22 @@ DYNAMIC = DYNAMIC.replace("scale", "by").replace("zero", "at")
 TURNS = GROUPED.replace("two = {2}", "two = {1}").replace("1, 1, 3, 1, 1", "1, 3, 1, 1, 1")
 TWO = "q = MatMul(x, wq) k = MatMul(@) y = Mul(q, k)"
 DECLINES = {
+    "a pool of int8": ("pool-before-rounding", pictures(POOL.replace("@", "d"))),
+    "a pool with a float reader": (
+        "pool-before-rounding",
+        pictures(POOL.replace("@", "x").replace("y =", "r =") + " y = Add(r, p)"),
+    ),
+    "padding": ("convolution-by-product", pictures("y = Conv<pads=[1,0,0,0]>(d, point)")),
+    "automatic padding": (
+        "convolution-by-product",
+        pictures('y = Conv<auto_pad="SAME_LOWER", strides=[2,2]>(d, point)'),
+    ),
+    "groups": ("convolution-by-product", pictures("y = Conv<group=2>(d, next)")),
+    "no int8 neighbour": ("convolution-by-product", pictures("n = Neg(d) y = Conv(n, point)")),
+    "a float neighbour": (
+        "convolution-by-product",
+        pictures("c = Conv(d, point) r = Relu(c) y = Conv(r, next)"),
+    ),
     "no GELU": ("sum-before-gelu", graph("z = Add(x, bq) y = Relu(z)")),
     "a mask of one layer": (
         "add-masks-once",

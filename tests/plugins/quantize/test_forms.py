@@ -153,6 +153,27 @@ def test_convolutions_are_close_in_any_mix(tmp_path, forms):
         assert Counter(node.op_type for node in result.graph.node)["QuantizeLinear"] == 3
 
 
+@pytest.mark.parametrize(
+    ("body", "is_clipped"),
+    [
+        ("s = Add(c, x)  y = Relu(s)", True),
+        ("s = Add(x, c)  y = Relu(s)", True),
+        ("s = Add(c, x)  y = Abs(s)", False),
+        ("s = Add(c, x)  r = Relu(s)  y = Sub(r, s)", False),
+        ("s = Add(c, x)  r = Relu(s)  y = Sub(r, c)", False),
+    ],
+)
+def test_no_range_is_spent_on_what_a_residual_relu_turns_into_zero(tmp_path, body, is_clipped):
+    text = f"g (float[N, 8, 6, 6] x) => (float[N, 8, 6, 6] y) {{ c = Conv(x, w, b)  {body} }}"
+    bias = np.float32([-200] + [0] * 7)  # one channel lies far below zero
+    source = models.model(text, w=(8, 8, 1, 1), b=bias)
+    result = with_forms(source, workbench(source, tmp_path, normal(1, 8, 6, 6)), [STATIC])
+    feeds = normal(2, 8, 6, 6)(np.random.default_rng(99))
+    found, expected = run(result, feeds), run(source, feeds)
+    assert relative_error(found, expected) < 0.03
+    assert (relative_error(found[:, 1:], expected[:, 1:]) < 0.03) == is_clipped
+
+
 def test_evening_out_channels_changes_weights_but_not_answers(tmp_path):
     source, feeds = models.residual_block(), normal(2, 3, 12, 12)(np.random.default_rng(99))
     result = with_forms(source, workbench(source, tmp_path, normal(1, 3, 12, 12)), [FLOAT] * 5)

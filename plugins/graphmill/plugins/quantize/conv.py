@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
-from graphmill.engine import Array
+from graphmill.engine import Array, op_name
 from graphmill.plugins.quantize import rounding
 from graphmill.plugins.quantize.layers import (
     FIRST_INT8_OPSET,
@@ -22,6 +22,7 @@ from graphmill.plugins.quantize.layers import (
     Operands,
     Tensors,
     common_count,
+    only_reader,
     weight_tensor,
 )
 from graphmill.plugins.quantize.rounding import SAFE_LIMIT
@@ -58,10 +59,12 @@ class Conv(Layer):
         return math.prod(self.shape) * form.bits // 8 + 4 * self.shape[0]
 
     def observed(self, site: Occurrence) -> list[ir.Value]:
-        return [site.input, site.outputs[0]]
+        return [site.input, *filter(None, [_residual(site.outputs[0])]), site.outputs[0]]
 
     def observe(self, seen: Statistics, arrays: Sequence[Array]) -> None:
-        x, y = arrays
+        x, *residual, y = arrays
+        if residual and residual[0].shape == y.shape:
+            y = np.maximum(y, np.minimum(-residual[0], 0))  # anything lower gives 0 too
         seen.inputs.add(x, 1, seen.sample)
         seen.outputs.add(y, 1, seen.sample)
         if not seen.rows_wanted:
@@ -156,3 +159,10 @@ class Conv(Layer):
         if out.opset < 11:
             return out.op("Clip", y, min=0.0, max=self.ceiling)
         return out.op("Clip", y, *(out.constant(np.float32(v), "limit") for v in (0, self.ceiling)))
+
+
+def _residual(y: ir.Value) -> ir.Value | None:
+    """The `r` of `Relu(y + r)`, if `y` is used for nothing else."""
+    add = only_reader(y)
+    relu = only_reader(add.outputs[0]) if add and op_name(add) == "Add" else None
+    return add.inputs[add.inputs[0] is y] if add and relu and op_name(relu) == "Relu" else None

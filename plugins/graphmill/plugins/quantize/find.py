@@ -10,7 +10,13 @@ import onnx_ir as ir
 from graphmill.engine import BROADCASTING, UNARY, Array, constant, op_name, subgraphs, walk
 from graphmill.plugins.quantize.conv import Conv
 from graphmill.plugins.quantize.dense import Dense, Product
-from graphmill.plugins.quantize.layers import MICROSOFT, Layer, Occurrence, weight_tensor
+from graphmill.plugins.quantize.layers import (
+    MICROSOFT,
+    Layer,
+    Occurrence,
+    only_reader,
+    weight_tensor,
+)
 from graphmill.plugins.quantize.stored import StoredWeights
 from graphmill.plugins.quantize.table import Table
 
@@ -136,12 +142,6 @@ def _vector(value: ir.Value | None, length: int, most_axes: int) -> Array | None
     return np.broadcast_to(tensor.numpy().astype(np.float32).ravel(), length)
 
 
-def _only_reader(value: ir.Value) -> ir.Node | None:
-    readers = [use.node for use in value.uses()]
-    is_private = len(readers) == 1 and not value.is_graph_output()
-    return readers[0] if is_private and readers[0].graph is value.graph else None
-
-
 def _dense(node: ir.Node) -> Dense | None:
     if not (weight := _matrix(node.inputs[1])):
         return None
@@ -155,7 +155,7 @@ def _dense(node: ir.Node) -> Dense | None:
         if (bias := _vector(node.inputs[2], columns, 2)) is None:
             return None
         bias = bias * attributes.get_float("beta", 1.0)
-    elif (add := _only_reader(node.outputs[0])) and op_name(add) == "Add":
+    elif (add := only_reader(node.outputs[0])) and op_name(add) == "Add":
         other = add.inputs[add.inputs[0] is node.outputs[0]]
         # A bias of higher rank than the product would change the sum's shape.
         if (bias := _vector(other, columns, max(_least_rank(node.inputs[0]), 1))) is not None:
@@ -191,7 +191,7 @@ def _conv(node: ir.Node) -> Conv | None:
         bias = _vector(node.inputs[2], channels, 1)
     if bias is None:
         return None
-    reader = _only_reader(node.outputs[0])
+    reader = only_reader(node.outputs[0])
     ceiling = _ceiling(reader) if reader else None
     nodes = [node, reader] if reader and ceiling else [node]
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}

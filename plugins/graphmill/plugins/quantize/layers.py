@@ -223,6 +223,13 @@ def weight_tensor(value: ir.Value) -> ir.TensorProtocol:
     return tensor
 
 
+def only_reader(value: ir.Value) -> ir.Node | None:
+    """The node that reads `value`, if it is in the same graph and nothing else needs the value."""
+    readers = [use.node for use in value.uses()]
+    is_private = len(readers) == 1 and not value.is_graph_output()
+    return readers[0] if is_private and readers[0].graph is value.graph else None
+
+
 def common_count(count: int, most: int) -> int:
     """The power of two that is nearest to `count`, up to `most`."""
     return min(int(2 ** round(math.log2(count))), most)

@@ -3,6 +3,7 @@
 from graphmill.plugins.patterns.forms import (
     attention,
     heads,
+    int8_edges,
     kernels,
     masks,
     pointwise,
@@ -10,5 +11,5 @@ from graphmill.plugins.patterns.forms import (
     rotary,
 )
 
-_FAMILIES = kernels, products, pointwise, masks, heads, attention, rotary
+_FAMILIES = kernels, products, pointwise, masks, heads, attention, rotary, int8_edges
 RULES = [rule for family in _FAMILIES for rule in family.RULES]
