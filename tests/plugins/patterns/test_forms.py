@@ -380,24 +380,9 @@ def test_a_form_declines(why):
     assert not lowered(form, built(text))[1]
 
 
-def run_here(path, given):
-    return Target().load(path)(given)
-
-
-@pytest.mark.parametrize("run", [run_here, pytest.param(run_in_oldest, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(
-    ("form", "body"), [("bias-into-product", BIASED), ("product-by-convolution", HIDDEN_GELU)]
-)
-def test_an_opset_without_allowzero_keeps_the_shape_of_an_empty_input(form, body, run, tmp_path):
-    result, has_fired = lowered(form, source := built(graph(body), opset=11))
-    assert has_fired
-    onnx.checker.check_model(result, full_check=True)
-    onnx.save(result, tmp_path / "result.onnx")
-    for batch, length in product([0, 2], [0, 3]):
-        given = feeds(source, B=batch, S=length)
-        [expected] = open_session(source.SerializeToString()).run(None, given)
-        found = run(tmp_path / "result.onnx", given)["y"]
-        np.testing.assert_allclose(found, expected, atol=2e-5, strict=True)
+def test_a_reshape_that_would_read_an_empty_size_as_a_copy_is_not_made():
+    assert not lowered("bias-into-product", built(graph(BIASED), opset=13))[1]
+    assert not lowered("product-by-convolution", built(graph(WIDE), opset=13))[1]
 
 
 @pytest.mark.parametrize("masking", [ADDED, FILLED, "t = Where(test, -9.0, s)"])

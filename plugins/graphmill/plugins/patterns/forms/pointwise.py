@@ -56,8 +56,7 @@ def _picture(b: Builder, x: Value, width: int) -> Value:
     if isinstance(count := product(b.shape(x)[:-1]), int) and count:
         fitting = (n for n in range(_MOST_PIXELS, _FEWEST_PIXELS - 1, -1) if count % n == 0)
         return b.constant([-1, 1, next(fitting, count), width])
-    rows = b.ReduceProd(b.sizes(b.shape(x)[:-1], x))
-    rows = b.ReduceMax(b.Concat(rows, b.constant([1]), axis=0))  # Max takes integers from opset 12
+    rows = b.Max(b.ReduceProd(b.sizes(b.shape(x)[:-1], x)), b.constant([1]))
     sizes = b.Range(*map(b.constant, (_MOST_PIXELS, _FEWEST_PIXELS - 1, -1)))
     options = b.Concat(sizes, rows, axis=0)
     pixels = b.Gather(options, b.ArgMin(b.Cast(b.Mod(rows, options), to=ir.DataType.FLOAT)))

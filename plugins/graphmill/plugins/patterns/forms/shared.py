@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 
-from graphmill.engine import Builder, Value, at_least, static
+from graphmill.engine import Builder, Value, at_least, require
 
 
 def may_fuse(b: Builder) -> bool:
@@ -27,9 +27,6 @@ def shared(b: Builder, key: Hashable, make: Callable[[], Value]) -> Value:
 def rows_restored(b: Builder, flat: Value, x: Value) -> Value:
     """`flat`, which has a row for each of `x`, in the shape of the root's result."""
     shape, has_allowzero = b.shape(b.result), b.has("Reshape", "allowzero")
+    require(has_allowzero or all(at_least(dim, 1) for dim in shape[1:]))
     sizes = shared(b, shape, lambda: b.sizes(shape, x))
-    if not (has_allowzero or all(at_least(dim, 1) for dim in shape[1:])):
-        # An old Reshape reads a size of 0 as "keep this axis", so the axis must be empty already.
-        rows = b.Reshape(flat, b.constant([-1, *[1] * (len(shape) - 2), *static(shape[-1:])]))
-        flat = b.Expand(rows, shared(b, ("signs", shape), lambda: b.Sign(sizes)))
     return b.Reshape(flat, sizes, allowzero=1 if has_allowzero else None)
