@@ -181,6 +181,45 @@ def test_evening_out_channels_changes_weights_but_not_answers(tmp_path):
     assert relative_error(run(result, feeds), run(source, feeds)) < 1e-5
 
 
+def selective(*shape):
+    """Every channel is faint, except the few that answer to this input, as to its class."""
+
+    def make(rng):
+        x = np.abs(rng.standard_normal(shape, "f"))
+        x[:, rng.choice(shape[1], 3)] *= 30
+        return {"x": x}
+
+    return make
+
+
+@pytest.mark.parametrize(
+    "forms",
+    [
+        [Form("static", smoothing="peak")],
+        [Form("static", smoothing="peak", is_centred=True)],
+        [Form("static", smoothing="peak", outliers=16)],
+        [Form("static", outliers=16)],
+        [FLOAT, STATIC],
+    ],
+    ids=lambda forms: str(forms[-1]),
+)
+def test_channels_that_were_quiet_by_chance_are_not_clipped_later(tmp_path, forms):
+    if len(forms) == 1:
+        text = "g (float[N, 256] x) => (float[N, 64] y) { y = MatMul(x, w) }"
+        source, make = models.model(text, w=(256, 64)), selective(1, 256)
+    else:
+        text = """g (float[N, 256, 1, 1] x) => (float[N, 64, 1, 1] y) {
+            a = Conv(x, same)  h = Relu(a)  y = Conv(h, w) }"""
+        same = np.eye(256, dtype="f")[..., None, None]
+        source, make = models.model(text, same=same, w=(64, 256, 1, 1)), selective(1, 256, 1, 1)
+    result = with_forms(source, workbench(source, tmp_path, make), forms)
+    errors = []
+    for seeds in (range(32), range(100, 300)):  # the samples, and later requests
+        feeds = {"x": np.concatenate([make(np.random.default_rng(s))["x"] for s in seeds])}
+        errors.append(relative_error(run(result, feeds), run(source, feeds)))
+    assert errors[1] < 2 * errors[0] and errors[1] < 0.1, errors
+
+
 def test_smoothing_and_centring_tame_outlier_channels(tmp_path):
     def make(rng):
         x = rng.standard_normal((1, 8, 64), "f")

@@ -29,7 +29,7 @@ _in_use: ContextVar["Dataset | None"] = ContextVar("samples", default=None)
 
 @dataclass(eq=False)
 class Dataset:
-    """The samples that fit a model, split so that none both shapes a candidate and judges it.
+    """The samples that fit a model, split so that those which judge a candidate did not choose it.
 
     Files are read, and the model is run, only when something first needs it.
     """

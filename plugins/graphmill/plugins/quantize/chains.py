@@ -10,7 +10,7 @@ from graphmill.engine import Array, constant, op_name
 from graphmill.plugins.quantize.conv import Conv
 from graphmill.plugins.quantize.edit import JOINS
 from graphmill.plugins.quantize.layers import Layer, weight_tensor
-from graphmill.plugins.quantize.statistics import Statistics
+from graphmill.plugins.quantize.statistics import Statistics, expected_peaks
 
 _COMMUTES_WITH_SCALING = ("Add", "MaxPool", "Relu")
 
@@ -46,10 +46,11 @@ def plan_equalization(layers: Sequence[Layer], seen: Sequence[Statistics]) -> Di
         ranges = [seen[i].outputs for i in makers] + [seen[i].inputs for i in readers]
         if len({found.peak.shape for found in ranges}) > 1:
             continue  # an Add broadcasts
-        peaks = np.max([found.peak for found in ranges], axis=0)
+        sample_peaks = np.max([found.sample_peaks for found in ranges], axis=0)
+        peaks = sample_peaks.max(0)
         if not (typical := np.median(peaks)) > 0 or not np.isfinite(peaks).all():
             continue
-        divisor = np.sqrt(np.maximum(peaks / typical, 0.25)).astype(np.float32)
+        divisor = np.sqrt(expected_peaks(sample_peaks) / typical).astype(np.float32)
         for found in ranges:
             found.lows, found.highs = found.lows / divisor, found.highs / divisor
         for index in makers:

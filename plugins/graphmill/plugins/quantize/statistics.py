@@ -16,6 +16,7 @@ _OUTLIER_ROW = 4.0
 _WIDEST_ROW = 8192
 _SAMPLES_APART = 24
 _LEAST_HEADROOM, _MOST_HEADROOM = 1.15, 16.0
+_QUIETEST = 0.25  # of the median peak, since a channel that was quiet may not stay so
 _USUAL_SPREAD = 1.25  # the greatest peak over the upper quartile, where no sample stands out
 
 
@@ -43,7 +44,12 @@ class Range:
 
     @property
     def peak(self) -> Array:
-        return np.asarray(np.maximum(self.highs.max(0), -self.lows.min(0)))
+        return np.asarray(self.sample_peaks.max(0))
+
+    @property
+    def sample_peaks(self) -> Array:
+        """Each channel's peak, in a row for each sample."""
+        return np.asarray(np.maximum(self.highs, -self.lows))
 
     @property
     def headroom(self) -> float:
@@ -51,7 +57,7 @@ class Range:
 
         Where one sample reaches far beyond the usual ones, another may reach as far beyond that.
         """
-        peaks = np.maximum(self.highs.max(1), -self.lows.min(1))
+        peaks = self.sample_peaks.max(1)
         usual = np.quantile(peaks[peaks >= 0], 0.75, method="lower")
         ratio = float(peaks.max()) / max(_USUAL_SPREAD * float(usual), TINY)
         return min(max(ratio, _LEAST_HEADROOM), _MOST_HEADROOM)
@@ -60,6 +66,22 @@ class Range:
         """The scale and zero point that cover every sample, with headroom."""
         low, high = self.headroom * np.array([self.lows.min(), self.highs.max()], float)
         return uint8_range(low, min(high, ceiling))
+
+
+def expected_peaks(sample_peaks: Array) -> Array:
+    """The peak to expect of each channel in later requests.
+
+    Where a channel answers only to some inputs, such as one class, its peak in the samples is
+    mostly luck. To even out the channels by such peaks would clip later requests, and no gate would
+    see it, as its samples count here too. So the peaks move toward their median, as far as two
+    halves of the samples disagree about them. What both halves reach is kept.
+    """
+    halves = np.array([sample_peaks[0::2].max(0), sample_peaks[1::2].max(0)], float)
+    typical = max(float(np.median(halves.max(0))), TINY)
+    logs = np.log(np.maximum(halves / typical, _QUIETEST))
+    first, second = logs - logs.mean(1, keepdims=True)
+    agreement = max(first @ second / (math.sqrt((first @ first) * (second @ second)) + TINY), 0)
+    return np.asarray(typical * np.exp(np.maximum(agreement * logs.max(0), logs.min(0))), "f")
 
 
 class Statistics:
