@@ -105,8 +105,10 @@ def test_only_a_win_over_the_parent_is_remembered_and_the_source_is_always_timed
 
 
 @pytest.mark.parametrize(("goal", "phase"), [("latency", "lower"), ("size", "lossy")])
-@pytest.mark.parametrize(("later", "passed"), [(1, True), (1.03, False), (1.1, False)])
-def test_a_loss_counts_only_if_new_sessions_agree(
+@pytest.mark.parametrize(
+    ("later", "passed"), [((1, 1), True), ((1.03, 1), False), ((1.1, 1), False), ((1, 1.1), False)]
+)
+def test_a_loss_stands_unless_two_new_tries_lack_it(
     judge, monkeypatch, tmp_path, goal, phase, later, passed
 ):
     def load(self, path, *arguments):
@@ -114,8 +116,7 @@ def test_a_loss_counts_only_if_new_sessions_agree(
         return real_load(self, path, *arguments)
 
     def candidate(x):
-        is_first = opened.count(tmp_path / "candidate.onnx") == 1
-        return x.size * rival * (1.1 if is_first else later)
+        return x.size * rival * (1.1, *later, 1)[opened.count(tmp_path / "candidate.onnx") - 1]
 
     opened, real_load, rival = [], Target.load, 0.5 if phase == "lower" else 1
     monkeypatch.setattr(Target, "load", load)

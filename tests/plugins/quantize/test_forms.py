@@ -174,6 +174,22 @@ def test_no_range_is_spent_on_what_a_residual_relu_turns_into_zero(tmp_path, bod
     assert (relative_error(found[:, 1:], expected[:, 1:]) < 0.03) == is_clipped
 
 
+def test_a_residual_may_peak_in_a_channel_that_was_quiet_in_the_samples(tmp_path):
+    def make(rng, loud=0):
+        x = np.abs(rng.standard_normal((1, 16, 2, 2), "f"))
+        x[:, loud] = 30
+        return {"x": x}
+
+    text = """g (float[N, 16, 2, 2] x) => (float[N, 16, 2, 2] y) {
+        c = Conv(x, w, b)  s = Add(c, x)  y = Relu(s) }"""
+    weights = np.eye(16, dtype="f")[..., None, None].repeat(3, 2).repeat(3, 3) / 1000
+    text = text.replace("Conv", "Conv<pads = [1, 1, 1, 1]>")
+    source = models.model(text, w=weights, b=np.float32([0] * 15 + [-40]))
+    result = with_forms(source, workbench(source, tmp_path, make), [STATIC])
+    feeds = make(np.random.default_rng(99), loud=15)
+    np.testing.assert_allclose(run(result, feeds), run(source, feeds), atol=0.3)
+
+
 def test_evening_out_channels_changes_weights_but_not_answers(tmp_path):
     source, feeds = models.residual_block(), normal(2, 3, 12, 12)(np.random.default_rng(99))
     result = with_forms(source, workbench(source, tmp_path, normal(1, 3, 12, 12)), [FLOAT] * 5)
@@ -181,12 +197,16 @@ def test_evening_out_channels_changes_weights_but_not_answers(tmp_path):
     assert relative_error(run(result, feeds), run(source, feeds)) < 1e-5
 
 
-def selective(*shape):
-    """Every channel is faint, except the few that answer to this input, as to its class."""
+def selective(steady, *shape):
+    """Every channel is faint, except the few that answer to this input, as to its class.
+
+    The first `steady` channels are always loud.
+    """
 
     def make(rng):
         x = np.abs(rng.standard_normal(shape, "f"))
         x[:, rng.choice(shape[1], 3)] *= 30
+        x[:, :steady] = 30 + rng.standard_normal(x[:, :steady].shape)
         return {"x": x}
 
     return make
@@ -203,15 +223,19 @@ def selective(*shape):
     ],
     ids=lambda forms: str(forms[-1]),
 )
-def test_channels_that_were_quiet_by_chance_are_not_clipped_later(tmp_path, forms):
+@pytest.mark.parametrize("steady", [0, 16])
+def test_channels_that_were_quiet_by_chance_are_not_clipped_later(tmp_path, forms, steady):
     if len(forms) == 1:
         text = "g (float[N, 256] x) => (float[N, 64] y) { y = MatMul(x, w) }"
-        source, make = models.model(text, w=(256, 64)), selective(1, 256)
+        source, make = models.model(text, w=(256, 64)), selective(steady, 1, 256)
     else:
         text = """g (float[N, 256, 1, 1] x) => (float[N, 64, 1, 1] y) {
             a = Conv(x, same)  h = Relu(a)  y = Conv(h, w) }"""
         same = np.eye(256, dtype="f")[..., None, None]
-        source, make = models.model(text, same=same, w=(64, 256, 1, 1)), selective(1, 256, 1, 1)
+        source, make = (
+            models.model(text, same=same, w=(64, 256, 1, 1)),
+            selective(steady, 1, 256, 1, 1),
+        )
     result = with_forms(source, workbench(source, tmp_path, make), forms)
     errors = []
     for seeds in (range(32), range(100, 300)):  # the samples, and later requests

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ _LONGER_TRY = 4
 _WIDEST_CLEAR_BOUND = 1.16
 """A bound that includes 1, and whose ends are further apart than this, says too little."""
 _WIDEST_SHORT_BOUND = 1.35  # of a short try, since the report quotes it
-_LEAST_EVEN_RATIO, _LEAST_FREE_GAIN = 1 / (1 + SESSION_NOISE), 1.03
+_LEAST_FREE_GAIN = 1.03
 """Lowering costs no accuracy, so the best estimate decides, over its parent and over the source.
 
 The pass measures gains that are too small to show between two sessions, so here it must not lose.
@@ -81,7 +82,7 @@ def _loss_to_baseline(trial: Trial, evidence: dict[str, Any]) -> str:
     found = earlier or time_traffic(trial.target, trial.baseline, trial.candidate, loads)
     evidence |= {"over_baseline": _as_json(found), "is_over_baseline_remembered": bool(earlier)}
     mix = found[MIX]
-    if not (mix.ratio >= _LEAST_EVEN_RATIO if trial.phase == "lower" else mix.is_faster):
+    if not (_is_even(mix) if trial.phase == "lower" else mix.is_faster):
         return f"{_finding(mix)} than the candidate before it: {mix}{_by_workload(found)}"
     if not earlier:
         remembered.keep(found)
@@ -93,18 +94,28 @@ def time_traffic(
 ) -> dict[str, Speedup]:
     """How much faster `model` is than `rival` on each workload, by name, and on their `MIX`.
 
-    One session can be 10% slower than the next, so a loss counts only if new sessions lose too.
+    One session can be 10% slower than the next. So a loss is timed again in new sessions, and
+    stands unless two more tries are both without it.
     """
-    found = _time_new_sessions(target, rival, model, loads)
-    if lost := [load for load in loads if found[load.name].ratio < _LEAST_EVEN_RATIO]:
-        again = _time_new_sessions(target, rival, model, lost)
-        found |= {name: one for name, one in again.items() if one.ratio >= _LEAST_EVEN_RATIO}
+    time = partial(_time_new_sessions, target, rival, model)
+    found = time(loads)
+    second = time([load for load in loads if not _is_even(found[load.name])])
+    third = time([load for load in loads if load.name in second and _is_even(second[load.name])])
+    for name, last in third.items():
+        found[name] = sorted([found[name], second[name], last], key=attrgetter("ratio"))[1]
     return {MIX: mixed([(found[load.name], load.weight) for load in loads]), **found}
+
+
+def _is_even(found: Speedup) -> bool:
+    """Whether the best estimate shows no loss beyond what two sessions of one model differ by."""
+    return found.ratio >= 1 / (1 + SESSION_NOISE)
 
 
 def _time_new_sessions(
     target: Target, rival: Path, model: Path, loads: Sequence[Workload]
 ) -> dict[str, Speedup]:
+    if not loads:
+        return {}
     run, run_rival = (target.load(path, "serving") for path in (model, rival))
 
     def compare(load: Workload) -> Speedup:

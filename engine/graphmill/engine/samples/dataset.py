@@ -78,7 +78,7 @@ class Dataset:
 
     @property
     def held_out(self) -> Samples:
-        """For the gates alone. A pass must not read them."""
+        """For the gates. A pass must not fit or choose by them, but may widen a range to them."""
         return self._rehearsal.parts[2]
 
     @property

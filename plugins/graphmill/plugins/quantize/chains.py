@@ -44,11 +44,10 @@ def plan_equalization(layers: Sequence[Layer], seen: Sequence[Statistics]) -> Di
     divisors: Divisors = {}
     for makers, readers in _regions(layers, seen):
         ranges = [seen[i].outputs for i in makers] + [seen[i].inputs for i in readers]
-        if len({found.peak.shape for found in ranges}) > 1:
+        if len({found.lows.shape for found in ranges}) > 1:
             continue  # an Add broadcasts
         sample_peaks = np.max([found.sample_peaks for found in ranges], axis=0)
-        peaks = sample_peaks.max(0)
-        if not (typical := np.median(peaks)) > 0 or not np.isfinite(peaks).all():
+        if not (typical := np.median(sample_peaks.max(0))) > 0:
             continue
         divisor = np.sqrt(expected_peaks(sample_peaks) / typical).astype(np.float32)
         for found in ranges:

@@ -63,8 +63,8 @@ class Conv(Layer):
 
     def observe(self, seen: Statistics, arrays: Sequence[Array]) -> None:
         x, *residual, y = arrays
-        if residual and residual[0].shape == y.shape:
-            y = np.maximum(y, np.minimum(-residual[0], 0))  # anything lower gives 0 too
+        if residual:  # the Relu turns a negative sum into 0, so the range need not reach lower
+            y = np.maximum(y, min(-residual[0].max(), 0))
         seen.inputs.add(x, 1, seen.sample)
         seen.outputs.add(y, 1, seen.sample)
         if not seen.rows_wanted:

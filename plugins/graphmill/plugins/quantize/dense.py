@@ -75,9 +75,7 @@ class _Inputs:
         """The channels that the form multiplies in float."""
         if not form.outliers:
             return np.zeros(0, np.int64)
-        # Rare peaks stay in the range, because next time they may come in another channel.
-        by_sample = self._range.mapped(partial(self.prepare, form=form)).sample_peaks
-        peaks = np.quantile(by_sample, 0.75, axis=0, method="lower")
+        peaks = self._range.mapped(partial(self.prepare, form=form)).sample_peaks.max(0)
         return np.sort(np.argsort(-peaks, kind="stable")[: form.outliers])
 
     def divisor(self, form: Form) -> Array:

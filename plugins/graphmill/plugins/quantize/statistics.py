@@ -12,6 +12,8 @@ from graphmill.engine import Array
 from graphmill.plugins.quantize.rounding import TINY, uint8_range
 
 ROWS_TO_FIT, ROWS_TO_TEST = 2048, 192
+HELD_OUT = -1
+"""The number that every held-out sample has."""
 _OUTLIER_ROW = 4.0
 _WIDEST_ROW = 8192
 _SAMPLES_APART = 24
@@ -24,17 +26,17 @@ _USUAL_SPREAD = 1.25  # the greatest peak over the upper quartile, where no samp
 class Range:
     """The least and greatest value of each channel, in a row for each of the first samples.
 
-    The last row takes in all further samples.
+    Two more rows take the further samples in turns, and the last row takes the held-out ones.
     """
 
-    lows: Array = field(default_factory=lambda: np.full((_SAMPLES_APART + 1, 1), np.inf, "f"))
-    highs: Array = field(default_factory=lambda: np.full((_SAMPLES_APART + 1, 1), -np.inf, "f"))
+    lows: Array = field(default_factory=lambda: np.full((_SAMPLES_APART + 3, 1), np.inf, "f"))
+    highs: Array = field(default_factory=lambda: np.full((_SAMPLES_APART + 3, 1), -np.inf, "f"))
 
     def add(self, values: Array, channel_axis: int, sample: int) -> None:
         others = tuple(a for a in range(values.ndim) if a != channel_axis % values.ndim)
         if self.lows.shape[1] < (channels := values.shape[channel_axis]):
             self.lows, self.highs = self.lows.repeat(channels, 1), self.highs.repeat(channels, 1)
-        row = min(sample, _SAMPLES_APART)
+        row = min(sample, _SAMPLES_APART + sample % 2)
         self.lows[row] = np.minimum(self.lows[row], values.min(others))
         self.highs[row] = np.maximum(self.highs[row], values.max(others))
 
@@ -43,13 +45,17 @@ class Range:
         return Range(change(self.lows), change(self.highs))
 
     @property
-    def peak(self) -> Array:
-        return np.asarray(self.sample_peaks.max(0))
+    def is_finite(self) -> bool:
+        return bool((np.maximum(self.highs, -self.lows) < np.inf).all())
 
     @property
     def sample_peaks(self) -> Array:
-        """Each channel's peak, in a row for each sample."""
-        return np.asarray(np.maximum(self.highs, -self.lows))
+        """Each channel's peak, by sample and without the held-out ones.
+
+        Whatever is fitted to each channel suits the samples that it saw better than later requests.
+        The held-out samples stand for those requests, both in the final range and in the gate.
+        """
+        return np.asarray(np.maximum(self.highs, -self.lows)[:HELD_OUT])
 
     @property
     def headroom(self) -> float:
@@ -57,7 +63,7 @@ class Range:
 
         Where one sample reaches far beyond the usual ones, another may reach as far beyond that.
         """
-        peaks = self.sample_peaks.max(1)
+        peaks = np.maximum(self.highs.max(1), -self.lows.min(1))
         usual = np.quantile(peaks[peaks >= 0], 0.75, method="lower")
         ratio = float(peaks.max()) / max(_USUAL_SPREAD * float(usual), TINY)
         return min(max(ratio, _LEAST_HEADROOM), _MOST_HEADROOM)
@@ -72,12 +78,12 @@ def expected_peaks(sample_peaks: Array) -> Array:
     """The peak to expect of each channel in later requests.
 
     Where a channel answers only to some inputs, such as one class, its peak in the samples is
-    mostly luck. To even out the channels by such peaks would clip later requests, and no gate would
-    see it, as its samples count here too. So the peaks move toward their median, as far as two
-    halves of the samples disagree about them. What both halves reach is kept.
+    mostly luck. So the peaks move toward their median, as far as two halves of the samples disagree
+    about them. What both halves reach is kept.
     """
     halves = np.array([sample_peaks[0::2].max(0), sample_peaks[1::2].max(0)], float)
-    typical = max(float(np.median(halves.max(0))), TINY)
+    peaks = halves.max(0)
+    typical = float(np.median(peaks[peaks > 0])) if peaks.max() > 0 else TINY
     logs = np.log(np.maximum(halves / typical, _QUIETEST))
     first, second = logs - logs.mean(1, keepdims=True)
     agreement = max(first @ second / (math.sqrt((first @ first) * (second @ second)) + TINY), 0)
@@ -106,7 +112,7 @@ class Statistics:
     def is_usable(self) -> bool:
         """Whether there are rows to fit and to test on, and only finite values."""
         has_rows = all(self._stem.with_suffix(use).exists() for use in (".fit", ".test"))
-        return has_rows and all((r.peak < np.inf).all() for r in (self.inputs, self.outputs))
+        return has_rows and self.inputs.is_finite and self.outputs.is_finite
 
     def pick(self, count: int, width: int) -> Array:
         """Which of a call's `count` rows to keep. Of very wide rows, fewer are kept."""

@@ -17,7 +17,7 @@ from graphmill.plugins.quantize import edit
 from graphmill.plugins.quantize.chains import equalize, plan_equalization
 from graphmill.plugins.quantize.find import find_layers
 from graphmill.plugins.quantize.layers import FLOAT, SHARED, Form, Layer, Tensors
-from graphmill.plugins.quantize.statistics import ROWS_TO_FIT, ROWS_TO_TEST, Statistics
+from graphmill.plugins.quantize.statistics import HELD_OUT, ROWS_TO_FIT, ROWS_TO_TEST, Statistics
 from graphmill.plugins.quantize.table import Table
 
 _SAMPLES_TO_TEST = 8
@@ -121,7 +121,7 @@ class Workbench:
         )
 
     def _calibrate(self, dataset: Dataset) -> None:
-        """Held-out samples give no rows. They only widen the ranges, so that none is clipped."""
+        """Held-out samples give no rows. They only widen the range of each whole tensor."""
         spy = _Spy(*self._copy(), self.target)
         fit, test = dataset.calibration.scripts, dataset.tuning.scripts[:_SAMPLES_TO_TEST]
         sizes = np.zeros(2)  # of the layers' inputs, in first calls and in later ones
@@ -134,7 +134,7 @@ class Workbench:
             rows = math.ceil(ROWS_TO_TEST / len(test)) if number < len(test) else 0
             self._observe(spy, script, len(fit) + number, rows)
         for script in self.shortened(dataset.held_out.scripts):
-            self._observe(spy, script, len(fit) + len(dataset.tuning), 0)
+            self._observe(spy, script, HELD_OUT, 0)
         for load in self.workloads:
             spy(load.feeds)
             for shapes in self.shapes:

@@ -26,7 +26,7 @@ _END = 2**31 - 1
 
 @rule("pool-before-rounding", op.MaxPool(x, ...))
 def pool_before_rounding(b: Builder, x: Value) -> Value:
-    """A Sum keeps onnxruntime from moving a QuantizeLinear ahead of a float MaxPool."""
+    """A float MaxPool gets a one-input Sum, so that onnxruntime does not quantize before it."""
     require({op_name(node) for node in b.result.consumers()} == {"QuantizeLinear"})
     require(len(b.node.outputs) == 1 and not made_by(x, "DequantizeLinear"))
     return b.Sum(b.copy(b.node, x))
