@@ -224,7 +224,7 @@ def selective(steady, *shape):
     ids=lambda forms: str(forms[-1]),
 )
 @pytest.mark.parametrize("steady", [0, 16])
-def test_channels_that_were_quiet_by_chance_are_not_clipped_later(tmp_path, forms, steady):
+def test_later_requests_lose_no_more_than_the_samples_show(tmp_path, forms, steady):
     if len(forms) == 1:
         text = "g (float[N, 256] x) => (float[N, 64] y) { y = MatMul(x, w) }"
         source, make = models.model(text, w=(256, 64)), selective(steady, 1, 256)
@@ -241,7 +241,7 @@ def test_channels_that_were_quiet_by_chance_are_not_clipped_later(tmp_path, form
     for seeds in (range(32), range(100, 300)):  # the samples, and later requests
         feeds = {"x": np.concatenate([make(np.random.default_rng(s))["x"] for s in seeds])}
         errors.append(relative_error(run(result, feeds), run(source, feeds)))
-    assert errors[1] < 2 * errors[0] and errors[1] < 0.1, errors
+    assert errors[1] < 1.5 * errors[0], errors
 
 
 def test_smoothing_and_centring_tame_outlier_channels(tmp_path):

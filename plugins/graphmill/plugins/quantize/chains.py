@@ -10,7 +10,7 @@ from graphmill.engine import Array, constant, op_name
 from graphmill.plugins.quantize.conv import Conv
 from graphmill.plugins.quantize.edit import JOINS
 from graphmill.plugins.quantize.layers import Layer, weight_tensor
-from graphmill.plugins.quantize.statistics import Statistics, expected_peaks
+from graphmill.plugins.quantize.statistics import Statistics
 
 _COMMUTES_WITH_SCALING = ("Add", "MaxPool", "Relu")
 
@@ -44,12 +44,12 @@ def plan_equalization(layers: Sequence[Layer], seen: Sequence[Statistics]) -> Di
     divisors: Divisors = {}
     for makers, readers in _regions(layers, seen):
         ranges = [seen[i].outputs for i in makers] + [seen[i].inputs for i in readers]
-        if len({found.lows.shape for found in ranges}) > 1:
+        if len({found.peak.shape for found in ranges}) > 1:
             continue  # an Add broadcasts
-        sample_peaks = np.max([found.sample_peaks for found in ranges], axis=0)
-        if not (typical := np.median(sample_peaks.max(0))) > 0:
+        peaks = np.max([found.peak for found in ranges], axis=0)
+        if not (typical := np.median(peaks)) > 0 or not np.isfinite(peaks).all():
             continue
-        divisor = np.sqrt(expected_peaks(sample_peaks) / typical).astype(np.float32)
+        divisor = np.sqrt(np.maximum(peaks / typical, 0.25)).astype(np.float32)
         for found in ranges:
             found.lows, found.highs = found.lows / divisor, found.highs / divisor
         for index in makers:

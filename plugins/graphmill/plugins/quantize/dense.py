@@ -27,7 +27,7 @@ from graphmill.plugins.quantize.layers import (
     common_count,
 )
 from graphmill.plugins.quantize.rounding import ROTATED_GROUP, SAFE_LIMIT, TINY
-from graphmill.plugins.quantize.statistics import Range, Statistics, expected_peaks
+from graphmill.plugins.quantize.statistics import Range, Statistics
 
 _F32 = ir.DataType.FLOAT
 _OUTLIERS = 16
@@ -75,7 +75,7 @@ class _Inputs:
         """The channels that the form multiplies in float."""
         if not form.outliers:
             return np.zeros(0, np.int64)
-        peaks = self._range.mapped(partial(self.prepare, form=form)).sample_peaks.max(0)
+        peaks = self._range.mapped(partial(self.prepare, form=form)).peak
         return np.sort(np.argsort(-peaks, kind="stable")[: form.outliers])
 
     def divisor(self, form: Form) -> Array:
@@ -87,7 +87,7 @@ class _Inputs:
         """Share the size of each outlier channel between the input and the weights."""
         centre = self.mean * form.is_centred
         if form.smoothing == "peak":
-            sizes = expected_peaks(self._range.mapped(lambda values: values - centre).sample_peaks)
+            sizes = self._range.mapped(lambda values: values - centre).peak
         else:
             sizes = np.sqrt(self._variance + np.square(self.mean - centre))
         # A channel that was quiet in the samples may not stay so.

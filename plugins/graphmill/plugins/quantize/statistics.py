@@ -18,7 +18,6 @@ _OUTLIER_ROW = 4.0
 _WIDEST_ROW = 8192
 _SAMPLES_APART = 24
 _LEAST_HEADROOM, _MOST_HEADROOM = 1.15, 16.0
-_QUIETEST = 0.25  # of the median peak, since a channel that was quiet may not stay so
 _USUAL_SPREAD = 1.25  # the greatest peak over the upper quartile, where no sample stands out
 
 
@@ -26,17 +25,17 @@ _USUAL_SPREAD = 1.25  # the greatest peak over the upper quartile, where no samp
 class Range:
     """The least and greatest value of each channel, in a row for each of the first samples.
 
-    Two more rows take the further samples in turns, and the last row takes the held-out ones.
+    One more row takes in all further samples, and the last row all the held-out ones.
     """
 
-    lows: Array = field(default_factory=lambda: np.full((_SAMPLES_APART + 3, 1), np.inf, "f"))
-    highs: Array = field(default_factory=lambda: np.full((_SAMPLES_APART + 3, 1), -np.inf, "f"))
+    lows: Array = field(default_factory=lambda: np.full((_SAMPLES_APART + 2, 1), np.inf, "f"))
+    highs: Array = field(default_factory=lambda: np.full((_SAMPLES_APART + 2, 1), -np.inf, "f"))
 
     def add(self, values: Array, channel_axis: int, sample: int) -> None:
         others = tuple(a for a in range(values.ndim) if a != channel_axis % values.ndim)
         if self.lows.shape[1] < (channels := values.shape[channel_axis]):
             self.lows, self.highs = self.lows.repeat(channels, 1), self.highs.repeat(channels, 1)
-        row = min(sample, _SAMPLES_APART + sample % 2)
+        row = min(sample, _SAMPLES_APART)
         self.lows[row] = np.minimum(self.lows[row], values.min(others))
         self.highs[row] = np.maximum(self.highs[row], values.max(others))
 
@@ -49,13 +48,13 @@ class Range:
         return bool((np.maximum(self.highs, -self.lows) < np.inf).all())
 
     @property
-    def sample_peaks(self) -> Array:
-        """Each channel's peak, by sample and without the held-out ones.
+    def peak(self) -> Array:
+        """Each channel's peak, without the held-out samples.
 
         Whatever is fitted to each channel suits the samples that it saw better than later requests.
         The held-out samples stand for those requests, both in the final range and in the gate.
         """
-        return np.asarray(np.maximum(self.highs, -self.lows)[:HELD_OUT])
+        return np.asarray(np.maximum(self.highs, -self.lows)[:HELD_OUT].max(0))
 
     @property
     def headroom(self) -> float:
@@ -72,22 +71,6 @@ class Range:
         """The scale and zero point that cover every sample, with headroom."""
         low, high = self.headroom * np.array([self.lows.min(), self.highs.max()], float)
         return uint8_range(low, min(high, ceiling))
-
-
-def expected_peaks(sample_peaks: Array) -> Array:
-    """The peak to expect of each channel in later requests.
-
-    Where a channel answers only to some inputs, such as one class, its peak in the samples is
-    mostly luck. So the peaks move toward their median, as far as two halves of the samples disagree
-    about them. What both halves reach is kept.
-    """
-    halves = np.array([sample_peaks[0::2].max(0), sample_peaks[1::2].max(0)], float)
-    peaks = halves.max(0)
-    typical = float(np.median(peaks[peaks > 0])) if peaks.max() > 0 else TINY
-    logs = np.log(np.maximum(halves / typical, _QUIETEST))
-    first, second = logs - logs.mean(1, keepdims=True)
-    agreement = max(first @ second / (math.sqrt((first @ first) * (second @ second)) + TINY), 0)
-    return np.asarray(typical * np.exp(np.maximum(agreement * logs.max(0), logs.min(0))), "f")
 
 
 class Statistics:
