@@ -477,13 +477,13 @@ def test_a_large_diagonal_is_kept_apart_so_that_it_sets_no_step(tmp_path):
 
 
 def test_a_rotation_tames_peaks_that_move_from_channel_to_channel(tmp_path):
-    def make(rng):
-        return {"x": normal(2, 8, 256)(rng)["x"] ** 3}
+    def make(rng, batch=2):
+        return {"x": normal(batch, 8, 256)(rng)["x"] ** 3}
 
     source = models.model(
         "g (float[N, S, 256] x) => (float[N, S, 64] y) { y = MatMul(x, w) }", w=(256, 64)
     )
-    bench, feeds = workbench(source, tmp_path, make), make(np.random.default_rng(99))
+    bench, feeds = workbench(source, tmp_path, make), make(np.random.default_rng(99), batch=64)
     # Unsigned weights use all eight bits, so that the input's rounding shows.
     forms = [Form("rows", is_unsigned=True, is_rotated=is_rotated) for is_rotated in (False, True)]
     plain, rotated = (with_forms(source, bench, [form]) for form in forms)
