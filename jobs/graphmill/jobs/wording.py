@@ -184,7 +184,7 @@ def speedup_text(timing: Timing) -> str:
 def warnings_of(result: Result) -> Iterator[str]:
     if result.cost and result.cost.problem:
         yield f"not measured: {in_plain_words(result.cost.problem)}"
-    yield from map(str, result.blamed)
+    yield from map(str, [*result.blamed, *result.left_out])
     for report in result.passes:
         if report.error:
             yield f"{report.name} was rolled back: {report.error}"
