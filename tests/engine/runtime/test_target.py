@@ -1,7 +1,10 @@
+import os
+
 import numpy as np
 import pytest
 
 from graphmill.engine import ConfigError, Settings, Target, load_plugins
+from graphmill.engine.runtime.faults import RunError
 from graphmill.engine.runtime.profile import NodeTime, Profile, comparable_seconds
 from graphmill.engine.testing import parse_model, scripted_target
 
@@ -82,3 +85,9 @@ def test_two_profiles_are_compared_as_if_the_machine_had_kept_its_speed(pace):
     found = comparable_seconds(before, profile(pace, MatMul=83, Add=10, Gelu=8, Reshape=1))
     assert found == pytest.approx((100, 99), rel=1e-4)
     assert comparable_seconds(before, profile(pace, Conv=70, Add=10, Gelu=8, Transpose=2)) is None
+
+
+def test_a_crash_while_a_model_is_profiled_is_only_an_error(monkeypatch):
+    monkeypatch.setattr("graphmill.engine.runtime.target.profile_session", lambda *_: os.abort())
+    with pytest.raises(RunError, match="onnxruntime crashes"):
+        Target().profile(b"", [{}])

@@ -6,14 +6,15 @@ import platform
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from graphmill.engine.errors import ConfigError, unknown_name
 from graphmill.engine.goal import GOALS
+from graphmill.engine.runtime.isolation import Isolated
 from graphmill.engine.runtime.memory import release_memory
 from graphmill.engine.runtime.profile import Profile, profile_session
 from graphmill.engine.runtime.releases import (
@@ -116,7 +117,11 @@ class Target:
     def profile(self, model: Path | bytes | ir.Model, calls: Sequence[Feeds]) -> list[Profile]:
         """For each call, the time of each node of the graph that the runtime makes of `model`."""
         with self.saved(model) as saved:
-            return profile_session(saved, self.threads, self.libraries, calls)
+            # A form is first opened here, and onnxruntime's optimizer aborts on some valid graphs.
+            work = partial(profile_session, saved, self.threads, self.libraries, calls)
+            with closing(Isolated(work)) as isolated:
+                profiles: list[Profile] = isolated()
+        return profiles
 
     def clock(self) -> float:
         """Seconds of work so far, from which all timings are taken."""
