@@ -290,6 +290,27 @@ def test_a_branch_that_was_dropped_unseen_is_unverified(tmp_path):
     assert report.verdict == "unverified" and "no sample enters it" in report.reason
 
 
+GUARDED = """g (float[N, 4] x) => (float[N, 4] y) <float limit = {1e30}> {
+    t = Tanh(x)  s = ReduceSum <keepdims = 0> (t)  odd = TEST
+    y = If(odd) <then_branch = a () => (float[N, 4] u) { u = RARELY },
+                 else_branch = b () => (float[N, 4] v) { v = USUALLY }> }"""
+
+
+@pytest.mark.parametrize(
+    ("test", "usually", "rarely", "verdict"),
+    [
+        ("IsNaN(s)", "Sin(t)", "Sin(t)", "verified"),
+        ("IsNaN(s)", "Sin(t)", "Cos(t)", "failed"),
+        ("Greater(s, limit)", "Sin(t)", "Sin(t)", "unverified"),
+        ("IsNaN(s)", "Mul(t, s)", "Cos(t)", "unverified"),  # the NaN leaves nothing to compare
+    ],
+)
+def test_a_new_branch_is_entered_with_a_nan(test, usually, rarely, verdict, tmp_path):
+    source = GUARDED[: GUARDED.index("odd =")] + f"y = {usually} }}"
+    result = GUARDED.replace("TEST", test).replace("RARELY", rarely).replace("USUALLY", usually)
+    assert compare(tmp_path, source, result).verdict == verdict
+
+
 def test_a_branch_in_a_function_is_reached(tmp_path):
     body = RARE[RARE.index("    t = Tanh") :]
     source = f"""<ir_version: 10, opset_import: ["" : 18, "own" : 1]>

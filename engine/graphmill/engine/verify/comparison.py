@@ -20,10 +20,10 @@ import numpy as np
 from graphmill.engine.model.operators import SHAPE_READERS
 from graphmill.engine.runtime.faults import Mismatch, RunError
 from graphmill.engine.runtime.values import Feeds, is_float
-from graphmill.engine.verify.network import Network
+from graphmill.engine.verify.network import Network, NetworkStep
 from graphmill.engine.verify.noise import Diagnosis, classify
 from graphmill.engine.verify.program import Program
-from graphmill.engine.verify.reference import Reference, RenamedValues, Sample, subset
+from graphmill.engine.verify.reference import Reference, RenamedValues, Sample, ValueStore, subset
 from graphmill.engine.verify.segments import Pairs, Segmenter, pair_values
 from graphmill.engine.verify.tolerance import Distance, Tolerance, incomparable
 
@@ -106,6 +106,33 @@ class Comparison:
             behind = self.program.network.needed(failed[:1])
             made = [name for step in behind for name in step.makes]
             raise next(wrong[name] for name in (*made, *failed) if name in wrong)
+
+    def sample_with_nan(self, step: NetworkStep) -> Sample:
+        """An edge case with a NaN in each value that the segment of the result's `step` reads."""
+        cuts, base = self.segments.cuts, self.reference.samples[0]
+        steps = self.program.network.needed([*filter(None, step.makes)], cuts)
+        read = [cuts[name] for each in steps for name in each.reads if name in cuts]
+        sample = Sample(base.feeds, ValueStore(self.reference.cleanup), edge="a NaN before it")
+        for name, value in {**base.feeds, **self.reference.values(base, read)}.items():
+            if name in read and is_float(value) and value.size:
+                value = value.copy()
+                value.flat[0] = np.nan
+            sample.values.add(name, value)
+        return sample
+
+    def check_segment(self, step: NetworkStep, sample: Sample) -> bool:
+        """Compare the segment of one step. Returns whether the source gave numbers to compare."""
+        cuts, made = self.segments.cuts, set(step.makes)
+        ends = self._ends_among(made | self._downstream(made.difference(cuts), cuts))
+        for wrong in self._find_wrong(sample, ends).values():
+            raise wrong
+        expected = (sample.values[old] for old in ends.values())
+        return bool(ends) and all(not is_float(v) or np.isfinite(v).any() for v in expected)
+
+    def _ends_among(self, names: Collection[str]) -> Pairs:
+        """Those changed values of `names` at which a segment ends."""
+        ends = {*self.segments.cuts, *self.program.network.outputs}.intersection(names)
+        return {new: old for new, old in self.segments.changed.items() if new in ends}
 
     def is_informative(self) -> bool:
         """Whether something was changed, and the samples vary every changed value."""
@@ -254,10 +281,8 @@ class Comparison:
         """Whether an error in `name`, as large as its difference, would reach the next cuts."""
         if name not in self._differing:
             return True
-        cuts, changed = self.segments.cuts, self.segments.changed
-        reached = self._downstream([name], cuts, through_shapes=False)
-        outputs = self.program.network.outputs
-        after = {n: o for n, o in changed.items() if n in reached and (n in cuts or n in outputs)}
+        cuts = self.segments.cuts
+        after = self._ends_among(self._downstream([name], cuts, through_shapes=False))
         self.reference.fill(sample, [self.pairs[name], *self._segmenter.taps(cuts, after)])
         got = self.result_values(sample, [name])[name]
         is_numeric = isinstance(got, np.ndarray) and (is_float(got) or got.dtype.kind in "iub")

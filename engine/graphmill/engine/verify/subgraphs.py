@@ -133,9 +133,19 @@ def _partners(comparison: Comparison, coverage: Coverage) -> dict[NetworkStep, N
             values = (
                 comparison.result_values(s, new.operands) for s in comparison.reference.samples
             )
-            if new.depends_on_values() and not any(map(new.is_entered, values)):
+            is_missed = new.depends_on_values() and not any(map(new.is_entered, values))
+            if is_missed and not _check_with_nan(comparison, new):
                 coverage.unchecked.append(f"{new} is new, and no sample enters it")
     return partners
+
+
+def _check_with_nan(comparison: Comparison, new: _Subgraph) -> bool:
+    """Check a branch that is there for values which are not finite. Returns whether it is one."""
+    with suppress(RunError):
+        sample = comparison.sample_with_nan(new.step)
+        if new.is_entered(comparison.result_values(sample, new.operands)):
+            return comparison.check_segment(new.step, sample)
+    return False
 
 
 def _has_same_signature(old: NetworkStep, new: NetworkStep, pairs: Mapping[str, str]) -> bool:
