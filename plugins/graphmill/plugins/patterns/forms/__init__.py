@@ -9,7 +9,8 @@ from graphmill.plugins.patterns.forms import (
     pointwise,
     products,
     rotary,
+    winograd,
 )
 
-_FAMILIES = kernels, products, pointwise, masks, heads, attention, rotary, int8_edges
+_FAMILIES = kernels, products, pointwise, masks, heads, attention, rotary, int8_edges, winograd
 RULES = [rule for family in _FAMILIES for rule in family.RULES]
