@@ -5,7 +5,7 @@ import pickle
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from graphmill.engine.build.making import make_candidate
 from graphmill.engine.build.source import OpenedSource
 from graphmill.engine.errors import UnverifiedError, WrongResultError
 from graphmill.engine.files import atomic_write
+from graphmill.engine.gates.latency import gain_of_lossy, refusal_for_exact
 from graphmill.engine.gates.panel import goal_gates, judge, required_gates
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.passes.chain import Chain
@@ -24,6 +25,8 @@ from graphmill.engine.settings import LATER_SETTINGS
 
 MAX_TRIES = 6
 """Candidates that one phase may offer to the gates."""
+_MOST_FREE_GAIN = 1.3
+"""What lowering alone can be hoped to gain. Some CPUs gain less than that from int8."""
 
 
 @dataclass
@@ -52,7 +55,10 @@ class Build:
         if not self.lineage:
             self._start_from_source(exact)
         for chain in (chain for chain in later if chain.phase != "plan"):
-            self._run_phase(chain)
+            if chain.phase == "lower" and self._is_loss_in_doubt(chain):
+                self._lower_both(chain)
+            else:
+                self._run_phase(chain)
         # Timing two float models takes the most memory of all, so it waits until it is needed.
         if len(self.lineage) == 1 and self.lineage[0] is self.made[0]:
             trial = self._trial(self.lineage.pop(), exact)
@@ -89,6 +95,25 @@ class Build:
                 return
             shutil.rmtree(candidate.path.parent)
             retries.refusals.append(self.judgements[-1])
+
+    def _is_loss_in_doubt(self, lower: Chain) -> bool:
+        """Whether the lossy candidate gained so little that faster forms alone might match it."""
+        is_lossy = lower.settings.goal == "latency" and self.lineage[-1].phase == "lossy"
+        return is_lossy and gain_of_lossy(self.judgements) < _MOST_FREE_GAIN
+
+    def _lower_both(self, lower: Chain) -> None:
+        """Lower the lossy candidate and the exact one, and spend accuracy only for more speed."""
+        exact = replace(
+            self, made=[*self.made], judgements=[*self.judgements], lineage=self.lineage[:1]
+        )
+        self._run_phase(lower)
+        exact._run_phase(lower)
+        if exact.lineage[-1].phase != "lower":
+            return
+        trial = self._trial(self.lineage[-1], lower)
+        if refusal := refusal_for_exact(trial, exact.lineage[-1].path):
+            self.made, self.lineage = exact.made, exact.lineage
+            self.judgements = [*exact.judgements, refusal]
 
     def _start_from_source(self, exact: Chain) -> None:
         """Go on with the source, changed only by the edits that the user asked for."""

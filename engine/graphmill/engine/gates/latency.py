@@ -89,6 +89,27 @@ def _loss_to_baseline(trial: Trial, evidence: dict[str, Any]) -> str:
     return ""
 
 
+def gain_of_lossy(judgements: Sequence[Judgement]) -> float:
+    """How many times faster than its baseline the last lossy candidate was."""
+    timed = [each for each in judgements if (each.gate, each.phase) == ("latency", "lossy")]
+    return float(timed[-1].evidence["over_baseline"][MIX]["ratio"])
+
+
+def refusal_for_exact(trial: Trial, exact: Path) -> Judgement | None:
+    """Refuse a lossy candidate after all, unless it is measurably faster than the model `exact`."""
+    loads = [load for load in trial.samples.workloads if load.weight]
+    found = time_traffic(trial.target, exact, trial.candidate, loads)
+    if (mix := found[MIX]).is_faster:
+        return None
+    return Judgement(
+        gate="latency",
+        phase="lossy",
+        passed=False,
+        reason=f"{_finding(mix)} than a result without loss: {mix}{_by_workload(found)}",
+        evidence={"over_baseline": _as_json(found)},
+    )
+
+
 def time_traffic(
     target: Target, rival: Path, model: Path, loads: Sequence[Workload]
 ) -> dict[str, Speedup]:

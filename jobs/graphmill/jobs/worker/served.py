@@ -93,11 +93,14 @@ def lost_saving(old: Result, new: Result) -> str | None:
         return f"it was optimized, and is now its source: {new.verification_reason}"
     if not old.is_lossy:
         return None
-    if not new.is_lossy:
-        refusals = [judgement.reason for judgement in new.gates if not judgement.passed]
-        why = new.needs_samples or (refusals or ["no lossy pass changed it"])[-1]
-        return f"it had a lossy result, and now has none: {why}"
     before, after = (result.cost and result.cost.timing for result in (old, new))
+    if not new.is_lossy:
+        refusals = [judgement for judgement in new.gates if not judgement.passed]
+        is_needless = new.goal == "latency" and refusals and refusals[-1].gate == "latency"
+        if is_needless and before and after and after.speedup >= before.speedup_low:
+            return None  # it is as fast without the loss
+        why = new.needs_samples or (refusals[-1].reason if refusals else "no lossy pass changed it")
+        return f"it had a lossy result, and now has none: {why}"
     if new.goal == "latency" and before and after:
         is_slower = before.speedup_low > _DEARER * after.speedup_high
         figures = f"{after.speedup:.2f} times its source's, and was {before.speedup:.2f}"
