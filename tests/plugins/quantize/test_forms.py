@@ -491,7 +491,7 @@ def test_a_rotation_tames_peaks_that_move_from_channel_to_channel(tmp_path):
     assert errors[1] < 0.75 * errors[0]
     estimated = bench.layers[0].local_errors(forms, bench.seen[0])[forms[1]]
     assert errors[1] ** 2 == pytest.approx(estimated, rel=0.4)
-    loud = run(rotated, {"x": feeds["x"] * np.float32([1, 1000]).reshape(2, 1, 1)})
+    loud = run(rotated, {"x": feeds["x"] * np.float32([1, 1000] * 32).reshape(64, 1, 1)})
     assert np.array_equal(loud[0], run(rotated, feeds)[0])
     for shape in [(0, 3), (3, 0), (0, 0)]:
         assert run(rotated, {"x": np.zeros((*shape, 256), "f")}).shape == (*shape, 64)
