@@ -23,6 +23,7 @@ from graphmill.engine import (
 )
 from graphmill.engine.build import optimize_file
 from graphmill.engine.verify.check import verify_files
+from graphmill.jobs.wording import warnings_of
 from tests.engine.verify import planting
 from tests.engine.verify.models import build, encoder
 
@@ -258,6 +259,7 @@ def test_a_rewrite_that_cannot_be_checked_is_left_out_and_the_rest_is_published(
     assert [str(blame).partition(":")[0] for blame in result.left_out] == [
         "rule reword of pass own (plugin theirs) could not be verified, and was left out"
     ]
+    assert [*warnings_of(result)] == [*map(str, result.left_out)]
     assert (result.verification, result.blamed) == ("verified", [])
     assert result.operators_after == {"Relu": 1, "own.Secret": 1, "Sin": 1}
 

@@ -290,24 +290,29 @@ def test_a_branch_that_was_dropped_unseen_is_unverified(tmp_path):
     assert report.verdict == "unverified" and "no sample enters it" in report.reason
 
 
-GUARDED = """g (float[N, 4] x) => (float[N, 4] y) <float limit = {1e30}> {
-    t = Tanh(x)  s = ReduceSum <keepdims = 0> (t)  odd = TEST
-    y = If(odd) <then_branch = a () => (float[N, 4] u) { u = RARELY },
-                 else_branch = b () => (float[N, 4] v) { v = USUALLY }> }"""
+GUARDED = """g (float[N, 4] x) => (TYPE[N, 4] y) <float limit = {1e30}, float cap = {50}> {
+    t = Add(x, x)  n = Neg(t)  s = ReduceSum <keepdims = 0> (t)  odd = TEST
+    y = If(odd) <then_branch = a () => (TYPE[N, 4] u) { u = RARELY },
+                 else_branch = b () => (TYPE[N, 4] v) { v = USUALLY }> }"""
+NESTED = """If(odd) <then_branch = c () => (float[N, 4] p) { p = Sin(t) },
+                     else_branch = d () => (float[N, 4] q) { q = Cos(t) }>"""
 
 
 @pytest.mark.parametrize(
     ("test", "usually", "rarely", "verdict"),
     [
         ("IsNaN(s)", "Sin(t)", "Sin(t)", "verified"),
-        ("IsNaN(s)", "Sin(t)", "Cos(t)", "failed"),
-        ("Greater(s, limit)", "Sin(t)", "Sin(t)", "unverified"),
-        ("IsNaN(s)", "Mul(t, s)", "Cos(t)", "unverified"),  # the NaN leaves nothing to compare
+        ("Greater(s, limit)", "Mul(t, s)", "Mul(s, t)", "verified"),
+        ("Greater(s, limit)", "Sin(t)", "Cos(t)", "unverified"),
+        ("Greater(s, limit)", "Sin(t)", NESTED, "unverified"),
+        ("Greater(s, limit)", "Neg(t)", "Min(n, cap)", "unverified"),  # wrong for large values
+        ("Greater(s, limit)", "Greater(t, limit)", "IsNaN(t)", "unverified"),  # always false
     ],
 )
-def test_a_new_branch_is_entered_with_a_nan(test, usually, rarely, verdict, tmp_path):
-    source = GUARDED[: GUARDED.index("odd =")] + f"y = {usually} }}"
-    result = GUARDED.replace("TEST", test).replace("RARELY", rarely).replace("USUALLY", usually)
+def test_a_new_branch_that_no_sample_enters_is_forced(test, usually, rarely, verdict, tmp_path):
+    text = GUARDED.replace("TYPE", "bool" if "limit" in usually else "float")
+    source = text[: text.index("odd =")] + f"y = {usually} }}"
+    result = text.replace("TEST", test).replace("RARELY", rarely).replace("USUALLY", usually)
     assert compare(tmp_path, source, result).verdict == verdict
 
 

@@ -11,7 +11,9 @@ only if the values there agree, and if a deliberate error of the same size makes
 
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -19,11 +21,12 @@ import numpy as np
 
 from graphmill.engine.model.operators import SHAPE_READERS
 from graphmill.engine.runtime.faults import Mismatch, RunError
+from graphmill.engine.runtime.isolation import Isolated
 from graphmill.engine.runtime.values import Feeds, is_float
 from graphmill.engine.verify.network import Network, NetworkStep
 from graphmill.engine.verify.noise import Diagnosis, classify
 from graphmill.engine.verify.program import Program
-from graphmill.engine.verify.reference import Reference, RenamedValues, Sample, ValueStore, subset
+from graphmill.engine.verify.reference import Reference, RenamedValues, Sample, subset
 from graphmill.engine.verify.segments import Pairs, Segmenter, pair_values
 from graphmill.engine.verify.tolerance import Distance, Tolerance, incomparable
 
@@ -60,6 +63,7 @@ class Comparison:
         self._by_name = True
         self._differing: dict[str, Mismatch] = {}  # paired values that turned out to differ
         self._smaller: set[str] = set()  # those of them that have fewer elements
+        self._more_samples: Callable[[], list[Sample]] = list
         self.pairs = pair_values(source.network, result, ends)
         self.segments = self._segmenter.find(self.pairs)
 
@@ -70,6 +74,7 @@ class Comparison:
 
     def check(self, samples: Sequence[Sample], more: Callable[[], Iterable[Sample]] = list) -> None:
         """Compare the changed values and weights. `more` samples are tried in case of doubt."""
+        self._more_samples = cache(lambda: list(more()))
         for sample in samples:
             self.check_sample(sample)
         self._check_exposure(samples, more)
@@ -107,27 +112,26 @@ class Comparison:
             made = [name for step in behind for name in step.makes]
             raise next(wrong[name] for name in (*made, *failed) if name in wrong)
 
-    def sample_with_nan(self, step: NetworkStep) -> Sample:
-        """An edge case with a NaN in each value that the segment of the result's `step` reads."""
-        cuts, base = self.segments.cuts, self.reference.samples[0]
-        steps = self.program.network.needed([*filter(None, step.makes)], cuts)
-        read = [cuts[name] for each in steps for name in each.reads if name in cuts]
-        sample = Sample(base.feeds, ValueStore(self.reference.cleanup), edge="a NaN before it")
-        for name, value in {**base.feeds, **self.reference.values(base, read)}.items():
-            if name in read and is_float(value) and value.size:
-                value = value.copy()
-                value.flat[0] = np.nan
-            sample.values.add(name, value)
-        return sample
+    def agrees_if_forced(self, step: NetworkStep, condition: bool) -> bool:
+        """Whether the result's If `step` gives the source's values with this `condition` too.
 
-    def check_segment(self, step: NetworkStep, sample: Sample) -> bool:
-        """Compare the segment of one step. Returns whether the source gave numbers to compare."""
+        The chosen branch is then as well checked as a rewrite that has no If around it.
+        """
         cuts, made = self.segments.cuts, set(step.makes)
         ends = self._ends_among(made | self._downstream(made.difference(cuts), cuts))
-        for wrong in self._find_wrong(sample, ends).values():
-            raise wrong
-        expected = (sample.values[old] for old in ends.values())
-        return bool(ends) and all(not is_float(v) or np.isfinite(v).any() for v in expected)
+        samples = [*self.reference.samples, *self._more_samples()]
+        for sample in samples:
+            self.reference.fill(sample, self._segmenter.taps(cuts, ends))
+
+        def agrees() -> bool:
+            doubts, forced = len(self.unchecked), {step.reads[0]: np.array(condition)}
+            is_wrong = any(self._find_wrong(sample, ends, forced) for sample in samples)
+            return not is_wrong and len(self.unchecked) == doubts
+
+        if not ends or not all(map(self.reference.varies, ends.values())):
+            return False
+        with closing(Isolated(agrees)) as isolated:  # the If may be there to prevent a crash
+            return bool(isolated())
 
     def _ends_among(self, names: Collection[str]) -> Pairs:
         """Those changed values of `names` at which a segment ends."""
@@ -210,14 +214,15 @@ class Comparison:
         wrong = {name: wrong[name] for name in wrong if name not in names or name not in outputs}
         return wrong | (self._find_wrong(sample, ends) or self._find_wrong(sample, names))
 
-    def _find_wrong(self, sample: Sample, names: Pairs) -> dict[str, Mismatch]:
+    def _find_wrong(
+        self, sample: Sample, names: Pairs, forced: dict[str, Any] | None = None
+    ) -> dict[str, Mismatch]:
         """Those of the result's values that differ from the source's by more than its noise."""
         self.reference.fill(sample, self._segmenter.taps(self.segments.cuts, names))
         tolerance = tolerance_for(sample, self.tolerance)
         self.program.opaque.clear()
-        distances = dict(
-            self._distances(RenamedValues(sample.values, self.segments.cuts), names, sample)
-        )
+        at_cuts = ChainMap(forced or {}, RenamedValues(sample.values, self.segments.cuts))  # type: ignore[arg-type]
+        distances = dict(self._distances(at_cuts, names, sample))
         for step in self.program.opaque:
             self.unchecked.append(f"onnxruntime cannot run {step.operator}, whose inputs changed")
         # After a value that differs, noise excuses nothing: a real fault can shrink to that size.

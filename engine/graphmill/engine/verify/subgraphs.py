@@ -134,17 +134,19 @@ def _partners(comparison: Comparison, coverage: Coverage) -> dict[NetworkStep, N
                 comparison.result_values(s, new.operands) for s in comparison.reference.samples
             )
             is_missed = new.depends_on_values() and not any(map(new.is_entered, values))
-            if is_missed and not _check_with_nan(comparison, new):
+            if is_missed and not _agrees_if_forced(comparison, new):
                 coverage.unchecked.append(f"{new} is new, and no sample enters it")
     return partners
 
 
-def _check_with_nan(comparison: Comparison, new: _Subgraph) -> bool:
-    """Check a branch that is there for values which are not finite. Returns whether it is one."""
-    with suppress(RunError):
-        sample = comparison.sample_with_nan(new.step)
-        if new.is_entered(comparison.result_values(sample, new.operands)):
-            return comparison.check_segment(new.step, sample)
+def _agrees_if_forced(comparison: Comparison, new: _Subgraph) -> bool:
+    """Whether a branch is right on the inputs that take the other one, as a fallback is.
+
+    A difference proves no fault, since the branch may be right wherever it is really entered.
+    """
+    if new.step.operator == "If" and not any(step.bodies for step in new.network.steps):
+        with suppress(RunError):
+            return comparison.agrees_if_forced(new.step, new.name == "then_branch")
     return False
 
 
