@@ -87,7 +87,11 @@ def test_two_profiles_are_compared_as_if_the_machine_had_kept_its_speed(pace):
     assert comparable_seconds(before, profile(pace, Conv=70, Add=10, Gelu=8, Transpose=2)) is None
 
 
-def test_a_crash_while_a_model_is_profiled_is_only_an_error(monkeypatch):
-    monkeypatch.setattr("graphmill.engine.runtime.target.profile_session", lambda *_: os.abort())
+def test_a_crash_while_a_model_is_profiled_is_only_an_error(monkeypatch, tmp_path):
+    monkeypatch.setattr(
+        "graphmill.engine.runtime.profile.open_session", lambda *_, **__: os.abort()
+    )
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with pytest.raises(RunError, match="onnxruntime crashes"):
         Target().profile(b"", [{}])
+    assert not list(tmp_path.iterdir())

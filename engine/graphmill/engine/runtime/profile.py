@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import tempfile
 import time
 from bisect import bisect
 from collections import Counter, defaultdict
@@ -95,24 +94,27 @@ def _without_overhead(profile: Profile) -> dict[tuple[str, str], float]:
 
 
 def profile_session(
-    model: Path | bytes, threads: int, libraries: Sequence[str], calls: Sequence[Mapping[str, Any]]
+    model: Path | bytes,
+    threads: int,
+    libraries: Sequence[str],
+    calls: Sequence[Mapping[str, Any]],
+    folder: Path,
 ) -> list[Profile]:
-    """Profile each call in one serving session of onnxruntime."""
+    """Profile each call in one serving session of onnxruntime, whose trace goes to `folder`."""
     from graphmill.engine.runtime.values import runner
 
     owners: list[int] = []  # for each run, the index of its call
-    with tempfile.TemporaryDirectory(prefix="graphmill-") as folder:
-        session = open_session(model, threads, libraries, "serving", profile_in=Path(folder))
-        run = runner(session)
-        try:
-            for index, feeds in enumerate(calls):
-                deadline = time.process_time() + _BUDGET_S
-                for done in range(_MOST_RUNS):
-                    if done < _FEWEST_RUNS or time.process_time() < deadline:
-                        run(feeds)
-                        owners.append(index)
-        finally:
-            trace = Path(session.end_profiling()).read_text(errors="replace")
+    session = open_session(model, threads, libraries, "serving", profile_in=folder)
+    run = runner(session)
+    try:
+        for index, feeds in enumerate(calls):
+            deadline = time.process_time() + _BUDGET_S
+            for done in range(_MOST_RUNS):
+                if done < _FEWEST_RUNS or time.process_time() < deadline:
+                    run(feeds)
+                    owners.append(index)
+    finally:
+        trace = Path(session.end_profiling()).read_text(errors="replace")
     return _read_trace(json.loads(trace), owners)
 
 

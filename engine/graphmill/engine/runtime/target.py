@@ -116,9 +116,11 @@ class Target:
 
     def profile(self, model: Path | bytes | ir.Model, calls: Sequence[Feeds]) -> list[Profile]:
         """For each call, the time of each node of the graph that the runtime makes of `model`."""
-        with self.saved(model) as saved:
+        with self.saved(model) as saved, tempfile.TemporaryDirectory(prefix="graphmill-") as folder:
             # A form is first opened here, and onnxruntime's optimizer aborts on some valid graphs.
-            work = partial(profile_session, saved, self.threads, self.libraries, calls)
+            work = partial(
+                profile_session, saved, self.threads, self.libraries, calls, Path(folder)
+            )
             with closing(Isolated(work)) as isolated:
                 profiles: list[Profile] = isolated()
         return profiles
