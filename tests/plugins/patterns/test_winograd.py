@@ -115,6 +115,23 @@ def test_the_size_of_the_kernel_decides_that_of_the_tiles(form, other):
     assert not lowered(form, convolution(PADDED, SHAPES[other]))[1]
 
 
+@pytest.mark.parametrize("form", SHAPES)
+def test_the_goal_size_goes_without_the_larger_kernel(form):
+    assert not lowered(form, convolution(PADDED, SHAPES[form]), goal="size")[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", SHAPES)
+def test_two_unnamed_convolutions_of_other_sizes_load_in_the_oldest_onnxruntime(form, tmp_path):
+    body = """c = Conv<pads=[1,1,1,1]>(x, w, b)  d = Conv(x, w)
+        p = GlobalAveragePool(d)  y = Add(c, p)"""
+    source, given = convolution(body, SHAPES[form]), {"x": picture(form, 1, 9, 7)}
+    onnx.save(lowered(form, source)[0], tmp_path / "result.onnx")
+    expected = open_session(source.SerializeToString()).run(None, given)[0]
+    found = run_in_oldest(tmp_path / "result.onnx", given)["y"]
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("form", SHAPES)
 def test_tiles_run_in_the_oldest_onnxruntime_even_on_an_empty_batch(form, tmp_path):

@@ -255,14 +255,17 @@ class Editor:
         return [node]
 
     def _name(self, added: list[ir.Node], root: ir.Node) -> None:
-        """Name the new values, and the new nodes too if the root has a name."""
+        """Name the new values and nodes.
+
+        onnxruntime names a fused node after its parts, and 1.20 refuses two with the same name.
+        """
         is_inlining = bool(subgraphs(root))
         for node in added:
             for value in node.outputs:
                 if value.name is None:
                     value.name = self._ledger.fresh_name("v")
             if node.name is None or (node.name and is_inlining):  # branches may share names
-                node.name = root.name and self._ledger.fresh_name(node.name or node.op_type)
+                node.name = self._ledger.fresh_name(node.name or node.op_type)
 
     def _retire(self, replaced: Iterable[Value], added: list[ir.Node]) -> None:
         """Remove the nodes that are now dead. An old value whose node stays gets a new name."""

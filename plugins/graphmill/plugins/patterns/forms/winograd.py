@@ -33,7 +33,7 @@ x, weight = variables("x weight")
 _FLOAT = ir.DataType.FLOAT
 _CHANNELS_LAST, _CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 _POINTS = (1, 0, -1, 0.5, -2)
-"""Where the polynomials are evaluated. These round less than whole numbers alone."""
+"""Where the polynomials are evaluated. These give smaller rounding errors than whole numbers."""
 _FEWEST_CHANNELS, _FEWEST_PIXELS = 96, 36
 """With fewer, the transforms or the reading of the larger kernel cost more than is saved."""
 _MOST_FOR_LARGE_TILES = 9 * 192**2
@@ -73,7 +73,7 @@ def _tiled(b: Builder, padded: Value, patch_pixels: Value, tile: int) -> Value:
     def reshaped(value: Value, *sizes: int) -> Value:
         return b.Reshape(value, b.constant(sizes))
 
-    # The runtime folds the new kernel and bias as it loads, so the file does not grow.
+    # The runtime folds the new kernel and bias as it loads, so the file holds only the old ones.
     kernel = reshaped(b.Gemm(of_kernel, reshaped(weight, -1, 9), transB=1), -1, inputs, 1, 1)
     if bias := optional_operand(b.node, 2):  # each pixel of a tile takes the first point once
         bias = b.Pad(bias, pads=[0, (points - 1) * outputs])
@@ -91,7 +91,8 @@ def _by_winograd(b: Builder, x: Value, weight: Value, tile: int) -> Replacement:
     require(kernel == [3, 3] and site.attr("group") == 1 and b.dtype(x) is _FLOAT)
     require({*(site.attr("strides") or ()), *(site.attr("dilations") or ())} <= {1})
     require(site.attr("auto_pad") == "NOTSET")
-    require(weight.graph is b.node.graph)  # so that the Conv which we put into a branch stays
+    require(b.settings.goal != "size")  # the loaded model grows
+    require(weight.graph is b.node.graph)  # or the rule would match its own fallback in the branch
     require(2 * inputs * outputs >= _FEWEST_CHANNELS * (inputs + outputs))
     count = product(b.shape(b.result)[2:])
     require(not isinstance(count, int) or count >= _FEWEST_PIXELS)
