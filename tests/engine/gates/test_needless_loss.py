@@ -77,7 +77,8 @@ def test_the_faster_of_the_two_lowered_models_goes_out(
     assert result.cost.timing.speedup == pytest.approx(1 / published)
 
 
-def test_an_exact_result_has_lost_no_saving_if_it_is_as_fast_as_the_lossy_one_was(tmp_path):
-    earlier, _ = build(tmp_path, 0.9, 0.85, 1.1)
-    assert not lost_saving(earlier, build(tmp_path, 0.9, 0.85, 0.8)[0])
-    assert "now has none" in lost_saving(earlier, build(tmp_path, 0.95, 0.95, 0.93)[0])
+def test_an_exact_result_that_beat_the_lossy_one_is_judged_by_its_speed_alone(tmp_path):
+    (earlier, _), (exact, _) = build(tmp_path, 0.9, 0.85, 1.1), build(tmp_path, 0.9, 0.9, 0.88)
+    assert earlier.is_lossy and not exact.is_lossy and not lost_saving(earlier, exact)
+    assert "its speed is 1.14 times" in lost_saving(build(tmp_path, 0.5, 0.45, 0.4)[0], exact)
+    assert "now has none" in lost_saving(earlier, build(tmp_path, 1.1, 1.1, 0.88)[0])

@@ -14,7 +14,7 @@ from graphmill.engine.build.making import make_candidate
 from graphmill.engine.build.source import OpenedSource
 from graphmill.engine.errors import UnverifiedError, WrongResultError
 from graphmill.engine.files import atomic_write
-from graphmill.engine.gates.latency import gain_of_lossy, refusal_for_exact
+from graphmill.engine.gates.latency import gain_of_lossy, refuse_unless_faster_than_exact
 from graphmill.engine.gates.panel import goal_gates, judge, required_gates
 from graphmill.engine.gates.trial import Trial
 from graphmill.engine.passes.chain import Chain
@@ -43,6 +43,8 @@ class Build:
     """The caller's own, beside those in the settings."""
     made: list[Candidate] = field(default_factory=list)
     """Each phase's last try, whether or not it was accepted."""
+    dropped: list[Candidate] = field(default_factory=list)
+    """Tries that lost to another of the same phase. The faults that they showed are reported."""
     judgements: list[Judgement] = field(default_factory=list)
     lineage: list[Candidate] = field(default_factory=list)
     """The accepted candidates, each made from the one before."""
@@ -108,12 +110,13 @@ class Build:
         )
         self._run_phase(lower)
         exact._run_phase(lower)
-        if exact.lineage[-1].phase != "lower":
-            return
-        trial = self._trial(self.lineage[-1], lower)
-        if refusal := refusal_for_exact(trial, exact.lineage[-1].path):
-            self.made, self.lineage = exact.made, exact.lineage
+        dropped, trial = exact.made[-1], self._trial(self.lineage[-1], lower)
+        if exact.lineage[-1].phase == "lower" and (
+            refusal := refuse_unless_faster_than_exact(trial, exact.lineage[-1].path)
+        ):
+            dropped, self.made, self.lineage = self.made[-1], exact.made, exact.lineage
             self.judgements = [*exact.judgements, refusal]
+        self.dropped.append(dropped)
 
     def _start_from_source(self, exact: Chain) -> None:
         """Go on with the source, changed only by the edits that the user asked for."""

@@ -120,10 +120,11 @@ def _cause(error: Exception) -> Cause:
 def _record(build: Build, result: Result) -> None:
     """Note what the build made and heard, which explains a failure too."""
     result.gates = build.judgements
+    for candidate in (*build.made, *build.dropped):
+        result.blamed += [blame for blame in candidate.blamed if blame not in result.blamed]
+        result.left_out += [blame for blame in candidate.left_out if blame not in result.left_out]
     for candidate in build.made:
         result.passes += [report.model_copy() for report in candidate.passes]
-        result.blamed += candidate.blamed
-        result.left_out += candidate.left_out
         result.verification = candidate.verification
         result.verification_reason = candidate.verification_reason
         if candidate.phase == "exact" and (before := candidate.before):
@@ -135,7 +136,8 @@ def _record(build: Build, result: Result) -> None:
 
 def _keep_reproducers(build: Build, folder: Path | None) -> None:
     """A reproducer can hold a request, so only its owner may read it."""
-    for blame, content in (pair for candidate in build.made for pair in candidate.reproducers):
+    candidates = *build.made, *build.dropped
+    for blame, content in (pair for candidate in candidates for pair in candidate.reproducers):
         name = f"{Path(build.name).stem}.fault-{hashlib.sha256(content).hexdigest()[:12]}.zip"
         with suppress(OSError, RuntimeError):  # without a home, the blame names no reproducer
             state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")

@@ -95,7 +95,7 @@ def gain_of_lossy(judgements: Sequence[Judgement]) -> float:
     return float(timed[-1].evidence["over_baseline"][MIX]["ratio"])
 
 
-def refusal_for_exact(trial: Trial, exact: Path) -> Judgement | None:
+def refuse_unless_faster_than_exact(trial: Trial, exact: Path) -> Judgement | None:
     """Refuse a lossy candidate after all, unless it is measurably faster than the model `exact`."""
     loads = [load for load in trial.samples.workloads if load.weight]
     found = time_traffic(trial.target, exact, trial.candidate, loads)
@@ -106,8 +106,13 @@ def refusal_for_exact(trial: Trial, exact: Path) -> Judgement | None:
         phase="lossy",
         passed=False,
         reason=f"{_finding(mix)} than a result without loss: {mix}{_by_workload(found)}",
-        evidence={"over_baseline": _as_json(found)},
+        evidence={"over_exact": _as_json(found)},
     )
+
+
+def is_loss_needless(judgements: Sequence[Judgement]) -> bool:
+    """Whether a lossy candidate was dropped only because an exact one is as fast."""
+    return any("over_exact" in each.evidence for each in judgements)
 
 
 def time_traffic(

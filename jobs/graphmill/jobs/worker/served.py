@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from graphmill.engine.gates.latency import is_loss_needless
 from graphmill.engine.result import Cause, Result
 from graphmill.jobs.mirror.ownership import ForeignFiles
 from graphmill.jobs.planning.task import Task
@@ -87,20 +88,21 @@ class ServedResult:
             )
 
 
+def _lacks_lossy_saving(result: Result) -> bool:
+    return not (result.is_lossy or is_loss_needless(result.gates))
+
+
 def lost_saving(old: Result, new: Result) -> str | None:
     """Say how a new result saves much less of its source's cost than the old one did."""
     if old.published != "source" and new.is_passed_through:
         return f"it was optimized, and is now its source: {new.verification_reason}"
     if not old.is_lossy:
         return None
-    before, after = (result.cost and result.cost.timing for result in (old, new))
-    if not new.is_lossy:
-        refusals = [judgement for judgement in new.gates if not judgement.passed]
-        is_needless = new.goal == "latency" and refusals and refusals[-1].gate == "latency"
-        if is_needless and before and after and after.speedup >= before.speedup_low:
-            return None  # it is as fast without the loss
-        why = new.needs_samples or (refusals[-1].reason if refusals else "no lossy pass changed it")
+    if _lacks_lossy_saving(new):
+        refusals = [judgement.reason for judgement in new.gates if not judgement.passed]
+        why = new.needs_samples or (refusals or ["no lossy pass changed it"])[-1]
         return f"it had a lossy result, and now has none: {why}"
+    before, after = (result.cost and result.cost.timing for result in (old, new))
     if new.goal == "latency" and before and after:
         is_slower = before.speedup_low > _DEARER * after.speedup_high
         figures = f"{after.speedup:.2f} times its source's, and was {before.speedup:.2f}"
@@ -119,7 +121,7 @@ def alarms_of(task: Task, result: Result, record: Record, served: ServedResult |
         record = Queue(task.state).get(task.predecessor)
     old = record.holdings.current and record.holdings.current.result
     lost = lost_saving(old, result) if old else None
-    if not lost and record.commit and task.recipe.is_lossy and not result.is_lossy:
+    if not lost and record.commit and task.recipe.is_lossy and _lacks_lossy_saving(result):
         lost = record.commit.alarms.lost_saving
     return Alarms(drift=drift, lost_saving=lost)
 
