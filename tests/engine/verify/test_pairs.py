@@ -316,6 +316,21 @@ def test_a_new_branch_that_no_sample_enters_is_forced(test, usually, rarely, ver
     assert compare(tmp_path, source, result).verdict == verdict
 
 
+def test_a_size_that_the_source_accepts_only_in_some_sessions_does_not_count(tmp_path):
+    text = """g (float[N, 32, 4, 4] x, float[N, 32, 4, 4] z) => (float[?, ?, ?, ?] y, float[?, ?, ?, ?] u) {
+        y = Conv(x, w)  u = Conv(z, v) }"""
+    model = build(text, {"w": (32, 32, 3, 3), "v": (32, 32, 3, 3)})
+    assert {compare(tmp_path, model).verdict for _ in range(12)} == {"verified"}
+
+
+def test_a_result_that_alone_shares_memory_between_unequal_sizes_fails(tmp_path):
+    start = "g (float[N] x, float[N] z) => (float y) { a = Sin(x)  s = ReduceSum <keepdims = 0> (a)"
+    source = f"{start}  t = ReduceSum <keepdims = 0> (z)  y = Mul(t, s) }}"
+    result = f"{start}  b = Mul(z, s)  y = ReduceSum <keepdims = 0> (b) }}"
+    report = compare(tmp_path, source, result)
+    assert report.verdict == "failed" and "re-use buffer" in report.reason
+
+
 def test_a_branch_in_a_function_is_reached(tmp_path):
     body = RARE[RARE.index("    t = Tanh") :]
     source = f"""<ir_version: 10, opset_import: ["" : 18, "own" : 1]>

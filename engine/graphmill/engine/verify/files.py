@@ -36,6 +36,7 @@ _EDGE_TOLERANCE = 1e-3
 """For the edge cases of a large model, whose faults are large and whose noise is slow to
 measure."""
 _MAX_REPACKED_BYTES = 4 << 20
+_SESSIONS_TO_TRUST = 24
 _QUANTIZERS = {"QuantizeLinear", "DequantizeLinear"}
 Run = Callable[..., Mapping[str, Any]]
 
@@ -61,10 +62,24 @@ class SavedModels(AbstractContextManager["SavedModels"]):
             self.output_shapes[path] = shapes
         return partial(self._isolated, path, mode)
 
+    def always_runs(self, path: Path, feeds: Feeds) -> bool:
+        """Whether each of many sessions at onnxruntime's default level accepts these inputs."""
+        try:
+            for _ in range(_SESSIONS_TO_TRUST):
+                self._isolated(path, "optimized", feeds, None, True)
+        except RunError:
+            return False
+        return True
+
     def _run(
-        self, path: Path, mode: Mode, feeds: Feeds | None, limit_s: float | None = None
+        self,
+        path: Path,
+        mode: Mode,
+        feeds: Feeds | None,
+        limit_s: float | None = None,
+        reopens: bool = False,
     ) -> dict[str, Any]:
-        if (path, mode) not in self._sessions:
+        if reopens or (path, mode) not in self._sessions:
             self._sessions.clear()
             options = self._settings.threads, self._settings.verify.libraries
             repacks = self._source.weight_bytes <= _MAX_REPACKED_BYTES  # it copies every weight
@@ -196,7 +211,7 @@ class FileComparison:
         try:
             got = run(dict(case.feeds))
         except RunError as error:
-            if mode == "optimized" and not self._as_written(case):
+            if mode == "optimized" and (not self._as_written(case) or self._was_lucky(case, error)):
                 return
             first = next(iter(case.outputs))
             raise mismatch("the result", first, f"does not run: {error}", case.edge) from None
@@ -214,6 +229,15 @@ class FileComparison:
             }
         if distances and not (mode == "optimized" and self._is_as_written(case, got)):
             self._judge(case, got, distances)
+
+    def _was_lucky(self, case: _Case, error: RunError) -> bool:
+        """Whether the source's session accepted the case only by chance.
+
+        onnxruntime lets values share memory if their dimensions have the same names, and fails if
+        the sizes then differ. Which values share it can change from one session to the next.
+        """
+        is_reuse = "re-use buffer" in str(error)
+        return is_reuse and not self.models.always_runs(self.source, dict(case.feeds))
 
     def _as_written(self, case: _Case) -> Sample | None:
         """The source's values on a case, without onnxruntime's optimizations.
